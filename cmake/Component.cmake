@@ -1,0 +1,26 @@
+# What all of the project's own code is compiled with. Private headers are included by their path
+# from the project's root.
+add_library(lockstep_settings INTERFACE)
+target_include_directories(lockstep_settings INTERFACE ${PROJECT_SOURCE_DIR})
+target_compile_options(lockstep_settings INTERFACE -Wall -Wextra -Wpedantic)
+target_link_libraries(lockstep_settings INTERFACE fmt::fmt Threads::Threads)
+
+# Makes the current folder the target lockstep_<name>, and a part of the library.
+function(lockstep_component name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  set(target lockstep_${name})
+  add_library(${target} OBJECT ${arg_SOURCES})
+  target_include_directories(${target} PUBLIC include)
+  target_link_libraries(${target} PUBLIC lockstep_settings torch ${arg_LIBRARIES})
+  # Spares a file the declarations of the thousands of operators that it does not call.
+  target_compile_definitions(${target} PRIVATE AT_PER_OPERATOR_HEADERS)
+  if(name STREQUAL comm)
+    target_precompile_headers(${target} PRIVATE <ATen/core/Tensor.h> <fmt/ranges.h> <future>)
+  else()
+    target_precompile_headers(${target} REUSE_FROM lockstep_comm)
+  endif()
+
+  target_include_directories(lockstep PUBLIC include)
+  target_link_libraries(lockstep PRIVATE ${target})
+  target_link_libraries(lockstep_internal PUBLIC ${target})
+endfunction()

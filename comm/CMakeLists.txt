@@ -1,0 +1,40 @@
+lockstep_component(comm
+  SOURCES
+    src/agreement.cpp
+    src/arguments.cpp
+    src/async_all_reduce.cpp
+    src/collectives.cpp
+    src/communicator.cpp
+    src/consensus.cpp
+    src/cores.cpp
+    src/follower.cpp
+    src/gather_ragged.cpp
+    src/group.cpp
+    src/lane.cpp
+    src/mpi_session.cpp
+    src/route.cpp
+    src/signature.cpp
+    src/testimony.cpp
+    src/text.cpp
+    src/watch.cpp
+    src/worker.cpp
+    src/world.cpp
+    src/device/connect.cpp
+    src/device/cpu_platform.cpp
+    src/device/device_link.cpp
+    src/device/link_set.cpp
+    src/device/platform.cpp
+    src/device/setup.cpp
+    src/device/wire_format.cpp
+    src/transport/host_link.cpp
+    src/transport/mpi_comm.cpp
+    src/transport/mpi_rendezvous.cpp
+    src/transport/mpi_transport.cpp
+    src/transport/reduction.cpp
+    src/transport/shared_memory.cpp
+    src/transport/vector_sum.cpp
+    src/transport/window.cpp
+    src/transport/window_transport.cpp
+  LIBRARIES MPI::MPI_CXX hwy::hwy)
+set_source_files_properties(src/transport/reduction.cpp src/transport/vector_sum.cpp PROPERTIES
+  COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+
+#include <lockstep/export.h>
+
+namespace lockstep {
+
+namespace detail {
+struct Completion;
+}
+
+/// A collective that is under way. Leave its tensor alone until `wait` has returned.
+class LOCKSTEP_API Pending {
+ public:
+  explicit Pending(std::shared_ptr<detail::Completion> completion);
+
+  /// Whether the exchange has ended, in success or failure. `wait` is still needed.
+  [[nodiscard]] bool is_ready() const;
+
+  /// Makes the result visible, or throws what the blocking call would have thrown. For a tensor
+  /// that NCCL carries, this orders the current CUDA stream and does not block the host.
+  void wait();
+
+ private:
+  std::shared_ptr<detail::Completion> completion_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace lockstep::detail {
+
+class DeviceLink;
+
+/// A job's device links. They live until its end, because closing one communicates.
+class LinkSet {
+ public:
+  DeviceLink* add(std::shared_ptr<DeviceLink> link);
+
+  /// What went wrong on some link, with the remedy; empty if nothing has. Does not wait.
+  [[nodiscard]] std::string failure() const;
+
+  /// Queues what `link` does next behind the work of any other link. Kernels of two communicators
+  /// that run at once can each hold the resources that the other waits for.
+  void take_turn(const DeviceLink& link);
+
+  /// Notes work that the current stream has not been ordered behind, and how to do so.
+  void note_unfinished(const DeviceLink& link, std::function<void()> order_stream);
+
+  /// Lets queued work finish if all ranks are closing `together`, and else cancels it.
+  void close(bool together);
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::shared_ptr<DeviceLink>> links_;
+  /// Spares jobs without a link the lock.
+  std::atomic<bool> has_links_ = false;
+  const DeviceLink* busy_ = nullptr;
+  std::function<void()> order_stream_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <c10/core/Device.h>
+#include <c10/util/intrusive_ptr.h>
+
+namespace c10d {
+class Backend;
+class Store;
+}  // namespace c10d
+
+namespace lockstep::detail {
+
+struct BackendSpec {
+  c10::Device device;
+  int rank;
+  /// The group's world ranks.
+  std::vector<int> members;
+  std::chrono::milliseconds timeout;
+};
+
+/// What Lockstep needs from the machine and from LibTorch's build. The base class is a build with
+/// no accelerator. CUDA overrides it, and so do tests, which thereby run the lines that a GPU runs.
+class Platform {
+ public:
+  virtual ~Platform() = default;
+
+  /// Whether this build could use a GPU, were there one.
+  [[nodiscard]] virtual bool supports_devices() const { return false; }
+  /// The UUIDs of the devices that this process may use, in LibTorch's order.
+  [[nodiscard]] virtual std::vector<std::string> device_uuids() const { return {}; }
+  /// Makes a device the current one.
+  virtual c10::Device activate(int index);
+  /// Collective. A connected back end for a group's device tensors.
+  virtual c10::intrusive_ptr<c10d::Backend> connect(const c10::intrusive_ptr<c10d::Store>& store,
+                                                    const BackendSpec& spec);
+
+  /// Ranks on one machine count as one node if they have the same partition.
+  [[nodiscard]] virtual int partition_of(int /*rank*/) const { return 0; }
+  [[nodiscard]] virtual bool may_share_memory() const { return true; }
+};
+
+/// This build's platform.
+std::shared_ptr<Platform> native_platform();
+
+/// The platform of the next `World`: the native one, unless something else is assigned to it.
+std::shared_ptr<Platform>& current_platform();
+
+}  // namespace lockstep::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include <ATen/core/Tensor.h>
+
+#include <lockstep/reduce.h>
+
+namespace lockstep::detail {
+
+/// Fits a reduction to what NCCL offers, so that it means what it means on the host. NCCL has no
+/// bool, int16 or complex, adds half precision in half precision, and may drop NaN from a minimum.
+class WireFormat {
+ public:
+  static bool exists(at::ScalarType dtype, Reduce op);
+
+  WireFormat(at::ScalarType dtype, Reduce op, int ranks) : dtype_(dtype), op_(op), ranks_(ranks) {}
+
+  /// The reduction that NCCL is to run. It is never the mean.
+  [[nodiscard]] Reduce op() const;
+
+  /// A matrix with a row for each of the `parts` of `data`; a view, where that will do.
+  [[nodiscard]] at::Tensor encode(const at::Tensor& data, std::int64_t parts) const;
+
+  /// Writes one reduced row to `result`, which it may be a view of.
+  void decode(const at::Tensor& row, const at::Tensor& result) const;
+
+ private:
+  [[nodiscard]] bool marks_nan() const;
+
+  at::ScalarType dtype_;
+  Reduce op_;
+  int ranks_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,128 @@
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+
+#include <lockstep/group.h>
+
+#include "comm/src/arguments.h"
+#include "comm/src/collectives.h"
+
+namespace lockstep {
+
+using detail::Signature;
+
+Group::Group(std::shared_ptr<detail::Communicator> communicator)
+    : communicator_(std::move(communicator)) {}
+
+int Group::rank() const {
+  return communicator_->rank();
+}
+
+int Group::size() const {
+  return communicator_->size();
+}
+
+at::Device Group::device() const {
+  return communicator_->job().device;
+}
+
+Group Group::node() const {
+  return Group(communicator_->node());
+}
+
+Group Group::split(int color, CallSite site) const {
+  Signature call{.operation = "split", .site = std::move(site)};
+  communicator_->agree(call);
+  return Group(communicator_->split(color));
+}
+
+Group Group::split_every(int n, CallSite site) const {
+  const std::string operation = fmt::format("split_every({})", n);
+  Signature call{.operation = operation,
+                 .site = std::move(site),
+                 .problem = detail::split_every_problem(size(), n)};
+  communicator_->agree(call);
+  return Group(communicator_->split_every(n));
+}
+
+void Group::barrier(CallSite site) const {
+  Signature call{.operation = "barrier", .site = std::move(site)};
+  communicator_->agree(call);
+}
+
+void Group::broadcast(const at::Tensor& tensor, int root, CallSite site) const {
+  detail::broadcast(*communicator_,
+                    {.operation = "broadcast", .site = std::move(site), .root = root}, tensor);
+}
+
+void Group::all_reduce(const at::Tensor& tensor, Reduce op, CallSite site) const {
+  detail::all_reduce(*communicator_, {.operation = "all_reduce", .site = std::move(site), .op = op},
+                     tensor);
+}
+
+Pending Group::all_reduce_async(const at::Tensor& tensor, Reduce op, CallSite site) const {
+  return Pending(std::make_shared<detail::Completion>(detail::start_all_reduce(
+      *communicator_, {.operation = "all_reduce", .site = std::move(site), .op = op}, tensor)));
+}
+
+void Group::reduce(const at::Tensor& tensor, Reduce op, int root, CallSite site) const {
+  detail::reduce(*communicator_,
+                 {.operation = "reduce", .site = std::move(site), .op = op, .root = root}, tensor);
+}
+
+at::Tensor Group::all_gather(const at::Tensor& tensor, CallSite site) const {
+  return detail::gather(*communicator_, {.operation = "all_gather", .site = std::move(site)},
+                        tensor)
+      .parts;
+}
+
+std::vector<at::Tensor> Group::all_gather_ragged(const at::Tensor& tensor, CallSite site) const {
+  return detail::gather_ragged(*communicator_,
+                               {.operation = "all_gather_ragged", .site = std::move(site)}, tensor);
+}
+
+at::Tensor Group::gather(const at::Tensor& tensor, int root, CallSite site) const {
+  return detail::gather(*communicator_,
+                        {.operation = "gather", .site = std::move(site), .root = root}, tensor)
+      .parts;
+}
+
+std::vector<at::Tensor> Group::gather_ragged(const at::Tensor& tensor, int root,
+                                             CallSite site) const {
+  return detail::gather_ragged(
+      *communicator_, {.operation = "gather_ragged", .site = std::move(site), .root = root},
+      tensor);
+}
+
+at::Tensor Group::scatter(const at::Tensor& parts, int root, CallSite site) const {
+  return detail::scatter(*communicator_,
+                         {.operation = "scatter", .site = std::move(site), .root = root}, parts);
+}
+
+at::Tensor Group::reduce_scatter(const at::Tensor& parts, Reduce op, CallSite site) const {
+  return detail::reduce_scatter(
+      *communicator_, {.operation = "reduce_scatter", .site = std::move(site), .op = op}, parts);
+}
+
+at::Tensor Group::all_to_all(const at::Tensor& parts, CallSite site) const {
+  return detail::all_to_all(*communicator_, {.operation = "all_to_all", .site = std::move(site)},
+                            parts);
+}
+
+at::Tensor Group::tensor_of(const void* value, at::ScalarType dtype) {
+  at::Tensor tensor = at::empty({}, dtype);
+  std::memcpy(tensor.data_ptr(), value, tensor.nbytes());
+  return tensor;
+}
+
+Pending::Pending(std::shared_ptr<detail::Completion> completion)
+    : completion_(std::move(completion)) {}
+
+bool Pending::is_ready() const {
+  return completion_->is_ready();
+}
+
+void Pending::wait() {
+  completion_->wait();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include <c10/core/Device.h>
+
+#include "comm/src/backward_order.h"
+#include "comm/src/device/link_set.h"
+#include "comm/src/device/platform.h"
+#include "comm/src/watch.h"
+
+namespace lockstep::detail {
+
+class Communicator;
+
+/// What all the groups of one `World` share.
+struct Job {
+  std::shared_ptr<Platform> platform;
+  /// The node index of each world rank.
+  std::vector<int> node_of;
+  Patience patience{};
+
+  c10::Device device = c10::kCPU;
+  /// False where device tensors are staged through the host.
+  bool wants_device_link = false;
+  LinkSet links;
+  BackwardOrder backward_order;
+
+  /// Every group, so that the end of the world can close them.
+  std::vector<std::weak_ptr<Communicator>> groups;
+  /// The groups that have ever had a follower's handler. They stay to the end, since ranks have to
+  /// agree on this list, and models need not die at the same moment on all of them.
+  std::vector<std::shared_ptr<Communicator>> followed;
+};
+
+}  // namespace lockstep::detail

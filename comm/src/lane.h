@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "comm/src/collectives.h"
+
+namespace lockstep::detail {
+
+/// Background sums among a group's ranks, beside the group's own calls. Starting one never waits
+/// for another rank or for the device, so the ranks must have agreed on the slices and their order.
+class Lane {
+ public:
+  /// Collective. `device` is where this rank's tensors are.
+  Lane(Communicator& group, const Signature& call, at::Device device);
+
+  /// Collective. Zeroed memory whose slices `start_sum` takes; in the shared window, if possible.
+  at::Tensor allocate(std::int64_t numel, at::ScalarType dtype);
+
+  /// Starts to sum `slice` in place. It travels as `wire_dtype`.
+  void start_sum(const at::Tensor& slice, at::ScalarType wire_dtype);
+
+  /// Makes every sum visible. On the device link this orders the stream, and does not block.
+  void finish();
+
+ private:
+  Signature call_;
+  at::Device device_;
+  bool all_on_host_ = false;
+  /// One of these carries the sums.
+  DeviceLink* link_ = nullptr;
+  std::shared_ptr<Communicator> host_group_;
+  std::vector<std::function<void()>> waits_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,92 @@
+#include "comm/src/mpi_session.h"
+
+#include <array>
+#include <cstdlib>
+#include <string_view>
+
+#include <fmt/format.h>
+
+#include <lockstep/error.h>
+
+namespace lockstep::detail {
+namespace {
+
+int open_worlds = 0;
+
+bool is_finalized() {
+  int finalized = 0;
+  MPI_Finalized(&finalized);
+  return finalized != 0;
+}
+
+/// At exit rather than with the World, since MPI cannot start twice and a program may make another.
+void finalize() {
+  if (open_worlds == 0 && !is_finalized()) MPI_Finalize();
+}
+
+bool has_launcher() {
+  return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr || std::getenv("PMIX_RANK") != nullptr;
+}
+
+/// Another launcher's copies of a program would each become a world of one, and train apart.
+void refuse_foreign_launcher() {
+  for (const char* name : std::array{"WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    const char* value = std::getenv(name);
+    if (value == nullptr || std::strtol(value, nullptr, 10) <= 1) continue;
+    throw Error(fmt::format(
+        "lockstep: World: {0}={1} announces {1} ranks, but this process is alone: Open MPI did not "
+        "start it. Start it with `lockstep run -n {1} PROGRAM`, Open MPI's `mpirun` or `srun "
+        "--mpi=pmix`, or unset {0} to run one rank.",
+        name, value));
+  }
+}
+
+void require_thread_multiple() {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  if (level == MPI_THREAD_MULTIPLE) return;
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  const std::string_view name = level == MPI_THREAD_SINGLE     ? "SINGLE"
+                                : level == MPI_THREAD_FUNNELED ? "FUNNELED"
+                                                               : "SERIALIZED";
+  throw Error(fmt::format(
+      "lockstep: rank {}, in World: expected MPI at MPI_THREAD_MULTIPLE, got MPI_THREAD_{}. Start "
+      "MPI with MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided), or leave starting "
+      "it to World.",
+      rank, name));
+}
+
+MpiComm all_ranks() {
+  if (is_finalized()) {
+    throw Error(
+        "lockstep: World: MPI has been finalised. Call MPI_Finalize after the World is gone.");
+  }
+  int initialized = 0;
+  MPI_Initialized(&initialized);
+  if (initialized == 0) {
+    if (!has_launcher()) {
+      refuse_foreign_launcher();
+      return {};
+    }
+    int provided = 0;
+    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+    std::atexit(finalize);
+  }
+  require_thread_multiple();
+  return MpiComm::world();
+}
+
+}  // namespace
+
+MpiComm join_job() {
+  MpiComm ranks = all_ranks();
+  ++open_worlds;
+  return ranks;
+}
+
+void leave_job(bool together) {
+  if (together) --open_worlds;
+}
+
+}  // namespace lockstep::detail

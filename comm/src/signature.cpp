@@ -1,0 +1,62 @@
+#include "comm/src/signature.h"
+
+#include <functional>
+#include <vector>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "comm/src/hash.h"
+#include "comm/src/text.h"
+
+namespace lockstep::detail {
+
+std::uint64_t Signature::digest() const {
+  const std::hash<std::string_view> hash_text;
+  const auto code = [](auto choice) {
+    return choice ? static_cast<std::uint64_t>(*choice) + 1 : 0;
+  };
+  std::uint64_t hash = hash_combine(hash_text(operation), hash_text(site.label));
+  hash = hash_combine(hash, code(dtype) | code(op) << 8 | code(root) << 16);
+  hash = hash_combine(hash, ballot.cue);
+  for (const std::int64_t extent : shape) hash = hash_combine(hash, extent);
+  return hash;
+}
+
+std::string Signature::describe() const {
+  std::vector<std::string> arguments;
+  if (op) arguments.emplace_back(name_of(*op));
+  if (root) arguments.push_back(fmt::format("root {}", *root));
+
+  std::string text(operation);
+  if (!arguments.empty()) text += fmt::format("({})", fmt::join(arguments, ", "));
+  if (!site.label.empty()) text += fmt::format(" \"{}\"", site.label);
+  if (dtype) text += " of " + detail::describe(*dtype, shape);
+  return text + " at " + detail::describe(site.where);
+}
+
+std::string_view name_of(Reduce op) {
+  switch (op) {
+    case Reduce::sum:
+      return "sum";
+    case Reduce::mean:
+      return "mean";
+    case Reduce::min:
+      return "min";
+    case Reduce::max:
+      return "max";
+    case Reduce::product:
+      return "product";
+  }
+  return "unknown";
+}
+
+std::string describe(c10::ScalarType dtype, c10::IntArrayRef shape) {
+  std::vector<std::string> extents;
+  for (const std::int64_t extent : shape) {
+    extents.push_back(extent == Signature::kAnyExtent ? "*" : std::to_string(extent));
+  }
+  return fmt::format("{}[{}]", c10::getDtypeNames(dtype).first, fmt::join(extents, ", "));
+}
+
+}  // namespace lockstep::detail

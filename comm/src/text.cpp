@@ -1,0 +1,42 @@
+#include "comm/src/text.h"
+
+#include <cstdio>
+#include <vector>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+namespace lockstep::detail {
+
+std::string describe_ranks(std::span<const int> ranks) {
+  constexpr std::size_t kMostRuns = 6;
+  std::vector<std::string> runs;
+  std::size_t first = 0;
+  while (first < ranks.size() && runs.size() < kMostRuns) {
+    std::size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    runs.push_back(last == first ? std::to_string(ranks[first])
+                                 : fmt::format("{}-{}", ranks[first], ranks[last]));
+    first = last + 1;
+  }
+  if (first < ranks.size()) runs.push_back(fmt::format("and {} more", ranks.size() - first));
+  return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(runs, ", "));
+}
+
+std::string describe(const std::source_location& where) {
+  const std::string_view path = where.file_name();
+  return fmt::format("{}:{}", path.substr(path.rfind('/') + 1), where.line());
+}
+
+std::string_view cause_of(const std::exception& error) {
+  constexpr std::string_view kPrefix = "lockstep: ";
+  std::string_view text = error.what();
+  if (text.starts_with(kPrefix)) text.remove_prefix(kPrefix.size());
+  return text.substr(0, text.find("\nException raised from"));
+}
+
+void notify(std::string_view message) {
+  std::fputs(fmt::format("lockstep: {}\n", message).c_str(), stderr);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <exception>
+#include <source_location>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// "rank 1", or "ranks 0, 2-5", for ascending ranks. A long list is cut short.
+std::string describe_ranks(std::span<const int> ranks);
+
+/// "train.cpp:42".
+std::string describe(const std::source_location& where);
+
+/// An exception's message, fit to be quoted in another: without our prefix or LibTorch's backtrace.
+std::string_view cause_of(const std::exception& error);
+
+/// Writes one line to standard error, in one piece.
+void notify(std::string_view message);
+
+}  // namespace lockstep::detail

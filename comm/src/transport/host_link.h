@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/src/transport/mpi_comm.h"
+#include "comm/src/transport/rendezvous.h"
+#include "comm/src/transport/transport.h"
+#include "comm/src/watch.h"
+
+namespace lockstep::detail {
+
+/// How a group's ballots and host tensors travel.
+struct HostLink {
+  std::shared_ptr<Rendezvous> rendezvous;
+  std::unique_ptr<Transport> transport;
+};
+
+/// Collective. Picks the fastest link: a shared window on one machine, windows and MPI together
+/// on several, and MPI alone where memory cannot be shared. `comm` must outlive the link.
+HostLink connect_hosts(const MpiComm& comm, int node_index, bool may_share_memory, Watch& watch);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include <c10/core/ScalarType.h>
+
+#include <lockstep/reduce.h>
+
+namespace lockstep::detail {
+
+using Sources = std::vector<const std::byte*>;
+using Targets = std::vector<std::byte*>;
+
+/// Whether `op` is defined for `dtype`.
+bool can_reduce(c10::ScalarType dtype, Reduce op);
+
+/// The type that sums of `dtype` are kept in.
+inline c10::ScalarType accumulation_type(c10::ScalarType dtype) {
+  return dtype == c10::kHalf || dtype == c10::kBFloat16 ? c10::kFloat : dtype;
+}
+
+/// The operation on zeros and ones that `op` means for bool.
+inline Reduce logical_form(Reduce op) {
+  return op == Reduce::sum || op == Reduce::max ? Reduce::max : Reduce::min;
+}
+
+/// For a transport that only sums: the operation that `op` is before any division.
+inline Reduce undivided(Reduce op) {
+  return op == Reduce::mean ? Reduce::sum : op;
+}
+
+/// Combines the sources element by element, first to last, and writes the result to every target.
+/// All have `bytes` bytes, and a target may be one of the sources.
+void reduce_buffers(const Targets& targets, const Sources& sources, std::size_t bytes,
+                    c10::ScalarType dtype, Reduce op);
+
+}  // namespace lockstep::detail

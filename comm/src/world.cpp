@@ -1,0 +1,163 @@
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <exception>
+#include <numeric>
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+
+#include <lockstep/world.h>
+
+#include "comm/src/communicator.h"
+#include "comm/src/cores.h"
+#include "comm/src/device/setup.h"
+#include "comm/src/hash.h"
+#include "comm/src/mpi_session.h"
+#include "comm/src/text.h"
+
+namespace lockstep {
+namespace {
+
+using namespace detail;
+using std::chrono::milliseconds;
+
+/// LibTorch cannot say whether its thread count was chosen, so note it before `main` can.
+const int threads_at_load = at::get_num_threads();
+
+void set_threads(Signature& call, std::optional<int> wanted, double share) {
+  const bool chosen = std::getenv("OMP_NUM_THREADS") != nullptr ||
+                      std::getenv("MKL_NUM_THREADS") != nullptr ||
+                      at::get_num_threads() != threads_at_load;
+  if (wanted && *wanted < 1) {
+    call.object(
+        fmt::format("expected at least 1 thread, got {}. Correct WorldOptions::threads.", *wanted));
+  } else if (wanted || !chosen) {
+    at::set_num_threads(wanted.value_or(std::max(1, static_cast<int>(share))));
+  } else if (const char* count = std::getenv("OMP_NUM_THREADS");
+             count != nullptr && std::getenv("MKL_NUM_THREADS") == nullptr &&
+             at::get_num_threads() == threads_at_load) {
+    // With MKL, LibTorch would cut the user's count down to the number of physical cores.
+    at::set_num_threads(std::max(1, static_cast<int>(std::strtol(count, nullptr, 10))));
+  }
+}
+
+milliseconds timeout_for(Signature& call, const WorldOptions& options) {
+  constexpr milliseconds kDefault = std::chrono::minutes(10);
+  constexpr double kLongestSeconds = 1e9;
+  if (options.timeout) {
+    if (options.timeout->count() > 0) return *options.timeout;
+    call.object(
+        fmt::format("expected a positive timeout, got {} ms. Correct WorldOptions::timeout.",
+                    options.timeout->count()));
+  } else if (const char* text = std::getenv("LOCKSTEP_TIMEOUT")) {
+    char* end = nullptr;
+    const double seconds = std::strtod(text, &end);
+    if (*end == '\0' && seconds > 0) {
+      return milliseconds(std::llround(std::min(seconds, kLongestSeconds) * 1000));
+    }
+    call.object(fmt::format(
+        "expected a positive number of seconds in LOCKSTEP_TIMEOUT, got '{}'. Correct or unset it.",
+        text));
+  }
+  return kDefault;
+}
+
+/// Numbers the nodes in the order of their first ranks.
+std::vector<int> number_nodes(const MpiComm& ranks, const MpiComm& node) {
+  const std::vector<int> leaders = ranks.all_gather(node.broadcast(ranks.rank()));
+  std::vector<int> node_of(ranks.size());
+  for (int rank = 0, nodes = 0; rank < ranks.size(); ++rank) {
+    node_of[rank] = leaders[rank] == rank ? nodes++ : node_of[leaders[rank]];
+  }
+  return node_of;
+}
+
+Group start_world(const WorldOptions& options, CallSite site) {
+  MpiComm ranks = join_job();
+  Signature call{.operation = "World", .site = std::move(site)};
+  const auto job = std::make_shared<Job>();
+  job->platform = current_platform();
+
+  const MpiComm machine = ranks.split_by_machine();
+  job->node_of = number_nodes(ranks, machine.split(job->platform->partition_of(ranks.rank())));
+  const cpu_set_t cores = allowed_cores();
+  const double share = core_share(cores, machine.all_gather(cores), cpu_quota());
+  set_threads(call, options.threads, share);
+  job->patience = {.timeout = timeout_for(call, options), .may_spin = share >= 1};
+
+  std::vector<int> members(ranks.size());
+  std::iota(members.begin(), members.end(), 0);
+  auto world = Communicator::create(job, std::move(ranks), std::move(members));
+  world->agree(call);
+  set_up_devices(*world, call, options);
+  return GroupAccess::wrap(std::move(world));
+}
+
+std::vector<std::shared_ptr<Communicator>> live_groups(const Job& job) {
+  std::vector<std::shared_ptr<Communicator>> groups;
+  for (const auto& known : job.groups) {
+    if (auto group = known.lock()) groups.push_back(std::move(group));
+  }
+  return groups;
+}
+
+/// Whether every rank has come to its end as well.
+bool finish_together(Communicator& world) {
+  try {
+    for (const auto& group : live_groups(world.job())) {
+      group->worker().drain();
+      if (group->watch().broken()) return false;
+    }
+    // One rank may have a long way to go yet, saving a model for instance.
+    world.watch().wait_forever();
+    Signature end{
+        .operation = "the end of the World", .site = {}, .ballot = {.flags = Ballot::finished}};
+    world.agree(end);
+    return true;
+  } catch (const std::exception& error) {
+    notify(cause_of(error));
+    return false;
+  }
+}
+
+}  // namespace
+
+World::World(const WorldOptions& options, CallSite site)
+    : Group(start_world(options, std::move(site))),
+      exceptions_at_start_(std::uncaught_exceptions()) {}
+
+World::~World() {
+  Communicator& world = GroupAccess::state(*this);
+  const bool together =
+      std::uncaught_exceptions() == exceptions_at_start_ && finish_together(world);
+  for (const auto& group : live_groups(world.job())) group->close();
+  world.job().followed.clear();
+  world.job().links.close(together);
+  leave_job(together || size() == 1);
+}
+
+int World::local_rank() const {
+  return node().rank();
+}
+
+int World::local_size() const {
+  return node().size();
+}
+
+int World::node_index() const {
+  return GroupAccess::state(*this).job().node_of[rank()];
+}
+
+int World::node_count() const {
+  return std::ranges::max(GroupAccess::state(*this).job().node_of) + 1;
+}
+
+void World::seed_per_rank(std::uint64_t seed) const {
+  // An odd step keeps the low 32 bits apart, which are all that the CPU generator reads. A large
+  // one keeps rank 1 of one seed from being rank 0 of the next.
+  at::manual_seed(seed + kGoldenStep * static_cast<std::uint64_t>(rank()));
+}
+
+}  // namespace lockstep

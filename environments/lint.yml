@@ -1,0 +1,7 @@
+# The tools of ./dev lint, kept apart so that a first build need not download them.
+channels:
+  - conda-forge
+dependencies:
+  - clang-tools=22.1.0
+  - clang=22.1.0
+  - shellcheck=0.11.*

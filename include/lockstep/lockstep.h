@@ -1,0 +1,9 @@
+#pragma once
+
+// All of Lockstep. The headers below can also be included one by one, which compiles faster.
+
+#include <lockstep/autocast.h>
+#include <lockstep/data_loader.h>
+#include <lockstep/data_parallel.h>
+#include <lockstep/sampler.h>
+#include <lockstep/world.h>

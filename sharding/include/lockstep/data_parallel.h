@@ -1,0 +1,115 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/group.h>
+
+namespace torch::nn {
+class Module;
+}
+namespace torch::jit {
+struct Module;
+}
+
+namespace lockstep {
+
+namespace detail {
+class Stepper;
+}
+
+/// Dynamic loss scaling, which keeps half-precision gradients from underflowing. The scale halves
+/// after a step that overflows, and doubles after a run of steps that do not.
+struct LossScaling {
+  double initial_scale = 65536;
+  std::int64_t growth_interval = 2000;
+};
+
+struct DataParallelOptions {
+  /// Gradients are summed in buckets of about this size, each as soon as backward has filled it.
+  std::int64_t bucket_bytes = 16 << 20;
+  /// Sends float and double gradients as bfloat16, which for float halves the traffic. Replicas
+  /// stay identical, but a gradient is then exact to about two digits only.
+  bool bfloat16_transfer = false;
+  std::optional<LossScaling> loss_scaling{};
+};
+
+/// What a step came to. It is the same on every rank.
+struct StepResult {
+  /// The sum of the weights of all passes on all ranks.
+  double total_weight = 0;
+  /// With loss scaling: a gradient was not finite, so the step left none, and optimizers skip it.
+  bool overflowed = false;
+};
+
+struct UnusedParameter {
+  std::string name;
+  /// The ranks on which it got no gradient.
+  std::vector<int> ranks;
+};
+
+/// Gives a model's replicas the gradient that one process would compute on the whole batch.
+///
+/// A step is any number of `accumulate` calls, then one `backward` or `idle`; ranks may differ in
+/// both. Each loss is a mean over `weight` rows or tokens. The step adds Σ weight·∇loss / Σ weight,
+/// over all passes of all ranks, to each parameter's `grad()`, with the same bits on every rank.
+/// Optimizers, `zero_grad` and `clip_grad_norm_` then work as usual.
+///
+/// A parameter that no rank used gets no gradient, and none does if Σ weight is 0. If a pass fails
+/// on one rank, the step throws on all, and leaves the gradients as they were before it.
+///
+/// Gradients are views of this object's buckets, which the next step reuses: clone one to keep it.
+/// Within a step they are undefined. The model may outlive this object.
+class LOCKSTEP_API DataParallel {
+ public:
+  /// Collective. Checks that all ranks hold the same model, on one device each, and gives them rank
+  /// 0's parameters and buffers. Parameters may later be frozen, unfrozen or moved, between steps
+  /// and on all ranks alike.
+  DataParallel(const torch::nn::Module& model, const Group& group,
+               const DataParallelOptions& options = {}, CallSite site = {});
+  DataParallel(const torch::jit::Module& model, const Group& group,
+               const DataParallelOptions& options = {}, CallSite site = {});
+  /// The parameters are named by their positions: "0", "1" and so on.
+  DataParallel(const std::vector<at::Tensor>& parameters, const Group& group,
+               const DataParallelOptions& options = {}, CallSite site = {});
+
+  DataParallel(DataParallel&&) noexcept;
+  DataParallel& operator=(DataParallel&&) noexcept;
+  ~DataParallel();
+
+  /// Collective. Runs backward on this rank's last loss of the step, and ends the step.
+  StepResult backward(const at::Tensor& mean_loss, double weight, CallSite site = {});
+  /// Collective. Runs backward on a loss, and leaves the step open.
+  void accumulate(const at::Tensor& mean_loss, double weight, CallSite site = {});
+
+  /// As `backward` and `accumulate`, for a loss that is a sum over its `weight` rows or tokens. Use
+  /// these where all of a batch may be masked, since the mean of nothing is NaN.
+  StepResult backward_sum(const at::Tensor& summed_loss, double weight, CallSite site = {});
+  void accumulate_sum(const at::Tensor& summed_loss, double weight, CallSite site = {});
+
+  /// Collective. Ends the step on a rank that has no more data for it. Step the optimizer as usual.
+  StepResult idle(CallSite site = {});
+
+  /// Collective. Scales the gradients so that their 2-norm is at most `max_norm`. Returns the norm
+  /// that they had, as a tensor on their device, so that the host does not wait for it.
+  at::Tensor clip_grad_norm(double max_norm, CallSite site = {});
+
+  /// The trainable parameters that some rank's backward did not reach in the last step.
+  [[nodiscard]] std::vector<UnusedParameter> unused_parameters() const;
+
+  /// The present loss scale; 1 without loss scaling.
+  [[nodiscard]] double loss_scale() const;
+
+  /// Collective. Throws on every rank, naming the first parameter or buffer whose bits differ.
+  void verify_replicas(CallSite site = {}) const;
+  /// The same, where buffers agree only within `buffer_group`, as with per-node batch norm.
+  void verify_replicas(const Group& buffer_group, CallSite site = {}) const;
+
+ private:
+  std::unique_ptr<detail::Stepper> stepper_;
+};
+
+}  // namespace lockstep

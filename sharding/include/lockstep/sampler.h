@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <memory>
+
+#include <lockstep/group.h>
+
+namespace lockstep {
+
+namespace detail {
+struct SamplerPlan;
+}
+
+struct SamplerOptions {
+  /// The rows of one step, over all ranks. It need not divide evenly among them.
+  std::int64_t global_batch_size = 0;
+  bool shuffle = false;
+  std::uint64_t seed = 0;
+  /// Leaves out an epoch's last global batch if it is short.
+  bool drop_last = false;
+  /// A batch is spread over fewer ranks rather than give one less than this, so that with 2, three
+  /// rows on two ranks go as 3 + 0. A global batch that is smaller still goes whole to rank 0.
+  std::int64_t min_rows_per_rank = 1;
+};
+
+/// Deals out the sample indices of each epoch: every sample once, none padded or repeated.
+///
+/// The global batches depend on the seed and the epoch alone, not on the number of ranks, the
+/// platform or the release. Every rank gets the same number of batches, some of which may be empty.
+/// The order is computed on demand, so memory does not grow with the number of samples.
+class LOCKSTEP_API Sampler {
+ public:
+  /// This rank's share of each batch of one epoch: 1-D int64 tensors on the CPU.
+  class LOCKSTEP_API Epoch {
+   public:
+    class Iterator {
+     public:
+      using value_type = at::Tensor;
+      using difference_type = std::ptrdiff_t;
+
+      Iterator() = default;
+      at::Tensor operator*() const { return (*epoch_)[index_]; }
+      Iterator& operator++() {
+        ++index_;
+        return *this;
+      }
+      Iterator operator++(int) { return {epoch_, index_++}; }
+      bool operator==(const Iterator&) const = default;
+
+     private:
+      friend class Epoch;
+      Iterator(const Epoch* epoch, std::int64_t index) : epoch_(epoch), index_(index) {}
+
+      const Epoch* epoch_ = nullptr;
+      std::int64_t index_ = 0;
+    };
+
+    /// The number of batches, counted from the one that this range starts at.
+    [[nodiscard]] std::int64_t size() const;
+    [[nodiscard]] at::Tensor operator[](std::int64_t index) const;
+    [[nodiscard]] Iterator begin() const { return {this, 0}; }
+    [[nodiscard]] Iterator end() const { return {this, size()}; }
+
+   private:
+    friend class Sampler;
+    Epoch(std::shared_ptr<const detail::SamplerPlan> plan, std::int64_t number,
+          std::int64_t first_batch);
+
+    std::shared_ptr<const detail::SamplerPlan> plan_;
+    std::int64_t number_;
+    std::int64_t first_batch_;
+  };
+
+  /// Collective: checks that all ranks pass the same count and options. Nothing else communicates.
+  Sampler(std::int64_t num_samples, const Group& group, const SamplerOptions& options,
+          CallSite site = {});
+
+  /// The number of batches in each epoch.
+  [[nodiscard]] std::int64_t num_batches() const;
+
+  /// The batches of an epoch from `first_batch` on, which may be 0 to `num_batches()`.
+  [[nodiscard]] Epoch epoch(std::int64_t number, std::int64_t first_batch = 0) const;
+
+ private:
+  std::shared_ptr<const detail::SamplerPlan> plan_;
+};
+
+}  // namespace lockstep

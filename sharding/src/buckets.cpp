@@ -1,0 +1,115 @@
+#include "sharding/src/buckets.h"
+
+namespace lockstep::detail {
+
+Buckets::Buckets(Communicator& group, const Signature& call, std::vector<at::Tensor> parameters,
+                 at::Device device, const DataParallelOptions& options)
+    : options_(options), lane_(group, call, device) {
+  std::map<at::ScalarType, std::int64_t> totals;
+  for (at::Tensor& parameter : parameters) {
+    totals[parameter.scalar_type()] += parameter.numel();
+    slots_.push_back({.parameter = std::move(parameter)});
+  }
+  for (const auto& [dtype, numel] : totals) arrays_[dtype] = lane_.allocate(numel, dtype);
+
+  std::vector<Place> order;
+  for (auto slot = static_cast<int>(slots_.size()); slot-- > 0;)
+    order.push_back({Timing::regular, slot});
+  arrange(std::move(order));
+}
+
+void Buckets::arrange(std::vector<Place> order) {
+  if (order == order_) return;
+  order_ = std::move(order);
+  buckets_.clear();
+
+  struct Filling {
+    std::vector<int> slots;
+    std::int64_t bytes = 0;
+    std::int64_t offset = 0;
+  };
+  std::map<at::ScalarType, Filling> open;
+  const auto close = [this](Filling& bucket) {
+    if (!bucket.slots.empty()) close_bucket(std::exchange(bucket.slots, {}), bucket.offset);
+    bucket.bytes = 0;
+  };
+  auto next = order_.begin();
+  for (const Timing timing : {Timing::regular, Timing::irregular, Timing::unused}) {
+    for (; next != order_.end() && next->timing == timing; ++next) {
+      const at::Tensor& parameter = slots_[next->slot].parameter;
+      Filling& bucket = open[parameter.scalar_type()];
+      bucket.slots.push_back(next->slot);
+      bucket.bytes += parameter.numel() * parameter.element_size();
+      if (bucket.bytes >= options_.bucket_bytes) close(bucket);
+    }
+    for (auto& [dtype, bucket] : open) close(bucket);
+    if (timing == Timing::regular) regular_count_ = static_cast<int>(buckets_.size());
+  }
+}
+
+void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
+  const at::Tensor& array = arrays_.at(slots_[slots.front()].parameter.scalar_type());
+  const std::int64_t start = offset;
+  for (const int index : slots) {
+    Slot& slot = slots_[index];
+    const at::Tensor& like = slot.parameter;
+    const at::Tensor memory = array.narrow(0, offset, like.numel());
+    // Detached, since zero_grad(false) calls detach_(), which a view refuses.
+    slot.view =
+        (like.is_non_overlapping_and_dense() ? memory.as_strided(like.sizes(), like.strides())
+                                             : memory.view(like.sizes()))
+            .detach();
+    slot.bucket = static_cast<int>(buckets_.size());
+    offset += like.numel();
+  }
+  buckets_.push_back({.data = array.slice(0, start, offset), .slots = std::move(slots)});
+}
+
+void Buckets::begin_step() {
+  for (Slot& slot : slots_) slot.filled = false;
+  for (Bucket& bucket : buckets_) {
+    bucket.incomplete = static_cast<int>(bucket.slots.size());
+    bucket.has_left = false;
+  }
+  sent_count_ = 0;
+}
+
+void Buckets::add(int slot, const at::Tensor& gradient) {
+  if (std::exchange(slots_[slot].filled, true)) {
+    view(slot).add_(gradient);
+  } else {
+    view(slot).copy_(gradient);
+  }
+}
+
+int Buckets::count_full() const {
+  int count = sent_count_;
+  while (count < regular_count_ && buckets_[count].incomplete == 0) ++count;
+  return count;
+}
+
+void Buckets::send_first(int count) {
+  for (; sent_count_ < count; ++sent_count_) send(sent_count_);
+}
+
+void Buckets::send(int index) {
+  Bucket& bucket = buckets_[index];
+  if (std::exchange(bucket.has_left, true)) return;
+  for (const int slot : bucket.slots) {
+    if (!slots_[slot].filled) view(slot).zero_();
+  }
+  const at::ScalarType dtype = bucket.data.scalar_type();
+  const bool narrows = options_.bfloat16_transfer && (dtype == at::kFloat || dtype == at::kDouble);
+  lane_.start_sum(bucket.data, narrows ? at::kBFloat16 : dtype);
+}
+
+std::vector<at::Tensor> Buckets::finish() {
+  lane_.finish();
+  std::vector<at::Tensor> summed;
+  for (const Bucket& bucket : buckets_) {
+    if (bucket.has_left) summed.push_back(bucket.data);
+  }
+  return summed;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include <lockstep/data_parallel.h>
+
+#include "comm/src/lane.h"
+
+namespace lockstep::detail {
+
+/// The memory that gradients are summed in: one array for each dtype, cut into buckets that leave
+/// in the same order on every rank. A slot is one parameter's place in it.
+class Buckets {
+ public:
+  /// When a slot is expected to fill, which decides when its bucket can leave.
+  enum class Timing {
+    regular,    ///< Once in each last pass: it leaves during backward.
+    irregular,  ///< On some ranks only, or several times: it leaves when the step is over.
+    unused,     ///< Nowhere: it need not leave at all.
+  };
+  struct Place {
+    Timing timing;
+    int slot;
+    bool operator==(const Place&) const = default;
+  };
+
+  /// Collective. Lays the parameters out last to first, which is roughly backward's order.
+  Buckets(Communicator& group, const Signature& call, std::vector<at::Tensor> parameters,
+          at::Device device, const DataParallelOptions& options);
+
+  /// Between steps, and alike on every rank. `order` has every slot, regular ones first.
+  void arrange(std::vector<Place> order);
+
+  /// The slot's memory, in the shape and strides of its parameter.
+  [[nodiscard]] const at::Tensor& view(int slot) const { return slots_[slot].view; }
+  [[nodiscard]] bool has_left(int slot) const { return buckets_[slots_[slot].bucket].has_left; }
+
+  void begin_step();
+  /// Adds to what the slot has got in this step.
+  void add(int slot, const at::Tensor& gradient);
+  /// Notes that the slot expects no more in this step.
+  void complete(int slot) { --buckets_[slots_[slot].bucket].incomplete; }
+
+  /// The number of leading buckets that are complete.
+  [[nodiscard]] int count_full() const;
+  [[nodiscard]] int count_regular() const { return regular_count_; }
+  /// Starts the sums of the first `count` buckets, as far as they have not been.
+  void send_first(int count);
+  /// Starts the sum of the slot's bucket, unless it has been.
+  void send_bucket_of(int slot) { send(slots_[slot].bucket); }
+
+  /// Waits for the sums, and returns the buckets that took part.
+  std::vector<at::Tensor> finish();
+
+ private:
+  struct Slot {
+    at::Tensor parameter;
+    at::Tensor view{};
+    int bucket = 0;
+    bool filled = false;
+  };
+  struct Bucket {
+    at::Tensor data{};
+    std::vector<int> slots{};
+    int incomplete = 0;
+    bool has_left = false;
+  };
+
+  void close_bucket(std::vector<int> slots, std::int64_t& offset);
+  void send(int index);
+
+  DataParallelOptions options_;
+  Lane lane_;
+  std::map<at::ScalarType, at::Tensor> arrays_;
+  std::vector<Slot> slots_;
+  std::vector<Bucket> buckets_;
+  std::vector<Place> order_;
+  int regular_count_ = 0;
+  /// The leading buckets that have left.
+  int sent_count_ = 0;
+};
+
+}  // namespace lockstep::detail

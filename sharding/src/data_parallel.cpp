@@ -1,0 +1,105 @@
+#include <cmath>
+
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+
+#include <lockstep/data_parallel.h>
+
+#include "comm/src/transport/reduction.h"
+#include "sharding/src/stepper.h"
+
+namespace lockstep {
+
+using detail::GroupAccess;
+using detail::Replica;
+using detail::Stepper;
+
+DataParallel::DataParallel(const torch::nn::Module& model, const Group& group,
+                           const DataParallelOptions& options, CallSite site)
+    : stepper_(std::make_unique<Stepper>(GroupAccess::state(group), Replica::of(model), options,
+                                         std::move(site))) {}
+
+DataParallel::DataParallel(const torch::jit::Module& model, const Group& group,
+                           const DataParallelOptions& options, CallSite site)
+    : stepper_(std::make_unique<Stepper>(GroupAccess::state(group), Replica::of(model), options,
+                                         std::move(site))) {}
+
+DataParallel::DataParallel(const std::vector<at::Tensor>& parameters, const Group& group,
+                           const DataParallelOptions& options, CallSite site)
+    : stepper_(std::make_unique<Stepper>(GroupAccess::state(group), Replica::of(parameters),
+                                         options, std::move(site))) {}
+
+DataParallel::DataParallel(DataParallel&&) noexcept = default;
+DataParallel& DataParallel::operator=(DataParallel&&) noexcept = default;
+DataParallel::~DataParallel() = default;
+
+StepResult DataParallel::backward(const at::Tensor& mean_loss, double weight, CallSite site) {
+  return stepper_->run({.loss = mean_loss, .weight = weight}, site);
+}
+
+void DataParallel::accumulate(const at::Tensor& mean_loss, double weight, CallSite site) {
+  stepper_->run({.loss = mean_loss, .weight = weight, .is_last = false}, site);
+}
+
+StepResult DataParallel::backward_sum(const at::Tensor& summed_loss, double weight, CallSite site) {
+  return stepper_->run({.loss = summed_loss, .weight = weight, .is_summed = true}, site);
+}
+
+void DataParallel::accumulate_sum(const at::Tensor& summed_loss, double weight, CallSite site) {
+  stepper_->run({.loss = summed_loss, .weight = weight, .is_summed = true, .is_last = false}, site);
+}
+
+StepResult DataParallel::idle(CallSite site) {
+  return stepper_->run({}, site);
+}
+
+at::Tensor DataParallel::clip_grad_norm(double max_norm, CallSite site) {
+  const c10::NoGradGuard no_grad;
+  const std::string operation = fmt::format("clip_grad_norm({})", max_norm);
+  detail::Signature call{.operation = operation, .site = std::move(site), .op = Reduce::max};
+  if (std::isnan(max_norm) || max_norm < 0)
+    call.object("expected a limit of 0 or more. Correct it.");
+  if (stepper_->is_in_step())
+    call.object("the step is still open. Call backward() or idle() first.");
+
+  std::vector<at::Tensor> gradients;
+  std::vector<at::Tensor> norms{at::zeros({}, stepper_->replica().device())};
+  for (const auto& [name, parameter] : stepper_->replica().parameters) {
+    const at::Tensor& gradient = parameter.grad();
+    if (!gradient.defined()) continue;
+    gradients.push_back(gradient);
+    norms.push_back(at::linalg_vector_norm(gradient, 2, std::nullopt, false,
+                                           detail::accumulation_type(gradient.scalar_type())));
+  }
+  at::Tensor norm = at::linalg_vector_norm(at::stack(norms));
+  // Ranks with different thread counts may round differently, and must not drift apart by it.
+  detail::all_reduce(stepper_->group(), std::move(call), norm);
+
+  // The small term is the one in LibTorch's clip_grad_norm_, whose results these match.
+  const at::Tensor factor = norm.add(1e-6).reciprocal_().mul_(max_norm).clamp_max_(1);
+  for (const at::Tensor& gradient : gradients) gradient.mul_(factor);
+  return norm;
+}
+
+std::vector<UnusedParameter> DataParallel::unused_parameters() const {
+  return stepper_->unused();
+}
+
+double DataParallel::loss_scale() const {
+  return stepper_->loss_scale();
+}
+
+void DataParallel::verify_replicas(CallSite site) const {
+  verify_replicas(GroupAccess::wrap(stepper_->group().shared_from_this()), std::move(site));
+}
+
+void DataParallel::verify_replicas(const Group& buffer_group, CallSite site) const {
+  stepper_->replica().require_same_values(
+      stepper_->group(), GroupAccess::state(buffer_group),
+      {.operation = "verify_replicas", .site = std::move(site)});
+}
+
+}  // namespace lockstep

@@ -1,0 +1,169 @@
+#include "sharding/src/gradients.h"
+
+#include <algorithm>
+#include <iterator>
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+
+namespace lockstep::detail {
+namespace {
+
+std::vector<NamedTensor> trainable_of(const Replica& replica) {
+  std::vector<NamedTensor> trainable;
+  std::ranges::copy_if(
+      replica.parameters, std::back_inserter(trainable),
+      [](const NamedTensor& parameter) { return parameter.tensor.requires_grad(); });
+  return trainable;
+}
+
+std::vector<at::Tensor> tensors_of(std::span<const NamedTensor> parameters) {
+  std::vector<at::Tensor> tensors;
+  std::ranges::transform(parameters, std::back_inserter(tensors), &NamedTensor::tensor);
+  return tensors;
+}
+
+at::Tensor take_gradient(const NamedTensor& parameter) {
+  return std::exchange(parameter.tensor.mutable_grad(), at::Tensor());
+}
+
+}  // namespace
+
+Gradients::Form::Form(const at::Tensor& parameter)
+    : trainable(parameter.requires_grad()),
+      dtype(parameter.scalar_type()),
+      device(parameter.device()),
+      shape(parameter.sizes()),
+      strides(parameter.strides()) {}
+
+Gradients::Gradients(Communicator& group, const Signature& call, const Replica& replica,
+                     const DataParallelOptions& options)
+    : group_(group),
+      trainable_(trainable_of(replica)),
+      buckets_(group, call, tensors_of(trainable_), replica.device(), options),
+      extras_(trainable_.size()) {
+  for (const NamedTensor& parameter : replica.parameters) forms_.emplace_back(parameter.tensor);
+  for (int slot = 0; slot < std::ssize(trainable_); ++slot) {
+    hooks_.emplace_back(trainable_[slot].tensor, [this, slot] { on_gradient(slot); });
+  }
+}
+
+const NamedTensor* Gradients::first_change(const Replica& replica) const {
+  for (std::size_t i = 0; i < forms_.size(); ++i) {
+    if (Form(replica.parameters[i].tensor) != forms_[i]) return &replica.parameters[i];
+  }
+  return nullptr;
+}
+
+void Gradients::begin_step() {
+  usage_.assign(trainable_.size(), {});
+  for (int slot = 0; slot < std::ssize(trainable_); ++slot) {
+    const at::Tensor gradient = take_gradient(trainable_[slot]);
+    const bool touched = extras_[slot].touched;
+    extras_[slot] = {};
+    if (!gradient.defined()) continue;
+    usage_[slot].foreign = touched || !gradient.is_same(buckets_.view(slot)) ? 1 : 0;
+    extras_[slot].set_aside =
+        gradient.to_dense().to(buckets_.view(slot).options(), false, /*copy=*/true);
+  }
+  if (!next_order_.empty()) buckets_.arrange(std::exchange(next_order_, {}));
+  buckets_.begin_step();
+  clear_ = false;
+}
+
+void Gradients::run_pass(const at::Tensor& loss, double seed, bool is_last, bool worthless) {
+  pass_ = Pass{is_last, worthless, std::vector<int>(trainable_.size())};
+  const auto leave = c10::make_scope_exit([this] { pass_.reset(); });
+  if (loss.requires_grad()) {
+    // By way of double, so that a seed too large for half becomes infinity and not an exception.
+    loss.backward(
+        at::full(loss.sizes(), seed, loss.options().dtype(at::kDouble)).to(loss.scalar_type()));
+  }
+  for (std::size_t slot = 0; slot < usage_.size(); ++slot) {
+    usage_[slot].missed = usage_[slot].arrival == 0 ? 1 : 0;
+    usage_[slot].irregular = is_last && pass_->arrivals[slot] != 1 ? 1 : 0;
+  }
+}
+
+void Gradients::on_gradient(int slot) {
+  if (!pass_) {
+    extras_[slot].touched = true;
+    return;
+  }
+  at::Tensor gradient = take_gradient(trainable_[slot]);
+  if (!gradient.defined()) return;
+  if (gradient.layout() != at::kStrided) {
+    throw Error(
+        fmt::format("expected dense gradients, got a sparse one for '{}'. Turn off the "
+                    "layer's `sparse` option.",
+                    trainable_[slot].name));
+  }
+  if (pass_->worthless) gradient.zero_();
+  usage_[slot].arrival = ++pass_->arrival_count;
+
+  if (buckets_.has_left(slot)) {
+    at::Tensor& late = extras_[slot].late;
+    late = late.defined() ? late.add_(gradient) : std::move(gradient);
+    usage_[slot].late = 1;
+  } else {
+    buckets_.add(slot, gradient);
+  }
+  if (++pass_->arrivals[slot] == 1 && pass_->is_last) {
+    buckets_.complete(slot);
+    if (clear_) buckets_.send_first(buckets_.count_full());
+  }
+}
+
+void Gradients::release(int count, bool clear) {
+  clear_ = clear_ || clear;
+  buckets_.send_first(clear_ ? std::max(count, buckets_.count_full()) : count);
+}
+
+at::Tensor Gradients::reduce_apart(Signature call, int slot, const at::Tensor& own, Reduce op) {
+  const at::Tensor& like = buckets_.view(slot);
+  at::Tensor values = own.defined() ? own : at::zeros(like.sizes(), like.options());
+  call.op = op;
+  all_reduce(group_, std::move(call), values);
+  return values;
+}
+
+std::vector<at::Tensor> Gradients::finish_sums(const Signature& call, std::span<const Usage> merged,
+                                               double factor) {
+  for (int slot = 0; slot < std::ssize(merged); ++slot) {
+    if (merged[slot].arrival != 0) buckets_.send_bucket_of(slot);
+  }
+  std::vector<at::Tensor> sums = buckets_.finish();
+  for (int slot = 0; slot < std::ssize(merged); ++slot) {
+    if (merged[slot].late == 0) continue;
+    buckets_.view(slot).add_(reduce_apart(call, slot, extras_[slot].late, Reduce::sum));
+  }
+  if (factor != 1) {
+    for (const at::Tensor& sum : sums) sum.mul_(factor);
+  }
+  next_order_ = order_for(merged);
+  return sums;
+}
+
+void Gradients::end_step(const Signature& call, std::span<const Usage> merged, bool keep_sums) {
+  for (int slot = 0; slot < std::ssize(merged); ++slot) {
+    at::Tensor earlier = std::exchange(extras_[slot], {}).set_aside;
+    // A gradient from a plain backward() is this rank's own: averaged, it cannot make replicas
+    // drift.
+    if (merged[slot].foreign != 0) earlier = reduce_apart(call, slot, earlier, Reduce::mean);
+
+    const at::Tensor& view = buckets_.view(slot);
+    const bool has_sum = keep_sums && merged[slot].arrival != 0;
+    if (earlier.defined()) has_sum ? view.add_(earlier) : view.copy_(earlier);
+    trainable_[slot].tensor.mutable_grad() = has_sum || earlier.defined() ? view : at::Tensor();
+  }
+}
+
+void Gradients::abandon_step() {
+  for (std::size_t slot = 0; slot < trainable_.size(); ++slot) {
+    trainable_[slot].tensor.mutable_grad() = std::exchange(extras_[slot], {}).set_aside;
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <lockstep/data_parallel.h>
+
+#include "comm/src/communicator.h"
+
+namespace lockstep::detail {
+
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// One rank's copy of a model. A tied tensor appears once, under its first name.
+struct Replica {
+  std::vector<NamedTensor> parameters;
+  std::vector<NamedTensor> buffers;
+
+  static Replica of(const torch::nn::Module& model);
+  static Replica of(const torch::jit::Module& model);
+  static Replica of(const std::vector<at::Tensor>& parameters);
+
+  /// The parameters' device; the CPU if there are none.
+  [[nodiscard]] at::Device device() const;
+
+  /// Collective. Throws on every rank unless each has the same tensors, in all but their values,
+  /// and has its parameters on one device that it may use.
+  void require_same_structure(Communicator& group, Signature call) const;
+
+  /// Collective. Takes rank 0's values.
+  void broadcast(Communicator& group, const Signature& call) const;
+
+  /// Collective. Throws on every rank of `group` if parameters differ within it, or buffers within
+  /// `buffer_group`.
+  void require_same_values(Communicator& group, Communicator& buffer_group, Signature call) const;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,56 @@
+// Reads the kinds of model that `DataParallel` takes. It is apart for the weight of its headers.
+
+#include <unordered_set>
+
+#include <torch/csrc/jit/api/module.h>
+#include <torch/nn/module.h>
+
+#include "sharding/src/replica.h"
+
+namespace lockstep::detail {
+namespace {
+
+class Collector {
+ public:
+  void add_parameter(std::string name, const at::Tensor& tensor) {
+    if (is_new(tensor)) replica.parameters.push_back({std::move(name), tensor});
+  }
+  void add_buffer(std::string name, const at::Tensor& tensor) {
+    if (is_new(tensor)) replica.buffers.push_back({std::move(name), tensor});
+  }
+
+  Replica replica;
+
+ private:
+  bool is_new(const at::Tensor& tensor) {
+    return tensor.defined() && seen_.insert(tensor.unsafeGetTensorImpl()).second;
+  }
+
+  std::unordered_set<const c10::TensorImpl*> seen_;
+};
+
+}  // namespace
+
+Replica Replica::of(const torch::nn::Module& model) {
+  Collector found;
+  for (const auto& item : model.named_parameters()) found.add_parameter(item.key(), item.value());
+  for (const auto& item : model.named_buffers()) found.add_buffer(item.key(), item.value());
+  return found.replica;
+}
+
+Replica Replica::of(const torch::jit::Module& model) {
+  Collector found;
+  for (const auto& item : model.named_parameters()) found.add_parameter(item.name, item.value);
+  for (const auto& item : model.named_buffers()) found.add_buffer(item.name, item.value);
+  return found.replica;
+}
+
+Replica Replica::of(const std::vector<at::Tensor>& parameters) {
+  Collector found;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    found.add_parameter(std::to_string(i), parameters[i]);
+  }
+  return found.replica;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "sharding/src/buckets.h"
+#include "sharding/src/replica.h"
+
+namespace lockstep::detail {
+
+/// What became of one parameter in one step. The ranks' records merge by their maximum.
+struct Usage {
+  /// When in its pass the gradient came, from 1; 0 if none did.
+  std::int32_t arrival = 0;
+  /// The rank ran backward, and no pass reached the parameter.
+  std::int32_t missed = 0;
+  /// The rank's last pass did not reach it exactly once.
+  std::int32_t irregular = 0;
+  /// A gradient came after its bucket had left.
+  std::int32_t late = 0;
+  /// The step began with a gradient that the last step had not put there, so ranks may differ in
+  /// it.
+  std::int32_t foreign = 0;
+};
+
+/// Collective: the check that ends a step, which also throws any rank's problem on all of them.
+std::vector<Usage> merge_usage(Communicator& group, Signature call, std::span<const Usage> own);
+
+/// The order of slots that suits a step like the one that `merged` describes.
+std::vector<Buckets::Place> order_for(std::span<const Usage> merged);
+
+/// Collective, but communicates only if a parameter was used on some ranks and not on others.
+std::vector<UnusedParameter> find_unused(Communicator& group, const Signature& call,
+                                         std::span<const NamedTensor> parameters,
+                                         std::span<const Usage> own, std::span<const Usage> merged);
+
+/// Names, once, the parameters that no rank used in the first steps: often they are a mistake.
+class UnusedHint {
+ public:
+  void observe(std::span<const NamedTensor> parameters, std::span<const Usage> merged);
+
+ private:
+  int steps_ = 0;
+  std::vector<std::string> suspects_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,69 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+# Tests spend their time in LibTorch, and would spend more being optimised.
+add_compile_options(-O0)
+
+# The pretended nodes, device and NCCL. See support/paths.h.
+add_library(test_paths STATIC support/paths.cpp support/test_backend.cpp support/test_device.cpp)
+target_link_libraries(test_paths PUBLIC lockstep_internal)
+
+add_library(test_ranks STATIC support/ranks.cpp)
+target_link_libraries(test_ranks PUBLIC test_paths GTest::gmock rapidcheck)
+target_precompile_headers(test_ranks PRIVATE <torch/torch.h> <gmock/gmock.h> <rapidcheck/gtest.h>)
+
+add_library(test_process STATIC support/process.cpp)
+target_link_libraries(test_process PUBLIC lockstep_settings GTest::gmock_main nlohmann_json::nlohmann_json)
+target_compile_definitions(test_process PRIVATE
+  LOCKSTEP_TEST_PROGRAMS="${PROJECT_BINARY_DIR}/bin:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+
+set(host_paths window mpi nodes)
+set(device_paths staging link cuda-staging cuda-nccl)
+
+# A program whose tests run on every rank of a real job. See support/ranks.h.
+function(lockstep_rank_suite name)
+  add_executable(${name}_test ${ARGN})
+  target_link_libraries(${name}_test PRIVATE test_ranks)
+  target_precompile_headers(${name}_test REUSE_FROM test_ranks)
+  # A precompiled header serves only code that is compiled as it was.
+  target_compile_options(${name}_test PRIVATE -fPIC)
+  set_target_properties(${name}_test PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+endfunction()
+
+# Runs a suite as the tests <name>.<path>.<ranks>; at 1 to 4 ranks unless RANKS says otherwise.
+function(lockstep_rank_tests name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "FILTER" "PATHS;RANKS")
+  if(NOT arg_RANKS)
+    set(arg_RANKS 1 2 3 4)
+  endif()
+  if(NOT arg_FILTER)
+    set(arg_FILTER *)
+  endif()
+  foreach(path IN LISTS arg_PATHS)
+    foreach(ranks IN LISTS arg_RANKS)
+      # With fewer ranks, these paths are the same as others.
+      if((path MATCHES "mpi|link|nccl" AND ranks LESS 2) OR (path STREQUAL nodes AND ranks LESS 3))
+        continue()
+      endif()
+      set(test ${name}.${path}.${ranks})
+      add_test(NAME ${test} COMMAND launcher run -n ${ranks} $<TARGET_FILE:${name}_test>
+        --gtest_brief=1 --gtest_filter=${arg_FILTER})
+      set_tests_properties(${test} PROPERTIES
+        ENVIRONMENT LOCKSTEP_TEST_PATH=${path} TIMEOUT 300 SKIP_RETURN_CODE 77)
+      if(path MATCHES cuda)
+        set_tests_properties(${test} PROPERTIES LABELS gpu)
+      endif()
+    endforeach()
+  endforeach()
+endfunction()
+
+# A suite that runs in one process, and may start programs. See support/process.h.
+function(lockstep_process_suite name)
+  add_executable(${name}_test ${ARGN})
+  target_link_libraries(${name}_test PRIVATE test_process)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endfunction()
+
+add_subdirectory(comm)

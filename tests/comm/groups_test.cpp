@@ -1,0 +1,108 @@
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "comm/src/arguments.h"
+#include "comm/src/cores.h"
+#include "tests/support/ranks.h"
+
+namespace lockstep::testing {
+namespace {
+
+/// Whether `group` is the world ranks for which `belongs` holds, in order, and works.
+void expect_members(const Group& group, const std::function<bool(int)>& belongs) {
+  std::vector<std::int64_t> expected;
+  for (int other = 0; other < ranks(); ++other) {
+    if (belongs(other)) expected.push_back(other);
+  }
+  EXPECT_TRUE(same(group.all_gather(at::full({}, rank(), device())), at::tensor(expected)));
+  EXPECT_EQ(expected.at(group.rank()), rank());
+  const at::Tensor large = at::ones({100'000}, device());
+  group.all_reduce(large);
+  EXPECT_TRUE(same(large, at::full_like(large, group.size())));
+}
+
+int node_of(int rank) {
+  return test_path() == "nodes" ? rank / 2 : 0;
+}
+
+TEST(Groups, SplitByAnyColour) {
+  expect_members(world().split(-(rank() % 2)), [](int other) { return other % 2 == rank() % 2; });
+  expect_members(world().split(rank()), [](int other) { return other == rank(); });
+}
+
+TEST(Groups, SplitAgain) {
+  const Group most = world().split(rank() == 0 ? 0 : 1);
+  expect_members(most.node(), [](int other) {
+    return (other == 0) == (rank() == 0) && node_of(other) == node_of(rank());
+  });
+}
+
+TEST(Groups, NodeFollowsTheTopology) {
+  expect_members(world().node(), [](int other) { return node_of(other) == node_of(rank()); });
+  EXPECT_EQ(world().node_index(), node_of(rank()));
+  EXPECT_EQ(world().node_count(), node_of(ranks() - 1) + 1);
+  EXPECT_EQ(world().local_rank(), test_path() == "nodes" ? rank() % 2 : rank());
+  EXPECT_EQ(world().local_size(), world().node().size());
+}
+
+TEST(Groups, SplitEveryTakesConsecutiveRanks) {
+  for (int n = 1; n <= ranks(); ++n) {
+    if (ranks() % n == 0) {
+      expect_members(world().split_every(n), [n](int other) { return other / n == rank() / n; });
+    } else {
+      EXPECT_THAT(error_of([n] { std::ignore = world().split_every(n); }),
+                  HasSubstr(fmt::format("{} ranks do not divide into groups of {}", ranks(), n)));
+    }
+  }
+}
+
+TEST(Groups, SplitEveryAcceptsExactlyTheDivisorsUpTo64) {
+  for (int size = 1; size <= 64; ++size) {
+    std::vector<int> fitting;
+    for (int n = 1; n <= size; ++n) {
+      if (size / n * n == size) fitting.push_back(n);
+    }
+    for (int n = -1; n <= 64; ++n) {
+      const std::string refusal =
+          fmt::format("{} ranks do not divide into groups of {}. The sizes that would: {}.", size,
+                      n, fmt::join(fitting, ", "));
+      EXPECT_EQ(detail::split_every_problem(size, n),
+                std::ranges::count(fitting, n) == 1 ? "" : refusal);
+    }
+  }
+}
+
+TEST(Seeds, DifferByRankAndRepeat) {
+  const auto mask = [] { return at::dropout(at::ones({256}), 0.5, /*train=*/true); };
+  world().seed_per_rank(7);
+  const at::Tensor first = mask();
+  world().seed_per_rank(7);
+  EXPECT_TRUE(same(mask(), first));
+
+  const at::Tensor masks = world().all_gather(first);
+  for (int other = 0; other < rank(); ++other) EXPECT_FALSE(masks[other].equal(first));
+  at::manual_seed(7);
+  EXPECT_TRUE(same(masks[0], mask()));
+}
+
+cpu_set_t cores(int first, int count) {
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int core = first; core < first + count; ++core) CPU_SET(core, &set);
+  return set;
+}
+
+TEST(CoreShare, SplitsWhatRanksHaveInCommon) {
+  const auto share = [](const std::vector<cpu_set_t>& all, std::optional<double> quota = {}) {
+    return static_cast<int>(detail::core_share(all.front(), all, quota));
+  };
+  EXPECT_EQ(share(std::vector(2, cores(0, 8))), 4);
+  EXPECT_EQ(share({cores(0, 4), cores(4, 4)}), 4);
+  EXPECT_EQ(share(std::vector(6, cores(0, 6))), 1);
+  EXPECT_EQ(share(std::vector(4, cores(0, 2))), 0);
+  EXPECT_EQ(share(std::vector(2, cores(0, 64)), /*quota=*/6), 3);
+}
+
+}  // namespace
+}  // namespace lockstep::testing

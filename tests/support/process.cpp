@@ -1,0 +1,63 @@
+#include "tests/support/process.h"
+
+#include <sys/wait.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+
+#include <fmt/format.h>
+
+namespace lockstep::testing {
+namespace {
+
+std::string read(const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+}  // namespace
+
+nlohmann::json Outcome::json() const {
+  const std::string_view lines = std::string_view(out).substr(0, out.find_last_not_of('\n') + 1);
+  return nlohmann::json::parse(lines.substr(lines.rfind('\n') + 1));
+}
+
+Outcome run(const std::string& command, int deadline_seconds) {
+  const ScratchFolder folder;
+  const std::string script = folder.write("command", command);
+  // NOLINTNEXTLINE(bugprone-command-processor): the tests are about what a user types in a shell.
+  const int status = std::system(fmt::format("PATH='{0}':$PATH timeout --kill-after=10 {1} bash "
+                                             "'{2}' </dev/null >'{2}.out' 2>'{2}.err'",
+                                             LOCKSTEP_TEST_PROGRAMS, deadline_seconds, script)
+                                     .c_str());
+  return {WEXITSTATUS(status), read(script + ".out"), read(script + ".err")};
+}
+
+int occurrences(std::string_view text, std::string_view part) {
+  int count = 0;
+  for (auto at = text.find(part); at != std::string_view::npos; at = text.find(part, at + 1))
+    ++count;
+  return count;
+}
+
+ScratchFolder::ScratchFolder() {
+  std::string pattern = std::filesystem::temp_directory_path() / "lockstep-test-XXXXXX";
+  if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot create " + pattern);
+  path_ = pattern;
+}
+
+ScratchFolder::~ScratchFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+std::string ScratchFolder::write(const std::string& name, std::string_view content) const {
+  const std::filesystem::path file = path_ / name;
+  std::filesystem::create_directories(file.parent_path());
+  std::ofstream(file, std::ios::binary) << content;
+  return file;
+}
+
+}  // namespace lockstep::testing

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include <nlohmann/json.hpp>
+
+// For tests that start programs and read what they print.
+
+namespace lockstep::testing {
+
+struct Outcome {
+  int status;
+  std::string out;
+  std::string err;
+
+  /// The last line of standard output.
+  [[nodiscard]] nlohmann::json json() const;
+};
+
+/// Runs a shell command with the built programs on its PATH. At the deadline it is ended, and its
+/// status is 124.
+Outcome run(const std::string& command, int deadline_seconds = 120);
+
+/// How often `part` occurs in `text`.
+int occurrences(std::string_view text, std::string_view part);
+
+/// A fresh folder, removed with everything in it.
+class ScratchFolder {
+ public:
+  ScratchFolder();
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder();
+
+  [[nodiscard]] std::string path() const { return path_; }
+  /// Makes a file and its folders, and returns its path.
+  std::string write(const std::string& name, std::string_view content) const;
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace lockstep::testing
