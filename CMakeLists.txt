@@ -37,6 +37,7 @@ target_include_directories(lockstep_internal PUBLIC include)
 add_subdirectory(comm)
 add_subdirectory(launch)
 add_subdirectory(sharding)
+add_subdirectory(sync_bn)
 
 if(LOCKSTEP_BUILD_EXAMPLES OR LOCKSTEP_BUILD_TESTS)
   add_subdirectory(examples)

@@ -8,3 +8,16 @@ find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
+
+set(LOCKSTEP_HAS_CUDA OFF)
+if(TARGET torch_cuda)
+  set(LOCKSTEP_HAS_CUDA ON)
+  # c10d's headers embed NCCL's structs, so this has to be the NCCL that LibTorch was built with.
+  # A PyTorch from pip has it in a package next door.
+  set(beside_torch ${TORCH_INSTALL_PREFIX}/../nvidia/nccl)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${beside_torch}/include REQUIRED)
+  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${beside_torch}/lib REQUIRED)
+  add_library(lockstep_nccl SHARED IMPORTED)
+  set_target_properties(lockstep_nccl PROPERTIES
+    IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
+endif()

@@ -1,3 +1,10 @@
+# Which link the GPUs should use. It is free of LibTorch, for the launcher's sake.
+add_library(lockstep_plan STATIC
+  src/plan/inventory.cpp src/plan/ladder.cpp src/plan/link_plan.cpp src/plan/verdict.cpp)
+target_link_libraries(lockstep_plan
+  PUBLIC lockstep_settings
+  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+
 lockstep_component(comm
   SOURCES
     src/agreement.cpp
@@ -11,6 +18,7 @@ lockstep_component(comm
     src/gather_ragged.cpp
     src/group.cpp
     src/lane.cpp
+    src/last_words.cpp
     src/mpi_session.cpp
     src/route.cpp
     src/signature.cpp
@@ -20,7 +28,6 @@ lockstep_component(comm
     src/worker.cpp
     src/world.cpp
     src/device/connect.cpp
-    src/device/cpu_platform.cpp
     src/device/device_link.cpp
     src/device/link_set.cpp
     src/device/platform.cpp
@@ -35,6 +42,15 @@ lockstep_component(comm
     src/transport/vector_sum.cpp
     src/transport/window.cpp
     src/transport/window_transport.cpp
-  LIBRARIES MPI::MPI_CXX hwy::hwy)
+  LIBRARIES lockstep_plan MPI::MPI_CXX hwy::hwy)
 set_source_files_properties(src/transport/reduction.cpp src/transport/vector_sum.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+
+if(LOCKSTEP_HAS_CUDA)
+  target_sources(lockstep_comm PRIVATE src/device/cuda_platform.cpp)
+  set_source_files_properties(src/device/cuda_platform.cpp PROPERTIES
+    COMPILE_DEFINITIONS USE_C10D_NCCL SKIP_PRECOMPILE_HEADERS ON)
+  target_link_libraries(lockstep_comm PUBLIC lockstep_nccl)
+else()
+  target_sources(lockstep_comm PRIVATE src/device/cpu_platform.cpp)
+endif()

@@ -1,6 +1,6 @@
 find_package(ZLIB REQUIRED)
 
-add_library(example_support STATIC support/program.cpp)
+add_library(example_support STATIC support/program.cpp support/progress_bar.cpp)
 target_link_libraries(example_support PUBLIC
   lockstep_settings lockstep::lockstep CLI11::CLI11 nlohmann_json::nlohmann_json)
 
@@ -9,3 +9,14 @@ function(lockstep_example name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE example_support)
 endfunction()
+
+# The tests train these models too.
+add_library(example_images STATIC train_classifier/images.cpp)
+target_link_libraries(example_images PUBLIC lockstep_settings torch PRIVATE ZLIB::ZLIB)
+add_library(example_tagger STATIC train_multimodal/tagger.cpp)
+target_link_libraries(example_tagger PUBLIC lockstep_settings torch)
+
+lockstep_example(train_classifier train_classifier/main.cpp)
+target_link_libraries(train_classifier PRIVATE example_images)
+lockstep_example(train_multimodal train_multimodal/main.cpp)
+target_link_libraries(train_multimodal PRIVATE example_tagger)

@@ -1,5 +1,36 @@
-add_executable(launcher src/main.cpp src/open_mpi.cpp)
+# All of the `lockstep` program but its command line. It must not link LibTorch.
+add_library(lockstep_launch STATIC
+  src/open_mpi.cpp
+  src/run.cpp
+  src/doctor/child.cpp
+  src/doctor/doctor.cpp
+  src/doctor/probes.cpp
+  src/doctor/report.cpp
+  src/doctor/survey.cpp)
+target_link_libraries(lockstep_launch PUBLIC lockstep_plan nlohmann_json::nlohmann_json)
+target_compile_definitions(lockstep_launch PRIVATE LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
+
+add_executable(launcher src/main.cpp)
 set_target_properties(launcher PROPERTIES OUTPUT_NAME lockstep)
-target_link_libraries(launcher PRIVATE lockstep_settings CLI11::CLI11)
-target_compile_definitions(launcher PRIVATE
-  LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}" LOCKSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(launcher PRIVATE lockstep_launch CLI11::CLI11)
+target_compile_definitions(launcher PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+if(LOCKSTEP_HAS_CUDA)
+  # A verdict is keyed by NCCL's version, so the launcher has to load the NCCL that the ranks load.
+  cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
+  set_target_properties(launcher PROPERTIES BUILD_RPATH ${nccl_folder})
+endif()
+
+# The programs that it starts as ranks.
+add_library(lockstep_probe STATIC src/ranks/probe.cpp)
+target_link_libraries(lockstep_probe PUBLIC lockstep_internal nlohmann_json::nlohmann_json)
+add_executable(launcher_probe src/ranks/probe_main.cpp)
+target_link_libraries(launcher_probe PRIVATE lockstep_probe)
+
+add_executable(launcher_bench src/ranks/bench.cpp)
+target_link_libraries(launcher_bench PRIVATE
+  lockstep lockstep_settings MPI::MPI_CXX nlohmann_json::nlohmann_json)
+
+foreach(helper bench probe)
+  set_target_properties(launcher_${helper} PROPERTIES
+    OUTPUT_NAME ${helper} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/libexec/lockstep)
+endforeach()

@@ -55,8 +55,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Collective on first use, after an agreed call. Null where the link failed its first exchange.
   DeviceLink* device_link();
 
-  /// Numbers objects that all ranks create in the same order.
+  /// Numbers the objects that collective calls create, alike on every rank.
   int next_serial() { return ++serial_; }
+  /// Numbers the objects that a rank creates on its own.
+  int next_local_serial() { return ++local_serial_; }
 
   /// Stops this group's background work, and makes it refuse later calls.
   void close();
@@ -86,6 +88,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::shared_ptr<Communicator> node_;
   std::map<int, std::shared_ptr<Communicator>> runs_;
   int serial_ = 0;
+  int local_serial_ = 0;
   /// Last, so that it stops before what its tasks use is destroyed.
   Worker worker_;
 };

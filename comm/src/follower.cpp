@@ -20,7 +20,10 @@ std::vector<Communicator*> followed_within(const Communicator& group) {
 }
 
 bool has_handlers(Communicator* group) {
-  return !group->handlers().empty();
+  Handlers& handlers = group->handlers();
+  while (!handlers.empty() && !handlers.begin()->second.is_alive())
+    handlers.erase(handlers.begin());
+  return !handlers.empty();
 }
 
 void join(Communicator& group, const Ballot& announcement, const Signature& self) {
@@ -28,7 +31,8 @@ void join(Communicator& group, const Ballot& announcement, const Signature& self
   group.agreement().throw_if_failed(announcement, own);
   const auto handler = group.handlers().find(announcement.cue >> 32);
   const auto argument = static_cast<std::uint32_t>(announcement.cue);
-  if (handler != group.handlers().end() && handler->second(argument)) return;
+  if (handler != group.handlers().end() && handler->second.is_alive())
+    return handler->second.join(argument);
   // Own up to what this rank is doing, which makes the mismatch known to all.
   own.ballot.cue = ~announcement.cue;
   group.agree(own);
@@ -82,7 +86,7 @@ void follow(Communicator& group, Signature& self, std::function<void()> when_cle
 }
 
 int count_followed(Communicator& group) {
-  return static_cast<int>(followed_within(group).size());
+  return static_cast<int>(std::ranges::count_if(followed_within(group), has_handlers));
 }
 
 }  // namespace lockstep::detail

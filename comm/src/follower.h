@@ -11,9 +11,13 @@ namespace lockstep::detail {
 
 class Communicator;
 
-/// Makes the collective call that a cue announced, on behalf of a rank that has no data for it.
-/// Returns false if it no longer can, because what it served is gone.
-using Handler = std::function<bool(std::uint32_t argument)>;
+/// Stands in for a rank that has no data for some collective calls.
+struct Handler {
+  /// False once what it serves is gone.
+  std::function<bool()> is_alive;
+  /// Makes the call that a cue announced.
+  std::function<void(std::uint32_t argument)> join;
+};
 using Handlers = std::unordered_map<std::uint32_t, Handler>;
 
 /// The `Ballot::cue` that makes followers run the handler `id` with `argument`.

@@ -14,6 +14,7 @@
 #include "comm/src/cores.h"
 #include "comm/src/device/setup.h"
 #include "comm/src/hash.h"
+#include "comm/src/last_words.h"
 #include "comm/src/mpi_session.h"
 #include "comm/src/text.h"
 
@@ -81,6 +82,7 @@ Group start_world(const WorldOptions& options, CallSite site) {
   job->platform = current_platform();
 
   const MpiComm machine = ranks.split_by_machine();
+  report_uncaught_exceptions(machine, ranks.rank());
   job->node_of = number_nodes(ranks, machine.split(job->platform->partition_of(ranks.rank())));
   const cpu_set_t cores = allowed_cores();
   const double share = core_share(cores, machine.all_gather(cores), cpu_quota());

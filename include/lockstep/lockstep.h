@@ -6,4 +6,6 @@
 #include <lockstep/data_loader.h>
 #include <lockstep/data_parallel.h>
 #include <lockstep/sampler.h>
+#include <lockstep/sync_batch_norm.h>
+#include <lockstep/synchronize_batch_norm.h>
 #include <lockstep/world.h>

@@ -1,30 +1,126 @@
 // The `lockstep` program. It does not link LibTorch, so that it starts in milliseconds.
 
 #include <cstdio>
-#include <cstdlib>
 #include <exception>
+#include <iostream>
 
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
 
-#include "launch/src/open_mpi.h"
+#include "launch/src/doctor/doctor.h"
+#include "launch/src/run.h"
 
 namespace lockstep::launch {
 namespace {
 
-void add_run(CLI::App& app) {
-  static int ranks = 1;
-  CLI::App* run = app.add_subcommand("run", "Start a program on several ranks");
-  run->add_option("-n", ranks, "How many ranks")->check(CLI::PositiveNumber);
-  run->prefix_command();
-  run->callback([run] { replace_process(mpirun_command(ranks, run->remaining())); });
+const CLI::Range rank_count(1, 1 << 20, "");
+
+CLI::App* add_run(CLI::App& app, RunOptions& options) {
+  CLI::App* command = app.add_subcommand("run", "Start a program on several ranks");
+  command->usage("Usage: lockstep run [OPTIONS] PROGRAM [ARGS...]");
+  command->add_option("-n", options.ranks, "How many ranks; default: one for each GPU")
+      ->check(rank_count);
+  command->add_flag("--share-gpus", options.share_gpus, "Allow more ranks than GPUs");
+  return command;
+}
+
+CLI::App* add_doctor(CLI::App& app, DoctorOptions& options) {
+  CLI::App* command =
+      app.add_subcommand("doctor", "Test this machine's GPUs, and find settings that work");
+  command
+      ->add_option("-n", options.ranks, "How many ranks; default: one for each GPU, and at least 2")
+      ->check(CLI::Range(2, 1 << 10, ""));
+  command->add_flag("--try-p2p", options.try_p2p,
+                    "Also try peer-to-peer; if it hangs, a GPU may need a reset");
+  command
+      ->add_option("--deadline", options.deadline_seconds,
+                   "Seconds after which a test counts as hung")
+      ->check(CLI::Range(1, 86'400, ""))
+      ->capture_default_str();
+  command->add_flag("--json", options.json, "End the output with one line of JSON");
+  return command;
+}
+
+struct BenchOptions {
+  int ranks = 2;
+  std::string op = "all";
+  std::uint64_t min_bytes = 8;
+  std::uint64_t max_bytes = 64 << 20;
+  bool json = false;
+};
+
+CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
+  CLI::App* command = app.add_subcommand("bench", "Time the collectives, beside plain MPI");
+  command->option_defaults()->always_capture_default();
+  command->add_option("-n", options.ranks, "How many ranks")->check(CLI::Range(2, 1 << 20, ""));
+  command->add_option("--op", options.op, "Which collective")
+      ->check(CLI::IsMember({"all", "all_reduce", "all_gather", "reduce_scatter", "broadcast"}));
+  const CLI::Validator size = CLI::AsSizeValue(/*kb_is_1000=*/false).description("");
+  const CLI::Range within_mpi_counts(4, 1 << 30, "");
+  command->add_option("--min-bytes", options.min_bytes, "The first size, as in 64K")
+      ->transform(size)
+      ->check(within_mpi_counts);
+  command->add_option("--max-bytes", options.max_bytes, "The last size, as in 64M")
+      ->transform(size)
+      ->check(within_mpi_counts);
+  command->add_flag("--json", options.json, "End the output with one line of JSON");
+  return command;
+}
+
+[[noreturn]] void bench(const BenchOptions& options) {
+  if (options.min_bytes > options.max_bytes)
+    throw std::runtime_error("--min-bytes is above --max-bytes.");
+  run({.ranks = options.ranks,
+       .program = {helper_path("bench"), options.op, std::to_string(options.min_bytes),
+                   std::to_string(options.max_bytes), options.json ? "json" : "table"}});
+}
+
+/// Where the user's program starts in `lockstep run`'s words. The parser never sees what follows,
+/// since it would take words such as `-n` or `doctor` for its own.
+int find_program(const CLI::App& run_command, int argc, char** argv) {
+  int index = 2;
+  for (; index < argc && argv[index][0] == '-'; ++index) {
+    if (std::string_view(argv[index]) == "--") return index + 1;
+    const CLI::Option* option = run_command.get_option_no_throw(argv[index]);
+    if (option != nullptr && option->get_items_expected_min() > 0) ++index;
+  }
+  return std::min(index, argc);
+}
+
+int run_command_line(int argc, char** argv) {
+  CLI::App app("Runs, checks and measures jobs of several ranks.", "lockstep");
+  app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
+  app.require_subcommand(1);
+  app.footer(
+      "Examples:\n  lockstep run -n 2 ./train --epochs 3\n  lockstep doctor\n  lockstep bench -n 2 "
+      "--op all_reduce");
+  RunOptions run_options;
+  DoctorOptions doctor_options;
+  BenchOptions bench_options;
+  const CLI::App* run_command = add_run(app, run_options);
+  const CLI::App* doctor_command = add_doctor(app, doctor_options);
+  add_bench(app, bench_options);
+
+  const bool is_run = argc > 1 && std::string_view(argv[1]) == "run";
+  const int own_words = is_run ? find_program(*run_command, argc, argv) : argc;
+  CLI11_PARSE(app, own_words, argv);
+
+  if (*doctor_command) return doctor(doctor_options, {.probe = {helper_path("probe")}}, std::cout);
+  if (!is_run) bench(bench_options);
+  if (own_words == argc)
+    throw std::runtime_error("no program was given. Try: lockstep run -n 2 ./train");
+  run_options.program.assign(argv + own_words, argv + argc);
+  run(run_options);
 }
 
 }  // namespace
 }  // namespace lockstep::launch
 
 int main(int argc, char** argv) {
-  CLI::App app("Runs, checks and measures jobs of several ranks.", "lockstep");
-  lockstep::launch::add_run(app);
-  CLI11_PARSE(app, argc, argv);
+  try {
+    return lockstep::launch::run_command_line(argc, argv);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "lockstep: {}\n", error.what());
+    return 1;
+  }
 }

@@ -33,6 +33,8 @@ class Platform {
   [[nodiscard]] virtual bool supports_devices() const { return false; }
   /// The UUIDs of the devices that this process may use, in LibTorch's order.
   [[nodiscard]] virtual std::vector<std::string> device_uuids() const { return {}; }
+  /// The CUDA Toolkit that this build was made with.
+  [[nodiscard]] virtual std::string toolkit_version() const { return "none"; }
   /// Makes a device the current one.
   virtual c10::Device activate(int index);
   /// Collective. A connected back end for a group's device tensors.

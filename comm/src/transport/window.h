@@ -32,8 +32,9 @@ class Window final : public Rendezvous {
   [[nodiscard]] std::byte* outbox() const { return slot(rank_, round_ + 1).outbox; }
   /// Publishes the outbox, and waits until every rank has.
   void exchange();
-  /// What a rank published in the round that just ended.
-  [[nodiscard]] const std::byte* inbox(int rank) const { return slot(rank, round_).outbox; }
+  /// What a rank published in the round that just ended. A reader may answer in place; the
+  /// rank then finds the answer after the next round.
+  [[nodiscard]] std::byte* inbox(int rank) const { return slot(rank, round_).outbox; }
 
   void post(const Ballot& ballot, std::span<const std::byte> payload) override;
   std::optional<Ballot> poll() override;

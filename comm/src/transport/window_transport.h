@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "comm/src/transport/transport.h"
@@ -32,7 +33,8 @@ class WindowTransport final : public Transport {
   at::Tensor allocate_shared(std::int64_t numel, at::ScalarType dtype) override;
 
  private:
-  void reduce_in_chunks(const at::Tensor& data, Reduce op, bool keep_result);
+  /// For every rank, or for `root` alone.
+  void reduce_in_chunks(const at::Tensor& data, Reduce op, std::optional<int> root);
   void reduce_in_place(const SharedMemory& memory, const at::Tensor& data, Reduce op);
   /// Calls `receive(offset, bytes, sources)` for each chunk of the parts addressed to this rank.
   template <class Receive>

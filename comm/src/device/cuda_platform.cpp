@@ -1,0 +1,77 @@
+// The only file that knows CUDA and NCCL. A build without them has cpu_platform.cpp in its place.
+
+#include <span>
+
+#include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include "comm/src/device/platform.h"
+#include "comm/src/plan/ladder.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// As NVML and CUDA_VISIBLE_DEVICES write it.
+std::string describe_uuid(const cudaUUID_t& uuid) {
+  const std::span bytes(reinterpret_cast<const unsigned char*>(uuid.bytes), sizeof(uuid.bytes));
+  const auto group = [&](std::size_t first, std::size_t count) {
+    return fmt::format("{:02x}", fmt::join(bytes.subspan(first, count), ""));
+  };
+  return fmt::format("GPU-{}-{}-{}-{}-{}", group(0, 4), group(4, 2), group(6, 2), group(8, 2),
+                     group(10, 6));
+}
+
+class CudaPlatform final : public Platform {
+ public:
+  [[nodiscard]] bool supports_devices() const override { return true; }
+
+  [[nodiscard]] std::vector<std::string> device_uuids() const override {
+    std::vector<std::string> uuids;
+    for (c10::DeviceIndex index = 0; index < c10::cuda::device_count(); ++index) {
+      uuids.push_back(describe_uuid(at::cuda::getDeviceProperties(index)->uuid));
+    }
+    return uuids;
+  }
+
+  [[nodiscard]] std::string toolkit_version() const override {
+    return fmt::format("{}.{}", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  }
+
+  c10::Device activate(int index) override {
+    const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+    // Pinned memory and the caching allocator need LibTorch's CUDA state, which it sets up lazily.
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    c10::cuda::set_device(device.index());
+    // By default c10d's watchdog kills the process on an error. These make it abort the stuck
+    // kernels at once and record the error, which the next Lockstep call then throws.
+    export_settings({{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"},
+                     {"TORCH_NCCL_ENABLE_MONITORING", "0"},
+                     {"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"},
+                     {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
+                     {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100"}});
+    return device;
+  }
+
+  c10::intrusive_ptr<c10d::Backend> connect(const c10::intrusive_ptr<c10d::Store>& store,
+                                            const BackendSpec& spec) override {
+    auto options = c10d::ProcessGroupNCCL::Options::create();
+    options->timeout = spec.timeout;
+    options->global_ranks_in_group.assign(spec.members.begin(), spec.members.end());
+    auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(
+        store, spec.rank, static_cast<int>(spec.members.size()), options);
+    backend->setBoundDeviceId(spec.device);
+    backend->eagerConnectSingleDevice(spec.device);
+    return backend;
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Platform> native_platform() {
+  return std::make_shared<CudaPlatform>();
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// The ways that GPU tensors can travel, fastest first. Each rung gives up more than the one above.
+enum class Rung { direct, nvlink, no_p2p, no_cumem_host, no_cumem, sockets, staging };
+
+/// Environment variables, by name.
+using Settings = std::map<std::string, std::string>;
+
+/// The name that `LOCKSTEP_LINK` and the doctor's verdict use.
+std::string_view name_of(Rung rung);
+std::optional<Rung> rung_named(std::string_view name);
+/// All the names, for a message.
+std::string rung_names();
+
+/// What the rung means, in plain words.
+std::string_view meaning_of(Rung rung);
+
+/// NCCL's variables for a rung. Staging needs none, and has those of the rung above for the sake
+/// of programs that use NCCL directly.
+Settings settings_for(Rung rung, bool has_infiniband, bool is_one_node);
+
+/// The NCCL variables that the user has set, in the environment or in nccl.conf.
+Settings user_settings();
+
+/// `wanted`, less whatever the user has decided.
+Settings without(Settings wanted, const Settings& users);
+
+/// Whether the user's settings decide something that rungs differ in.
+bool overrides_ladder(const Settings& users);
+
+/// Puts settings in this process's environment, where they are not already.
+void export_settings(const Settings& settings);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,127 @@
+// Trains a small CNN on any number of ranks:  lockstep run -n 2 train_classifier --data FOLDER
+
+#include <cstdio>
+
+#include <fmt/format.h>
+#include <torch/optim/adamw.h>
+
+#include <lockstep/data_parallel.h>
+#include <lockstep/sampler.h>
+#include <lockstep/synchronize_batch_norm.h>
+#include <lockstep/world.h>
+
+#include "examples/support/program.h"
+#include "examples/support/progress_bar.h"
+#include "examples/support/training.h"
+#include "examples/train_classifier/classifier.h"
+#include "examples/train_classifier/images.h"
+
+namespace examples {
+namespace {
+
+struct Flags {
+  std::string data;
+  std::int64_t epochs = 2;
+  std::optional<std::int64_t> steps;
+  std::int64_t global_batch_size = 64;
+  std::uint64_t seed = 1;
+  std::string dtype = "float32";
+  double dropout = 0;
+};
+
+void add_flags(CLI::App& app, Flags& flags) {
+  app.add_option("--data", flags.data,
+                 "A folder of IDX files, as MNIST's; default: generated images");
+  app.add_option("--epochs", flags.epochs, "Passes over the data")->check(CLI::NonNegativeNumber);
+  app.add_option("--steps", flags.steps, "The step to stop at, in place of --epochs")
+      ->check(CLI::NonNegativeNumber);
+  app.add_option("--global-batch-size", flags.global_batch_size, "Rows a step, over all ranks")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--seed", flags.seed, "For the weights, the order of samples and dropout");
+  app.add_option("--dtype", flags.dtype, "The model's type")
+      ->check(CLI::IsMember({"float32", "float64", "bfloat16"}));
+  app.add_option("--dropout", flags.dropout, "Before the last layer")->check(CLI::Range(0.0, 1.0));
+}
+
+/// The model's logits for some rows of a set, and their labels.
+std::pair<at::Tensor, at::Tensor> predict(torch::nn::Sequential& model, const LabelledImages& set,
+                                          const at::Tensor& rows) {
+  const at::TensorOptions like_model = model->parameters().front().options();
+  const at::Tensor pixels = set.images.index_select(0, rows).to(like_model).unsqueeze(1) / 255;
+  return {model->forward(pixels), set.labels.index_select(0, rows).to(like_model.device())};
+}
+
+/// Returns the number of steps taken.
+std::int64_t train(torch::nn::Sequential& model, const LabelledImages& set, const Flags& flags,
+                   const lockstep::World& world) {
+  lockstep::DataParallel parallel(*model, world);
+  torch::optim::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(1e-3));
+  const lockstep::Sampler sampler(
+      set.size(), world,
+      {.global_batch_size = flags.global_batch_size, .shuffle = true, .seed = flags.seed});
+
+  const std::int64_t steps = flags.steps.value_or(flags.epochs * sampler.num_batches());
+  ProgressBar bar("training", steps, world.rank() == 0);
+  for (std::int64_t step = 0; step < steps; ++step) {
+    const std::int64_t epoch = step / sampler.num_batches();
+    const at::Tensor rows = sampler.epoch(epoch)[step % sampler.num_batches()];
+    optimizer.zero_grad();
+    if (rows.numel() == 0) {
+      parallel.idle();
+    } else {
+      const auto [logits, labels] = predict(model, set, rows);
+      parallel.backward(at::cross_entropy_loss(logits, labels), static_cast<double>(rows.numel()));
+    }
+    optimizer.step();
+    bar.advance(fmt::format("epoch {}", epoch + 1));
+  }
+  return steps;
+}
+
+/// The number of samples that were scored, and of those that were right, over all ranks.
+std::pair<std::int64_t, std::int64_t> score(torch::nn::Sequential& model, const LabelledImages& set,
+                                            const lockstep::World& world) {
+  const torch::NoGradGuard no_grad;
+  model->eval();
+  const lockstep::Sampler sampler(set.size(), world, {.global_batch_size = 512});
+  std::int64_t samples = 0;
+  std::int64_t correct = 0;
+  for (const at::Tensor& rows : sampler.epoch(0)) {
+    if (rows.numel() == 0) continue;
+    const auto [logits, labels] = predict(model, set, rows);
+    samples += rows.numel();
+    correct += logits.argmax(1).eq(labels).sum().item<std::int64_t>();
+  }
+  return {world.all_reduce(samples), world.all_reduce(correct)};
+}
+
+}  // namespace
+}  // namespace examples
+
+int main(int argc, char** argv) {
+  using namespace examples;
+  Flags flags;
+  Program program("Trains a small CNN, and reports its accuracy on the test images.");
+  add_flags(program.command_line(), flags);
+  program.parse(argc, argv);
+
+  const lockstep::World world;
+  if (flags.data.empty() && world.rank() == 0) {
+    std::fputs("No --data was given: training on small generated images.\n", stderr);
+  }
+  const ImageSet data = flags.data.empty() ? generate_images() : read_images(flags.data);
+
+  world.seed_per_rank(flags.seed);
+  torch::nn::Sequential model = make_classifier(
+      data.train.images.size(1), data.train.images.size(2), data.num_classes, flags.dropout);
+  model->to(world.device(), dtype_named(flags.dtype));
+  lockstep::synchronize_batch_norm(*model, world);
+
+  const std::int64_t steps = train(model, data.train, flags, world);
+  const auto [samples, correct] = score(model, data.test, world);
+  program.report(world, {{"steps", steps},
+                         {"resumed_from", 0},
+                         {"samples", samples},
+                         {"accuracy", static_cast<double>(correct) / static_cast<double>(samples)},
+                         {"weights_l2", weights_l2(*model)}});
+}

@@ -1,0 +1,183 @@
+#include "launch/src/doctor/doctor.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <ostream>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "comm/src/plan/verdict.h"
+#include "launch/src/doctor/report.h"
+#include "launch/src/doctor/survey.h"
+
+namespace lockstep::launch {
+namespace {
+
+using namespace detail;
+
+std::string remedy_for(Rung rung) {
+  if (rung <= Rung::nvlink) {
+    return "Peer-to-peer will stay off. To mend it, see the IOMMU and ACS hints and update the "
+           "driver. If a GPU no longer answers, reset it with nvidia-smi --gpu-reset.";
+  }
+  if (rung < Rung::staging) {
+    return "A slower rung will be used. NCCL_DEBUG=INFO lockstep run PROGRAM shows NCCL's reasons; "
+           "a newer NCCL or driver often helps.";
+  }
+  return "Even plain copies to and from a GPU fail. Check nvidia-smi and dmesg, and reboot.";
+}
+
+class Examination {
+ public:
+  Examination(const DoctorOptions& options, const Patient& patient)
+      : options_(options), probes_(patient.probe, std::chrono::seconds(options.deadline_seconds)) {
+    if (!survey(probes_, patient.root, findings_)) return;
+    gpus_ = findings_.machine.uuids;
+    ranks_ = options.ranks > 0 ? options.ranks : std::max(2, static_cast<int>(gpus_.size()));
+    if (std::ssize(gpus_) > ranks_) gpus_.resize(ranks_);
+
+    const auto host = try_link("host", std::nullopt, {{"CUDA_VISIBLE_DEVICES", ""}});
+    if (!host || gpus_.empty()) {
+      findings_.link = host;
+    } else if (std::ssize(gpus_) < ranks_) {
+      try_shared_gpus();
+    } else {
+      check_copies();
+      descend_ladder();
+    }
+  }
+
+  [[nodiscard]] const Findings& findings() const { return findings_; }
+
+ private:
+  [[nodiscard]] const Inventory& inventory() const { return findings_.machine.inventory; }
+
+  std::optional<WorkingLink> try_link(const std::string& name, std::optional<Rung> rung,
+                                      Settings environment) {
+    fmt::print(stderr, "testing: {}\n", name);
+    environment["LOCKSTEP_LINK"] = name_of(rung.value_or(Rung::staging));
+    const ProbeResult result = probes_.run("link", ranks_, environment);
+    if (!result.child.succeeded) {
+      findings_.checks.push_back(
+          {.name = name,
+           .detail = result.failure(),
+           .remedy = rung ? remedy_for(*rung)
+                          : "Check that Open MPI can start ranks here: mpirun -n 2 hostname."});
+      return std::nullopt;
+    }
+    const double speed = result.facts.at("bytes_per_second");
+    findings_.checks.push_back(
+        {.name = name,
+         .ok = true,
+         .detail = fmt::format(
+             "every collective is right, training matches one process, {:.1f} GB/s", speed / 1e9)});
+    return WorkingLink{
+        .rung = rung, .reason = "there is no GPU", .ranks = ranks_, .bytes_per_second = speed};
+  }
+
+  void try_shared_gpus() {
+    findings_.link = try_link("staging", Rung::staging, {{"LOCKSTEP_SHARE_GPUS", "1"}});
+    if (!findings_.link) return;
+    findings_.link->reason = fmt::format("{} ranks share {} GPU{}, which takes --share-gpus",
+                                         ranks_, gpus_.size(), gpus_.size() == 1 ? "" : "s");
+  }
+
+  void check_copies() {
+    fmt::print(stderr, "testing: direct copies\n");
+    const ProbeResult result = probes_.run("copies");
+    const auto wrong = result.facts.value("wrong", std::vector<std::string>{});
+    findings_.copies_are_wrong = !result.child.succeeded || !wrong.empty();
+    Check check{.name = "direct copies", .ok = true, .detail = "right between each pair, each way"};
+    if (findings_.copies_are_wrong) {
+      check = {
+          .name = check.name,
+          .detail = wrong.empty() ? result.failure()
+                                  : fmt::format("wrong data from {}", fmt::join(wrong, ", ")),
+          .remedy =
+              "Lockstep makes no such copy, but .to() from one GPU to another does: go by "
+              "way of the CPU. To mend it, see the IOMMU and ACS hints and update the driver."};
+    }
+    findings_.checks.push_back(std::move(check));
+  }
+
+  /// The fastest rung that may be tried.
+  LinkPlan starting_point() {
+    LinkPlan plan = cautious_plan(inventory(), gpus_);
+    const StoredVerdict earlier = load_verdict(inventory(), gpus_);
+    if (!earlier.note.empty())
+      findings_.notes.emplace_back("An earlier verdict was stale or damaged, and was ignored.");
+    if (earlier.rung && *earlier.rung < plan.rung)
+      plan = {*earlier.rung, "an earlier run proved it"};
+    if (options_.try_p2p) plan = {Rung::direct, "peer-to-peer has been proved"};
+    if (findings_.copies_are_wrong && plan.rung < Rung::no_p2p)
+      plan = {Rung::no_p2p, "direct copies are wrong"};
+    return plan;
+  }
+
+  /// Whether there is any point in trying a rung.
+  bool applies(Rung rung) {
+    if (rung == Rung::nvlink) return has_nvlink(inventory(), gpus_);
+    if (!lacks_shared_memory(inventory(), rung, gpus_.size())) return true;
+    findings_.checks.push_back({.name = std::string(name_of(rung)),
+                                .detail = fmt::format("not tried: /dev/shm has only {} MB free",
+                                                      inventory().free_shm_bytes >> 20),
+                                .remedy = "Give /dev/shm 1 GB. In Docker, pass --shm-size=1g."});
+    return false;
+  }
+
+  void descend_ladder() {
+    const LinkPlan start = starting_point();
+    for (auto step = static_cast<int>(start.rung);
+         !findings_.link && step <= static_cast<int>(Rung::staging); ++step) {
+      const auto rung = static_cast<Rung>(step);
+      if (applies(rung)) findings_.link = try_link(std::string(name_of(rung)), rung, {});
+    }
+    if (!findings_.link) return;
+    WorkingLink& link = *findings_.link;
+    link.reason = link.rung == start.rung ? start.reason : "the faster rungs failed";
+    link.settings =
+        without(settings_for(*link.rung, inventory().has_infiniband, /*is_one_node=*/true),
+                user_settings());
+    keep_verdict(*link.rung);
+  }
+
+  void keep_verdict(Rung rung) {
+    // What passed is then not the rung itself, which could be unsafe without those settings.
+    if (overrides_ladder(user_settings())) {
+      findings_.notes.emplace_back(
+          "Your own NCCL settings applied to every rung, so no verdict was "
+          "stored. Unset them to let Lockstep choose.");
+      return;
+    }
+    try {
+      store_verdict(inventory(), gpus_, rung);
+      findings_.notes.push_back(
+          fmt::format("Lockstep will use this from now on: it is stored in {}.",
+                      verdict_path(inventory()).string()));
+    } catch (const std::exception& error) {
+      findings_.notes.push_back(
+          fmt::format("The verdict could not be stored ({}). Set XDG_CACHE_HOME "
+                      "to a writable folder, or export LOCKSTEP_LINK={}.",
+                      error.what(), name_of(rung)));
+    }
+  }
+
+  DoctorOptions options_;
+  Probes probes_;
+  Findings findings_;
+  std::vector<std::string> gpus_;
+  int ranks_ = 0;
+};
+
+}  // namespace
+
+int doctor(const DoctorOptions& options, const Patient& patient, std::ostream& out) {
+  const Examination examination(options, patient);
+  const Findings& findings = examination.findings();
+  out << report_text(findings);
+  if (options.json) out << report_json(findings) << '\n';
+  return findings.ok() ? 0 : findings.link ? 2 : 1;
+}
+
+}  // namespace lockstep::launch

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <iosfwd>
+
+#include "launch/src/open_mpi.h"
+
+namespace lockstep::launch {
+
+struct DoctorOptions {
+  /// 0 stands for one a GPU, and at least 2.
+  int ranks = 0;
+  bool try_p2p = false;
+  int deadline_seconds = 120;
+  bool json = false;
+};
+
+/// What the doctor examines.
+struct Patient {
+  /// The program of ranks/probe.h.
+  Arguments probe;
+  /// The folder that holds `sys` and `dev`.
+  std::filesystem::path root = "/";
+};
+
+/// Tests the machine, writes a report and stores the verdict. Whatever touches a driver runs in a
+/// child process under a deadline. Returns the exit status: 0 if all is well, 1 if no rung works,
+/// and 2 if one does but direct copies between GPUs are wrong.
+int doctor(const DoctorOptions& options, const Patient& patient, std::ostream& out);
+
+}  // namespace lockstep::launch

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/src/plan/link_plan.h"
+
+namespace lockstep::launch {
+
+/// The versions that the probe, and so a user's program, is built with.
+struct Software {
+  std::string libtorch = "unknown";
+  std::string cuda = "unknown";
+  std::string mpi = "unknown";
+};
+
+struct Machine {
+  detail::Inventory inventory;
+  Software software;
+  /// The GPUs that LibTorch sees, in its order.
+  std::vector<std::string> uuids;
+  int cores = 0;
+  /// What may stand in the way, such as an IOMMU that translates addresses.
+  std::vector<std::string> hints;
+};
+
+struct Check {
+  std::string name;
+  bool ok = false;
+  std::string detail{};
+  /// Empty where the check passed.
+  std::string remedy{};
+};
+
+/// A way for tensors to travel that has passed every check.
+struct WorkingLink {
+  /// Unset for the host path, where there is no GPU.
+  std::optional<detail::Rung> rung;
+  /// Why no faster rung.
+  std::string reason;
+  int ranks = 0;
+  /// The size of a large all_reduce, divided by its time.
+  double bytes_per_second = 0;
+  /// What a program that `lockstep run` does not start needs in its environment.
+  detail::Settings settings{};
+};
+
+struct Findings {
+  Machine machine;
+  std::vector<Check> checks;
+  bool copies_are_wrong = false;
+  std::optional<WorkingLink> link;
+  /// What became of the verdict.
+  std::vector<std::string> notes;
+
+  [[nodiscard]] bool ok() const { return link && !copies_are_wrong; }
+};
+
+}  // namespace lockstep::launch

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include <nlohmann/json.hpp>
+
+#include "comm/src/plan/ladder.h"
+#include "launch/src/doctor/child.h"
+#include "launch/src/open_mpi.h"
+
+namespace lockstep::launch {
+
+/// What a probe said before it ended, or was ended.
+struct ProbeResult {
+  ChildResult child;
+  /// Its lines of JSON, merged.
+  nlohmann::json facts = nlohmann::json::object();
+
+  /// For a probe that did not succeed: the stage that it had reached, and what happened there.
+  [[nodiscard]] std::string failure() const;
+};
+
+/// Starts the probe program, anew for each question: NCCL reads its settings once a process.
+class Probes {
+ public:
+  Probes(Arguments program, std::chrono::seconds deadline)
+      : program_(std::move(program)), deadline_(deadline) {}
+
+  /// Runs a task of ranks/probe.h on `ranks` ranks; for 0, alone and without MPI.
+  [[nodiscard]] ProbeResult run(const std::string& task, int ranks = 0,
+                                const detail::Settings& environment = {}) const;
+
+  [[nodiscard]] std::chrono::seconds deadline() const { return deadline_; }
+
+ private:
+  Arguments program_;
+  std::chrono::seconds deadline_;
+};
+
+}  // namespace lockstep::launch

@@ -1,0 +1,117 @@
+#include "launch/src/doctor/survey.h"
+
+#include <sched.h>
+
+#include <array>
+#include <cstdint>
+#include <cstdio>
+#include <fstream>
+
+#include <fmt/format.h>
+
+namespace lockstep::detail {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, uuid, name, memory_bytes, generation, is_data_centre, paths)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inventory, driver, driver_cuda, nccl, gpus, has_infiniband,
+                                   free_shm_bytes)
+
+}  // namespace lockstep::detail
+
+namespace lockstep::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string iommu_hint(const fs::path& root) {
+  std::error_code ignored;
+  for (const auto& group : fs::directory_iterator(root / "sys/kernel/iommu_groups", ignored)) {
+    std::string type;
+    std::ifstream(group.path() / "type") >> type;
+    if (type.starts_with("DMA")) {
+      return "IOMMU: on, and translating addresses, which can make peer-to-peer hang. For "
+             "peer-to-peer, boot with iommu=pt.";
+    }
+  }
+  return "IOMMU: off or passing through.";
+}
+
+/// Whether a PCIe function redirects its peers' traffic; unset if only root may see.
+std::optional<bool> redirects_peers(const fs::path& config_file) {
+  constexpr std::size_t kExtendedStart = 0x100;
+  constexpr std::uint32_t kAcsId = 0xd;
+  constexpr std::uint32_t kRequestRedirect = 1U << 18;
+  std::array<std::uint32_t, 1024> words{};
+  std::ifstream file(config_file, std::ios::binary);
+  file.read(reinterpret_cast<char*>(words.data()), sizeof(words));
+  if (file.gcount() < static_cast<std::streamsize>(kExtendedStart)) return std::nullopt;
+  // The capabilities form a list, which a broken device could make endless.
+  std::size_t at = kExtendedStart / 4;
+  for (std::size_t hops = 0; at != 0 && at + 1 < words.size() && hops < words.size(); ++hops) {
+    if ((words[at] & 0xffff) == kAcsId) return (words[at + 1] & kRequestRedirect) != 0;
+    at = (words[at] >> 20) / 4;
+  }
+  return false;
+}
+
+std::string acs_hint(const fs::path& root) {
+  std::error_code ignored;
+  bool is_hidden = false;
+  for (const auto& device : fs::directory_iterator(root / "sys/bus/pci/devices", ignored)) {
+    const std::optional<bool> redirects = redirects_peers(device.path() / "config");
+    is_hidden = is_hidden || !redirects;
+    if (redirects == true) {
+      return fmt::format(
+          "ACS: on at {}, which can make peer-to-peer slow or hang. For "
+          "peer-to-peer, turn it off in the BIOS.",
+          device.path().filename().string());
+    }
+  }
+  return is_hidden ? "ACS: unknown; only root can see it." : "ACS: off.";
+}
+
+int count_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 0;
+}
+
+}  // namespace
+
+bool survey(const Probes& probes, const fs::path& root, Findings& findings) {
+  Machine& machine = findings.machine;
+  machine.cores = count_cores();
+  machine.hints = {iommu_hint(root), acs_hint(root)};
+
+  // Even NVML hangs on a wedged card.
+  const ChildResult driver =
+      run_child([&] { std::puts(nlohmann::json(detail::take_inventory(root)).dump().c_str()); },
+                probes.deadline());
+  if (!driver.succeeded) {
+    findings.checks.push_back(
+        {.name = "driver",
+         .detail = driver.timed_out ? "NVML hung" : "NVML crashed",
+         .remedy = "A GPU may be wedged. Reset it with nvidia-smi --gpu-reset, or reboot."});
+    return false;
+  }
+  nlohmann::json::parse(driver.out).get_to(machine.inventory);
+
+  const ProbeResult libtorch = probes.run("describe");
+  if (!libtorch.child.succeeded) {
+    findings.checks.push_back(
+        {.name = "LibTorch",
+         .detail = libtorch.failure(),
+         .remedy = "Check that the driver is new enough for LibTorch's CUDA, and "
+                   "that Lockstep is built against the LibTorch that is installed."});
+    return false;
+  }
+  machine.software = {libtorch.facts.at("libtorch"), libtorch.facts.at("cuda"),
+                      libtorch.facts.at("mpi")};
+  libtorch.facts.at("uuids").get_to(machine.uuids);
+  if (machine.uuids.empty() && !detail::visible_gpus(machine.inventory).empty()) {
+    machine.hints.emplace_back(
+        "The driver shows GPUs that LibTorch does not see. Use a CUDA build "
+        "of LibTorch, and a driver that is new enough for it.");
+  }
+  return true;
+}
+
+}  // namespace lockstep::launch

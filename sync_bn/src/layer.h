@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include <ATen/core/Tensor.h>
+
+#include "comm/src/communicator.h"
+
+namespace lockstep::detail {
+
+/// A tensor that a layer refers to without keeping it alive.
+class WeakTensor {
+ public:
+  explicit WeakTensor(const at::Tensor& tensor) : impl_(tensor.getIntrusivePtr()) {}
+  /// Undefined if the tensor is gone, or never was.
+  [[nodiscard]] at::Tensor lock() const { return at::Tensor(impl_.lock()); }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl_;
+};
+
+/// A batch-norm layer's tensors. Any may be undefined.
+struct NormTensors {
+  at::Tensor weight;
+  at::Tensor running_mean;
+  at::Tensor running_var;
+  at::Tensor num_batches_tracked;
+
+  /// The tensor that tells this layer from others when `aten::batch_norm` runs.
+  [[nodiscard]] const at::Tensor& key() const {
+    return running_mean.defined() ? running_mean : weight;
+  }
+};
+
+/// One pass of the whole group's batch through a layer.
+struct Batch {
+  /// Per channel, in double; the variance is the biased one. Undefined if `count` is 0.
+  at::Tensor mean;
+  at::Tensor variance;
+  /// Values per channel.
+  std::int64_t count = 0;
+  /// Pairs a backward with its forward, for a layer that is used several times.
+  std::uint32_t number = 0;
+};
+
+/// The communication of one synchronised layer: its two collectives, and the same two on behalf of
+/// a rank that has no data.
+class NormLayer {
+ public:
+  /// `id` names the layer among those of `group`, alike on every rank. The layer's name is the
+  /// label of `site`.
+  static std::shared_ptr<NormLayer> create(Communicator& group, std::uint32_t id, CallSite site,
+                                           std::int64_t channels, const NormTensors& tensors);
+
+  NormLayer(Communicator& group, std::uint32_t id, CallSite site, std::int64_t channels,
+            const NormTensors& tensors);
+
+  /// Collective. Merges the ranks' statistics of `input`, and updates the running ones.
+  Batch merge_statistics(const at::Tensor& input, double momentum);
+
+  /// Collective. Adds up the ranks' `sums`, double [2, channels], for the batch `number`.
+  void merge_gradient_sums(const at::Tensor& sums, std::uint32_t number, std::string problem = {});
+
+  [[nodiscard]] Communicator& group() const { return *group_; }
+  /// Whether the model that it belongs to is gone.
+  [[nodiscard]] bool is_orphan() const { return has_key_ && !key().defined(); }
+
+ private:
+  [[nodiscard]] at::Tensor key() const;
+  [[nodiscard]] at::Tensor zeros(at::IntArrayRef shape) const;
+  [[nodiscard]] std::string problem_with(const at::Tensor& input) const;
+  Batch exchange(const at::Tensor& row, std::int64_t count, std::string problem);
+  void update_running_statistics(const Batch& batch, const at::Tensor& momentum) const;
+  void follow(std::uint32_t argument);
+
+  std::shared_ptr<Communicator> group_;
+  std::uint32_t id_;
+  CallSite site_;
+  std::int64_t channels_;
+  bool has_key_;
+  WeakTensor weight_;
+  WeakTensor running_mean_;
+  WeakTensor running_var_;
+  WeakTensor num_batches_tracked_;
+  std::uint32_t batches_ = 0;
+  /// The last batch that this rank had rows in.
+  std::uint32_t last_own_batch_ = 0;
+};
+
+}  // namespace lockstep::detail

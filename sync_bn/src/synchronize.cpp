@@ -1,0 +1,114 @@
+#include <ATen/ops/cat.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/where.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+
+#include <lockstep/synchronize_batch_norm.h>
+
+#include "comm/src/collectives.h"
+#include "comm/src/consensus.h"
+#include "sync_bn/src/discovery.h"
+#include "sync_bn/src/interception.h"
+
+namespace lockstep {
+namespace {
+
+using namespace detail;
+
+void require_same_layers(Communicator& group, Signature call,
+                         const std::vector<FoundLayer>& layers) {
+  std::vector<std::string> facts;
+  facts.reserve(layers.size());
+  for (const FoundLayer& layer : layers) {
+    facts.push_back(fmt::format("the batch norm '{}' of {} channels", layer.name, layer.channels));
+  }
+  require_same(group, std::move(call), facts, "Build the same model on every rank.");
+}
+
+std::vector<std::string> synchronize(const std::vector<FoundLayer>& layers, const Group& ranks,
+                                     CallSite site) {
+  Communicator& group = GroupAccess::state(ranks);
+  Signature call{.operation = "synchronize_batch_norm", .site = std::move(site)};
+  for (const FoundLayer& layer : layers) {
+    if (layer.rebind || layer.tensors.key().defined()) continue;
+    call.object(
+        fmt::format("'{}' has neither parameters nor running statistics, so it cannot be "
+                    "recognised when it runs. Make it a lockstep::SyncBatchNorm.",
+                    layer.name));
+  }
+  require_same_layers(group, call, layers);
+
+  std::vector<std::string> names;
+  for (const FoundLayer& found : layers) {
+    auto layer = NormLayer::create(group, group.next_serial(), {found.name, call.site.where},
+                                   found.channels, found.tensors);
+    if (found.rebind) {
+      found.rebind(std::move(layer));
+    } else {
+      intercept(found.tensors.key(), std::move(layer), found.is_training);
+    }
+    names.push_back(found.name);
+  }
+  return names;
+}
+
+void desynchronize(const std::vector<FoundLayer>& layers) {
+  for (const FoundLayer& layer : layers) {
+    layer.rebind ? layer.rebind(nullptr) : stop_intercepting(layer.tensors.key());
+  }
+}
+
+void average(const std::vector<FoundLayer>& layers, const Group& ranks, CallSite site) {
+  const c10::NoGradGuard no_grad;
+  Communicator& group = GroupAccess::state(ranks);
+  Signature call{.operation = "average_running_statistics", .site = std::move(site)};
+  require_same_layers(group, call, layers);
+  for (const FoundLayer& layer : layers) {
+    const auto& [weight, mean, variance, tracked] = layer.tensors;
+    if (!mean.defined()) continue;
+    const at::Tensor own = at::cat({mean, variance}).to(at::kDouble);
+    const at::Tensor one = at::ones({1}, own.options());
+    const at::Tensor sums = at::cat({own, one}).mul_(tracked.defined() ? tracked : one);
+    call.op = Reduce::sum;
+    all_reduce(group, call, sums);
+
+    // Where no rank has seen a batch, the initial values stand.
+    const at::Tensor batches = sums[-1];
+    const auto halves = at::where(batches.gt(0), sums.slice(0, 0, -1).div(batches), own).chunk(2);
+    mean.copy_(halves[0]);
+    variance.copy_(halves[1]);
+    call.op = Reduce::max;
+    if (tracked.defined()) all_reduce(group, call, tracked);
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> synchronize_batch_norm(torch::nn::Module& model, const Group& group,
+                                                CallSite site) {
+  return synchronize(find_layers(model), group, std::move(site));
+}
+
+std::vector<std::string> synchronize_batch_norm(torch::jit::Module& model, const Group& group,
+                                                CallSite site) {
+  return synchronize(find_layers(model), group, std::move(site));
+}
+
+void desynchronize_batch_norm(torch::nn::Module& model) {
+  desynchronize(find_layers(model));
+}
+
+void desynchronize_batch_norm(torch::jit::Module& model) {
+  desynchronize(find_layers(model));
+}
+
+void average_running_statistics(torch::nn::Module& model, const Group& group, CallSite site) {
+  average(find_layers(model), group, std::move(site));
+}
+
+void average_running_statistics(torch::jit::Module& model, const Group& group, CallSite site) {
+  average(find_layers(model), group, std::move(site));
+}
+
+}  // namespace lockstep
