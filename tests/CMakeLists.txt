@@ -16,7 +16,17 @@ target_precompile_headers(test_ranks PRIVATE <torch/torch.h> <gmock/gmock.h> <ra
 add_library(test_process STATIC support/process.cpp)
 target_link_libraries(test_process PUBLIC lockstep_settings GTest::gmock_main nlohmann_json::nlohmann_json)
 target_compile_definitions(test_process PRIVATE
+  LOCKSTEP_TEST_DRIVER="${PROJECT_BINARY_DIR}/tests/fake_driver"
   LOCKSTEP_TEST_PROGRAMS="${PROJECT_BINARY_DIR}/bin:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+
+add_library(fake_nvml SHARED support/fake_nvml.cpp)
+target_link_libraries(fake_nvml PRIVATE lockstep_settings)
+set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
+  CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/fake_driver)
+if(LOCKSTEP_HAS_CUDA)
+  add_library(nvml_declarations OBJECT support/nvml_declarations.cpp)
+  target_link_libraries(nvml_declarations PRIVATE lockstep_settings lockstep_nccl CUDA::toolkit)
+endif()
 
 set(host_paths window mpi nodes)
 set(device_paths staging link cuda-staging cuda-nccl)
@@ -67,3 +77,7 @@ function(lockstep_process_suite name)
 endfunction()
 
 add_subdirectory(comm)
+add_subdirectory(sharding)
+add_subdirectory(sync_bn)
+add_subdirectory(examples)
+add_subdirectory(launch)

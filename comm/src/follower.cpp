@@ -32,7 +32,7 @@ void join(Communicator& group, const Ballot& announcement, const Signature& self
   const auto handler = group.handlers().find(announcement.cue >> 32);
   const auto argument = static_cast<std::uint32_t>(announcement.cue);
   if (handler != group.handlers().end() && handler->second.is_alive())
-    return handler->second.join(argument);
+    return handler->second.join(argument, !self.problem.empty());
   // Own up to what this rank is doing, which makes the mismatch known to all.
   own.ballot.cue = ~announcement.cue;
   group.agree(own);

@@ -15,8 +15,8 @@ class Communicator;
 struct Handler {
   /// False once what it serves is gone.
   std::function<bool()> is_alive;
-  /// Makes the call that a cue announced.
-  std::function<void(std::uint32_t argument)> join;
+  /// Makes the call that a cue announced. A rank that `has_failed` is only seeing the step out.
+  std::function<void(std::uint32_t argument, bool has_failed)> join;
 };
 using Handlers = std::unordered_map<std::uint32_t, Handler>;
 

@@ -31,7 +31,32 @@ bool is_repeat(std::string_view message) {
   return !slot.compare_exchange_strong(first, hash) && first == hash;
 }
 
-[[noreturn]] void report_and_exit(const std::exception& error) {
+[[noreturn]] void on_terminate() {
+  try {
+    if (const std::exception_ptr thrown = std::current_exception()) std::rethrow_exception(thrown);
+  } catch (const std::exception& error) {
+    say_last_words(error);
+    std::fflush(nullptr);
+    std::_Exit(1);
+  } catch (...) {
+    notify(
+        fmt::format("rank {} failed: it threw something that is not a std::exception.", own_rank));
+  }
+  std::abort();
+}
+
+}  // namespace
+
+void report_uncaught_exceptions() {
+  if (std::get_terminate() == handler_at_load) std::set_terminate(on_terminate);
+}
+
+void share_last_words(const MpiComm& machine, int world_rank) {
+  own_rank = world_rank;
+  if (machine.size() > 1) first_message = SharedMemory::create(machine, sizeof(std::size_t));
+}
+
+void say_last_words(const std::exception& error) {
   const bool wants_trace = std::getenv("TORCH_SHOW_CPP_STACKTRACES") != nullptr;
   const std::string_view message = wants_trace ? error.what() : cause_of(error);
   if (is_repeat(message)) {
@@ -42,28 +67,6 @@ bool is_repeat(std::string_view message) {
   } else {
     notify(fmt::format("rank {} failed: {}", own_rank, message));
   }
-  std::fflush(nullptr);
-  std::_Exit(1);
-}
-
-[[noreturn]] void on_terminate() {
-  try {
-    if (const std::exception_ptr thrown = std::current_exception()) std::rethrow_exception(thrown);
-  } catch (const std::exception& error) {
-    report_and_exit(error);
-  } catch (...) {
-    notify(
-        fmt::format("rank {} failed: it threw something that is not a std::exception.", own_rank));
-  }
-  std::abort();
-}
-
-}  // namespace
-
-void report_uncaught_exceptions(const MpiComm& machine, int world_rank) {
-  own_rank = world_rank;
-  if (machine.size() > 1) first_message = SharedMemory::create(machine, sizeof(std::size_t));
-  if (std::get_terminate() == handler_at_load) std::set_terminate(on_terminate);
 }
 
 }  // namespace lockstep::detail

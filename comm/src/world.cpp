@@ -16,7 +16,6 @@
 #include "comm/src/hash.h"
 #include "comm/src/last_words.h"
 #include "comm/src/mpi_session.h"
-#include "comm/src/text.h"
 
 namespace lockstep {
 namespace {
@@ -76,13 +75,14 @@ std::vector<int> number_nodes(const MpiComm& ranks, const MpiComm& node) {
 }
 
 Group start_world(const WorldOptions& options, CallSite site) {
+  report_uncaught_exceptions();
   MpiComm ranks = join_job();
   Signature call{.operation = "World", .site = std::move(site)};
   const auto job = std::make_shared<Job>();
   job->platform = current_platform();
 
   const MpiComm machine = ranks.split_by_machine();
-  report_uncaught_exceptions(machine, ranks.rank());
+  share_last_words(machine, ranks.rank());
   job->node_of = number_nodes(ranks, machine.split(job->platform->partition_of(ranks.rank())));
   const cpu_set_t cores = allowed_cores();
   const double share = core_share(cores, machine.all_gather(cores), cpu_quota());
@@ -119,7 +119,7 @@ bool finish_together(Communicator& world) {
     world.agree(end);
     return true;
   } catch (const std::exception& error) {
-    notify(cause_of(error));
+    say_last_words(error);
     return false;
   }
 }

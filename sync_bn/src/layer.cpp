@@ -50,7 +50,7 @@ std::shared_ptr<NormLayer> NormLayer::create(Communicator& group, std::uint32_t 
                      const auto alive = weak.lock();
                      return alive && !alive->is_orphan();
                    },
-               .join = [weak](std::uint32_t argument) { weak.lock()->follow(argument); }});
+               .join = [weak](std::uint32_t argument, bool has_failed) { weak.lock()->follow(argument, has_failed); }});
   return layer;
 }
 
@@ -104,7 +104,7 @@ Batch NormLayer::merge_statistics(const at::Tensor& input, double momentum) {
 Batch NormLayer::exchange(const at::Tensor& row, std::int64_t count, std::string problem) {
   const std::uint32_t number = (batches_ + 1) % kBackward;
   // The count rides on the check as well, so that the host knows the total without asking the GPU.
-  Signature call{.operation = "batch norm",
+  Signature call{.operation = "batch_norm",
                  .site = site_,
                  .problem = std::move(problem),
                  .ballot = {.cue = cue_for(id_, number), .total = count}};
@@ -144,7 +144,7 @@ void NormLayer::update_running_statistics(const Batch& batch, const at::Tensor& 
 
 void NormLayer::merge_gradient_sums(const at::Tensor& sums, std::uint32_t number,
                                     std::string problem) {
-  Signature call{.operation = "the backward of batch norm",
+  Signature call{.operation = "batch_norm_backward",
                  .site = site_,
                  .op = Reduce::sum,
                  .problem = std::move(problem),
@@ -154,7 +154,7 @@ void NormLayer::merge_gradient_sums(const at::Tensor& sums, std::uint32_t number
   order.apply(all_reduce(*group_, std::move(call), sums));
 }
 
-void NormLayer::follow(std::uint32_t argument) {
+void NormLayer::follow(std::uint32_t argument, bool has_failed) {
   const c10::NoGradGuard no_grad;
   if ((argument & kBackward) == 0) {
     if (const at::Tensor tracked = num_batches_tracked_.lock(); tracked.defined()) tracked.add_(1);
@@ -164,7 +164,7 @@ void NormLayer::follow(std::uint32_t argument) {
   const std::uint32_t number = argument & ~kBackward;
   // The others' losses depend on this rank's rows through the statistics, and only this rank's
   // backward could carry that gradient on to the layers below.
-  const bool owes_gradient = number <= last_own_batch_;
+  const bool owes_gradient = !has_failed && number <= last_own_batch_;
   merge_gradient_sums(zeros({2, channels_}), number,
                       owes_gradient
                           ? "this rank's rows went through the layer, but its loss does not "

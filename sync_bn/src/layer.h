@@ -73,7 +73,7 @@ class NormLayer {
   [[nodiscard]] std::string problem_with(const at::Tensor& input) const;
   Batch exchange(const at::Tensor& row, std::int64_t count, std::string problem);
   void update_running_statistics(const Batch& batch, const at::Tensor& momentum) const;
-  void follow(std::uint32_t argument);
+  void follow(std::uint32_t argument, bool has_failed);
 
   std::shared_ptr<Communicator> group_;
   std::uint32_t id_;

@@ -3,11 +3,13 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <map>
 #include <stdexcept>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "comm/src/device/platform.h"
+#include "comm/src/plan/inventory.h"
 #include "tests/support/test_backend.h"
 #include "tests/support/test_device.h"
 
@@ -22,18 +24,29 @@ class HostPlatform final : public detail::Platform {
   [[nodiscard]] bool may_share_memory() const override { return test_path() != "mpi"; }
 };
 
-/// Each rank sees one device, which is its own unless LOCKSTEP_TEST_UUID names it.
+/// LOCKSTEP_TEST_FAULT makes the link fail at its start, unless the NCCL variable that
+/// LOCKSTEP_TEST_CURE names has been set by then.
+void inject_fault() {
+  const char* fault = std::getenv("LOCKSTEP_TEST_FAULT");
+  const char* cure = std::getenv("LOCKSTEP_TEST_CURE");
+  if (fault == nullptr || (cure != nullptr && std::getenv(cure) != nullptr)) return;
+  const std::map<std::string, LinkFault> faults{
+      {"hang", LinkFault::hangs}, {"zeros", LinkFault::delivers_zeros}, {"error", LinkFault::fails_to_start}};
+  set_link_fault(faults.at(fault));
+}
+
+/// Each rank has a device of its own, unless FAKE_GPUS describes a machine to the fake NVML.
 class SecondDevicePlatform final : public detail::Platform {
  public:
   [[nodiscard]] bool supports_devices() const override { return true; }
   [[nodiscard]] std::vector<std::string> device_uuids() const override {
-    const char* chosen = std::getenv("LOCKSTEP_TEST_UUID");
-    if (chosen == nullptr) return {"GPU-" + std::to_string(getpid())};
-    return *chosen == '\0' ? std::vector<std::string>{} : std::vector<std::string>{chosen};
+    if (std::getenv("FAKE_GPUS") != nullptr) return detail::visible_gpus(detail::take_inventory());
+    return {"GPU-" + std::to_string(getpid())};
   }
   at::Device activate(int /*index*/) override { return device_; }
   c10::intrusive_ptr<c10d::Backend> connect(const c10::intrusive_ptr<c10d::Store>& store,
                                             const detail::BackendSpec& spec) override {
+    inject_fault();
     return connect_test_backend(*store, spec);
   }
 

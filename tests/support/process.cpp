@@ -35,6 +35,16 @@ Outcome run(const std::string& command, int deadline_seconds) {
   return {WEXITSTATUS(status), read(script + ".out"), read(script + ".err")};
 }
 
+std::string with_fake_gpus(std::string_view gpus, const std::string& home) {
+  return fmt::format("unset CUDA_VISIBLE_DEVICES XDG_CACHE_HOME LOCKSTEP_LINK \"${{!NCCL_@}}\"; export "
+                     "FAKE_GPUS='{}' HOME='{}' LD_LIBRARY_PATH='{}' LOCKSTEP_TEST_PATH=link; ",
+                     gpus, home, LOCKSTEP_TEST_DRIVER);
+}
+
+std::string with_small_shm() {
+  return R"(unshare --map-root-user --mount sh -c 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"' - )";
+}
+
 int occurrences(std::string_view text, std::string_view part) {
   int count = 0;
   for (auto at = text.find(part); at != std::string_view::npos; at = text.find(part, at + 1))

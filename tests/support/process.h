@@ -22,6 +22,13 @@ struct Outcome {
 /// status is 124.
 Outcome run(const std::string& command, int deadline_seconds = 120);
 
+/// The start of a command that gives what follows a machine with these GPUs (see fake_nvml.cpp), on
+/// the test device and back end, with `home` for its verdict and no NCCL settings of the user's.
+std::string with_fake_gpus(std::string_view gpus, const std::string& home);
+
+/// The start of a command that runs what follows with a /dev/shm of 64 MB, as Docker gives.
+std::string with_small_shm();
+
 /// How often `part` occurs in `text`.
 int occurrences(std::string_view text, std::string_view part);
 

@@ -77,6 +77,8 @@ int main(int argc, char** argv) {
   using namespace lockstep::testing;
   // Every rank has to draw the same cases.
   setenv("RC_PARAMS", "seed=1 max_success=100", /*overwrite=*/0);
+  // Tests also run on busy machines, where a spinning rank keeps the others from their turn.
+  setenv("OMPI_MCA_mpi_yield_when_idle", "1", /*overwrite=*/0);
   ::testing::InitGoogleMock(&argc, argv);
   if (!enter_test_path()) {
     std::cerr << "skipped: the path '" << test_path() << "' needs a GPU and a CUDA build\n";

@@ -1,5 +1,7 @@
 #include "comm/src/transport/vector_sum.h"
 
+#include <array>
+
 // Highway compiles this file once for each instruction set, and picks one at run time.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "comm/src/transport/vector_sum.cpp"
@@ -13,19 +15,19 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Outputs = std::span<std::byte* const>;
 using Inputs = std::span<const std::byte* const>;
 
-template <class T>
-void sum(Outputs targets, Inputs sources, std::size_t count) {
+/// With arrays in place of spans, the inner loops unroll and the pointers stay in registers.
+template <class T, class Targets, class Sources>
+void sum(Targets targets, Sources sources, std::size_t count) {
   const hn::ScalableTag<T> tag;
   const std::size_t lanes = hn::Lanes(tag);
-  const T* const first = reinterpret_cast<const T*>(sources.front());
-  const Inputs rest = sources.subspan(1);
+  const auto source = [&](std::size_t s) { return reinterpret_cast<const T*>(sources[s]); };
   std::size_t i = 0;
   for (; i + 2 * lanes <= count; i += 2 * lanes) {
-    auto low = hn::LoadU(tag, first + i);
-    auto high = hn::LoadU(tag, first + i + lanes);
-    for (const std::byte* source : rest) {
-      low = hn::Add(low, hn::LoadU(tag, reinterpret_cast<const T*>(source) + i));
-      high = hn::Add(high, hn::LoadU(tag, reinterpret_cast<const T*>(source) + i + lanes));
+    auto low = hn::LoadU(tag, source(0) + i);
+    auto high = hn::LoadU(tag, source(0) + i + lanes);
+    for (std::size_t s = 1; s < sources.size(); ++s) {
+      low = hn::Add(low, hn::LoadU(tag, source(s) + i));
+      high = hn::Add(high, hn::LoadU(tag, source(s) + i + lanes));
     }
     for (std::byte* target : targets) {
       hn::StoreU(low, tag, reinterpret_cast<T*>(target) + i);
@@ -33,18 +35,27 @@ void sum(Outputs targets, Inputs sources, std::size_t count) {
     }
   }
   for (; i < count; ++i) {
-    T total = first[i];
-    for (const std::byte* source : rest) total += reinterpret_cast<const T*>(source)[i];
+    T total = source(0)[i];
+    for (std::size_t s = 1; s < sources.size(); ++s) total += source(s)[i];
     for (std::byte* target : targets) reinterpret_cast<T*>(target)[i] = total;
   }
 }
 
+template <class T>
+void sum_any(Outputs targets, Inputs sources, std::size_t count) {
+  if (sources.size() == 2 && targets.size() == 2) {
+    sum<T>(std::array{targets[0], targets[1]}, std::array{sources[0], sources[1]}, count);
+  } else {
+    sum<T>(targets, sources, count);
+  }
+}
+
 void sum_floats(Outputs targets, Inputs sources, std::size_t count) {
-  sum<float>(targets, sources, count);
+  sum_any<float>(targets, sources, count);
 }
 
 void sum_doubles(Outputs targets, Inputs sources, std::size_t count) {
-  sum<double>(targets, sources, count);
+  sum_any<double>(targets, sources, count);
 }
 
 }  // namespace lockstep::detail::HWY_NAMESPACE

@@ -1,0 +1,98 @@
+// How ranks get their GPUs and their link, on a fake NVML and the test back end.
+
+#include <gmock/gmock.h>
+
+#include "tests/support/process.h"
+
+namespace lockstep::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Not;
+
+class GpuSetup : public ::testing::Test {
+ protected:
+  /// Under plain mpirun, so that it is the World that applies the plan.
+  Outcome job(std::string_view gpus, const std::string& settings, const std::string& scenario = "sum") {
+    return run(with_fake_gpus(gpus, home.path()) + settings +
+               " '" LOCKSTEP_MPIRUN "' --allow-run-as-root --oversubscribe --mca pml ob1 -n 2 scenario " + scenario);
+  }
+
+  ScratchFolder home;
+};
+
+TEST_F(GpuSetup, TwoConsumerCardsStartWithPeerToPeerOff) {
+  const Outcome outcome = job("4090,4090", "");
+  EXPECT_EQ(occurrences(outcome.out, "sum=6 tried_link=true link=true"), 2) << outcome.err;
+  EXPECT_EQ(occurrences(outcome.out, "NCCL_P2P_DISABLE=1"), 2);
+  EXPECT_THAT(outcome.err, IsEmpty());
+}
+
+TEST_F(GpuSetup, TheUsersSettingsWin) {
+  EXPECT_EQ(occurrences(job("4090,4090", "NCCL_P2P_DISABLE=0").out, "NCCL_P2P_DISABLE=0"), 2);
+  home.write(".nccl.conf", "# mine\nNCCL_P2P_LEVEL=SYS\n");
+  EXPECT_THAT(job("4090,4090", "").out, AllOf(HasSubstr("NCCL_P2P_LEVEL=SYS"), Not(HasSubstr("P2P_DISABLE"))));
+}
+
+TEST_F(GpuSetup, ThePlanIsForTheVisibleCardsOnly) {
+  const Outcome outcome = job("h100,4090,h100", "CUDA_VISIBLE_DEVICES=GPU-2,GPU-0abc");
+  EXPECT_THAT(outcome.out, AllOf(HasSubstr("link=true"), Not(HasSubstr("P2P"))));
+}
+
+TEST_F(GpuSetup, MoreRanksThanGpusIsRefusedUnlessSharingIsAskedFor) {
+  const Outcome refused = job("4090,4090", "CUDA_VISIBLE_DEVICES=1");
+  EXPECT_EQ(refused.status, 1);
+  EXPECT_EQ(occurrences(refused.err, "a GPU for each of this machine's 2 ranks, got 1"), 1);
+
+  const Outcome shared = run(with_fake_gpus("4090", home.path()) + "lockstep run -n 2 --share-gpus scenario sum");
+  EXPECT_EQ(occurrences(shared.out, "sum=6 tried_link=false"), 2) << shared.err;
+}
+
+TEST_F(GpuSetup, WithNoGpuItRunsOnTheCpuAndSaysSoOnce) {
+  const Outcome outcome = job("", "", "describe");
+  EXPECT_EQ(occurrences(outcome.out, "device=cpu"), 2);
+  EXPECT_EQ(outcome.err, "lockstep: found no GPU; running on the CPU.\n");
+}
+
+TEST_F(GpuSetup, ALinkThatDeliversZerosOrFailsGivesWayToStaging) {
+  for (const std::string fault : {"zeros", "error"}) {
+    const Outcome outcome = job("4090,4090", "LOCKSTEP_TEST_FAULT=" + fault);
+    EXPECT_EQ(outcome.status, 0);
+    EXPECT_EQ(occurrences(outcome.out, "sum=6 "), 2);
+    EXPECT_EQ(occurrences(outcome.out, " link=false"), 2);
+    EXPECT_EQ(occurrences(outcome.err, "will be staged through host memory"), 1);
+  }
+}
+
+TEST_F(GpuSetup, ALinkThatHangsIsAnErrorThatPointsToTheDoctor) {
+  const Outcome outcome = job("4090,4090", "LOCKSTEP_TEST_FAULT=hang LOCKSTEP_TIMEOUT=4");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_EQ(occurrences(outcome.err, "did not exchange data within 2 s. Run `lockstep doctor`"), 1) << outcome.err;
+}
+
+TEST_F(GpuSetup, ALaterFailureOfTheLinkCanBeCaughtOnEveryRank) {
+  const Outcome timeout = job("4090,4090", "", "link-times-out");
+  EXPECT_EQ(occurrences(timeout.out, "caught lockstep: rank 1, in all_reduce"), 2) << timeout.out;
+  EXPECT_EQ(occurrences(timeout.out, "failed earlier"), 2);
+  EXPECT_THAT(timeout.out, HasSubstr("an earlier NCCL call timed out"));
+
+  const Outcome error = job("4090,4090", "", "link-throws");
+  EXPECT_EQ(occurrences(error.out, "caught"), 4) << error.out;
+  EXPECT_THAT(error.out, HasSubstr("NCCL failed: unhandled system error"));
+}
+
+TEST_F(GpuSetup, AnInputOnTheWrongDeviceIsReportedOnceWithItsRank) {
+  const Outcome outcome = job("4090,4090", "", "input-on-the-host");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, ::testing::ContainsRegex("lockstep: rank [01] failed: Expected all tensors"));
+  EXPECT_EQ(occurrences(outcome.err, "Expected all tensors"), 1);
+}
+
+TEST_F(GpuSetup, AnUnknownRungIsRefusedWithTheKnownOnes) {
+  EXPECT_THAT(job("4090,4090", "LOCKSTEP_LINK=fast").err, AllOf(HasSubstr("got 'fast'"), HasSubstr("no-p2p")));
+}
+
+}  // namespace
+}  // namespace lockstep::testing

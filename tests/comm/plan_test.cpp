@@ -1,0 +1,138 @@
+// The link plan and the stored verdict, through the fake NVML.
+
+#include <cstdlib>
+#include <fstream>
+
+#include <gmock/gmock.h>
+
+#include "comm/src/plan/link_plan.h"
+#include "comm/src/plan/verdict.h"
+#include "tests/support/process.h"
+
+namespace lockstep::testing {
+namespace {
+
+using namespace detail;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Pair;
+
+class Plan : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    setenv("XDG_CACHE_HOME", root.path().c_str(), 1);
+    for (const char* name : {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LOCKSTEP_LINK"}) unsetenv(name);
+  }
+
+  Inventory machine(const char* gpus) {
+    setenv("FAKE_GPUS", gpus, 1);
+    Inventory inventory = take_inventory(root.path());
+    inventory.nccl = 22903;
+    inventory.free_shm_bytes = 8ULL << 30;
+    return inventory;
+  }
+
+  static LinkPlan plan_for(const Inventory& inventory) { return plan_links(inventory, visible_gpus(inventory)); }
+
+  std::vector<std::string> visible(const char* gpus, const char* choice) {
+    setenv("CUDA_VISIBLE_DEVICES", choice, 1);
+    return visible_gpus(machine(gpus));
+  }
+
+  ScratchFolder root;
+};
+
+TEST_F(Plan, TrustsOnlyLinksWithAGoodRecord) {
+  EXPECT_EQ(plan_for(machine("4090,4090")).rung, Rung::no_p2p);
+  EXPECT_EQ(plan_for(machine("5090,5090")).rung, Rung::no_p2p);
+  EXPECT_EQ(plan_for(machine("3090-nvlink,3090-nvlink")).rung, Rung::nvlink);
+  EXPECT_EQ(plan_for(machine("6000-ada,6000-ada")).rung, Rung::no_p2p);
+  EXPECT_EQ(plan_for(machine("pro-6000,pro-6000")).rung, Rung::no_p2p);
+  EXPECT_EQ(plan_for(machine("l40s,l40s")).rung, Rung::direct);
+  EXPECT_EQ(plan_for(machine("h100,4090")).rung, Rung::no_p2p);
+  EXPECT_EQ(plan_for(machine("3090-nvlink,4090,3090-nvlink")).rung, Rung::nvlink);
+  EXPECT_EQ(plan_for(machine("4090")).rung, Rung::direct);
+  EXPECT_THAT(machine("").gpus, IsEmpty());
+  EXPECT_EQ(plan_links(machine(""), {"GPU-a", "GPU-b"}).rung, Rung::no_p2p);
+}
+
+TEST_F(Plan, AvoidsAnNcclThatIsTooOldForRtx50) {
+  Inventory inventory = machine("5090,5090");
+  inventory.nccl = 22501;
+  EXPECT_EQ(plan_for(inventory).rung, Rung::staging);
+  EXPECT_THAT(plan_for(inventory).reason, HasSubstr("2.25.1"));
+}
+
+TEST_F(Plan, LeavesInfinibandOnOnlyWhereAPortIsUsable) {
+  const char* eight = "h100,h100,h100,h100,h100,h100,h100,h100";
+  const auto settings = [&] {
+    const Inventory inventory = machine(eight);
+    return settings_for(plan_for(inventory).rung, inventory.has_infiniband, /*is_one_node=*/false);
+  };
+  root.write("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n");
+  root.write("dev/infiniband/uverbs0", "");
+  EXPECT_THAT(settings(), ElementsAre(Pair("NCCL_IB_DISABLE", "1")));
+  root.write("sys/class/infiniband/mlx5_1/ports/1/state", "4: ACTIVE\n");
+  EXPECT_THAT(settings(), IsEmpty());
+}
+
+TEST_F(Plan, GoesRoundASmallDevShmOnlyWhereNcclNeedsIt) {
+  Inventory inventory = machine("4090,4090");
+  inventory.free_shm_bytes = 64 << 20;
+  EXPECT_EQ(plan_for(inventory).rung, Rung::sockets);
+  EXPECT_THAT(plan_for(inventory).note, HasSubstr("--shm-size"));
+  inventory.driver_cuda = 13000;
+  EXPECT_EQ(plan_for(inventory).rung, Rung::no_p2p);
+}
+
+TEST_F(Plan, SocketsStayOnLoopbackOnlyWithinOneNode) {
+  EXPECT_EQ(settings_for(Rung::sockets, true, /*is_one_node=*/true).at("NCCL_SOCKET_IFNAME"), "lo");
+  EXPECT_FALSE(settings_for(Rung::sockets, true, /*is_one_node=*/false).contains("NCCL_SOCKET_IFNAME"));
+}
+
+TEST_F(Plan, HonoursCudaVisibleDevices) {
+  const char* four = "4090,4090,4090,4090";
+  EXPECT_THAT(visible(four, "3, 1"), ElementsAre("GPU-3abc", "GPU-1abc"));
+  EXPECT_THAT(visible(four, "GPU-2ab,0"), ElementsAre("GPU-2abc", "GPU-0abc"));
+  EXPECT_THAT(visible(four, "0,-1,2"), ElementsAre("GPU-0abc"));
+  EXPECT_THAT(visible(four, ""), IsEmpty());
+  EXPECT_EQ(visible("4090,h100,h100", "1,2").size(), 3);
+  setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", 1);
+  EXPECT_THAT(visible("4090,h100,h100", "1,2"), ElementsAre("GPU-1abc", "GPU-2abc"));
+}
+
+TEST_F(Plan, AVerdictHoldsForItsGpusDriverAndNccl) {
+  const Inventory inventory = machine("4090,4090,4090");
+  store_verdict(inventory, {"GPU-0abc", "GPU-1abc"}, Rung::direct);
+  EXPECT_EQ(plan_links(inventory, {"GPU-1abc", "GPU-0abc"}).rung, Rung::direct);
+
+  const auto expect_ignored = [](const Inventory& now, const char* second, const char* why) {
+    const LinkPlan plan = plan_links(now, {"GPU-0abc", second});
+    EXPECT_EQ(plan.rung, Rung::no_p2p);
+    EXPECT_THAT(plan.note, HasSubstr(why));
+  };
+  expect_ignored(inventory, "GPU-2abc", "does not cover GPU-2abc");
+  Inventory upgraded = inventory;
+  upgraded.nccl = 23007;
+  expect_ignored(upgraded, "GPU-1abc", "is for NCCL 2.29.3, not 2.30.7");
+  upgraded.driver = "580.1";
+  expect_ignored(upgraded, "GPU-1abc", "is for driver 550.54, not 580.1");
+
+  for (const char* damage : {"", "{\"format\": 1, \"gpus\": [", "[]", R"({"format": 1, "driver": 7})"}) {
+    std::ofstream(verdict_path(inventory)) << damage;
+    expect_ignored(inventory, "GPU-1abc", "is damaged");
+  }
+  std::ofstream(verdict_path(inventory)) << R"({"format": 2})";
+  expect_ignored(inventory, "GPU-1abc", "has format 2");
+}
+
+TEST_F(Plan, AVerdictOfFormatOneOpens) {
+  // Users have these on disk, so neither the name nor the text below may ever be edited.
+  root.write("lockstep/verdict-99c51f03a3058f6d.json",
+             R"({"format": 1, "gpus": ["GPU-0abc", "GPU-1abc"], "driver": "550.54", "nccl": 22903, "rung": "no-cumem"})");
+  EXPECT_EQ(plan_for(machine("4090,4090")).rung, Rung::no_cumem);
+}
+
+}  // namespace
+}  // namespace lockstep::testing

@@ -1,0 +1,142 @@
+// Small programs for the tests that are about a whole process: `scenario NAME`. Each rank prints
+// what it saw on lines that start with its rank.
+
+#include <sched.h>
+#include <sys/resource.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <thread>
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/ones.h>
+#include <fmt/format.h>
+#include <mpi.h>
+
+#include <lockstep/data_parallel.h>
+#include <lockstep/world.h>
+
+#include "comm/src/plan/ladder.h"
+#include "tests/support/paths.h"
+#include "tests/support/test_backend.h"
+
+namespace lockstep::testing {
+namespace {
+
+void say(const Group& world, const std::string& text) {
+  fmt::print("{}: {}\n", world.rank(), text);
+  std::fflush(stdout);
+}
+
+void describe(const World& world) {
+  cpu_set_t cores;
+  sched_getaffinity(0, sizeof(cores), &cores);
+  say(world, fmt::format("size={} local_rank={} threads={} cores={} device={} ", world.size(),
+                         world.local_rank(), at::get_num_threads(), CPU_COUNT(&cores), world.device().str()));
+}
+
+void sum(const World& world) {
+  const at::Tensor values = at::ones({2}, world.device()).mul(world.rank() + 1);
+  world.all_reduce(values);
+  const bool used_link = !take_link_log().empty();
+  world.all_reduce(values);
+  std::string settings;
+  for (const auto& [name, value] : detail::user_settings()) settings += fmt::format(" {}={}", name, value);
+  say(world, fmt::format("sum={} tried_link={} link={}{}", values[1].item<float>(), used_link, !take_link_log().empty(), settings));
+}
+
+void report_failures(const World& world, const std::function<void()>& call) {
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    try {
+      call();
+    } catch (const CommunicationError& error) {
+      say(world, fmt::format("caught {}", error.what()));
+    }
+  }
+}
+
+/// It ends in a barrier of MPI's, so that the first exit cannot cut the other rank short.
+void link_fails_later(LinkFault fault) {
+  const World world({.timeout = std::chrono::seconds(20)});
+  const at::Tensor values = at::ones({2}, world.device());
+  world.all_reduce(values);
+  if (world.rank() == 1 || fault == LinkFault::throws) set_link_fault(fault);
+  report_failures(world, [&] { world.all_reduce(values); });
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+void with_own_mpi(int level) {
+  int provided = 0;
+  MPI_Init_thread(nullptr, nullptr, level, &provided);
+  sum(World());
+  MPI_Finalize();
+}
+
+void train_large_model() {
+  const World world;
+  const at::Tensor weights = at::ones({25'000'000}).requires_grad_();
+  DataParallel({weights}, world).backward(weights.sum().mul(world.rank()), 1);
+  say(world, fmt::format("gradient={}", weights.grad().mean().item<float>()));
+}
+
+void outlive_world() {
+  std::optional<Group> group;
+  const at::Tensor weight = at::ones({}).requires_grad_();
+  {
+    const World world;
+    group = world;
+    DataParallel({weight}, world).backward(weight.mul(3), 1);
+  }
+  try {
+    group->barrier();
+  } catch (const Error& error) {
+    say(*group, fmt::format("gradient={} {}", weight.grad().item<float>(), error.what()));
+  }
+  sum(World());
+}
+
+const std::map<std::string, void (*)()> scenarios{
+    {"describe", [] { describe(World()); }},
+    {"option-of-3-threads", [] { describe(World({.threads = 3})); }},
+    {"sets-7-threads", [] { at::set_num_threads(7); describe(World()); }},
+    {"sum", [] { sum(World()); }},
+    {"own-mpi", [] { with_own_mpi(MPI_THREAD_MULTIPLE); }},
+    {"own-single-threaded-mpi", [] { with_own_mpi(MPI_THREAD_SINGLE); }},
+    {"large-model", train_large_model},
+    {"outlives-world", outlive_world},
+    {"cannot-share-memory", [] {
+       int provided = 0;
+       MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+       const rlimit small{.rlim_cur = 1 << 16, .rlim_max = RLIM_INFINITY};
+       setrlimit(RLIMIT_FSIZE, &small);
+       train_large_model();
+       MPI_Finalize();
+     }},
+    {"rank-1-leaves", [] {
+       const World world;
+       if (world.rank() != 1) world.all_reduce(at::ones({1}));
+     }},
+    {"rank-1-is-slow", [] {
+       const World world;
+       if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::minutes(1));
+       report_failures(world, [&] { world.barrier(); });
+     }},
+    {"input-on-the-host", [] {
+       const World world;
+       at::mm(at::ones({2, 2}, world.device()), at::ones({2, 2}));
+     }},
+    {"link-times-out", [] { link_fails_later(LinkFault::times_out); }},
+    {"link-throws", [] { link_fails_later(LinkFault::throws); }},
+};
+
+}  // namespace
+}  // namespace lockstep::testing
+
+int main(int argc, char** argv) {
+  using namespace lockstep::testing;
+  if (argc != 2 || !enter_test_path()) return kSkipped;
+  scenarios.at(argv[1])();
+}

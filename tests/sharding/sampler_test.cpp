@@ -1,0 +1,169 @@
+#include <map>
+
+#include <ATen/ATen.h>
+#include <rapidcheck/gtest.h>
+#include <torch/data/datasets/base.h>
+#include <torch/data/datasets/map.h>
+#include <torch/data/transforms/stack.h>
+
+#include <lockstep/data_loader.h>
+#include <lockstep/sampler.h>
+
+#include "tests/support/ranks.h"
+
+namespace lockstep::testing {
+namespace {
+
+/// A group of this rank alone, which stands for a job of one process.
+Group alone() {
+  return world().split_every(1);
+}
+
+/// The global batches of an epoch, put together from all ranks' shares.
+std::vector<at::Tensor> global_batches(const Group& group, const Sampler::Epoch& epoch) {
+  std::vector<at::Tensor> batches;
+  for (const at::Tensor& rows : epoch) batches.push_back(at::cat(group.all_gather_ragged(rows)));
+  return batches;
+}
+
+at::Tensor joined(std::vector<at::Tensor> batches) {
+  batches.push_back(at::empty({0}, at::kLong));
+  return at::cat(batches);
+}
+
+std::int64_t draw(std::int64_t low, std::int64_t high) {
+  return *rc::gen::inRange(low, high);
+}
+
+RC_GTEST_PROP(Sampler, DealsEachSampleOnceInAnOrderThatIgnoresWorldSize, (bool shuffle, bool drop_last, std::uint64_t seed)) {
+  const std::int64_t samples = draw(0, 300);
+  const SamplerOptions options{.global_batch_size = draw(1, 40), .shuffle = shuffle, .seed = seed,
+                               .drop_last = drop_last, .min_rows_per_rank = draw(1, 5)};
+  const std::int64_t number = draw(0, 10);
+  const auto batches = global_batches(world(), Sampler(samples, world(), options).epoch(number));
+  const auto reference = global_batches(alone(), Sampler(samples, alone(), options).epoch(number));
+  RC_ASSERT(batches.size() == reference.size());
+  for (std::size_t i = 0; i < batches.size(); ++i) {
+    RC_ASSERT(batches[i].equal(reference[i]));
+    RC_ASSERT(batches[i].numel() == options.global_batch_size || (!drop_last && i + 1 == batches.size()));
+  }
+
+  const at::Tensor order = joined(batches);
+  RC_ASSERT(order.numel() == samples - (drop_last ? samples % options.global_batch_size : 0));
+  RC_ASSERT(order.lt(samples).all().item<bool>());
+  RC_ASSERT(at::bincount(order).le(1).all().item<bool>());
+  if (!shuffle) RC_ASSERT(order.equal(at::arange(order.numel())));
+}
+
+RC_GTEST_PROP(Sampler, SharesAreEvenAndRespectTheMinimum, ()) {
+  const std::int64_t rows = draw(1, 30);
+  const std::int64_t least = draw(1, 6);
+  const Sampler sampler(rows, world(), {.global_batch_size = rows, .min_rows_per_rank = least});
+  std::vector<std::int64_t> shares = world().all_gather(sampler.epoch(0)[0].numel());
+  std::erase(shares, 0);
+  RC_ASSERT(std::ranges::min(shares) >= std::min(least, rows));
+  RC_ASSERT(std::ranges::max(shares) - std::ranges::min(shares) <= 1);
+  // No rank is left out that could have had its minimum.
+  RC_ASSERT(std::ssize(shares) == ranks() || (std::ssize(shares) + 1) * least > rows);
+}
+
+TEST(Sampler, ThreeRowsGoAsThreeAndNone) {
+  const Sampler sampler(3, world(), {.global_batch_size = 8, .min_rows_per_rank = 2});
+  EXPECT_EQ(sampler.epoch(0)[0].numel(), rank() == 0 ? 3 : 0);
+}
+
+TEST(Sampler, StartsInMidEpoch) {
+  const Sampler sampler(50, world(), {.global_batch_size = 8, .shuffle = true, .seed = 3});
+  const Sampler::Epoch rest = sampler.epoch(2, /*first_batch=*/5);
+  ASSERT_EQ(rest.size(), 2);
+  EXPECT_TRUE(same(*rest.begin(), sampler.epoch(2)[5]));
+  EXPECT_TRUE(same(rest[1], sampler.epoch(2)[6]));
+  EXPECT_EQ(sampler.epoch(2, 7).size(), 0);
+  EXPECT_THAT(error_of([&] { std::ignore = sampler.epoch(2, 8); }), HasSubstr("from 0 to 7, got 8"));
+}
+
+TEST(Sampler, NoPaddingIsScored) {
+  for (const std::int64_t samples : {5, 2}) {
+    std::int64_t seen = 0;
+    std::int64_t correct = 0;
+    for (const at::Tensor& rows : Sampler(samples, world(), {.global_batch_size = 4}).epoch(0)) {
+      seen += rows.numel();
+      correct += rows.eq(0).sum().item<std::int64_t>();
+    }
+    EXPECT_EQ(world().all_reduce(seen), samples);
+    EXPECT_EQ(world().all_reduce(correct), 1);
+  }
+}
+
+TEST(Sampler, TheOrderIsFixedForGood) {
+  // Resumed runs rely on it. If this fails, the order has changed: undo that, not these numbers.
+  const Sampler sampler(10, alone(), {.global_batch_size = 10, .shuffle = true, .seed = 1});
+  EXPECT_TRUE(same(sampler.epoch(0)[0], at::tensor(std::vector<std::int64_t>{6, 1, 7, 9, 3, 5, 2, 4, 8, 0})));
+}
+
+TEST(Sampler, EveryOrderOfATinySetIsEquallyLikely) {
+  constexpr int kEpochs = 2400;
+  const Sampler sampler(4, alone(), {.global_batch_size = 4, .shuffle = true});
+  std::map<std::vector<std::int64_t>, int> counts;
+  for (int number = 0; number < kEpochs; ++number) {
+    const at::Tensor rows = sampler.epoch(number)[0];
+    ++counts[{rows.const_data_ptr<std::int64_t>(), rows.const_data_ptr<std::int64_t>() + 4}];
+  }
+  ASSERT_EQ(counts.size(), 24);
+  double chi_squared = 0;
+  for (const auto& [order, count] : counts) chi_squared += (count - 100.0) * (count - 100.0) / 100;
+  EXPECT_LT(chi_squared, 49.7);  // The 99.9th percentile at 23 degrees of freedom.
+}
+
+TEST(Sampler, ShufflesATrillionSamplesWithoutListingThem) {
+  constexpr std::int64_t kSamples = 1'000'000'000'000;
+  const Sampler sampler(kSamples, alone(), {.global_batch_size = 1000, .shuffle = true});
+  const at::Tensor rows = sampler.epoch(0)[sampler.num_batches() - 1];
+  EXPECT_LT(rows.max().item<std::int64_t>(), kSamples);
+  EXPECT_NEAR(rows.to(at::kDouble).mean().item<double>() / kSamples, 0.5, 0.05);
+}
+
+TEST(Sampler, RefusesBadOrDifferingOptions) {
+  EXPECT_THAT(error_of([] { Sampler(10, world(), {}); }), HasSubstr("global_batch_size to be at least 1, got 0"));
+  LOCKSTEP_NEEDS_RANKS(> 1);
+  const SamplerOptions options{.global_batch_size = 4, .shuffle = true, .seed = rank() == 1 ? 8U : 7U};
+  EXPECT_THAT(error_of([&] { Sampler(10, world(), options); }),
+              HasSubstr("a shuffle with seed 8, where rank 0 has a shuffle with seed 7"));
+}
+
+struct Numbers : torch::data::Dataset<Numbers> {
+  torch::data::Example<> get(std::size_t index) override {
+    const at::Tensor value = at::full({}, static_cast<std::int64_t>(index));
+    return {value, value};
+  }
+  [[nodiscard]] std::optional<std::size_t> size() const override { return 12; }
+};
+
+TEST(DataLoader, ReshufflesEachEpochAndMarksEmptyBatches) {
+  for (const std::size_t workers : {0, 2}) {
+    // The last batch has two rows, so that ranks from 2 up get none.
+    const Sampler sampler(12, world(), {.global_batch_size = 5, .shuffle = true, .seed = 4});
+    const DataLoader loader(Numbers().map(torch::data::transforms::Stack<>()), sampler,
+                            torch::data::DataLoaderOptions().workers(workers));
+    const auto order_of = [&](std::int64_t number) {
+      std::vector<at::Tensor> parts;
+      for (const auto& batch : loader.epoch(number)) {
+        EXPECT_EQ(batch.has_value(), parts.size() < 2 || rank() < 2);
+        parts.push_back(at::cat(world().all_gather_ragged(batch ? batch->data : at::empty({0}, at::kLong))));
+      }
+      return joined(parts);
+    };
+    const at::Tensor first = order_of(0);
+    const at::Tensor second = order_of(1);
+    EXPECT_TRUE(same(first, joined(global_batches(world(), sampler.epoch(0)))));
+    EXPECT_TRUE(same(std::get<0>(second.sort()), at::arange(12)));
+    EXPECT_FALSE(first.equal(second));
+
+    // An epoch that is left early does not spoil the next.
+    EXPECT_TRUE(same((*loader.epoch(1, /*first_batch=*/1).begin())->data, sampler.epoch(1)[1]));
+    EXPECT_TRUE(same(order_of(0), first));
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::testing
