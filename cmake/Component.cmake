@@ -15,7 +15,7 @@ function(lockstep_component name)
   # Spares a file the declarations of the thousands of operators that it does not call.
   target_compile_definitions(${target} PRIVATE AT_PER_OPERATOR_HEADERS)
   if(name STREQUAL comm)
-    target_precompile_headers(${target} PRIVATE <ATen/core/Tensor.h> <fmt/ranges.h> <future>)
+    target_precompile_headers(${target} PRIVATE <ATen/ops/empty.h> <fmt/ranges.h> <future>)
   else()
     target_precompile_headers(${target} REUSE_FROM lockstep_comm)
   endif()

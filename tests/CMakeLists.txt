@@ -24,9 +24,12 @@ target_link_libraries(fake_nvml PRIVATE lockstep_settings)
 set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
   CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/fake_driver)
 if(LOCKSTEP_HAS_CUDA)
-  add_library(nvml_declarations OBJECT support/nvml_declarations.cpp)
-  target_link_libraries(nvml_declarations PRIVATE lockstep_settings lockstep_nccl CUDA::toolkit)
+  target_sources(test_paths PRIVATE support/nvml_declarations.cpp)
 endif()
+
+# What `ctest -L gpu` needs.
+add_custom_target(gpu_tests)
+add_dependencies(gpu_tests launcher launcher_probe)
 
 set(host_paths window mpi nodes)
 set(device_paths staging link cuda-staging cuda-nccl)
@@ -63,6 +66,7 @@ function(lockstep_rank_tests name)
         ENVIRONMENT LOCKSTEP_TEST_PATH=${path} TIMEOUT 300 SKIP_RETURN_CODE 77)
       if(path MATCHES cuda)
         set_tests_properties(${test} PROPERTIES LABELS gpu)
+        add_dependencies(gpu_tests ${name}_test)
       endif()
     endforeach()
   endforeach()

@@ -6,8 +6,8 @@
 
 namespace lockstep::detail {
 
-/// From now on, an exception that nothing catches ends the process with status 1 and its last words.
-/// A handler that the program has set is left in place.
+/// From now on, an exception that nothing catches ends the process with status 1 and its last
+/// words. A handler that the program has set is left in place.
 void report_uncaught_exceptions();
 
 /// Collective among a machine's ranks. Lets them tell whether another has said the same last words.

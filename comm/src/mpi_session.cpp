@@ -8,6 +8,8 @@
 
 #include <lockstep/error.h>
 
+#include "comm/src/plan/ladder.h"
+
 namespace lockstep::detail {
 namespace {
 
@@ -26,6 +28,15 @@ void finalize() {
 
 bool has_launcher() {
   return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr || std::getenv("PMIX_RANK") != nullptr;
+}
+
+/// Ranks on one machine need no network. Probing for one is most of MPI's start-up time, and tends
+/// to print errors that mean nothing.
+void skip_network_on_one_machine() {
+  const char* all = std::getenv("OMPI_COMM_WORLD_SIZE");
+  const char* local = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  if (all == nullptr || local == nullptr || std::string_view(all) != local) return;
+  export_settings({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}});
 }
 
 /// Another launcher's copies of a program would each become a world of one, and train apart.
@@ -69,6 +80,7 @@ MpiComm all_ranks() {
       refuse_foreign_launcher();
       return {};
     }
+    skip_network_on_one_machine();
     int provided = 0;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
     std::atexit(finalize);

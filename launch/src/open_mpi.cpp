@@ -60,9 +60,6 @@ Arguments mpirun_command(int ranks, Arguments program) {
   Arguments command{find_mpirun(), "-n",   std::to_string(ranks),
                     "--bind-to",   "none", "--oversubscribe"};
   if (geteuid() == 0) command.emplace_back("--allow-run-as-root");
-  // Ranks on one machine need no network, and probing for one is most of MPI's start-up time.
-  setenv("OMPI_MCA_pml", "ob1", /*overwrite=*/0);
-  setenv("OMPI_MCA_btl", "self,vader", /*overwrite=*/0);
   command.insert(command.end(), program.begin(), program.end());
   return command;
 }

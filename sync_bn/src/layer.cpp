@@ -50,7 +50,8 @@ std::shared_ptr<NormLayer> NormLayer::create(Communicator& group, std::uint32_t 
                      const auto alive = weak.lock();
                      return alive && !alive->is_orphan();
                    },
-               .join = [weak](std::uint32_t argument, bool has_failed) { weak.lock()->follow(argument, has_failed); }});
+               .join = [weak](std::uint32_t argument,
+                              bool has_failed) { weak.lock()->follow(argument, has_failed); }});
   return layer;
 }
 

@@ -15,9 +15,11 @@ using ::testing::Not;
 class GpuSetup : public ::testing::Test {
  protected:
   /// Under plain mpirun, so that it is the World that applies the plan.
-  Outcome job(std::string_view gpus, const std::string& settings, const std::string& scenario = "sum") {
+  Outcome job(std::string_view gpus, const std::string& settings,
+              const std::string& scenario = "sum") {
     return run(with_fake_gpus(gpus, home.path()) + settings +
-               " '" LOCKSTEP_MPIRUN "' --allow-run-as-root --oversubscribe --mca pml ob1 -n 2 scenario " + scenario);
+               " '" LOCKSTEP_MPIRUN "' --allow-run-as-root --oversubscribe -n 2 scenario " +
+               scenario);
   }
 
   ScratchFolder home;
@@ -33,7 +35,8 @@ TEST_F(GpuSetup, TwoConsumerCardsStartWithPeerToPeerOff) {
 TEST_F(GpuSetup, TheUsersSettingsWin) {
   EXPECT_EQ(occurrences(job("4090,4090", "NCCL_P2P_DISABLE=0").out, "NCCL_P2P_DISABLE=0"), 2);
   home.write(".nccl.conf", "# mine\nNCCL_P2P_LEVEL=SYS\n");
-  EXPECT_THAT(job("4090,4090", "").out, AllOf(HasSubstr("NCCL_P2P_LEVEL=SYS"), Not(HasSubstr("P2P_DISABLE"))));
+  EXPECT_THAT(job("4090,4090", "").out,
+              AllOf(HasSubstr("NCCL_P2P_LEVEL=SYS"), Not(HasSubstr("P2P_DISABLE"))));
 }
 
 TEST_F(GpuSetup, ThePlanIsForTheVisibleCardsOnly) {
@@ -46,7 +49,8 @@ TEST_F(GpuSetup, MoreRanksThanGpusIsRefusedUnlessSharingIsAskedFor) {
   EXPECT_EQ(refused.status, 1);
   EXPECT_EQ(occurrences(refused.err, "a GPU for each of this machine's 2 ranks, got 1"), 1);
 
-  const Outcome shared = run(with_fake_gpus("4090", home.path()) + "lockstep run -n 2 --share-gpus scenario sum");
+  const Outcome shared =
+      run(with_fake_gpus("4090", home.path()) + "lockstep run -n 2 --share-gpus scenario sum");
   EXPECT_EQ(occurrences(shared.out, "sum=6 tried_link=false"), 2) << shared.err;
 }
 
@@ -69,7 +73,8 @@ TEST_F(GpuSetup, ALinkThatDeliversZerosOrFailsGivesWayToStaging) {
 TEST_F(GpuSetup, ALinkThatHangsIsAnErrorThatPointsToTheDoctor) {
   const Outcome outcome = job("4090,4090", "LOCKSTEP_TEST_FAULT=hang LOCKSTEP_TIMEOUT=4");
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_EQ(occurrences(outcome.err, "did not exchange data within 2 s. Run `lockstep doctor`"), 1) << outcome.err;
+  EXPECT_EQ(occurrences(outcome.err, "did not exchange data within 2 s. Run `lockstep doctor`"), 1)
+      << outcome.err;
 }
 
 TEST_F(GpuSetup, ALaterFailureOfTheLinkCanBeCaughtOnEveryRank) {
@@ -86,12 +91,14 @@ TEST_F(GpuSetup, ALaterFailureOfTheLinkCanBeCaughtOnEveryRank) {
 TEST_F(GpuSetup, AnInputOnTheWrongDeviceIsReportedOnceWithItsRank) {
   const Outcome outcome = job("4090,4090", "", "input-on-the-host");
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_THAT(outcome.err, ::testing::ContainsRegex("lockstep: rank [01] failed: Expected all tensors"));
+  EXPECT_THAT(outcome.err,
+              ::testing::ContainsRegex("lockstep: rank [01] failed: Expected all tensors"));
   EXPECT_EQ(occurrences(outcome.err, "Expected all tensors"), 1);
 }
 
 TEST_F(GpuSetup, AnUnknownRungIsRefusedWithTheKnownOnes) {
-  EXPECT_THAT(job("4090,4090", "LOCKSTEP_LINK=fast").err, AllOf(HasSubstr("got 'fast'"), HasSubstr("no-p2p")));
+  EXPECT_THAT(job("4090,4090", "LOCKSTEP_LINK=fast").err,
+              AllOf(HasSubstr("got 'fast'"), HasSubstr("no-p2p")));
 }
 
 }  // namespace

@@ -22,7 +22,8 @@ class Plan : public ::testing::Test {
  protected:
   void SetUp() override {
     setenv("XDG_CACHE_HOME", root.path().c_str(), 1);
-    for (const char* name : {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LOCKSTEP_LINK"}) unsetenv(name);
+    for (const char* name : {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LOCKSTEP_LINK"})
+      unsetenv(name);
   }
 
   Inventory machine(const char* gpus) {
@@ -33,7 +34,9 @@ class Plan : public ::testing::Test {
     return inventory;
   }
 
-  static LinkPlan plan_for(const Inventory& inventory) { return plan_links(inventory, visible_gpus(inventory)); }
+  static LinkPlan plan_for(const Inventory& inventory) {
+    return plan_links(inventory, visible_gpus(inventory));
+  }
 
   std::vector<std::string> visible(const char* gpus, const char* choice) {
     setenv("CUDA_VISIBLE_DEVICES", choice, 1);
@@ -88,7 +91,8 @@ TEST_F(Plan, GoesRoundASmallDevShmOnlyWhereNcclNeedsIt) {
 
 TEST_F(Plan, SocketsStayOnLoopbackOnlyWithinOneNode) {
   EXPECT_EQ(settings_for(Rung::sockets, true, /*is_one_node=*/true).at("NCCL_SOCKET_IFNAME"), "lo");
-  EXPECT_FALSE(settings_for(Rung::sockets, true, /*is_one_node=*/false).contains("NCCL_SOCKET_IFNAME"));
+  EXPECT_FALSE(
+      settings_for(Rung::sockets, true, /*is_one_node=*/false).contains("NCCL_SOCKET_IFNAME"));
 }
 
 TEST_F(Plan, HonoursCudaVisibleDevices) {
@@ -119,7 +123,8 @@ TEST_F(Plan, AVerdictHoldsForItsGpusDriverAndNccl) {
   upgraded.driver = "580.1";
   expect_ignored(upgraded, "GPU-1abc", "is for driver 550.54, not 580.1");
 
-  for (const char* damage : {"", "{\"format\": 1, \"gpus\": [", "[]", R"({"format": 1, "driver": 7})"}) {
+  for (const char* damage :
+       {"", "{\"format\": 1, \"gpus\": [", "[]", R"({"format": 1, "driver": 7})"}) {
     std::ofstream(verdict_path(inventory)) << damage;
     expect_ignored(inventory, "GPU-1abc", "is damaged");
   }
@@ -129,8 +134,9 @@ TEST_F(Plan, AVerdictHoldsForItsGpusDriverAndNccl) {
 
 TEST_F(Plan, AVerdictOfFormatOneOpens) {
   // Users have these on disk, so neither the name nor the text below may ever be edited.
-  root.write("lockstep/verdict-99c51f03a3058f6d.json",
-             R"({"format": 1, "gpus": ["GPU-0abc", "GPU-1abc"], "driver": "550.54", "nccl": 22903, "rung": "no-cumem"})");
+  root.write(
+      "lockstep/verdict-99c51f03a3058f6d.json",
+      R"({"format": 1, "gpus": ["GPU-0abc", "GPU-1abc"], "driver": "550.54", "nccl": 22903, "rung": "no-cumem"})");
   EXPECT_EQ(plan_for(machine("4090,4090")).rung, Rung::no_cumem);
 }
 

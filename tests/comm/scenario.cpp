@@ -35,7 +35,8 @@ void describe(const World& world) {
   cpu_set_t cores;
   sched_getaffinity(0, sizeof(cores), &cores);
   say(world, fmt::format("size={} local_rank={} threads={} cores={} device={} ", world.size(),
-                         world.local_rank(), at::get_num_threads(), CPU_COUNT(&cores), world.device().str()));
+                         world.local_rank(), at::get_num_threads(), CPU_COUNT(&cores),
+                         world.device().str()));
 }
 
 void sum(const World& world) {
@@ -44,8 +45,10 @@ void sum(const World& world) {
   const bool used_link = !take_link_log().empty();
   world.all_reduce(values);
   std::string settings;
-  for (const auto& [name, value] : detail::user_settings()) settings += fmt::format(" {}={}", name, value);
-  say(world, fmt::format("sum={} tried_link={} link={}{}", values[1].item<float>(), used_link, !take_link_log().empty(), settings));
+  for (const auto& [name, value] : detail::user_settings())
+    settings += fmt::format(" {}={}", name, value);
+  say(world, fmt::format("sum={} tried_link={} link={}{}", values[1].item<float>(), used_link,
+                         !take_link_log().empty(), settings));
 }
 
 void report_failures(const World& world, const std::function<void()>& call) {
@@ -101,13 +104,18 @@ void outlive_world() {
 const std::map<std::string, void (*)()> scenarios{
     {"describe", [] { describe(World()); }},
     {"option-of-3-threads", [] { describe(World({.threads = 3})); }},
-    {"sets-7-threads", [] { at::set_num_threads(7); describe(World()); }},
+    {"sets-7-threads",
+     [] {
+       at::set_num_threads(7);
+       describe(World());
+     }},
     {"sum", [] { sum(World()); }},
     {"own-mpi", [] { with_own_mpi(MPI_THREAD_MULTIPLE); }},
     {"own-single-threaded-mpi", [] { with_own_mpi(MPI_THREAD_SINGLE); }},
     {"large-model", train_large_model},
     {"outlives-world", outlive_world},
-    {"cannot-share-memory", [] {
+    {"cannot-share-memory",
+     [] {
        int provided = 0;
        MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
        const rlimit small{.rlim_cur = 1 << 16, .rlim_max = RLIM_INFINITY};
@@ -115,16 +123,19 @@ const std::map<std::string, void (*)()> scenarios{
        train_large_model();
        MPI_Finalize();
      }},
-    {"rank-1-leaves", [] {
+    {"rank-1-leaves",
+     [] {
        const World world;
        if (world.rank() != 1) world.all_reduce(at::ones({1}));
      }},
-    {"rank-1-is-slow", [] {
+    {"rank-1-is-slow",
+     [] {
        const World world;
        if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::minutes(1));
        report_failures(world, [&] { world.barrier(); });
      }},
-    {"input-on-the-host", [] {
+    {"input-on-the-host",
+     [] {
        const World world;
        at::mm(at::ones({2, 2}, world.device()), at::ones({2, 2}));
      }},

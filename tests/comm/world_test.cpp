@@ -25,7 +25,8 @@ TEST(World, ALoneProcessIsAWorldOfOne) {
 }
 
 TEST(World, StartsUnderPlainMpirunWithoutNoise) {
-  const Outcome outcome = run("'" LOCKSTEP_MPIRUN "' --allow-run-as-root --oversubscribe -n 3 scenario sum");
+  const Outcome outcome =
+      run("'" LOCKSTEP_MPIRUN "' --allow-run-as-root --oversubscribe -n 3 scenario sum");
   EXPECT_EQ(outcome.status, 0);
   EXPECT_EQ(occurrences(outcome.out, "sum=18 "), 3);
   EXPECT_THAT(outcome.err, IsEmpty());
@@ -40,7 +41,8 @@ TEST(World, JoinsTheProgramsOwnMpi) {
 TEST(World, RefusesSingleThreadedMpiWithTheRemedy) {
   const Outcome outcome = run("lockstep run -n 2 scenario own-single-threaded-mpi");
   EXPECT_NE(outcome.status, 0);
-  EXPECT_THAT(outcome.err, AllOf(HasSubstr("got MPI_THREAD_SINGLE"), HasSubstr("MPI_Init_thread(")));
+  EXPECT_THAT(outcome.err,
+              AllOf(HasSubstr("got MPI_THREAD_SINGLE"), HasSubstr("MPI_Init_thread(")));
 }
 
 TEST(World, RefusesToBeAloneInAnAnnouncedWorldOfTwo) {
@@ -57,10 +59,15 @@ TEST(World, RanksShareTheCoresAndAreNotPinned) {
   EXPECT_EQ(occurrences(two.out, fmt::format(" cores={} ", count)), 2) << two.out;
 
   // On at most two cores, whatever the machine has.
-  const std::string confined = fmt::format("{}taskset -c \"$(taskset -cp $$ | grep -oE '[0-9]+' | sed -n 2,3p | paste -sd,)\" ", no_thread_settings);
-  EXPECT_THAT(run(confined + "lockstep run -n 1 scenario describe").out, HasSubstr(fmt::format("threads={} ", std::min(count, 2))));
-  EXPECT_EQ(occurrences(run(confined + "lockstep run -n 2 scenario describe").out, "threads=1 "), 2);
-  EXPECT_EQ(occurrences(run(confined + "lockstep run -n 4 scenario describe").out, "threads=1 "), 4);
+  const std::string confined = fmt::format(
+      "{}taskset -c \"$(taskset -cp $$ | grep -oE '[0-9]+' | sed -n 2,3p | paste -sd,)\" ",
+      no_thread_settings);
+  EXPECT_THAT(run(confined + "lockstep run -n 1 scenario describe").out,
+              HasSubstr(fmt::format("threads={} ", std::min(count, 2))));
+  EXPECT_EQ(occurrences(run(confined + "lockstep run -n 2 scenario describe").out, "threads=1 "),
+            2);
+  EXPECT_EQ(occurrences(run(confined + "lockstep run -n 4 scenario describe").out, "threads=1 "),
+            4);
 }
 
 TEST(World, KeepsTheThreadCountThatTheUserChose) {
@@ -83,7 +90,9 @@ TEST(World, GradientsOutliveItAndAnotherMayFollow) {
 TEST(World, ARankThatFinishesEarlyIsNamed) {
   const Outcome outcome = run("lockstep run -n 2 scenario rank-1-leaves");
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_THAT(outcome.err, ContainsRegex("rank 1 finished while rank 0 waits in all_reduce.* at scenario.cpp:[0-9]+"));
+  EXPECT_THAT(
+      outcome.err,
+      ContainsRegex("rank 1 finished while rank 0 waits in all_reduce.* at scenario.cpp:[0-9]+"));
   EXPECT_EQ(occurrences(outcome.err, "finished while"), 1);
 }
 

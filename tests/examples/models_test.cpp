@@ -23,7 +23,8 @@ struct Loss {
 class FiftyStepsOf : public ::testing::TestWithParam<std::int64_t> {
  protected:
   template <class Model>
-  void expect_same_weights(Model& model, Model& reference, const std::function<Loss(Model&, const at::Tensor&)>& loss_of) {
+  void expect_same_weights(Model& model, Model& reference,
+                           const std::function<Loss(Model&, const at::Tensor&)>& loss_of) {
     model.to(device(), at::kDouble);
     reference.to(at::kDouble);
     synchronize_batch_norm(model, world());
@@ -33,7 +34,8 @@ class FiftyStepsOf : public ::testing::TestWithParam<std::int64_t> {
     const Sampler sampler(kSamples, world(), {.global_batch_size = GetParam(), .shuffle = true});
 
     for (std::int64_t step = 0; step < 50; ++step) {
-      const at::Tensor rows = sampler.epoch(step / sampler.num_batches())[step % sampler.num_batches()];
+      const at::Tensor rows =
+          sampler.epoch(step / sampler.num_batches())[step % sampler.num_batches()];
       optimizer.zero_grad();
       if (rows.numel() == 0) {
         parallel.idle();
@@ -61,12 +63,15 @@ TEST_P(FiftyStepsOf, TheClassifier) {
     at::manual_seed(1);
     return examples::make_classifier(data.images.size(1), data.images.size(2), 10, /*dropout=*/0);
   };
-  expect_same_weights<torch::nn::SequentialImpl>(*make(), *make(), [&](auto& model, const at::Tensor& rows) {
-    const at::TensorOptions like = model.parameters().front().options();
-    const at::Tensor logits = model.forward(data.images.index_select(0, rows).to(like).unsqueeze(1) / 255);
-    const at::Tensor labels = data.labels.index_select(0, rows).to(like.device());
-    return Loss{at::cross_entropy_loss(logits, labels, {}, at::Reduction::Sum), static_cast<double>(rows.numel())};
-  });
+  expect_same_weights<torch::nn::SequentialImpl>(
+      *make(), *make(), [&](auto& model, const at::Tensor& rows) {
+        const at::TensorOptions like = model.parameters().front().options();
+        const at::Tensor logits =
+            model.forward(data.images.index_select(0, rows).to(like).unsqueeze(1) / 255);
+        const at::Tensor labels = data.labels.index_select(0, rows).to(like.device());
+        return Loss{at::cross_entropy_loss(logits, labels, {}, at::Reduction::Sum),
+                    static_cast<double>(rows.numel())};
+      });
 }
 
 TEST_P(FiftyStepsOf, TheTagger) {

@@ -62,7 +62,9 @@ class IdxFiles : public ::testing::Test {
     folder.write("t10k-labels-idx1-ubyte", idx({4}));
   }
 
-  Outcome train(int ranks = 1) { return on_ranks(ranks, "train_classifier --data " + folder.path()); }
+  Outcome train(int ranks = 1) {
+    return on_ranks(ranks, "train_classifier --data " + folder.path());
+  }
 
   void expect_refusal(const char* file, const char* reason, int ranks = 1) {
     const Outcome outcome = train(ranks);
@@ -89,8 +91,9 @@ TEST_F(IdxFiles, Missing) {
 TEST_F(IdxFiles, Truncated) {
   const std::string file = folder.write("train-images-idx3-ubyte", idx({9, 5, 7}).substr(0, 100));
   expect_refusal("train-images-idx3-ubyte", "expected 315 bytes after the header, got 84");
-  run(fmt::format("gzip {0} && truncate -s -6 {0}.gz", file));
-  expect_refusal("train-images-idx3-ubyte.gz", "does not unpack");
+  folder.write("train-images-idx3-ubyte", idx({9, 5, 7}));
+  run(fmt::format("gzip {0} && truncate -s -12 {0}.gz", file));
+  expect_refusal("train-images-idx3-ubyte.gz", "truncated or damaged");
 }
 
 TEST_F(IdxFiles, Mismatched) {
@@ -108,12 +111,14 @@ TEST(TrainMultimodal, NamesItsUnusedParametersAndIgnoresTheNumberOfRanks) {
   const Outcome four = on_ranks(4, program + " --sync-bn 4");
   EXPECT_NEAR(four.json().at("weights_l2"), alone.at("weights_l2"), 1e-9);
   EXPECT_THAT(four.json().at("unused_parameters").get<std::vector<std::string>>(),
-              AllOf(Contains("pooler.weight"), Contains("outputs.2.1.bias"), Not(Contains("stages.2.0.weight"))));
+              AllOf(Contains("pooler.weight"), Contains("outputs.2.1.bias"),
+                    Not(Contains("stages.2.0.weight"))));
   EXPECT_EQ(occurrences(four.err, "no rank used pooler.weight"), 1);
 
   // The second pair of ranks has one row between them, and the last rank none.
   EXPECT_EQ(on_ranks(4, program + " --sync-bn 2").status, 0);
-  EXPECT_THAT(on_ranks(2, program + " --sync-bn 3").err, HasSubstr("2 ranks do not divide into groups of 3"));
+  EXPECT_THAT(on_ranks(2, program + " --sync-bn 3").err,
+              HasSubstr("2 ranks do not divide into groups of 3"));
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 // `lockstep doctor` on machines that a fake NVML describes, with the real probe on the test device.
 
-
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
@@ -19,12 +18,20 @@ class Doctor : public ::testing::Test {
  protected:
   /// A copy of `lockstep` that finds the fake probe where the real one would be.
   void SetUp() override {
-    ASSERT_EQ(run(fmt::format(R"sh(cd '{}' && mkdir -p bin libexec/lockstep && cp "$(command -v lockstep)" bin &&
-                                   ln -s "$(command -v fake_probe)" libexec/lockstep/probe)sh", home.path())).status, 0);
+    ASSERT_EQ(
+        run(fmt::format(
+                R"sh(cd '{}' && mkdir -p bin libexec/lockstep && cp "$(command -v lockstep)" bin &&
+                                   ln -s "$(command -v fake_probe)" libexec/lockstep/probe)sh",
+                home.path()))
+            .status,
+        0);
   }
 
-  Outcome examine(std::string_view gpus, std::string_view settings = "", std::string_view flags = "") {
-    return run(fmt::format("{}{} ~/bin/lockstep doctor --json {}", with_fake_gpus(gpus, home.path()), settings, flags), 300);
+  Outcome examine(std::string_view gpus, std::string_view settings = "",
+                  std::string_view flags = "") {
+    return run(fmt::format("{}{} ~/bin/lockstep doctor --json {}",
+                           with_fake_gpus(gpus, home.path()), settings, flags),
+               300);
   }
 
   /// What a later job is told.
@@ -51,7 +58,8 @@ TEST_F(Doctor, WithNoGpuChecksTheHostPath) {
   EXPECT_EQ(outcome.json().at("ok"), true);
   EXPECT_EQ(outcome.json().at("gpus").size(), 0);
   EXPECT_THAT(checks(outcome), ElementsAre("host"));
-  EXPECT_THAT(outcome.out, AllOf(ContainsRegex("MPI +Open MPI v"), ContainsRegex("LibTorch +2\\."), HasSubstr("/dev/shm")));
+  EXPECT_THAT(outcome.out, AllOf(ContainsRegex("MPI +Open MPI v"), ContainsRegex("LibTorch +2\\."),
+                                 HasSubstr("/dev/shm")));
 }
 
 TEST_F(Doctor, WithOneGpuChecksStaging) {
@@ -64,13 +72,15 @@ TEST_F(Doctor, Two4090sWorkWithoutRiskingPeerToPeer) {
   const Outcome outcome = examine("4090,4090");
   EXPECT_EQ(outcome.status, 0);
   EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies", "no-p2p"));
-  EXPECT_THAT(outcome.out, AllOf(ContainsRegex("Multi-GPU works; syncing 100M parameters takes about [0-9]+ ms"),
-                                 ContainsRegex("0 +- +P2P\n +1 +P2P +-"), HasSubstr("RTX 4090, 24 GB"),
-                                 HasSubstr("export NCCL_P2P_DISABLE=1")));
+  EXPECT_THAT(outcome.out,
+              AllOf(ContainsRegex("Multi-GPU works; syncing 100M parameters takes about [0-9]+ ms"),
+                    ContainsRegex("0 +- +P2P\n +1 +P2P +-"), HasSubstr("RTX 4090, 24 GB"),
+                    HasSubstr("export NCCL_P2P_DISABLE=1")));
 }
 
 TEST_F(Doctor, ProvedPeerToPeerIsUsedUntilTheDriverChanges) {
-  EXPECT_THAT(checks(examine("5090,5090", "", "--try-p2p")), ElementsAre("host", "direct copies", "direct"));
+  EXPECT_THAT(checks(examine("5090,5090", "", "--try-p2p")),
+              ElementsAre("host", "direct copies", "direct"));
   EXPECT_THAT(later_job("5090,5090").out, AllOf(HasSubstr("link=true"), Not(HasSubstr("P2P"))));
 
   const Outcome upgraded = later_job("5090,5090", "FAKE_DRIVER=580.1");
@@ -85,16 +95,23 @@ TEST_F(Doctor, NvlinkedCardsUseNvlink) {
 }
 
 TEST_F(Doctor, AProbeThatHangsIsEndedAndTheNextRungTried) {
-  const Outcome outcome = examine("6000-ada,6000-ada", "LOCKSTEP_TEST_FAULT=hang LOCKSTEP_TEST_CURE=NCCL_P2P_DISABLE", "--try-p2p --deadline 15");
+  const Outcome outcome =
+      examine("6000-ada,6000-ada", "LOCKSTEP_TEST_FAULT=hang LOCKSTEP_TEST_CURE=NCCL_P2P_DISABLE",
+              "--try-p2p --deadline 15");
   EXPECT_EQ(outcome.status, 0);
   EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies", "direct failed", "no-p2p"));
   EXPECT_THAT(outcome.out, HasSubstr("the first exchange: hung, and was ended"));
-  EXPECT_EQ(run(fmt::format("grep -ls '{}/libexec' /proc/[0-9]*/cmdline | xargs -r grep -lsv grep", home.path())).out, "");
+  EXPECT_EQ(run(fmt::format("grep -ls '{}/libexec' /proc/[0-9]*/cmdline | xargs -r grep -lsv grep",
+                            home.path()))
+                .out,
+            "");
 }
 
 TEST_F(Doctor, ALinkThatDeliversZerosIsPassedOver) {
-  const Outcome outcome = examine("l40s,4090", "LOCKSTEP_TEST_FAULT=zeros LOCKSTEP_TEST_CURE=NCCL_CUMEM_HOST_ENABLE");
-  EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies", "no-p2p failed", "no-cumem-host"));
+  const Outcome outcome =
+      examine("l40s,4090", "LOCKSTEP_TEST_FAULT=zeros LOCKSTEP_TEST_CURE=NCCL_CUMEM_HOST_ENABLE");
+  EXPECT_THAT(checks(outcome),
+              ElementsAre("host", "direct copies", "no-p2p failed", "no-cumem-host"));
   EXPECT_THAT(outcome.out, HasSubstr("delivered wrong data"));
   EXPECT_THAT(later_job("l40s,4090").out, HasSubstr("NCCL_CUMEM_HOST_ENABLE=0"));
 }
@@ -104,15 +121,17 @@ TEST_F(Doctor, DirectCopiesThatDeliverZerosFailWithThePairNamed) {
   EXPECT_NE(outcome.status, 0);
   EXPECT_EQ(outcome.json().at("ok"), false);
   EXPECT_THAT(outcome.out, HasSubstr("wrong data from GPU 0 to GPU 1, GPU 1 to GPU 0"));
-  EXPECT_THAT(checks(outcome), Not(::testing::Contains(::testing::AnyOf("direct", "direct failed"))));
+  EXPECT_THAT(checks(outcome),
+              Not(::testing::Contains(::testing::AnyOf("direct", "direct failed"))));
 }
 
 TEST_F(Doctor, FailsWhenNoRungWorks) {
   const Outcome outcome = examine("4090,4090", "LOCKSTEP_TEST_ZEROS=to-host");
   EXPECT_EQ(outcome.status, 1);
   EXPECT_TRUE(outcome.json().at("plan").is_null());
-  EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies failed", "no-p2p failed", "no-cumem-host failed",
-                                           "no-cumem failed", "sockets failed", "staging failed"));
+  EXPECT_THAT(checks(outcome),
+              ElementsAre("host", "direct copies failed", "no-p2p failed", "no-cumem-host failed",
+                          "no-cumem failed", "sockets failed", "staging failed"));
 }
 
 TEST_F(Doctor, AWedgedDriverCannotHangIt) {
@@ -125,11 +144,13 @@ TEST_F(Doctor, ASmallDevShmGetsItsOwnMessage) {
   if (run(with_small_shm() + "true").status != 0) GTEST_SKIP() << "needs mount namespaces";
   const Outcome outcome = examine("4090,4090", with_small_shm());
   EXPECT_EQ(outcome.json().at("plan").at("rung"), "sockets");
-  EXPECT_THAT(outcome.out, AllOf(HasSubstr("/dev/shm has only 64 MB free"), HasSubstr("--shm-size=1g")));
+  EXPECT_THAT(outcome.out,
+              AllOf(HasSubstr("/dev/shm has only 64 MB free"), HasSubstr("--shm-size=1g")));
 }
 
 TEST_F(Doctor, StoresNoVerdictThatRestsOnTheUsersOwnSettings) {
-  EXPECT_THAT(examine("4090,4090", "NCCL_P2P_DISABLE=1", "--try-p2p").out, HasSubstr("no verdict was stored"));
+  EXPECT_THAT(examine("4090,4090", "NCCL_P2P_DISABLE=1", "--try-p2p").out,
+              HasSubstr("no verdict was stored"));
   EXPECT_THAT(later_job("4090,4090").out, HasSubstr("NCCL_P2P_DISABLE=1"));
 }
 
@@ -141,11 +162,15 @@ TEST_F(Doctor, EightH100sWithInfinibandKeepEverythingOn) {
   config[0x100] = 0x0d;  // The ACS capability,
   config[0x106] = 0x04;  // with request redirection on.
   home.write("sys/bus/pci/devices/0000:17:00.0/config", config);
-  const Outcome outcome = run(with_fake_gpus("h100,h100,h100,h100,h100,h100,h100,h100", home.path()) + "doctor_under ~ ~/libexec/lockstep/probe", 300);
+  const Outcome outcome =
+      run(with_fake_gpus("h100,h100,h100,h100,h100,h100,h100,h100", home.path()) +
+              "doctor_under ~ ~/libexec/lockstep/probe",
+          300);
   EXPECT_EQ(outcome.status, 0) << outcome.out;
   EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies", "direct"));
-  EXPECT_THAT(outcome.out, AllOf(HasSubstr("on 8 ranks"), HasSubstr("a port is active"), Not(HasSubstr("export")),
-                                 HasSubstr("iommu=pt"), HasSubstr("ACS: on at 0000:17:00.0")));
+  EXPECT_THAT(outcome.out, AllOf(HasSubstr("on 8 ranks"), HasSubstr("a port is active"),
+                                 Not(HasSubstr("export")), HasSubstr("iommu=pt"),
+                                 HasSubstr("ACS: on at 0000:17:00.0")));
 }
 
 }  // namespace

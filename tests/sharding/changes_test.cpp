@@ -67,7 +67,8 @@ TEST_F(Changes, ConvertingAfterWrapping) {
 TEST_F(Changes, FreezingOnOneRankNamesTheParameter) {
   LOCKSTEP_NEEDS_RANKS(> 1);
   model.b.requires_grad_(!is_last());
-  EXPECT_THAT(error_of([&] { parallel.backward(model.loss(), 1); }), AllOf(HasSubstr(last_rank()), HasSubstr("frozen parameter 'b'")));
+  EXPECT_THAT(error_of([&] { parallel.backward(model.loss(), 1); }),
+              AllOf(HasSubstr(last_rank()), HasSubstr("frozen parameter 'b'")));
   model.b.requires_grad_(true);
   expect_a_sound_step();
 }
@@ -83,13 +84,15 @@ TEST_F(Changes, AnExceptionInOneRanksBackwardReachesAllAndLosesNothing) {
   expect_a_sound_step();
   for (const bool while_accumulating : {false, true}) {
     const auto loss = [&](bool fails) {
-      return on_backward(model.a, [fails] { TORCH_CHECK(!(fails && is_last()), "out of luck"); }) + model.b;
+      return on_backward(model.a, [fails] { TORCH_CHECK(!(fails && is_last()), "out of luck"); }) +
+             model.b;
     };
     const auto step = [&] {
       parallel.accumulate(loss(while_accumulating), 1);
       parallel.backward(loss(!while_accumulating), 1);
     };
-    EXPECT_THAT(error_of(step), AllOf(HasSubstr(last_rank()), HasSubstr("out of luck"), Not(HasSubstr("frame #"))));
+    EXPECT_THAT(error_of(step),
+                AllOf(HasSubstr(last_rank()), HasSubstr("out of luck"), Not(HasSubstr("frame #"))));
     EXPECT_TRUE(has_gradient(model.a, 2));
   }
   expect_a_sound_step();
@@ -97,7 +100,8 @@ TEST_F(Changes, AnExceptionInOneRanksBackwardReachesAllAndLosesNothing) {
 
 TEST_F(Changes, ABadLossOrWeightOnOneRankFailsOnAll) {
   const auto error_for = [&](const at::Tensor& loss, double weight) {
-    return error_of([&] { is_last() ? parallel.backward(loss, weight) : parallel.backward(model.loss(), 1); });
+    return error_of(
+        [&] { is_last() ? parallel.backward(loss, weight) : parallel.backward(model.loss(), 1); });
   };
   EXPECT_THAT(error_for(model.loss(), -1), HasSubstr("a weight of 0 or more, got -1"));
   EXPECT_THAT(error_for(model.loss(), NAN), HasSubstr("got nan"));
@@ -111,8 +115,15 @@ TEST_F(Changes, ABadLossOrWeightOnOneRankFailsOnAll) {
 
 TEST_F(Changes, ACollectiveThatAnIdleRankCannotJoinShowsBothSides) {
   LOCKSTEP_NEEDS_RANKS(> 1);
-  const auto step = [&] { if (is_last()) { parallel.idle(); } else { world().barrier("loss"); } };
-  EXPECT_THAT(error_of<MismatchError>(step), AllOf(HasSubstr("\"loss\""), HasSubstr(last_rank() + ": backward")));
+  const auto step = [&] {
+    if (is_last()) {
+      parallel.idle();
+    } else {
+      world().barrier("loss");
+    }
+  };
+  EXPECT_THAT(error_of<MismatchError>(step),
+              AllOf(HasSubstr("\"loss\""), HasSubstr(last_rank() + ": backward")));
   expect_a_sound_step();
 }
 
@@ -120,7 +131,8 @@ TEST_F(Changes, VerifyReplicasNamesWhatHasDrifted) {
   LOCKSTEP_NEEDS_RANKS(> 1);
   parallel.verify_replicas();
   model.count.add_(is_last() ? 1 : 0);
-  EXPECT_THAT(error_of([&] { parallel.verify_replicas(); }), AllOf(HasSubstr(last_rank()), HasSubstr("buffer 'count'")));
+  EXPECT_THAT(error_of([&] { parallel.verify_replicas(); }),
+              AllOf(HasSubstr(last_rank()), HasSubstr("buffer 'count'")));
   parallel.verify_replicas(world().split(is_last() ? 1 : 0));
   model.b.detach().add_(is_last() ? 1e-15 : 0);
   EXPECT_THAT(error_of([&] { parallel.verify_replicas(); }), HasSubstr("parameter 'b'"));
@@ -134,9 +146,12 @@ TEST_F(Changes, WrappingAgainTakesOver) {
 
 TEST(Wrapping, DifferentModelsAreRefusedByTheFirstParameterThatDiffers) {
   LOCKSTEP_NEEDS_RANKS(> 1);
-  const auto error_for = [](const torch::nn::Linear& model) { return error_of([&] { DataParallel(*model, world()); }); };
+  const auto error_for = [](const torch::nn::Linear& model) {
+    return error_of([&] { DataParallel(*model, world()); });
+  };
   EXPECT_THAT(error_for(torch::nn::Linear(2, is_last() ? 4 : 3)),
-              HasSubstr("found the parameter 'weight' of float32[4, 2], where rank 0 has the parameter 'weight' of float32[3, 2]"));
+              HasSubstr("found the parameter 'weight' of float32[4, 2], where rank 0 has the "
+                        "parameter 'weight' of float32[3, 2]"));
   EXPECT_THAT(error_for(torch::nn::Linear(torch::nn::LinearOptions(2, 3).bias(!is_last()))),
               HasSubstr("found nothing more, where rank 0 has the parameter 'bias'"));
 }
@@ -151,7 +166,8 @@ TEST(Wrapping, AModelOnSeveralDevicesIsRefusedByName) {
 TEST(Wrapping, SparseGradientsAreRefusedByName) {
   torch::nn::Embedding table(torch::nn::EmbeddingOptions(5, 2).sparse(true));
   DataParallel parallel(*table, world());
-  EXPECT_THAT(error_of([&] { parallel.backward(table(at::arange(2)).sum(), 1); }), HasSubstr("a sparse one for 'weight'"));
+  EXPECT_THAT(error_of([&] { parallel.backward(table(at::arange(2)).sum(), 1); }),
+              HasSubstr("a sparse one for 'weight'"));
 }
 
 TEST(Wrapping, FrozenParametersTakeNoBucketMemory) {

@@ -24,7 +24,8 @@ TEST(Overlap, BucketsLeaveDuringBackwardDespiteAnUnusedParameter) {
   for (int step = 0; step < 2; ++step) {
     take_link_log();
     // The unused one is the last, so the first step expects it first.
-    parallel.backward(on_backward(leaves[0], [&] { sent_by_then = take_link_log(); }) * leaves[1], 1);
+    parallel.backward(on_backward(leaves[0], [&] { sent_by_then = take_link_log(); }) * leaves[1],
+                      1);
   }
   EXPECT_EQ(sent_by_then.size(), 1);
   EXPECT_EQ(take_link_log().size(), 1) << "the unused parameter should not travel";
@@ -35,13 +36,15 @@ TEST(Overlap, HostBucketsAreSummedWhileBackwardRuns) {
   const std::vector leaves{parameter(1), parameter(1)};
   DataParallel parallel(leaves, world(), {.bucket_bytes = 1});
   parallel.backward(on_backward(leaves[0], [] {}) * leaves[1], 1);
-  // The same memory in the next step. Without overlap this wait would last until the test's deadline.
+  // The same memory in the next step. Without overlap this wait would last until the test's
+  // deadline.
   const volatile double* bucket = leaves[1].grad().const_data_ptr<double>();
   const auto wait_for_the_sum = [&] {
     while (*bucket != 7 * ranks()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   };
   for (const at::Tensor& leaf : leaves) leaf.mutable_grad().reset();
-  parallel.backward_sum(on_backward(leaves[0], wait_for_the_sum) * leaves[1] * 28, rank() == 0 ? 5 - ranks() : 1);
+  parallel.backward_sum(on_backward(leaves[0], wait_for_the_sum) * leaves[1] * 28,
+                        rank() == 0 ? 5 - ranks() : 1);
   EXPECT_TRUE(has_gradient(leaves[0], 7 * ranks()));
 }
 
@@ -115,7 +118,8 @@ TEST(MixedPrecision, AutocastTrainsInBothTypes) {
 TEST(MixedPrecision, LossScalingRescuesGradientsThatHalfWouldFlush) {
   for (const bool scales : {false, true}) {
     const at::Tensor w = at::ones({}, device()).requires_grad_();
-    DataParallel parallel({w}, world(), {.loss_scaling = scales ? std::optional(LossScaling{}) : std::nullopt});
+    DataParallel parallel({w}, world(),
+                          {.loss_scaling = scales ? std::optional(LossScaling{}) : std::nullopt});
     parallel.backward(w.to(at::kHalf).to(at::kFloat) * 1e-8, 1);
     EXPECT_NEAR(w.grad().item<double>(), scales ? 1e-8 : 0, 1e-10);
   }
@@ -123,7 +127,8 @@ TEST(MixedPrecision, LossScalingRescuesGradientsThatHalfWouldFlush) {
 
 TEST(MixedPrecision, AllRanksSkipAStepThatOverflowedOnOne) {
   const at::Tensor w = at::ones({}, device()).requires_grad_();
-  DataParallel parallel({w}, world(), {.loss_scaling = LossScaling{.initial_scale = 256, .growth_interval = 2}});
+  DataParallel parallel({w}, world(),
+                        {.loss_scaling = LossScaling{.initial_scale = 256, .growth_interval = 2}});
   torch::optim::SGD optimizer({w}, torch::optim::SGDOptions(1).weight_decay(0.5));
   const auto step = [&](double factor) {
     optimizer.zero_grad(/*set_to_none=*/false);

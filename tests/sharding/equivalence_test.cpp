@@ -21,7 +21,8 @@ namespace nn = torch::nn;
 
 nn::Sequential make_network(std::uint64_t seed, at::Device place) {
   at::manual_seed(seed);
-  nn::Sequential network(nn::Conv2d(2, 4, 3), nn::Tanh(), nn::Flatten(), nn::Linear(36, 16), nn::Tanh(), nn::Linear(16, 3));
+  nn::Sequential network(nn::Conv2d(2, 4, 3), nn::Tanh(), nn::Flatten(), nn::Linear(36, 16),
+                         nn::Tanh(), nn::Linear(16, 3));
   network->to(place, at::kDouble);
   // Gradients must follow a parameter's strides.
   at::Tensor kernel = network->parameters().front();
@@ -38,7 +39,8 @@ TEST_P(FiftySteps, GiveTheWeightsOfOneProcess) {
   const at::Tensor labels = at::randint(3, {kSamples}, at::kLong);
   const auto loss_of = [&](nn::Sequential& network, const at::Tensor& rows) {
     const at::Device place = network->parameters().front().device();
-    return at::cross_entropy_loss(network->forward(images.index_select(0, rows).to(place)), labels.index_select(0, rows).to(place));
+    return at::cross_entropy_loss(network->forward(images.index_select(0, rows).to(place)),
+                                  labels.index_select(0, rows).to(place));
   };
 
   // Ranks start from different weights, and must take rank 0's.
@@ -50,10 +52,12 @@ TEST_P(FiftySteps, GiveTheWeightsOfOneProcess) {
   const Sampler sampler(kSamples, world(), {.global_batch_size = GetParam(), .shuffle = true});
 
   for (std::int64_t step = 0; step < 50; ++step) {
-    const at::Tensor rows = sampler.epoch(step / sampler.num_batches())[step % sampler.num_batches()];
+    const at::Tensor rows =
+        sampler.epoch(step / sampler.num_batches())[step % sampler.num_batches()];
     const bool keeps_zeros = step % 3 == 2;
     optimizer.zero_grad(/*set_to_none=*/!keeps_zeros);
-    rows.numel() > 0 ? parallel.backward(loss_of(model, rows), static_cast<double>(rows.numel())) : parallel.idle();
+    rows.numel() > 0 ? parallel.backward(loss_of(model, rows), static_cast<double>(rows.numel()))
+                     : parallel.idle();
     const double norm = step % 2 == 0 ? parallel.clip_grad_norm(0.5).item<double>()
                                       : nn::utils::clip_grad_norm_(model->parameters(), 0.5);
     optimizer.step();
@@ -82,10 +86,14 @@ struct RandomPass {
             static_cast<double>(*below(4)), *below(2) == 1, *below(3) == 2};
   }
 
-  [[nodiscard]] at::Tensor mean_loss(const std::vector<at::Tensor>& parameters, bool may_recompute) const {
-    at::Tensor value = at::full({}, 0.5, at::dtype(at::kDouble).device(parameters.front().device())).requires_grad_(!used.empty());
+  [[nodiscard]] at::Tensor mean_loss(const std::vector<at::Tensor>& parameters,
+                                     bool may_recompute) const {
+    at::Tensor value = at::full({}, 0.5, at::dtype(at::kDouble).device(parameters.front().device()))
+                           .requires_grad_(!used.empty());
     for (const int index : used) {
-      const auto layer = [leaf = parameters[index]](const at::Tensor& x) { return (leaf.to(at::kDouble) * x).sum().sin(); };
+      const auto layer = [leaf = parameters[index]](const at::Tensor& x) {
+        return (leaf.to(at::kDouble) * x).sum().sin();
+      };
       value = may_recompute && is_recomputed ? Recomputed::of(layer, value) : layer(value);
     }
     return value;
@@ -118,7 +126,8 @@ RC_GTEST_PROP(DataParallel, AnyMixOfPassesGivesTheGradientOfOneProcess, ()) {
     at::Tensor weighted = at::zeros({}, at::kDouble);
     for (auto& own : passes) {
       for (int count = *rc::gen::element(1, 0, 2, 3); count > 0; --count) {
-        const RandomPass& pass = own.emplace_back(RandomPass::draw(static_cast<int>(parameters.size())));
+        const RandomPass& pass =
+            own.emplace_back(RandomPass::draw(static_cast<int>(parameters.size())));
         total += pass.weight;
         weighted = weighted + pass.mean_loss(reference, false) * pass.weight;
       }
@@ -130,16 +139,19 @@ RC_GTEST_PROP(DataParallel, AnyMixOfPassesGivesTheGradientOfOneProcess, ()) {
     for (const RandomPass& pass : passes[rank()]) {
       const at::Tensor loss = pass.mean_loss(parameters, true) * (pass.is_summed ? pass.weight : 1);
       if (&pass == &passes[rank()].back() && !ends_idle) {
-        result = pass.is_summed ? parallel.backward_sum(loss, pass.weight) : parallel.backward(loss, pass.weight);
+        result = pass.is_summed ? parallel.backward_sum(loss, pass.weight)
+                                : parallel.backward(loss, pass.weight);
       } else {
-        pass.is_summed ? parallel.accumulate_sum(loss, pass.weight) : parallel.accumulate(loss, pass.weight);
+        pass.is_summed ? parallel.accumulate_sum(loss, pass.weight)
+                       : parallel.accumulate(loss, pass.weight);
       }
     }
     if (ends_idle) result = parallel.idle();
 
     LOCKSTEP_PROPERTY(::testing::AssertionResult(result.total_weight == total));
     LOCKSTEP_PROPERTY(same_gradients(parameters, reference, 1e-12));
-    for (const at::Tensor& leaf : parameters) LOCKSTEP_PROPERTY(identical_on_all_ranks(leaf.grad()));
+    for (const at::Tensor& leaf : parameters)
+      LOCKSTEP_PROPERTY(identical_on_all_ranks(leaf.grad()));
   }
 }
 
@@ -159,14 +171,16 @@ TEST(DataParallel, TakesATorchScriptModule) {
 TEST(DataParallel, TakesParametersOfSeveralTypes) {
   std::vector<at::Tensor> parameters;
   at::Tensor loss = at::zeros({}, device());
-  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kDouble, at::kHalf, at::kFloat}) {
+  for (const at::ScalarType dtype :
+       {at::kFloat, at::kBFloat16, at::kDouble, at::kHalf, at::kFloat}) {
     parameters.push_back(at::ones({5}, at::dtype(dtype).device(device())).requires_grad_());
   }
   DataParallel parallel(parameters, world());
   for (const at::Tensor& leaf : parameters) loss = loss + leaf.sum().to(at::kFloat) * (2 * rank());
   // A total weight of 4 keeps every share exact.
   parallel.backward_sum(loss, rank() == 0 ? 5 - ranks() : 1);
-  for (const at::Tensor& leaf : parameters) EXPECT_TRUE(has_gradient(leaf, ranks() * (ranks() - 1) / 4.0));
+  for (const at::Tensor& leaf : parameters)
+    EXPECT_TRUE(has_gradient(leaf, ranks() * (ranks() - 1) / 4.0));
 }
 
 }  // namespace

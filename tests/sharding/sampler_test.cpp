@@ -35,17 +35,22 @@ std::int64_t draw(std::int64_t low, std::int64_t high) {
   return *rc::gen::inRange(low, high);
 }
 
-RC_GTEST_PROP(Sampler, DealsEachSampleOnceInAnOrderThatIgnoresWorldSize, (bool shuffle, bool drop_last, std::uint64_t seed)) {
+RC_GTEST_PROP(Sampler, DealsEachSampleOnceInAnOrderThatIgnoresWorldSize,
+              (bool shuffle, bool drop_last, std::uint64_t seed)) {
   const std::int64_t samples = draw(0, 300);
-  const SamplerOptions options{.global_batch_size = draw(1, 40), .shuffle = shuffle, .seed = seed,
-                               .drop_last = drop_last, .min_rows_per_rank = draw(1, 5)};
+  const SamplerOptions options{.global_batch_size = draw(1, 40),
+                               .shuffle = shuffle,
+                               .seed = seed,
+                               .drop_last = drop_last,
+                               .min_rows_per_rank = draw(1, 5)};
   const std::int64_t number = draw(0, 10);
   const auto batches = global_batches(world(), Sampler(samples, world(), options).epoch(number));
   const auto reference = global_batches(alone(), Sampler(samples, alone(), options).epoch(number));
   RC_ASSERT(batches.size() == reference.size());
   for (std::size_t i = 0; i < batches.size(); ++i) {
     RC_ASSERT(batches[i].equal(reference[i]));
-    RC_ASSERT(batches[i].numel() == options.global_batch_size || (!drop_last && i + 1 == batches.size()));
+    RC_ASSERT(batches[i].numel() == options.global_batch_size ||
+              (!drop_last && i + 1 == batches.size()));
   }
 
   const at::Tensor order = joined(batches);
@@ -79,7 +84,8 @@ TEST(Sampler, StartsInMidEpoch) {
   EXPECT_TRUE(same(*rest.begin(), sampler.epoch(2)[5]));
   EXPECT_TRUE(same(rest[1], sampler.epoch(2)[6]));
   EXPECT_EQ(sampler.epoch(2, 7).size(), 0);
-  EXPECT_THAT(error_of([&] { std::ignore = sampler.epoch(2, 8); }), HasSubstr("from 0 to 7, got 8"));
+  EXPECT_THAT(error_of([&] { std::ignore = sampler.epoch(2, 8); }),
+              HasSubstr("from 0 to 7, got 8"));
 }
 
 TEST(Sampler, NoPaddingIsScored) {
@@ -98,7 +104,8 @@ TEST(Sampler, NoPaddingIsScored) {
 TEST(Sampler, TheOrderIsFixedForGood) {
   // Resumed runs rely on it. If this fails, the order has changed: undo that, not these numbers.
   const Sampler sampler(10, alone(), {.global_batch_size = 10, .shuffle = true, .seed = 1});
-  EXPECT_TRUE(same(sampler.epoch(0)[0], at::tensor(std::vector<std::int64_t>{6, 1, 7, 9, 3, 5, 2, 4, 8, 0})));
+  EXPECT_TRUE(same(sampler.epoch(0)[0],
+                   at::tensor(std::vector<std::int64_t>{6, 1, 7, 9, 3, 5, 2, 4, 8, 0})));
 }
 
 TEST(Sampler, EveryOrderOfATinySetIsEquallyLikely) {
@@ -124,9 +131,11 @@ TEST(Sampler, ShufflesATrillionSamplesWithoutListingThem) {
 }
 
 TEST(Sampler, RefusesBadOrDifferingOptions) {
-  EXPECT_THAT(error_of([] { Sampler(10, world(), {}); }), HasSubstr("global_batch_size to be at least 1, got 0"));
+  EXPECT_THAT(error_of([] { Sampler(10, world(), {}); }),
+              HasSubstr("global_batch_size to be at least 1, got 0"));
   LOCKSTEP_NEEDS_RANKS(> 1);
-  const SamplerOptions options{.global_batch_size = 4, .shuffle = true, .seed = rank() == 1 ? 8U : 7U};
+  const SamplerOptions options{
+      .global_batch_size = 4, .shuffle = true, .seed = rank() == 1 ? 8U : 7U};
   EXPECT_THAT(error_of([&] { Sampler(10, world(), options); }),
               HasSubstr("a shuffle with seed 8, where rank 0 has a shuffle with seed 7"));
 }
@@ -149,7 +158,8 @@ TEST(DataLoader, ReshufflesEachEpochAndMarksEmptyBatches) {
       std::vector<at::Tensor> parts;
       for (const auto& batch : loader.epoch(number)) {
         EXPECT_EQ(batch.has_value(), parts.size() < 2 || rank() < 2);
-        parts.push_back(at::cat(world().all_gather_ragged(batch ? batch->data : at::empty({0}, at::kLong))));
+        parts.push_back(
+            at::cat(world().all_gather_ragged(batch ? batch->data : at::empty({0}, at::kLong))));
       }
       return joined(parts);
     };

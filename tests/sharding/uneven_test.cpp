@@ -1,6 +1,9 @@
 // Small cases with known answers: unused parameters, uneven inputs and masked batches.
 
+#include <sstream>
+
 #include <torch/optim/sgd.h>
+#include <torch/serialize/archive.h>
 
 #include <lockstep/data_parallel.h>
 
@@ -51,7 +54,18 @@ TEST_F(TwoRanks, TiedWeightsInRecomputedSegmentsCountOnce) {
   parallel.backward(Recomputed::of(scale, Recomputed::of(scale, parameter(rank() + 1))), 1);
   EXPECT_TRUE(has_gradient(weight, 9));
   torch::optim::SGD({weight}, 0.1).step();
-  EXPECT_NEAR(model.named_parameters()["second"].item<double>(), 2.1, 1e-12);
+
+  model.to(at::kCPU);
+  torch::serialize::OutputArchive saved;
+  model.save(saved);
+  std::stringstream file;
+  saved.save_to(file);
+  weight.detach().zero_();
+  torch::serialize::InputArchive loaded;
+  loaded.load_from(file);
+  model.load(loaded);
+  EXPECT_TRUE(model.named_parameters()["second"].is_same(weight));
+  EXPECT_NEAR(weight.item<double>(), 2.1, 1e-12);
 }
 
 TEST_F(TwoRanks, StreamsOfDifferentLengths) {
@@ -74,7 +88,9 @@ TEST_F(TwoRanks, UnequalTokenCounts) {
   const at::Tensor w = parameter(1);
   DataParallel parallel({w}, world());
   // A masked mean as users write it, which is 0/0 where nothing is left.
-  const auto masked_mean = [&](double gradient, double tokens) { return w * gradient * tokens / tokens; };
+  const auto masked_mean = [&](double gradient, double tokens) {
+    return w * gradient * tokens / tokens;
+  };
   parallel.accumulate(rank() == 0 ? masked_mean(8, 1) : masked_mean(2, 2), rank() == 0 ? 1 : 2);
   const StepResult result = parallel.backward(masked_mean(2, rank()), rank());
   EXPECT_TRUE(has_gradient(w, 3.5));

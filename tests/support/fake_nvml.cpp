@@ -64,26 +64,38 @@ int nvmlInit_v2() {
   return cards.empty() ? kNotSupported : nvml::kSuccess;
 }
 
-int nvmlShutdown() { return nvml::kSuccess; }
+int nvmlShutdown() {
+  return nvml::kSuccess;
+}
 
 int nvmlSystemGetDriverVersion(char* version, unsigned size) {
   const char* chosen = std::getenv("FAKE_DRIVER");
   return write(version, size, chosen != nullptr ? chosen : "550.54");
 }
 
-int nvmlSystemGetCudaDriverVersion_v2(int* version) { return answer(version, 12040); }
+int nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  return answer(version, 12040);
+}
 
-int nvmlDeviceGetCount_v2(unsigned* count) { return answer(count, static_cast<unsigned>(cards.size())); }
+int nvmlDeviceGetCount_v2(unsigned* count) {
+  return answer(count, static_cast<unsigned>(cards.size()));
+}
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, nvml::Device* device) { return answer(device, &cards.at(index)); }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, nvml::Device* device) {
+  return answer(device, &cards.at(index));
+}
 
-int nvmlDeviceGetName(nvml::Device device, char* name, unsigned size) { return write(name, size, device->name); }
+int nvmlDeviceGetName(nvml::Device device, char* name, unsigned size) {
+  return write(name, size, device->name);
+}
 
 int nvmlDeviceGetUUID(nvml::Device device, char* uuid, unsigned size) {
   return write(uuid, size, "GPU-" + std::to_string(device - cards.data()) + "abc");
 }
 
-int nvmlDeviceGetBrand(nvml::Device device, int* brand) { return answer(brand, device->brand); }
+int nvmlDeviceGetBrand(nvml::Device device, int* brand) {
+  return answer(brand, device->brand);
+}
 
 int nvmlDeviceGetMemoryInfo(nvml::Device /*device*/, nvml::Memory* memory) {
   return answer(memory, {24ULL << 30, 24ULL << 30, 0});

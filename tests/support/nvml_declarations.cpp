@@ -36,7 +36,8 @@ static_assert(kTakes<decltype(nvmlDeviceGetUUID), nvmlDevice_t, char*, unsigned>
 static_assert(kTakes<decltype(nvmlDeviceGetBrand), nvmlDevice_t, nvmlBrandType_t*>);
 static_assert(kTakes<decltype(nvmlDeviceGetMemoryInfo), nvmlDevice_t, nvmlMemory_t*>);
 static_assert(kTakes<decltype(nvmlDeviceGetCudaComputeCapability), nvmlDevice_t, int*, int*>);
-static_assert(kTakes<decltype(nvmlDeviceGetP2PStatus), nvmlDevice_t, nvmlDevice_t, nvmlGpuP2PCapsIndex_t, nvmlGpuP2PStatus_t*>);
+static_assert(kTakes<decltype(nvmlDeviceGetP2PStatus), nvmlDevice_t, nvmlDevice_t,
+                     nvmlGpuP2PCapsIndex_t, nvmlGpuP2PStatus_t*>);
 static_assert(std::is_same_v<decltype(ncclGetVersion), ncclResult_t(int*)>);
 
 }  // namespace

@@ -30,8 +30,9 @@ void inject_fault() {
   const char* fault = std::getenv("LOCKSTEP_TEST_FAULT");
   const char* cure = std::getenv("LOCKSTEP_TEST_CURE");
   if (fault == nullptr || (cure != nullptr && std::getenv(cure) != nullptr)) return;
-  const std::map<std::string, LinkFault> faults{
-      {"hang", LinkFault::hangs}, {"zeros", LinkFault::delivers_zeros}, {"error", LinkFault::fails_to_start}};
+  const std::map<std::string, LinkFault> faults{{"hang", LinkFault::hangs},
+                                                {"zeros", LinkFault::delivers_zeros},
+                                                {"error", LinkFault::fails_to_start}};
   set_link_fault(faults.at(fault));
 }
 

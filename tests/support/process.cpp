@@ -36,9 +36,10 @@ Outcome run(const std::string& command, int deadline_seconds) {
 }
 
 std::string with_fake_gpus(std::string_view gpus, const std::string& home) {
-  return fmt::format("unset CUDA_VISIBLE_DEVICES XDG_CACHE_HOME LOCKSTEP_LINK \"${{!NCCL_@}}\"; export "
-                     "FAKE_GPUS='{}' HOME='{}' LD_LIBRARY_PATH='{}' LOCKSTEP_TEST_PATH=link; ",
-                     gpus, home, LOCKSTEP_TEST_DRIVER);
+  return fmt::format(
+      "unset CUDA_VISIBLE_DEVICES XDG_CACHE_HOME LOCKSTEP_LINK \"${{!NCCL_@}}\"; export "
+      "FAKE_GPUS='{}' HOME='{}' LD_LIBRARY_PATH='{}' LOCKSTEP_TEST_PATH=link; ",
+      gpus, home, LOCKSTEP_TEST_DRIVER);
 }
 
 std::string with_small_shm() {

@@ -100,7 +100,8 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   if (to.is_cpu() && !non_blocking && !in_kernel) ++synchronisations;
   // LOCKSTEP_TEST_ZEROS names the copies that are to go wrong.
   static const char* const zeros = std::getenv("LOCKSTEP_TEST_ZEROS");
-  const bool fails = zeros != nullptr && !from.is_cpu() && std::string_view(zeros) == (to.is_cpu() ? "to-host" : "on-device");
+  const bool fails = zeros != nullptr && !from.is_cpu() &&
+                     std::string_view(zeros) == (to.is_cpu() ? "to-host" : "on-device");
   fails ? host_alias(to).zero_() : host_alias(to).copy_(host_alias(from));
   return to;
 }
@@ -182,7 +183,8 @@ void register_kernels() {
   kernels.impl("convolution_backward_overrideable", convolution_backward);
   kernels.impl("native_batch_norm", batch_norm);
   // Lets `Module::to` move a parameter in place, as it can to a GPU.
-  kernels.impl("_has_compatible_shallow_copy_type", [](const at::Tensor&, const at::Tensor&) { return true; });
+  kernels.impl("_has_compatible_shallow_copy_type",
+               [](const at::Tensor&, const at::Tensor&) { return true; });
 
   static torch::Library rest(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1, __FILE__,
                              __LINE__);

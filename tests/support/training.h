@@ -29,8 +29,9 @@ inline ::testing::AssertionResult has_gradient(const at::Tensor& leaf, double ex
 /// Whether two models have the same parameters and buffers, element by element.
 inline ::testing::AssertionResult same_state(const torch::nn::Module& actual,
                                              const torch::nn::Module& expected, double tolerance) {
-  for (const auto& [own, wanted] : {std::pair(actual.named_parameters(), expected.named_parameters()),
-                                    std::pair(actual.named_buffers(), expected.named_buffers())}) {
+  for (const auto& [own, wanted] :
+       {std::pair(actual.named_parameters(), expected.named_parameters()),
+        std::pair(actual.named_buffers(), expected.named_buffers())}) {
     for (const auto& item : wanted) {
       if (auto result = same(own[item.key()], item.value(), tolerance); !result) {
         return result << ", in " << item.key();
@@ -42,7 +43,8 @@ inline ::testing::AssertionResult same_state(const torch::nn::Module& actual,
 
 /// Whether two lists of leaves have the same gradients, or lack the same ones.
 inline ::testing::AssertionResult same_gradients(const std::vector<at::Tensor>& actual,
-                                                 const std::vector<at::Tensor>& expected, double tolerance) {
+                                                 const std::vector<at::Tensor>& expected,
+                                                 double tolerance) {
   for (std::size_t i = 0; i < expected.size(); ++i) {
     if (auto result = same(actual[i].grad(), expected[i].grad(), tolerance); !result) {
       return result << ", in gradient " << i;
@@ -82,7 +84,9 @@ class Recomputed : public torch::autograd::Function<Recomputed> {
                                                  const torch::autograd::variable_list& gradients) {
     const at::AutoGradMode with_graph(true);
     const at::Tensor input = context->get_saved_variables()[0].detach().requires_grad_();
-    static_cast<Segment&>(*context->saved_data["segment"].toCapsule()).run(input).backward(gradients[0]);
+    static_cast<Segment&>(*context->saved_data["segment"].toCapsule())
+        .run(input)
+        .backward(gradients[0]);
     return {input.grad(), {}};
   }
 };

@@ -43,8 +43,10 @@ struct Nested : nn::Module {
   nn::Sequential chain = register_module("chain", nn::Sequential(nn::BatchNorm1d(1)));
   nn::ModuleList list = register_module("list", nn::ModuleList(nn::BatchNorm1d(1), member));
   std::shared_ptr<Derived> derived = register_module("derived", std::make_shared<Derived>());
-  nn::BatchNorm1d untracked = register_module("untracked", nn::BatchNorm1d(nn::BatchNormOptions(1).track_running_stats(false)));
-  nn::InstanceNorm1d other = register_module("other", nn::InstanceNorm1d(nn::InstanceNormOptions(1).track_running_stats(true)));
+  nn::BatchNorm1d untracked = register_module(
+      "untracked", nn::BatchNorm1d(nn::BatchNormOptions(1).track_running_stats(false)));
+  nn::InstanceNorm1d other = register_module(
+      "other", nn::InstanceNorm1d(nn::InstanceNormOptions(1).track_running_stats(true)));
 
   std::vector<at::Tensor> outputs() {
     return {member(rows()), chain->forward(rows()), list[0]->as<nn::BatchNorm1d>()->forward(rows()),
@@ -107,7 +109,8 @@ TEST_F(Layers, InEvaluationModeNeverCommunicate) {
 
 TEST_F(Layers, ThatDifferBetweenRanksAreBothNamed) {
   LOCKSTEP_NEEDS_RANKS(> 1);
-  EXPECT_THAT(error_of<MismatchError>([&] { rank() == 0 ? model.member(rows()) : model.chain->forward(rows()); }),
+  EXPECT_THAT(error_of<MismatchError>(
+                  [&] { rank() == 0 ? model.member(rows()) : model.chain->forward(rows()); }),
               AllOf(HasSubstr("batch_norm \"member\""), HasSubstr("batch_norm \"chain.0\"")));
 }
 
@@ -116,8 +119,10 @@ TEST_F(Layers, SaveAsPlainOnesDo) {
   module->to(device());
   module(rows());
   model.member(rows());
-  for (const auto& saved : std::vector<std::shared_ptr<nn::Module>>{module.ptr(), model.member.ptr()}) {
+  for (const auto& saved :
+       std::vector<std::shared_ptr<nn::Module>>{module.ptr(), model.member.ptr()}) {
     std::stringstream file;
+    saved->to(at::kCPU);
     torch::save(saved, file);
     nn::BatchNorm1d plain(1);
     torch::load(plain, file, at::Device(at::kCPU));

@@ -38,10 +38,12 @@ RC_GTEST_PROP(SyncBn, MatchesPlainBatchNormOnTheWholeBatch, ()) {
   const bool tracks = draw(0, 2) > 0 || (!affine && !is_module);
   std::vector<std::int64_t> shape(draw(2, 5));
   for (std::int64_t& extent : shape) extent = draw(1, 3);
-  const auto options = nn::BatchNormOptions(shape[1]).affine(affine).track_running_stats(tracks)
-          .momentum(draw(0, 2) == 0 ? std::nullopt : std::optional(0.3));
+  const auto options =
+      nn::BatchNormOptions(shape[1]).affine(affine).track_running_stats(tracks).momentum(
+          draw(0, 2) == 0 ? std::nullopt : std::optional(0.3));
   nn::AnyModule reference = stock_layer(shape.size(), options);
-  nn::AnyModule layer = is_module ? nn::AnyModule(SyncBatchNorm(options, world())) : stock_layer(shape.size(), options);
+  nn::AnyModule layer = is_module ? nn::AnyModule(SyncBatchNorm(options, world()))
+                                  : stock_layer(shape.size(), options);
   reference.ptr()->to(at::kDouble);
   layer.ptr()->to(device(), at::kDouble);
   if (!is_module) synchronize_batch_norm(*layer.ptr(), world());
@@ -58,12 +60,15 @@ RC_GTEST_PROP(SyncBn, MatchesPlainBatchNormOnTheWholeBatch, ()) {
     shape[0] = std::accumulate(rows.begin(), rows.end(), 0L);
     const at::Tensor whole = at::randn(shape, at::kDouble).mul(3).add(1).requires_grad_();
     const at::Tensor upstream = at::randn(shape, at::kDouble);
-    const auto own = [&](const at::Tensor& tensor) { return tensor.detach().split_with_sizes(rows)[rank()]; };
+    const auto own = [&](const at::Tensor& tensor) {
+      return tensor.detach().split_with_sizes(rows)[rank()];
+    };
     const at::Tensor expected = reference.forward(whole);
     expected.backward(upstream);
 
     const bool is_channels_last = draw(0, 1) == 1;
-    const at::Tensor input = (is_channels_last ? channels_last(own(whole)) : own(whole)).to(device()).requires_grad_();
+    const at::Tensor input =
+        (is_channels_last ? channels_last(own(whole)) : own(whole)).to(device()).requires_grad_();
     const at::Tensor output = layer.forward(input);
     output.backward(own(upstream).to(device()));
     LOCKSTEP_PROPERTY(same(output, own(expected), 1e-9));
@@ -72,7 +77,8 @@ RC_GTEST_PROP(SyncBn, MatchesPlainBatchNormOnTheWholeBatch, ()) {
   for (const at::Tensor& leaf : layer.ptr()->parameters()) world().all_reduce(leaf.grad());
   LOCKSTEP_PROPERTY(same_gradients(layer.ptr()->parameters(), reference.ptr()->parameters(), 1e-9));
   LOCKSTEP_PROPERTY(same_state(*layer.ptr(), *reference.ptr(), 1e-12));
-  for (const at::Tensor& buffer : layer.ptr()->buffers()) LOCKSTEP_PROPERTY(identical_on_all_ranks(buffer));
+  for (const at::Tensor& buffer : layer.ptr()->buffers())
+    LOCKSTEP_PROPERTY(identical_on_all_ranks(buffer));
 }
 
 TEST(SyncBn, ALargeMeanDoesNotSwampASmallDeviation) {
@@ -86,7 +92,8 @@ TEST(SyncBn, ALargeMeanDoesNotSwampASmallDeviation) {
     const at::Tensor own = whole.chunk(ranks())[rank()];
     const at::Tensor output = layer((is_channels_last ? channels_last(own) : own).to(device()));
 
-    const auto [variance, mean] = at::var_mean(whole.to(at::kDouble), {0, 2, 3}, /*unbiased=*/true, /*keepdim=*/true);
+    const auto [variance, mean] =
+        at::var_mean(whole.to(at::kDouble), {0, 2, 3}, /*unbiased=*/true, /*keepdim=*/true);
     EXPECT_TRUE(same(layer->running_mean, mean.view(-1).to(at::kFloat), 2e-3));
     EXPECT_TRUE(same(layer->running_var, variance.view(-1).to(at::kFloat), 0, 1e-2));
     // Float resolves the input itself to a hundredth of a deviation.
@@ -151,13 +158,15 @@ TEST_F(KnownAnswers, OneValuePerChannelAndUnequalCounts) {
   EXPECT_TRUE(same(output, column({-1.732}, {0.577, 0.577, 0.577}), 1e-3));
   EXPECT_TRUE(same(input.grad(), column({0}, {0.385, -0.192, -0.192}), 1e-3));
   expect_running(0.3, 1.3);
-  EXPECT_THAT(error_of([&] { layer(column({5}, {})); }), HasSubstr("more than one value per channel"));
+  EXPECT_THAT(error_of([&] { layer(column({5}, {})); }),
+              HasSubstr("more than one value per channel"));
 }
 
 TEST_F(KnownAnswers, HalfPrecision) {
   for (const std::int64_t count : {2, 70'000}) {
     layer->running_var.fill_(1);
-    const at::Tensor input = column({300}, {-300}).repeat({count, 1}).to(at::kHalf).requires_grad_();
+    const at::Tensor input =
+        column({300}, {-300}).repeat({count, 1}).to(at::kHalf).requires_grad_();
     const at::Tensor output = layer(input);
     output.backward(at::ones_like(output));
     EXPECT_TRUE(same(output, column({1}, {-1}).repeat({count, 1}).to(at::kHalf)));
@@ -173,7 +182,8 @@ TEST_F(KnownAnswers, InputOfTheWrongShapeOnOneRankFailsOnAll) {
 
 TEST_F(KnownAnswers, AGradientOfAGradientIsRefused) {
   const at::Tensor loss = layer(column({1, 2}, {3}).requires_grad_()).square().sum();
-  EXPECT_THAT(error_of([&] { loss.backward({}, true, /*create_graph=*/true); }), HasSubstr("create_graph"));
+  EXPECT_THAT(error_of([&] { loss.backward({}, true, /*create_graph=*/true); }),
+              HasSubstr("create_graph"));
 }
 
 }  // namespace

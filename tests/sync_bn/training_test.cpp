@@ -1,5 +1,7 @@
 // Synchronised batch norm together with DataParallel: idle ranks, accumulation and ordering.
 
+#include "tests/support/training.h"
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <rapidcheck/gtest.h>
@@ -11,7 +13,6 @@
 #include <lockstep/synchronize_batch_norm.h>
 
 #include "tests/support/test_backend.h"
-#include "tests/support/training.h"
 
 namespace lockstep::testing {
 namespace {
@@ -50,11 +51,13 @@ struct Network : nn::Module {
       if (parts[i].take_middle) pieces[i] = pieces[i] + middle(pieces[i]).tanh();
     }
     const auto segment = [this](const at::Tensor& x) { return upper(x); };
-    pieces = (recomputes ? Recomputed::of(segment, at::cat(pieces)) : segment(at::cat(pieces))).split_with_sizes(sizes);
+    pieces = (recomputes ? Recomputed::of(segment, at::cat(pieces)) : segment(at::cat(pieces)))
+                 .split_with_sizes(sizes);
     at::Tensor sum = at::zeros({}, first->weight.options());
     for (std::size_t i = 0; i < parts.size(); ++i) {
       const at::Tensor logits = parts[i].take_last ? last(pieces[i]) : pieces[i];
-      sum = sum + at::cross_entropy_loss(logits, parts[i].labels.to(logits.device()), {}, at::Reduction::Sum, kIgnored);
+      sum = sum + at::cross_entropy_loss(logits, parts[i].labels.to(logits.device()), {},
+                                         at::Reduction::Sum, kIgnored);
     }
     return sum;
   }
@@ -62,7 +65,8 @@ struct Network : nn::Module {
   nn::Linear first = register_module("first", nn::Linear(nn::LinearOptions(3, 3).bias(false)));
   nn::BatchNorm1d lower = register_module("lower", nn::BatchNorm1d(3));
   nn::Linear middle = register_module("middle", nn::Linear(3, 3));
-  nn::BatchNorm1d upper = register_module("upper", nn::BatchNorm1d(nn::BatchNormOptions(3).momentum(std::nullopt)));
+  nn::BatchNorm1d upper =
+      register_module("upper", nn::BatchNorm1d(nn::BatchNormOptions(3).momentum(std::nullopt)));
   nn::Linear last = register_module("last", nn::Linear(3, 3));
 };
 
@@ -102,9 +106,11 @@ void step_by_hand(std::vector<std::unique_ptr<Network>>& models, const std::vect
     for (std::size_t pass = 0; pass < 2; ++pass) {
       std::vector<Rows> parts;
       for (int member = 0; member < ranks(); ++member) {
-        if (leader_of[member] == leader && pass < passes[member].size()) parts.push_back(passes[member][pass]);
+        if (leader_of[member] == leader && pass < passes[member].size())
+          parts.push_back(passes[member][pass]);
       }
-      if (!parts.empty()) models[leader]->loss(parts, recomputes).div(std::max(total, 1.0)).backward();
+      if (!parts.empty())
+        models[leader]->loss(parts, recomputes).div(std::max(total, 1.0)).backward();
     }
   }
   for (std::size_t i = 0; i < models.front()->parameters().size(); ++i) {
@@ -113,12 +119,14 @@ void step_by_hand(std::vector<std::unique_ptr<Network>>& models, const std::vect
       const at::Tensor gradient = model->parameters()[i].grad();
       if (gradient.defined() && total > 0) sum = sum.defined() ? sum + gradient : gradient;
     }
-    for (const auto& model : models) model->parameters()[i].mutable_grad() = sum.defined() ? sum.clone() : sum;
+    for (const auto& model : models)
+      model->parameters()[i].mutable_grad() = sum.defined() ? sum.clone() : sum;
   }
 }
 
 RC_GTEST_PROP(Training, UnevenStepsGiveTheResultOfOneProcess, ()) {
-  static const std::vector<Group> groups{world(), world().node(), world().split(rank() / 3), world().split(rank() % 2)};
+  static const std::vector<Group> groups{world(), world().node(), world().split(rank() / 3),
+                                         world().split(rank() % 2)};
   const Group& group = groups[draw(0, 3)];
   const std::vector<int> leader_of = world().all_gather(group.broadcast(rank()));
   const bool recomputes = draw(0, 3) == 3;
@@ -131,7 +139,8 @@ RC_GTEST_PROP(Training, UnevenStepsGiveTheResultOfOneProcess, ()) {
   std::vector<std::unique_ptr<Network>> references;
   std::vector<at::Tensor> reference_leaves;
   for (int i = 0; i < ranks(); ++i) {
-    for (const at::Tensor& leaf : references.emplace_back(std::make_unique<Network>(at::kCPU))->parameters()) {
+    for (const at::Tensor& leaf :
+         references.emplace_back(std::make_unique<Network>(at::kCPU))->parameters()) {
       reference_leaves.push_back(leaf);
     }
   }
@@ -145,8 +154,10 @@ RC_GTEST_PROP(Training, UnevenStepsGiveTheResultOfOneProcess, ()) {
 
     optimizer.zero_grad();
     const std::vector<Rows>& own = passes[rank()];
-    if (own.size() == 2) parallel.accumulate_sum(model.loss({own.front()}, recomputes), own.front().tokens());
-    own.empty() ? parallel.idle() : parallel.backward_sum(model.loss({own.back()}, recomputes), own.back().tokens());
+    if (own.size() == 2)
+      parallel.accumulate_sum(model.loss({own.front()}, recomputes), own.front().tokens());
+    own.empty() ? parallel.idle()
+                : parallel.backward_sum(model.loss({own.back()}, recomputes), own.back().tokens());
     optimizer.step();
 
     const Network& reference = *references[leader_of[rank()]];
@@ -161,7 +172,8 @@ class Step : public ::testing::Test {
   void SetUp() override {
     LOCKSTEP_NEEDS_RANKS(> 1);
     synchronize_batch_norm(model, world());
-    for (int other = 0; other < ranks(); ++other) parts.push_back(random_rows(3, /*is_masked=*/other == 0));
+    for (int other = 0; other < ranks(); ++other)
+      parts.push_back(random_rows(3, /*is_masked=*/other == 0));
   }
 
   void expect_a_sound_step() {
@@ -171,7 +183,8 @@ class Step : public ::testing::Test {
     // The mean that `cross_entropy` takes is NaN on the masked rank.
     const at::Tensor inputs = parts[rank()].inputs.to(device());
     const at::Tensor logits = model.upper(model.lower(model.first(inputs)).tanh());
-    parallel.backward(at::cross_entropy_loss(logits, parts[rank()].labels.to(device())), parts[rank()].tokens());
+    parallel.backward(at::cross_entropy_loss(logits, parts[rank()].labels.to(device())),
+                      parts[rank()].tokens());
     EXPECT_TRUE(same_gradients(model.parameters(), reference.parameters(), 1e-10));
   }
 
@@ -186,15 +199,20 @@ TEST_F(Step, AFullyMaskedRankStillPassesGradientOn) {
 
 TEST_F(Step, AnExceptionBetweenTwoLayersReachesAllRanks) {
   const at::Tensor hidden = model.lower(model.first(parts[rank()].inputs.to(device())));
-  const at::Tensor loss = model.upper(on_backward(hidden, [] { TORCH_CHECK(rank() != 1, "out of luck"); })).square().sum();
-  EXPECT_THAT(error_of([&] { parallel.backward(loss, 1); }), AllOf(HasSubstr("rank 1"), HasSubstr("out of luck")));
+  const at::Tensor loss =
+      model.upper(on_backward(hidden, [] { TORCH_CHECK(rank() != 1, "out of luck"); }))
+          .square()
+          .sum();
+  EXPECT_THAT(error_of([&] { parallel.backward(loss, 1); }),
+              AllOf(HasSubstr("rank 1"), HasSubstr("out of luck")));
   expect_a_sound_step();
 }
 
 TEST_F(Step, ADetachedLossIsRefusedByTheLayersName) {
   const at::Tensor loss = model.loss({parts[rank()]});
-  EXPECT_THAT(error_of([&] { parallel.backward(rank() == 1 ? loss.detach() : loss, 1); }),
-              AllOf(HasSubstr("rank 1"), HasSubstr("\"upper\""), HasSubstr("does not depend on it")));
+  EXPECT_THAT(
+      error_of([&] { parallel.backward(rank() == 1 ? loss.detach() : loss, 1); }),
+      AllOf(HasSubstr("rank 1"), HasSubstr("\"upper\""), HasSubstr("does not depend on it")));
   expect_a_sound_step();
 }
 
@@ -208,7 +226,9 @@ TEST_F(Step, StreamsOfDifferentLengths) {
       stream.idle();
     } else {
       // The first term has no gradient, but takes backward through the layer.
-      stream.backward(model.lower(parts[rank()].inputs.to(device()) + w).square().sum() * 0 + w * (rank() == 0 ? 2 : 4), 1);
+      stream.backward(model.lower(parts[rank()].inputs.to(device()) + w).square().sum() * 0 +
+                          w * (rank() == 0 ? 2 : 4),
+                      1);
     }
     optimizer.step();
   }
@@ -227,11 +247,14 @@ TEST_F(Step, DeviceCollectivesHaveOneOrderWhateverEachRankUses) {
     rows.take_last = step % 2 == 0 || (step / 4 + rank()) % 3 == 0;
     model.zero_grad();
     take_link_log();
-    step > 8 && step % 2 == 1 && rank() == 1 ? parallel.idle() : parallel.backward_sum(model.loss({rows}), 3);
+    step > 8 && step % 2 == 1 && rank() == 1 ? parallel.idle()
+                                             : parallel.backward_sum(model.loss({rows}), 3);
 
     const std::vector<std::string> log = take_link_log();
     const std::string order = fmt::format("{}", fmt::join(log, "; "));
-    EXPECT_TRUE(identical_on_all_ranks(at::tensor(std::vector<std::uint8_t>(order.begin(), order.end())))) << order;
+    EXPECT_TRUE(
+        identical_on_all_ranks(at::tensor(std::vector<std::uint8_t>(order.begin(), order.end()))))
+        << order;
     // Buckets have 3 or 9 elements, and the layers' sums have 6.
     overlapped += order.find("Double[9]") < order.rfind("Double[6]") ? 1 : 0;
   }
