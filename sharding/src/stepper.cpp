@@ -202,8 +202,10 @@ StepResult Stepper::close(Signature call) {
     merged = merge_usage(*group_, call, gradients.usage());
   } catch (const CommunicationError&) {
     throw;
+  } catch (const MismatchError&) {
+    throw;
   } catch (const Error&) {
-    // Every rank has sent the same buckets, and none may drop them while another still needs it.
+    // A pass failed. Every rank has sent the same buckets, so those can end in good order.
     gradients.buckets().finish();
     throw;
   }
