@@ -36,6 +36,7 @@ target_include_directories(lockstep_internal PUBLIC include)
 
 add_subdirectory(comm)
 add_subdirectory(launch)
+add_subdirectory(metrics)
 add_subdirectory(sharding)
 add_subdirectory(sync_bn)
 

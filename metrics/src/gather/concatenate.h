@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/gather.h>
+
+#include "metrics/src/gather/likeness.h"
+
+namespace lockstep::detail {
+
+/// Which of the concatenated rows a result keeps.
+struct RowOrder {
+  /// The rows to take, counted over all ranks.
+  std::vector<std::int64_t> rows;
+  /// How many ids each world rank gave.
+  std::map<int, std::int64_t> counts;
+};
+
+/// The first row of each id, in ascending order of id. Each part holds int64 `numbers`.
+RowOrder order_by_id(const std::vector<Part>& ids);
+
+/// Joins the ranks' values as `gather_concatenated` describes, and leaves them in pieces. Throws
+/// `Error` if they disagree, or if padding takes their `bytes` over the limit.
+Value concatenate(const std::vector<Part>& parts, const std::optional<RowOrder>& order,
+                  const GatherOptions& options, std::int64_t bytes);
+
+/// The `pad_value`, or "unset".
+std::string describe_padding(const GatherOptions& options);
+
+/// Why a result of this size is refused.
+std::string size_problem(std::int64_t bytes, std::int64_t limit);
+
+}  // namespace lockstep::detail

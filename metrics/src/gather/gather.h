@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include <lockstep/gather.h>
+
+#include "comm/src/communicator.h"
+
+namespace lockstep::detail {
+
+struct GatherRequest {
+  Arrangement arrangement;
+  /// The name of the type that `value` came from.
+  std::string type{};
+  Value value{};
+  Value ids{};
+};
+
+/// `gather_value`, for callers that bring their own signature.
+std::optional<Value> gather_nested(Communicator& group, Signature call, GatherRequest request,
+                                   const GatherOptions& options);
+
+}  // namespace lockstep::detail

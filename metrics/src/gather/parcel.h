@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <lockstep/detail/value.h>
+
+#include "metrics/src/gather/path.h"
+
+namespace lockstep::detail {
+
+/// One rank's nested values as two runs of bytes, however many leaves they have.
+struct Parcel {
+  /// The structure, followed by the CPU tensors.
+  at::Tensor host;
+  /// All other tensors. Undefined or empty if there are none.
+  at::Tensor device;
+};
+
+/// Lays values out as a parcel. Tensors are not copied until `pack`, so the size is known first.
+class Packer {
+ public:
+  /// `value` must outlive the packer. Throws `Error` for a tensor that cannot travel.
+  void add(const Value& value);
+
+  [[nodiscard]] std::int64_t bytes() const;
+  [[nodiscard]] bool has_device_bytes() const { return device_.bytes > 0; }
+
+  /// With the tensors that are not on the CPU brought together on `place`.
+  [[nodiscard]] Parcel pack(at::Device place) const;
+
+ private:
+  struct Shelf {
+    std::vector<const at::Tensor*> tensors;
+    std::vector<std::int64_t> offsets;
+    std::int64_t bytes = 0;
+  };
+
+  void write(const Value& value, const Path& path);
+  void write_tensor(const at::Tensor& tensor, const Path& path);
+
+  std::string outline_;
+  Shelf host_;
+  Shelf device_;
+};
+
+/// The values in the order of `add`. Their tensors are views of the parcel.
+std::vector<Value> unpack(const Parcel& parcel);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,146 @@
+#include "metrics/src/inputs.h"
+
+#include <ATen/ops/ones_like.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "comm/src/arguments.h"
+#include "metrics/src/ledger.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// A CPU's tile should stay in its cache, and a GPU's should be worth a launch.
+std::int64_t tile_elements(const at::Tensor& scores) {
+  return scores.is_cpu() ? 1 << 19 : 1 << 24;
+}
+
+void require_labels(MetricState& state, const at::Tensor& labels) {
+  require_real(state, labels, "labels");
+  if (!labels.is_floating_point()) return;
+  state.refuse(fmt::format(
+      "expected integer labels, got {}. Pass the predictions first, and convert the labels to "
+      "class indices of at::kLong.",
+      describe_input(labels)));
+}
+
+}  // namespace
+
+std::string describe_input(const at::Tensor& tensor) {
+  return tensor.defined() ? describe(tensor.scalar_type(), tensor.sizes()) : "an undefined tensor";
+}
+
+std::string describe_option(std::optional<std::int64_t> option) {
+  return option ? std::to_string(*option) : "none";
+}
+
+void require_option(std::string_view metric, std::string_view option, std::int64_t value,
+                    std::int64_t least, std::int64_t most) {
+  if (value >= least && value <= most) return;
+  throw_locally(metric, fmt::format("expected {} from {} to {}, got {}. Set it in the options.",
+                                    option, least, most, value));
+}
+
+void require_real(MetricState& state, const at::Tensor& tensor, std::string_view name) {
+  if (Signature check{.operation = {}, .site = {}}; !take_input(check, tensor, 1)) {
+    state.refuse(fmt::format("for the {}, {}", name, check.problem));
+  }
+  if (tensor.is_complex()) {
+    state.refuse(fmt::format("expected real {}, got {}. Pass their abs() or real part.", name,
+                             describe_input(tensor)));
+  }
+}
+
+void require_predictions(MetricState& state, const at::Tensor& predictions,
+                         const at::Tensor& labels, std::int64_t num_classes, int class_dim) {
+  require_labels(state, labels);
+  require_real(state, predictions, "predictions");
+  at::DimVector scores_shape(labels.sizes());
+  const bool is_last = class_dim < 0 || labels.dim() == 0;
+  scores_shape.insert(is_last ? scores_shape.end() : scores_shape.begin() + class_dim, num_classes);
+  const at::IntArrayRef expected =
+      predictions.is_floating_point() ? at::IntArrayRef(scores_shape) : labels.sizes();
+  if (predictions.sizes() == expected) return;
+  state.refuse(fmt::format(
+      "expected floating-point scores [{}] or integer predictions [{}] for the labels {}, got {}. "
+      "Check the number of classes and the order of the dimensions.",
+      fmt::join(scores_shape, ", "), fmt::join(labels.sizes(), ", "), describe_input(labels),
+      describe_input(predictions)));
+}
+
+std::int64_t require_scores(MetricState& state, const at::Tensor& scores,
+                            const at::Tensor& labels) {
+  require_labels(state, labels);
+  require_real(state, scores, "scores");
+  if (scores.is_floating_point() && scores.dim() == labels.dim() + 1 && scores.size(-1) > 1 &&
+      scores.sizes().slice(0, labels.dim()) == labels.sizes()) {
+    return scores.size(-1);
+  }
+  state.refuse(fmt::format(
+      "expected floating-point scores in the shape of the labels {}, and a last dimension of two "
+      "or more classes, got {}. Move the classes last.",
+      describe_input(labels), describe_input(scores)));
+}
+
+at::Tensor send_to(at::Device device, at::ScalarType dtype, const at::Tensor& tensor) {
+  // From pinned memory, a copy that is still under way could read the caller's next batch.
+  const bool may_defer = tensor.is_cpu() && !device.is_cpu() && !tensor.is_pinned();
+  return tensor.detach().to(device, tensor.scalar_type(), may_defer).to(dtype);
+}
+
+at::Tensor not_ignored(const at::Tensor& labels, std::optional<std::int64_t> ignore_index) {
+  return ignore_index ? labels.ne(*ignore_index) : at::ones_like(labels, at::kBool);
+}
+
+Labels take_labels(MetricState& state, const at::Tensor& labels, at::Device device,
+                   std::int64_t num_classes, std::optional<std::int64_t> ignore_index) {
+  const at::Tensor given = send_to(device, at::kLong, labels);
+  const at::Tensor wanted = not_ignored(given, ignore_index);
+  const at::Tensor counts = given.ge(0).logical_and_(given.lt(num_classes)).logical_and_(wanted);
+  state.flag(wanted.logical_xor(counts), given,
+             fmt::format("labels from 0 to {}{}", num_classes - 1,
+                         ignore_index ? fmt::format(" or the ignore_index {}", *ignore_index) : ""),
+             "Correct the labels, the number of classes or the ignore_index.");
+  return {given.mul(counts), counts};
+}
+
+at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, const Labels& labels,
+                            std::int64_t num_classes, int class_dim) {
+  if (predictions.is_floating_point()) {
+    // The maximum is NaN if any score is, so one pass finds both.
+    const auto [best, classes] = predictions.detach().max(predictions.dim() > 1 ? class_dim : 0);
+    flag_nan_scores(state, best, labels.counts);
+    return classes;
+  }
+  const at::Tensor given = predictions.to(at::kLong);
+  at::Tensor classes = given.clamp(0, num_classes - 1);
+  state.flag(classes.ne(given).logical_and_(labels.counts), given,
+             fmt::format("predictions from 0 to {}", num_classes - 1),
+             "Correct the predictions or the number of classes.");
+  return classes;
+}
+
+void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& counts) {
+  state.flag(scores.isnan().logical_and_(counts), scores, "scores that are numbers",
+             "Look for a model that has diverged, or an overflow in half precision.");
+}
+
+void for_each_tile(const at::Tensor& scores, const Labels& labels, const TileVisitor& visit) {
+  if (scores.numel() == 0) return;
+  if (scores.dim() == 1 || scores.numel() <= tile_elements(scores)) {
+    return visit(scores.detach().reshape({-1, scores.size(-1)}),
+                 {labels.classes.reshape(-1), labels.counts.reshape(-1)});
+  }
+  // By slices and not by a reshape, which would copy scores that are not contiguous.
+  const std::int64_t length = scores.size(0);
+  const std::int64_t step =
+      std::max<std::int64_t>(tile_elements(scores) / (scores.numel() / length), 1);
+  for (std::int64_t start = 0; start < length; start += step) {
+    const auto cut = [&](const at::Tensor& whole) {
+      return step == 1 ? whole.select(0, start) : whole.slice(0, start, start + step);
+    };
+    for_each_tile(cut(scores), {cut(labels.classes), cut(labels.counts)}, visit);
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <lockstep/metric.h>
+
+// The checks and conversions that an update starts with. Wrong shapes are refused, and wrong values
+// are flagged. Nothing here waits for a GPU, unless it has to bring labels to the host.
+
+namespace lockstep::detail {
+
+/// "float32[2, 3]", or "an undefined tensor".
+std::string describe_input(const at::Tensor& tensor);
+/// A number, or "none".
+std::string describe_option(std::optional<std::int64_t> option);
+
+/// Throws unless a constructor's option is from `least` to `most`.
+void require_option(std::string_view metric, std::string_view option, std::int64_t value,
+                    std::int64_t least, std::int64_t most);
+
+/// Refuses all but a dense tensor of real numbers.
+void require_real(MetricState& state, const at::Tensor& tensor, std::string_view name);
+
+/// Refuses all but integer labels, with integer predictions of their shape or with scores that have
+/// `num_classes` in the extra dimension `class_dim`, which is 1 or -1.
+void require_predictions(MetricState& state, const at::Tensor& predictions,
+                         const at::Tensor& labels, std::int64_t num_classes, int class_dim = -1);
+
+/// As `require_predictions`, for scores alone. Returns the number of classes that they have.
+std::int64_t require_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& labels);
+
+/// Labels that are safe to index with, whatever came in.
+struct Labels {
+  /// int64, and 0 where they do not count.
+  at::Tensor classes;
+  /// Whether each is neither ignored nor bad.
+  at::Tensor counts;
+};
+
+/// As `tensor.to(device, dtype)`, without waiting for the GPU where that is safe.
+at::Tensor send_to(at::Device device, at::ScalarType dtype, const at::Tensor& tensor);
+
+/// Whether each of the int64 `labels` differs from `ignore_index`.
+at::Tensor not_ignored(const at::Tensor& labels, std::optional<std::int64_t> ignore_index);
+
+/// Flags the labels that are not ignored and not a class.
+Labels take_labels(MetricState& state, const at::Tensor& labels, at::Device device,
+                   std::int64_t num_classes, std::optional<std::int64_t> ignore_index);
+
+/// The predicted classes, as safe to index with. Flags those that are no class, and NaN scores.
+at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, const Labels& labels,
+                            std::int64_t num_classes, int class_dim = -1);
+
+void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& counts);
+
+using TileVisitor = std::function<void(const at::Tensor& scores, const Labels& labels)>;
+
+/// Visits `[rows, classes]` scores and `[rows]` labels, so few rows at a time that temporaries of
+/// their size stay small.
+void for_each_tile(const at::Tensor& scores, const Labels& labels, const TileVisitor& visit);
+
+/// The elements of a contiguous CPU tensor.
+template <class T>
+std::span<const T> elements(const at::Tensor& tensor) {
+  return {tensor.const_data_ptr<T>(), static_cast<std::size_t>(tensor.numel())};
+}
+
+}  // namespace lockstep::detail

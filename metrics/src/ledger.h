@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <lockstep/metric.h>
+
+namespace lockstep::detail {
+
+/// One declared piece of state.
+struct Slot {
+  std::string name;
+  Merge rule;
+  at::ScalarType dtype;
+  at::DimVector shape;
+  /// The rows to concatenate, which never change, or else one accumulator for each device.
+  std::vector<at::Tensor> parts{};
+
+  /// The state before any update.
+  [[nodiscard]] at::Tensor neutral(at::Device device) const;
+  void combine(const at::Tensor& accumulator, const at::Tensor& value) const;
+  /// All parts as one new CPU tensor.
+  [[nodiscard]] at::Tensor total() const;
+};
+
+/// Bad values of one kind on one device. Both tensors have no dimensions.
+struct Fault {
+  std::string expected;
+  std::string remedy;
+  at::Tensor count;
+  at::Tensor example;
+};
+
+/// What is behind a `MetricState`.
+struct Ledger {
+  std::string name;
+  std::string settings;
+  std::vector<Slot> slots{};
+  std::vector<Fault> faults{};
+  /// The first problem that the host found in an update.
+  std::string problem{};
+
+  /// What two ledgers must share to be merged, one line each.
+  [[nodiscard]] std::vector<std::string> facts() const;
+  /// Why there can be no result; empty if there can. Waits for the device.
+  [[nodiscard]] std::string objection() const;
+};
+
+/// Makes `compute` throw `problem`, for a bad value that the host has seen.
+void object(MetricState& state, std::string problem);
+
+/// Throws for a call that does not communicate, with the rank if the process has one.
+[[noreturn]] void throw_locally(std::string_view operation, std::string_view problem);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,42 @@
+#include <lockstep/perplexity.h>
+
+#include "metrics/src/inputs.h"
+#include "metrics/src/scoring.h"
+
+namespace lockstep {
+
+using namespace detail;
+
+Perplexity::Perplexity(const PerplexityOptions& options)
+    : Metric("Perplexity", "ignore_index " + describe_option(options.ignore_index)),
+      options_(options) {
+  state().declare("tokens", Merge::sum, at::kLong);
+  state().declare("loss", Merge::sum, at::kDouble);
+}
+
+void Perplexity::update(const at::Tensor& logits, const at::Tensor& labels) {
+  const std::int64_t words = require_scores(state(), logits, labels);
+  const Labels truth = take_labels(state(), labels, logits.device(), words, options_.ignore_index);
+  const at::ScalarType precision = at::promoteTypes(logits.scalar_type(), at::kFloat);
+  state().add("tokens", truth.counts.sum());
+  for_each_tile(logits, truth, [&](const at::Tensor& rows, const Labels& tile) {
+    const at::Tensor likelihood =
+        rows.log_softmax(1, precision).gather(1, tile.classes.unsqueeze(1)).squeeze(1);
+    state().flag(likelihood.isnan().logical_and_(tile.counts), likelihood,
+                 "logits whose softmax is a number",
+                 "Look for NaN or infinite logits, from a model that has diverged or overflowed.");
+    state().add("loss",
+                likelihood.masked_fill(tile.counts.logical_not(), 0).sum(at::kDouble).neg_());
+  });
+}
+
+PerplexityResult Perplexity::finish(const Totals& totals) const {
+  PerplexityResult result;
+  result.tokens = totals.at("tokens").item<std::int64_t>();
+  result.loss = ratio(totals.at("loss").item<double>(), result.tokens);
+  result.perplexity = std::exp(result.loss);
+  result.add("tokens", result.tokens).add("loss", result.loss).add("perplexity", result.perplexity);
+  return result;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <limits>
+#include <string>
+#include <vector>
+
+// Arithmetic and reporting that several metrics share.
+
+namespace lockstep::detail {
+
+inline constexpr double kUndefined = std::numeric_limits<double>::quiet_NaN();
+
+template <class Part, class Whole>
+double ratio(Part part, Whole whole) {
+  return whole == 0 ? kUndefined : static_cast<double>(part) / static_cast<double>(whole);
+}
+
+inline double mean_of_defined(const std::vector<double>& scores) {
+  double sum = 0;
+  std::size_t count = 0;
+  for (const double score : scores) {
+    if (std::isnan(score)) continue;
+    sum += score;
+    ++count;
+  }
+  return ratio(sum, count);
+}
+
+/// One member of every row.
+template <class Row, class Member, class Owner>
+std::vector<Member> column(const std::vector<Row>& rows, Member Owner::* member) {
+  std::vector<Member> values;
+  values.reserve(rows.size());
+  for (const Row& row : rows) values.push_back(row.*member);
+  return values;
+}
+
+/// "0", "1", ...
+inline std::vector<std::string> numbered(std::size_t count) {
+  std::vector<std::string> labels(count);
+  for (std::size_t i = 0; i < count; ++i) labels[i] = std::to_string(i);
+  return labels;
+}
+
+}  // namespace lockstep::detail

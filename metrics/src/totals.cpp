@@ -1,0 +1,108 @@
+// Brings metrics' states to the host, and merges them across ranks.
+
+#include <limits>
+
+#include <ATen/ops/cat.h>
+
+#include "comm/src/collectives.h"
+#include "comm/src/consensus.h"
+#include "comm/src/text.h"
+#include "metrics/src/gather/gather.h"
+#include "metrics/src/ledger.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// A declared piece of state, and where its total is.
+struct Entry {
+  const Slot* slot;
+  at::Tensor* total;
+};
+
+/// Sums can be large, so they are reduced and never gathered: all of one dtype at once.
+void merge_sums(Communicator& group, Signature call, std::vector<Entry> entries,
+                at::ScalarType dtype) {
+  std::erase_if(entries, [&](Entry entry) {
+    return entry.slot->rule != Merge::sum || entry.slot->dtype != dtype;
+  });
+  if (entries.empty()) return;
+  std::vector<at::Tensor> flat;
+  flat.reserve(entries.size());
+  for (const Entry& entry : entries) flat.push_back(entry.total->view(-1));
+  const at::Tensor sums = at::cat(flat);
+  call.op = Reduce::sum;
+  all_reduce(group, std::move(call), sums);
+  std::int64_t start = 0;
+  for (const at::Tensor& total : flat) {
+    total.copy_(sums.narrow(0, start, total.numel()));
+    start += total.numel();
+  }
+}
+
+/// Rows, minima and maxima, in one gather.
+void merge_the_rest(Communicator& group, const Signature& call, std::vector<Entry> entries) {
+  std::erase_if(entries, [](Entry entry) { return entry.slot->rule == Merge::sum; });
+  if (entries.empty()) return;
+  Value own{.kind = Value::Kind::fields};
+  for (const auto [slot, total] : entries) {
+    own.children.push_back(
+        to_value(slot->rule == Merge::concatenate ? *total : total->unsqueeze(0)));
+  }
+  const std::optional<Value> all = gather_nested(
+      group, call, {.arrangement = Arrangement::concatenated, .value = std::move(own)},
+      {.to_host = true, .max_bytes = std::numeric_limits<std::int64_t>::max()});
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const at::Tensor& rows = all->children[i].tensor;
+    const Merge rule = entries[i].slot->rule;
+    *entries[i].total = rule == Merge::min   ? rows.amin(0)
+                        : rule == Merge::max ? rows.amax(0)
+                                             : rows;
+  }
+}
+
+Totals totals_of(const Ledger& ledger) {
+  Totals totals;
+  for (const Slot& slot : ledger.slots) totals[slot.name] = slot.total();
+  return totals;
+}
+
+}  // namespace
+
+Totals local_totals(const MetricState& state) {
+  const Ledger& ledger = MetricAccess::ledger(state);
+  if (const std::string problem = ledger.objection(); !problem.empty()) {
+    throw_locally("compute", problem);
+  }
+  return totals_of(ledger);
+}
+
+std::vector<Totals> group_totals(const Group& group, std::span<const MetricState* const> states,
+                                 CallSite site) {
+  Communicator& communicator = GroupAccess::state(group);
+  Signature call{.operation = "compute", .site = std::move(site)};
+  std::vector<Totals> totals(states.size());
+  std::vector<Entry> entries;
+  std::vector<std::string> facts;
+  // This waits for the device, so the agreement that follows sees a failure there.
+  try {
+    for (std::size_t i = 0; i < states.size(); ++i) {
+      const Ledger& ledger = MetricAccess::ledger(*states[i]);
+      call.object(ledger.objection());
+      totals[i] = totals_of(ledger);
+      for (const Slot& slot : ledger.slots) entries.push_back({&slot, &totals[i][slot.name]});
+      std::ranges::move(ledger.facts(), std::back_inserter(facts));
+    }
+  } catch (const std::exception& error) {
+    call.object(std::string(cause_of(error)));
+  }
+  require_same(communicator, call, facts,
+               "Every rank must compute the same metrics, with the same options.");
+  if (group.size() == 1) return totals;
+
+  merge_sums(communicator, call, entries, at::kLong);
+  merge_sums(communicator, call, entries, at::kDouble);
+  merge_the_rest(communicator, call, entries);
+  return totals;
+}
+
+}  // namespace lockstep::detail
