@@ -1,5 +1,6 @@
 #include "examples/evaluation/coco_entries.h"
 
+#include <algorithm>
 #include <limits>
 
 #include <fmt/format.h>
@@ -117,10 +118,9 @@ class EntryParser final : public nlohmann::json::json_sax_t {
 
 const JsonScalar* CocoEntry::find(std::string_view name) const {
   // Of two with one name, the later counts, as in Python.
-  for (auto member = members.rbegin(); member != members.rend(); ++member) {
-    if (member->first == name) return &member->second;
-  }
-  return nullptr;
+  const auto member = std::find_if(members.rbegin(), members.rend(),
+                                   [&](const auto& known) { return known.first == name; });
+  return member != members.rend() ? &member->second : nullptr;
 }
 
 std::string CocoEntry::place() const {

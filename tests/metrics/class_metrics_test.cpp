@@ -156,14 +156,15 @@ void for_each_metric(const auto& check) {
   check(Tagging({.tags = {"O", "B", "I"}}));
 }
 
-std::string error_of_update(auto metric, const at::Tensor& predictions, const at::Tensor& labels) {
+std::string error_of_update(const auto& metric, const at::Tensor& predictions,
+                            const at::Tensor& labels) {
   return error_at_compute(metric,
                           [&](auto& own) { error_of([&] { own.update(predictions, labels); }); });
 }
 
 TEST_F(BadInput, ALabelOutOfRange) {
   const at::Tensor logits = floats({0}).expand({2, 3});
-  for_each_metric([&](auto metric) {
+  for_each_metric([&](const auto& metric) {
     for (const std::int64_t label : {3, -1}) {
       EXPECT_THAT(error_of_update(metric, logits, longs({0, label})),
                   AllOf(HasSubstr(last_rank()), HasSubstr("labels from 0 to 2"),
@@ -181,7 +182,7 @@ TEST_F(BadInput, ALabelOutOfRange) {
 
 TEST_F(BadInput, ANanScore) {
   const auto says_it = AllOf(HasSubstr(last_rank()), HasSubstr("got NaN"));
-  for_each_metric([&](auto metric) {
+  for_each_metric([&](const auto& metric) {
     EXPECT_THAT(error_of_update(metric, floats({0, 0, 0, 9, NAN, 0}).view({2, 3}), longs({0, 0})),
                 says_it);
   });
@@ -192,7 +193,7 @@ TEST_F(BadInput, ANanScore) {
 }
 
 TEST_F(BadInput, AWrongShapeOrDtype) {
-  for_each_metric([](auto metric) {
+  for_each_metric([](const auto& metric) {
     EXPECT_THAT(
         error_of_update(metric, floats({0}).expand({2, 3}), longs({0, 0}).view({2, 1})),
         AllOf(HasSubstr(last_rank()), HasSubstr("int64[2, 1]"), HasSubstr("got float32[2, 3]")));

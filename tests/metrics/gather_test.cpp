@@ -66,6 +66,13 @@ TEST(Gather, KeepsTheLowestRanksCopyOfAnId) {
   EXPECT_THAT(gather_by_id(world(), {4, 4}, std::vector{rank(), 9}), ElementsAre(0));
 }
 
+TEST(Gather, ByIdAllowsATensorThatNoRankDefines) {
+  const auto [used, unused] =
+      gather_by_id(world(), {-rank()}, std::pair(longs({-rank()}), at::Tensor()));
+  EXPECT_TRUE(same(used, at::arange(1 - ranks(), 1)));
+  EXPECT_FALSE(unused.defined());
+}
+
 TEST(Gather, StacksTensorsWithoutDimensions) {
   LOCKSTEP_NEEDS_RANKS(== 2);
   EXPECT_TRUE(same(gather_concatenated(world(), floats({1, 6})[rank()]), floats({1, 6})));

@@ -148,7 +148,7 @@ class Joiner {
     std::erase_if(parts, [](Part part) { return rows_of(*part.value) == 0; });
     if (parts.empty()) return empty;
 
-    const at::Tensor joined = make_room(parts, path);
+    at::Tensor joined = make_room(parts, path);
     std::int64_t row = 0;
     for (const Part& part : parts) {
       const at::Tensor& tensor = part.value->tensor;
