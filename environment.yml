@@ -1,6 +1,7 @@
 # The CPU environment that ./dev builds in. It lives outside the checkout.
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - libtorch=2.14.1=cpu*
   - openmpi=5.0.11
@@ -12,6 +13,7 @@ dependencies:
   - fmt=12.*
   - gtest=1.*
   - libhwy=1.*
+  - libiconv=1.*
   - nlohmann_json=3.*
   - rapidcheck=2023.4.13
   - zlib=1.*

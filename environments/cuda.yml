@@ -1,6 +1,7 @@
 # The environment that ./dev builds in on a machine with an NVIDIA driver.
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - libtorch=2.10.0=cuda130*
   - cuda-version=13.*
@@ -17,6 +18,7 @@ dependencies:
   - fmt=12.*
   - gtest=1.*
   - libhwy=1.*
+  - libiconv=1.*
   - nlohmann_json=3.*
   - rapidcheck=2023.4.13
   - zlib=1.*

@@ -20,3 +20,5 @@ lockstep_example(train_classifier train_classifier/main.cpp)
 target_link_libraries(train_classifier PRIVATE example_images)
 lockstep_example(train_multimodal train_multimodal/main.cpp)
 target_link_libraries(train_multimodal PRIVATE example_tagger)
+
+add_subdirectory(evaluation)

@@ -81,6 +81,7 @@ function(lockstep_process_suite name)
 endfunction()
 
 add_subdirectory(comm)
+add_subdirectory(metrics)
 add_subdirectory(sharding)
 add_subdirectory(sync_bn)
 add_subdirectory(examples)

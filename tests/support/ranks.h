@@ -59,8 +59,10 @@ std::string error_of(const std::function<void()>& action) {
 }  // namespace lockstep::testing
 
 /// For a case that is stated for one world size, or for a range of them.
+// NOLINTBEGIN(bugprone-macro-parentheses): the condition is the right half of a comparison.
 #define LOCKSTEP_NEEDS_RANKS(condition) \
   if (!(::lockstep::testing::ranks() condition)) GTEST_SKIP() << "needs ranks " #condition
+// NOLINTEND(bugprone-macro-parentheses)
 
 /// Asserts, in a property, that an `AssertionResult` succeeded on every rank.
 #define LOCKSTEP_PROPERTY(check)                                               \
