@@ -1,6 +1,5 @@
 #include <chrono>
 
-#include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "comm/src/arguments.h"
@@ -10,14 +9,6 @@
 
 namespace lockstep::detail {
 namespace {
-
-/// Marks the work that is queued on a device so far. Null for the host.
-std::shared_ptr<c10::Event> mark_stream(at::Device device) {
-  if (device.is_cpu()) return nullptr;
-  auto event = std::make_shared<c10::Event>(device.type());
-  event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
-  return event;
-}
 
 /// Runs `task` in the background, and `finish` in the first wait. The group lives until then.
 Completion in_background(Communicator& group, std::function<void()> task,
@@ -66,7 +57,11 @@ Completion start_all_reduce(Communicator& group, Signature call, const at::Tenso
   }
   const auto task = [&group, call, data, agreed, staged = mark_stream(tensor.device())] {
     const BelowAutograd on_worker;
-    if (staged) staged->synchronize();
+    if (staged) {
+      // A thread that touches CUDA from the default device would open a context on that one too.
+      c10::impl::VirtualGuardImpl(staged->device_type()).setDevice(staged->device());
+      staged->synchronize();
+    }
     if (agreed) {
       group.host().all_reduce(data, *call.op);
     } else {

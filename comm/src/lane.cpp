@@ -19,6 +19,13 @@ Lane::Lane(Communicator& group, const Signature& call, at::Device device)
   if (link_ == nullptr) host_group_ = group.duplicate();
 }
 
+Lane::~Lane() {
+  if (link_ == nullptr || waits_.empty()) return;
+  link_->abandon(
+      "an error ended a step while its gradients were on their way through NCCL, which "
+      "cannot be used after that. Mend that error, and start the job again.");
+}
+
 at::Tensor Lane::allocate(std::int64_t numel, at::ScalarType dtype) {
   at::Tensor shared =
       all_on_host_ ? host_group_->host().allocate_shared(numel, dtype) : at::Tensor();

@@ -17,6 +17,10 @@ class Lane {
   /// Collective. `device` is where this rank's tensors are.
   Lane(Communicator& group, const Signature& call, at::Device device);
 
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+  ~Lane();
+
   /// Collective. Zeroed memory whose slices `start_sum` takes; in the shared window, if possible.
   at::Tensor allocate(std::int64_t numel, at::ScalarType dtype);
 

@@ -20,7 +20,9 @@ Route::Route(Communicator& group, const Ballot& outcome, at::Device device)
 
 at::Tensor Route::input(const at::Tensor& tensor, bool may_defer) const {
   at::Tensor stand_in = output(tensor);
-  if (!stand_in.is_same(tensor)) stand_in.copy_(tensor, may_defer);
+  // Resolved first: a deferred copy from CUDA would conjugate the host's memory before it is
+  // filled.
+  if (!stand_in.is_same(tensor)) stand_in.copy_(tensor.resolve_conj().resolve_neg(), may_defer);
   return stand_in;
 }
 

@@ -112,6 +112,8 @@ bool finish_together(Communicator& world) {
       group->worker().drain();
       if (group->watch().broken()) return false;
     }
+    // Closing NCCL on a stuck kernel would hang out of its watchdog's reach.
+    world.job().links.settle(world.job().device);
     // One rank may have a long way to go yet, saving a model for instance.
     world.watch().wait_forever();
     Signature end{

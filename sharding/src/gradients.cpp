@@ -1,6 +1,7 @@
 #include "sharding/src/gradients.h"
 
 #include <algorithm>
+#include <atomic>
 #include <iterator>
 
 #include <ATen/ops/full.h>
@@ -10,6 +11,8 @@
 
 namespace lockstep::detail {
 namespace {
+
+std::atomic<int> passes_under_way = 0;
 
 std::vector<NamedTensor> trainable_of(const Replica& replica) {
   std::vector<NamedTensor> trainable;
@@ -61,10 +64,13 @@ void Gradients::begin_step() {
   usage_.assign(trainable_.size(), {});
   for (int slot = 0; slot < std::ssize(trainable_); ++slot) {
     const at::Tensor gradient = take_gradient(trainable_[slot]);
-    const bool touched = extras_[slot].touched;
-    extras_[slot] = {};
+    const Extra since = std::exchange(extras_[slot], {});
     if (!gradient.defined()) continue;
-    usage_[slot].foreign = touched || !gradient.is_same(buckets_.view(slot)) ? 1 : 0;
+    Usage& usage = usage_[slot];
+    usage.foreign = since.touched || !gradient.is_same(buckets_.view(slot)) ? 1 : 0;
+    usage.crossed = since.crossed && gradient.to_dense().any().item<bool>() ? 1 : 0;
+    usage.edits = static_cast<std::int32_t>(gradient._version() - since.version) + 1;
+    usage.negated_edits = -usage.edits;
     extras_[slot].set_aside =
         gradient.to_dense().to(buckets_.view(slot).options(), false, /*copy=*/true);
   }
@@ -75,7 +81,11 @@ void Gradients::begin_step() {
 
 void Gradients::run_pass(const at::Tensor& loss, double seed, bool is_last, bool worthless) {
   pass_ = Pass{is_last, worthless, std::vector<int>(trainable_.size())};
-  const auto leave = c10::make_scope_exit([this] { pass_.reset(); });
+  ++passes_under_way;
+  const auto leave = c10::make_scope_exit([this] {
+    pass_.reset();
+    --passes_under_way;
+  });
   if (loss.requires_grad()) {
     // By way of double, so that a seed too large for half becomes infinity and not an exception.
     loss.backward(
@@ -90,6 +100,7 @@ void Gradients::run_pass(const at::Tensor& loss, double seed, bool is_last, bool
 void Gradients::on_gradient(int slot) {
   if (!pass_) {
     extras_[slot].touched = true;
+    extras_[slot].crossed = passes_under_way > 0;
     return;
   }
   at::Tensor gradient = take_gradient(trainable_[slot]);
@@ -158,6 +169,9 @@ void Gradients::end_step(const Signature& call, std::span<const Usage> merged, b
     if (earlier.defined()) has_sum ? view.add_(earlier) : view.copy_(earlier);
     trainable_[slot].tensor.mutable_grad() = has_sum || earlier.defined() ? view : at::Tensor();
   }
+  // Afterwards, since the views of one array share a version.
+  for (int slot = 0; slot < std::ssize(merged); ++slot)
+    extras_[slot].version = buckets_.view(slot)._version();
 }
 
 void Gradients::abandon_step() {

@@ -70,6 +70,10 @@ class Gradients {
     at::Tensor late;
     /// Autograd added to `grad()` outside a step, on this rank alone.
     bool touched = false;
+    /// It did so in the pass of another `DataParallel`.
+    bool crossed = false;
+    /// The version of `grad()` at the end of the last step.
+    std::int64_t version = 0;
   };
 
   void on_gradient(int slot);

@@ -54,6 +54,15 @@ std::vector<std::string> checksums(std::string_view kind, const std::vector<Name
 
 }  // namespace
 
+std::string Replica::first_newcomer() const {
+  if (!list_parameters) return {};
+  const std::vector<NamedTensor> now = list_parameters();
+  const auto newcomer = std::ranges::mismatch(now, parameters, &at::Tensor::is_same,
+                                              &NamedTensor::tensor, &NamedTensor::tensor)
+                            .in1;
+  return newcomer == now.end() ? "" : newcomer->name;
+}
+
 at::Device Replica::device() const {
   return parameters.empty() ? at::kCPU : parameters.front().tensor.device();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -18,10 +19,15 @@ struct NamedTensor {
 struct Replica {
   std::vector<NamedTensor> parameters;
   std::vector<NamedTensor> buffers;
+  /// Lists the model's parameters as they are now. Unset where the model cannot be asked again.
+  std::function<std::vector<NamedTensor>()> list_parameters;
 
   static Replica of(const torch::nn::Module& model);
   static Replica of(const torch::jit::Module& model);
   static Replica of(const std::vector<at::Tensor>& parameters);
+
+  /// The name of a parameter that the model has gained since; empty if it has none.
+  [[nodiscard]] std::string first_newcomer() const;
 
   /// The parameters' device; the CPU if there are none.
   [[nodiscard]] at::Device device() const;

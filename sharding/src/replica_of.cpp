@@ -35,6 +35,10 @@ Replica Replica::of(const torch::nn::Module& model) {
   Collector found;
   for (const auto& item : model.named_parameters()) found.add_parameter(item.key(), item.value());
   for (const auto& item : model.named_buffers()) found.add_buffer(item.key(), item.value());
+  found.replica.list_parameters = [weak = model.weak_from_this()] {
+    const auto alive = weak.lock();
+    return alive ? of(*alive).parameters : std::vector<NamedTensor>{};
+  };
   return found.replica;
 }
 

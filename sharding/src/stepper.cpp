@@ -88,6 +88,10 @@ void Stepper::check(const PassRequest& request, Signature& call) const {
                     "between steps.",
                     changed->name));
   }
+  if (const std::string name = step_ ? "" : replica_.first_newcomer(); !name.empty()) {
+    call.object(fmt::format(
+        "'{}' was added or replaced after the model was wrapped. Make a new DataParallel.", name));
+  }
   if (!request.loss) return;
   const at::Tensor& loss = *request.loss;
   if (!std::isfinite(request.weight) || request.weight < 0) {
@@ -200,6 +204,8 @@ StepResult Stepper::close(Signature call) {
   std::vector<Usage> merged;
   try {
     merged = merge_usage(*group_, call, gradients.usage());
+    call.object(problem_with_leftovers(gradients.parameters(), merged));
+    if (!call.problem.empty()) group_->agree(call);
   } catch (const CommunicationError&) {
     throw;
   } catch (const MismatchError&) {

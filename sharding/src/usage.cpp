@@ -23,6 +23,27 @@ std::vector<Usage> merge_usage(Communicator& group, Signature call, std::span<co
   return {records, records + own.size()};
 }
 
+std::string problem_with_leftovers(std::span<const NamedTensor> parameters,
+                                   std::span<const Usage> merged) {
+  // A plain backward() also counts as an edit, and what it leaves is averaged.
+  const bool edits_tell = std::ranges::none_of(merged, &Usage::foreign);
+  for (std::size_t slot = 0; slot < merged.size(); ++slot) {
+    if (merged[slot].crossed != 0) {
+      return fmt::format(
+          "'{}' has a gradient from the backward of another DataParallel. Wrap all that "
+          "one loss trains in one DataParallel, or call zero_grad() before this step.",
+          parameters[slot].name);
+    }
+    if (edits_tell && merged[slot].edits != -merged[slot].negated_edits) {
+      return fmt::format(
+          "the last step's gradient of '{}' was cleared or changed on some ranks only. "
+          "Call zero_grad() on every rank, idle ones too.",
+          parameters[slot].name);
+    }
+  }
+  return {};
+}
+
 std::vector<Buckets::Place> order_for(std::span<const Usage> merged) {
   using enum Buckets::Timing;
   std::vector<Buckets::Place> order;

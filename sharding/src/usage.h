@@ -22,10 +22,20 @@ struct Usage {
   /// The step began with a gradient that the last step had not put there, so ranks may differ in
   /// it.
   std::int32_t foreign = 0;
+  /// It began with one from the backward of another `DataParallel`, which is scaled for that one.
+  std::int32_t crossed = 0;
+  /// A count of what was done to the last step's gradient, 0 if it was dropped; and its negative,
+  /// so that the merge shows whether the ranks differ.
+  std::int32_t edits = 0;
+  std::int32_t negated_edits = 0;
 };
 
 /// Collective: the check that ends a step, which also throws any rank's problem on all of them.
 std::vector<Usage> merge_usage(Communicator& group, Signature call, std::span<const Usage> own);
+
+/// Why the gradients that the step began with cannot be carried on; empty if they can.
+std::string problem_with_leftovers(std::span<const NamedTensor> parameters,
+                                   std::span<const Usage> merged);
 
 /// The order of slots that suits a step like the one that `merged` describes.
 std::vector<Buckets::Place> order_for(std::span<const Usage> merged);

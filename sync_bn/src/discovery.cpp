@@ -3,6 +3,7 @@
 #include <optional>
 #include <unordered_set>
 
+#include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/instancenorm.h>
@@ -106,6 +107,22 @@ std::vector<FoundLayer> find_layers(torch::jit::Module& model) {
     if (auto layer = as_layer(item.name, item.value)) layers.push_back(std::move(*layer));
   }
   return layers;
+}
+
+void keep_unoptimised(const torch::jit::Module& model) {
+  const torch::jit::GraphOptimizerEnabledGuard optimiser(false);
+  for (const torch::jit::Module& module : model.modules()) {
+    for (const torch::jit::Method& method : module.get_methods()) {
+      if (auto* function = torch::jit::tryToGraphFunction(method.function())) {
+        // One executor, with and without autocast, whose plan is settled before any profiling.
+        function->_set_ignore_amp(true);
+        torch::jit::GraphExecutor& executor = function->get_executor();
+        executor = torch::jit::GraphExecutor(function->optimized_graph(), function->name());
+        torch::jit::Stack no_inputs;
+        executor.getPlanFor(no_inputs, /*remaining_bailout_depth=*/0);
+      }
+    }
+  }
 }
 
 }  // namespace lockstep::detail

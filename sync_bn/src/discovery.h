@@ -28,4 +28,8 @@ struct FoundLayer {
 std::vector<FoundLayer> find_layers(torch::nn::Module& model);
 std::vector<FoundLayer> find_layers(torch::jit::Module& model);
 
+/// Makes TorchScript run this model's methods as they are written. Its optimiser would otherwise
+/// swap `aten::batch_norm` for lower operators after a few runs, and the layers would turn local.
+void keep_unoptimised(const torch::jit::Module& model);
+
 }  // namespace lockstep::detail

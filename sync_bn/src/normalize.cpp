@@ -6,6 +6,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "comm/src/transport/reduction.h"
 
@@ -91,7 +92,8 @@ struct SynchronizedNorm : torch::autograd::Function<SynchronizedNorm> {
     at::Tensor of_input;
     if (memo.wants_input_gradient) {
       const at::Tensor sums = own.clone();
-      memo.token.reset();
+      // A graph that is kept will come here again.
+      if (!torch::autograd::get_current_graph_task_keep_graph()) memo.token.reset();
       memo.layer->merge_gradient_sums(
           sums, memo.batch.number,
           builds_graph

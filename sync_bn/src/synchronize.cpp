@@ -92,6 +92,7 @@ std::vector<std::string> synchronize_batch_norm(torch::nn::Module& model, const 
 
 std::vector<std::string> synchronize_batch_norm(torch::jit::Module& model, const Group& group,
                                                 CallSite site) {
+  if (group.size() > 1) keep_unoptimised(model);
   return synchronize(find_layers(model), group, std::move(site));
 }
 

@@ -138,6 +138,34 @@ TEST_F(Changes, VerifyReplicasNamesWhatHasDrifted) {
   EXPECT_THAT(error_of([&] { parallel.verify_replicas(); }), HasSubstr("parameter 'b'"));
 }
 
+TEST_F(Changes, AnIdleRankThatSkipsZeroGradIsCaught) {
+  LOCKSTEP_NEEDS_RANKS(> 1);
+  for (const bool set_to_none : {true, false}) {
+    expect_a_sound_step();
+    if (!is_last()) model.zero_grad(set_to_none);
+    EXPECT_THAT(error_of([&] { is_last() ? parallel.idle() : parallel.backward(model.loss(), 1); }),
+                HasSubstr("gradient of 'a' was cleared or changed on some ranks only"));
+  }
+}
+
+TEST_F(Changes, AGradientFromAnotherWrappedModelMustBeCleared) {
+  const at::Tensor generator = parameter(1);
+  DataParallel other({generator}, world());
+  other.backward(generator * model.loss(), 1);
+  expect_a_sound_step();
+  other.backward(generator * model.loss(), 1);
+  EXPECT_THAT(error_of([&] { parallel.idle(); }),
+              HasSubstr("'a' has a gradient from the backward of another"));
+}
+
+TEST(Wrapping, AParameterThatIsAddedLaterIsNamed) {
+  const auto model = std::make_shared<Pair>();
+  DataParallel parallel(*model, world());
+  model->register_parameter("adapter", parameter(1));
+  EXPECT_THAT(error_of([&] { parallel.backward(model->loss(), 1); }),
+              HasSubstr("'adapter' was added"));
+}
+
 TEST_F(Changes, WrappingAgainTakesOver) {
   expect_a_sound_step();
   parallel = DataParallel(model, world());

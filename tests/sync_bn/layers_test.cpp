@@ -158,7 +158,11 @@ def forward(self, x):
 )");
   torch::jit::Module model("Net");
   model.register_module("norm", norm);
-  model.define("def forward(self, x):\n  return self.norm.forward(x)\n");
+  model.define(
+      "def forward(self, x):\n  return self.norm.forward((x * 2).neg().neg() / "
+      "2).add(1).sub(1).mul(2).div(2)\n");
+  // It has been optimised already, as the model of a user who tried it first would be.
+  for (int run = 0; run < 4; ++run) model.forward({rows().requires_grad_()});
 
   EXPECT_THAT(synchronize_batch_norm(model, world()), ElementsAre("norm"));
   // Several runs, since TorchScript optimises a graph after profiling it.

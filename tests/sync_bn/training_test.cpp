@@ -153,6 +153,7 @@ RC_GTEST_PROP(Training, UnevenStepsGiveTheResultOfOneProcess, ()) {
     plain.step();
 
     optimizer.zero_grad();
+    take_link_log();
     const std::vector<Rows>& own = passes[rank()];
     if (own.size() == 2)
       parallel.accumulate_sum(model.loss({own.front()}, recomputes), own.front().tokens());
@@ -160,6 +161,10 @@ RC_GTEST_PROP(Training, UnevenStepsGiveTheResultOfOneProcess, ()) {
                 : parallel.backward_sum(model.loss({own.back()}, recomputes), own.back().tokens());
     optimizer.step();
 
+    // The ranks of a group share two communicators, and must use both in one order.
+    const auto order = group.all_gather(
+        std::hash<std::string>{}(fmt::format("{}", fmt::join(take_link_log(), ";"))));
+    LOCKSTEP_PROPERTY(::testing::AssertionResult(order.front() == order.back()));
     const Network& reference = *references[leader_of[rank()]];
     LOCKSTEP_PROPERTY(same_gradients(model.parameters(), reference.parameters(), 1e-8));
     LOCKSTEP_PROPERTY(same_state(model, reference, 1e-8));
@@ -195,6 +200,16 @@ class Step : public ::testing::Test {
 
 TEST_F(Step, AFullyMaskedRankStillPassesGradientOn) {
   expect_a_sound_step();
+}
+
+TEST_F(Step, AnEarlierBackwardThatKeptTheGraphChangesNothing) {
+  Network reference(at::kCPU);
+  reference.loss(parts).div(3 * (ranks() - 1)).backward();
+  const at::Tensor loss = model.loss({parts[rank()]});
+  loss.backward({}, /*retain_graph=*/true);
+  model.zero_grad();
+  parallel.backward_sum(loss, parts[rank()].tokens());
+  EXPECT_TRUE(same_gradients(model.parameters(), reference.parameters(), 1e-10));
 }
 
 TEST_F(Step, AnExceptionBetweenTwoLayersReachesAllRanks) {

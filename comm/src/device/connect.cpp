@@ -30,8 +30,10 @@ struct StoreAddress {
   std::uint16_t port = 0;
 };
 
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
 struct Attempt {
-  c10::intrusive_ptr<c10d::Backend> backend;
+  BackendPtr backend;
   /// Empty on success.
   std::string fault;
 };
@@ -67,11 +69,18 @@ bool sums_correctly(c10d::Backend& backend, at::Device device) {
     backend.allreduce(data)->wait();
     if (!data.front().cpu().equal(pattern.mul(ranks * (ranks + 1L) / 2))) return false;
   }
-  return true;
+  // Sending to a single peer has connections of its own, which NCCL also makes at their first use.
+  const at::Tensor everyone = at::arange(1, ranks + 1, at::kLong);
+  at::Tensor sent = at::full({ranks}, backend.getRank() + 1, everyone.options()).to(device);
+  at::Tensor received = at::zeros_like(sent);
+  std::vector<std::int64_t> equal_parts;
+  backend.alltoall_base(received, sent, equal_parts, equal_parts)->wait();
+  return received.cpu().equal(everyone);
 }
 
 Attempt try_link(Platform& platform, c10::intrusive_ptr<c10d::Store> store,
-                 const StoreAddress& address, const BackendSpec& spec) {
+                 const StoreAddress& address, const BackendSpec& spec,
+                 std::promise<BackendPtr>& connected) {
   Attempt attempt;
   try {
     if (address.port == 0) return {nullptr, "had no store to start from"};
@@ -81,6 +90,7 @@ Attempt try_link(Platform& platform, c10::intrusive_ptr<c10d::Store> store,
           address.host.data(), c10d::TCPStoreOptions{.port = address.port, .waitWorkers = false});
     }
     attempt.backend = platform.connect(store, spec);
+    connected.set_value(attempt.backend);
     if (!sums_correctly(*attempt.backend, spec.device)) attempt.fault = "delivered wrong data";
   } catch (const std::exception& error) {
     attempt.fault = fmt::format("failed ({})", cause_of(error));
@@ -97,8 +107,9 @@ DeviceLink* connect_devices(Communicator& group) {
   const BackendSpec spec{job.device, group.rank(), group.members(), job.patience.timeout};
 
   // NCCL's start blocks out of sight of any watchdog, so it gets a thread that can be left behind.
-  std::packaged_task<Attempt()> task([platform = job.platform, store, address, spec] {
-    return try_link(*platform, store, address, spec);
+  const auto connected = std::make_shared<std::promise<BackendPtr>>();
+  std::packaged_task<Attempt()> task([platform = job.platform, store, address, spec, connected] {
+    return try_link(*platform, store, address, spec, *connected);
   });
   std::future<Attempt> future = task.get_future();
   std::thread(std::move(task)).detach();
@@ -112,6 +123,8 @@ DeviceLink* connect_devices(Communicator& group) {
   Signature verdict{.operation = "the first use of NCCL", .site = group.watch().site().where};
   verdict.ballot.total = attempt.fault.empty() ? 0 : 1;
   if (hung) {
+    // A spinning kernel would hold up the rank's stream. Aborting it may hang too.
+    std::thread([connected] { connected->get_future().get()->abort(); }).detach();
     verdict.object(fmt::format(
         "the GPUs did not exchange data within {:g} s. Run `lockstep doctor`, which finds settings "
         "that work and stores them, or set LOCKSTEP_LINK=staging to do without NCCL.",

@@ -66,7 +66,7 @@ void DeviceLink::guarded(const std::function<void()>& use) {
   if (failure().empty()) {
     try {
       return use();
-    } catch (const c10::Error& error) {
+    } catch (const std::exception& error) {
       const std::scoped_lock lock(mutex_);
       failure_ = fmt::format("NCCL failed: {}\n{}", cause_of(error), kRemedy);
     }
@@ -84,18 +84,26 @@ std::string DeviceLink::failure() const {
 }
 
 void DeviceLink::close(bool together) {
+  if (!backend_) return;
   try {
     if (together && failure().empty()) {
       backend_->shutdown();
     } else {
       backend_->abort();
     }
-  } catch (const c10::Error& error) {
+  } catch (const std::exception& error) {
     notify(fmt::format("rank {} could not close NCCL: {}", world_rank_, cause_of(error)));
   }
   const std::scoped_lock lock(mutex_);
   failure_ = "the World is gone. Keep it alive for as long as its groups are in use.";
   backend_.reset();
+}
+
+void DeviceLink::abandon(std::string reason) {
+  if (!failure().empty()) return;
+  close(/*together=*/false);
+  const std::scoped_lock lock(mutex_);
+  failure_ = std::move(reason);
 }
 
 void DeviceLink::run(const std::function<Work()>& enqueue) {

@@ -46,6 +46,9 @@ class DeviceLink final : public Transport, public std::enable_shared_from_this<D
   /// What has gone wrong, with the remedy; empty if nothing has. Does not wait.
   [[nodiscard]] std::string failure() const;
   void close(bool together);
+  /// For work that other ranks may never match: cancels it, since it would pair with their next
+  /// calls, and makes `reason` the link's failure.
+  void abandon(std::string reason);
 
  private:
   using Work = c10::intrusive_ptr<c10d::Work>;

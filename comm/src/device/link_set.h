@@ -7,9 +7,14 @@
 #include <string>
 #include <vector>
 
+#include <c10/core/Event.h>
+
 namespace lockstep::detail {
 
 class DeviceLink;
+
+/// Marks the work that is queued on a device's current stream so far. Null for the host.
+std::shared_ptr<c10::Event> mark_stream(c10::Device device);
 
 /// A job's device links. They live until its end, because closing one communicates.
 class LinkSet {
@@ -25,6 +30,9 @@ class LinkSet {
 
   /// Notes work that the current stream has not been ordered behind, and how to do so.
   void note_unfinished(const DeviceLink& link, std::function<void()> order_stream);
+
+  /// Waits until the queued work has ended, or a link has failed.
+  void settle(c10::Device device);
 
   /// Lets queued work finish if all ranks are closing `together`, and else cancels it.
   void close(bool together);

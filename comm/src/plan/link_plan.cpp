@@ -23,13 +23,12 @@ constexpr std::uint64_t kShmBytesPerRank = 64 << 20;
 
 }  // namespace
 
-bool has_nvlink(const Inventory& inventory, const std::vector<std::string>& uuids) {
+PeerPath best_path(const Inventory& inventory, const std::vector<std::string>& uuids) {
+  PeerPath best = PeerPath::none;
   for (const std::string& one : uuids) {
-    for (const std::string& other : uuids) {
-      if (inventory.path(one, other) == PeerPath::nvlink) return true;
-    }
+    for (const std::string& other : uuids) best = std::max(best, inventory.path(one, other));
   }
-  return false;
+  return best;
 }
 
 LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string>& uuids) {
@@ -55,7 +54,7 @@ LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string
   if (!any_gpu([](const Gpu& gpu) { return !gpu.is_data_centre; })) {
     return {Rung::direct, "these are data-centre GPUs"};
   }
-  if (has_nvlink(inventory, uuids))
+  if (best_path(inventory, uuids) == PeerPath::nvlink)
     return {Rung::nvlink,
             "NVLink is trusted, and peer-to-peer over PCIe is not until it is proved"};
   return {Rung::no_p2p,

@@ -17,8 +17,8 @@ struct LinkPlan {
   std::string note{};
 };
 
-/// Whether NVLink joins some pair of these GPUs.
-bool has_nvlink(const Inventory& inventory, const std::vector<std::string>& uuids);
+/// The best path that the driver claims between any pair of these GPUs.
+PeerPath best_path(const Inventory& inventory, const std::vector<std::string>& uuids);
 
 /// The fastest rung that is safe to try on these GPUs with nothing proved. A peer-to-peer hang can
 /// wedge a card until it is reset, so only links with a good record are trusted.

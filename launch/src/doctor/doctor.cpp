@@ -109,7 +109,8 @@ class Examination {
       findings_.notes.emplace_back("An earlier verdict was stale or damaged, and was ignored.");
     if (earlier.rung && *earlier.rung < plan.rung)
       plan = {*earlier.rung, "an earlier run proved it"};
-    if (options_.try_p2p) plan = {Rung::direct, "peer-to-peer has been proved"};
+    if (options_.try_p2p && best_path(inventory(), gpus_) != PeerPath::none)
+      plan = {Rung::direct, "peer-to-peer has been proved"};
     if (findings_.copies_are_wrong && plan.rung < Rung::no_p2p)
       plan = {Rung::no_p2p, "direct copies are wrong"};
     return plan;
@@ -117,7 +118,7 @@ class Examination {
 
   /// Whether there is any point in trying a rung.
   bool applies(Rung rung) {
-    if (rung == Rung::nvlink) return has_nvlink(inventory(), gpus_);
+    if (rung == Rung::nvlink) return best_path(inventory(), gpus_) == PeerPath::nvlink;
     if (!lacks_shared_memory(inventory(), rung, gpus_.size())) return true;
     findings_.checks.push_back({.name = std::string(name_of(rung)),
                                 .detail = fmt::format("not tried: /dev/shm has only {} MB free",
@@ -136,9 +137,12 @@ class Examination {
     if (!findings_.link) return;
     WorkingLink& link = *findings_.link;
     link.reason = link.rung == start.rung ? start.reason : "the faster rungs failed";
-    link.settings =
-        without(settings_for(*link.rung, inventory().has_infiniband, /*is_one_node=*/true),
-                user_settings());
+    if (link.rung == Rung::staging)
+      findings_.notes.emplace_back("Programs that use NCCL directly will not work here.");
+    else
+      link.settings =
+          without(settings_for(*link.rung, inventory().has_infiniband, /*is_one_node=*/true),
+                  user_settings());
     keep_verdict(*link.rung);
   }
 
