@@ -1,6 +1,6 @@
 find_package(ZLIB REQUIRED)
 
-add_library(example_support STATIC support/program.cpp support/progress_bar.cpp)
+add_library(example_support STATIC support/program.cpp )
 target_link_libraries(example_support PUBLIC
   lockstep_settings lockstep::lockstep CLI11::CLI11 nlohmann_json::nlohmann_json)
 

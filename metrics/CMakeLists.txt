@@ -7,12 +7,14 @@ lockstep_component(metrics
     src/inputs.cpp
     src/perplexity.cpp
     src/report.cpp
+    src/row_scores.cpp
     src/segmentation.cpp
     src/state.cpp
     src/summary.cpp
     src/tag_set.cpp
     src/tagging.cpp
     src/totals.cpp
+    src/upsampled_counts.cpp
     src/coco/curves.cpp
     src/coco/detection.cpp
     src/coco/matching.cpp
@@ -20,6 +22,22 @@ lockstep_component(metrics
     src/gather/gather.cpp
     src/gather/likeness.cpp
     src/gather/parcel.cpp
+    src/keeping/collector.cpp
+    src/keeping/draft_file.cpp
+    src/keeping/npy_writer.cpp
+    src/keeping/top_samples.cpp
+    src/kernels/scan_row.cpp
+    src/kernels/threads.cpp
+    src/kernels/upsample_strip.cpp
+    src/loop/loop.cpp
+    src/loop/mc_dropout.cpp
+    src/loop/modes.cpp
+    src/loop/progress_bar.cpp
   LIBRARIES lockstep_comm nlohmann_json::nlohmann_json)
 set_source_files_properties(src/report.cpp src/coco/curves.cpp src/coco/matching.cpp
   PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(src/kernels/scan_row.cpp src/kernels/upsample_strip.cpp PROPERTIES
+  COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(src/kernels/threads.cpp PROPERTIES
+  COMPILE_OPTIONS ${OpenMP_CXX_FLAGS} SKIP_PRECOMPILE_HEADERS ON)
+target_link_libraries(lockstep_metrics PUBLIC ${OpenMP_CXX_LIBRARIES})

@@ -11,6 +11,19 @@
 
 namespace lockstep::detail {
 
+void Signature::require_at_least(std::string_view name, std::int64_t value, std::int64_t least) {
+  if (value >= least) return;
+  object(fmt::format("expected {} to be at least {}, got {}. Set it.", name, least, value));
+}
+
+void Signature::attempt(const std::function<void()>& work) {
+  try {
+    if (problem.empty()) work();
+  } catch (const std::exception& error) {
+    object(std::string(cause_of(error)));
+  }
+}
+
 std::uint64_t Signature::digest() const {
   const std::hash<std::string_view> hash_text;
   const auto code = [](auto choice) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -36,6 +37,13 @@ struct Signature {
   void object(std::string reason) {
     if (problem.empty()) problem = std::move(reason);
   }
+
+  /// Objects to an argument or option that is too small.
+  void require_at_least(std::string_view name, std::int64_t value, std::int64_t least);
+
+  /// Runs this rank's own `work`, unless there is a problem already. What it throws becomes the
+  /// problem, so that the other ranks hear of it and do not wait.
+  void attempt(const std::function<void()>& work);
 
   [[nodiscard]] std::uint64_t digest() const;
   /// "all_reduce(sum) of float32[2, 3] at train.cpp:42".

@@ -7,3 +7,7 @@ lockstep_example(eval_detection eval_detection.cpp coco_entries.cpp coco_files.c
 lockstep_example(eval_tagging eval_tagging.cpp conll_file.cpp)
 target_link_libraries(eval_detection PRIVATE example_input)
 target_link_libraries(eval_tagging PRIVATE example_input)
+
+foreach(name eval_language_model eval_segmentation rank_by_uncertainty)
+  lockstep_example(${name} ${name}.cpp)
+endforeach()

@@ -17,10 +17,11 @@ inline at::ScalarType dtype_named(const std::string& name) {
 /// The norm of all parameters and floating-point buffers: one number to compare runs by.
 inline double weights_l2(const torch::nn::Module& model) {
   double sum = 0;
-  for (const auto& tensors : {model.parameters(), model.buffers()}) {
-    for (const at::Tensor& tensor : tensors) {
-      if (tensor.is_floating_point())
-        sum += tensor.detach().to(at::kDouble).square().sum().item<double>();
+  for (const auto& tensors : {model.named_parameters(), model.named_buffers()}) {
+    for (const auto& item : tensors) {
+      // `Module::to` turns batch norm's counter into a float too, but it is no weight.
+      if (!item->is_floating_point() || item.key().ends_with("num_batches_tracked")) continue;
+      sum += item->detach().to(at::kDouble).square().sum().item<double>();
     }
   }
   return std::sqrt(sum);

@@ -5,13 +5,15 @@
 #include <fmt/format.h>
 #include <torch/optim/adamw.h>
 
+#include <lockstep/classification.h>
 #include <lockstep/data_parallel.h>
+#include <lockstep/evaluate.h>
+#include <lockstep/progress_bar.h>
 #include <lockstep/sampler.h>
 #include <lockstep/synchronize_batch_norm.h>
 #include <lockstep/world.h>
 
 #include "examples/support/program.h"
-#include "examples/support/progress_bar.h"
 #include "examples/support/training.h"
 #include "examples/train_classifier/classifier.h"
 #include "examples/train_classifier/images.h"
@@ -61,7 +63,7 @@ std::int64_t train(torch::nn::Sequential& model, const LabelledImages& set, cons
       {.global_batch_size = flags.global_batch_size, .shuffle = true, .seed = flags.seed});
 
   const std::int64_t steps = flags.steps.value_or(flags.epochs * sampler.num_batches());
-  ProgressBar bar("training", steps, world.rank() == 0);
+  lockstep::ProgressBar bar("training", steps, world.rank() == 0);
   for (std::int64_t step = 0; step < steps; ++step) {
     const std::int64_t epoch = step / sampler.num_batches();
     const at::Tensor rows = sampler.epoch(epoch)[step % sampler.num_batches()];
@@ -73,26 +75,21 @@ std::int64_t train(torch::nn::Sequential& model, const LabelledImages& set, cons
       parallel.backward(at::cross_entropy_loss(logits, labels), static_cast<double>(rows.numel()));
     }
     optimizer.step();
-    bar.advance(fmt::format("epoch {}", epoch + 1));
+    bar.show(step + 1, fmt::format("epoch {}", epoch + 1));
   }
   return steps;
 }
 
-/// The number of samples that were scored, and of those that were right, over all ranks.
-std::pair<std::int64_t, std::int64_t> score(torch::nn::Sequential& model, const LabelledImages& set,
-                                            const lockstep::World& world) {
-  const torch::NoGradGuard no_grad;
-  model->eval();
-  const lockstep::Sampler sampler(set.size(), world, {.global_batch_size = 512});
-  std::int64_t samples = 0;
-  std::int64_t correct = 0;
-  for (const at::Tensor& rows : sampler.epoch(0)) {
-    if (rows.numel() == 0) continue;
-    const auto [logits, labels] = predict(model, set, rows);
-    samples += rows.numel();
-    correct += logits.argmax(1).eq(labels).sum().item<std::int64_t>();
-  }
-  return {world.all_reduce(samples), world.all_reduce(correct)};
+lockstep::ClassificationResult score(torch::nn::Sequential& model, const ImageSet& data,
+                                     const lockstep::World& world) {
+  lockstep::Classification scores({.num_classes = data.num_classes});
+  lockstep::evaluate(
+      *model, data.test.size(), world, {.show_progress = false},
+      [&](const at::Tensor& rows) { return predict(model, data.test, rows); },
+      [&](const at::Tensor& /*rows*/, const auto& batch) {
+        scores.update(batch.first, batch.second);
+      });
+  return scores.compute(world);
 }
 
 }  // namespace
@@ -118,10 +115,10 @@ int main(int argc, char** argv) {
   lockstep::synchronize_batch_norm(*model, world);
 
   const std::int64_t steps = train(model, data.train, flags, world);
-  const auto [samples, correct] = score(model, data.test, world);
+  const lockstep::ClassificationResult scores = score(model, data, world);
   program.report(world, {{"steps", steps},
                          {"resumed_from", 0},
-                         {"samples", samples},
-                         {"accuracy", static_cast<double>(correct) / static_cast<double>(samples)},
+                         {"samples", scores.samples},
+                         {"accuracy", scores.accuracy},
                          {"weights_l2", weights_l2(*model)}});
 }

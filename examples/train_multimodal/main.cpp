@@ -4,12 +4,12 @@
 #include <torch/optim/adamw.h>
 
 #include <lockstep/data_parallel.h>
+#include <lockstep/progress_bar.h>
 #include <lockstep/sampler.h>
 #include <lockstep/synchronize_batch_norm.h>
 #include <lockstep/world.h>
 
 #include "examples/support/program.h"
-#include "examples/support/progress_bar.h"
 #include "examples/support/training.h"
 #include "examples/train_multimodal/tagger.h"
 
@@ -62,7 +62,7 @@ int main(int argc, char** argv) {
       kDocuments, world,
       {.global_batch_size = flags.global_batch_size, .shuffle = true, .seed = 1});
 
-  ProgressBar bar("training", flags.steps, world.rank() == 0);
+  lockstep::ProgressBar bar("training", flags.steps, world.rank() == 0);
   for (std::int64_t step = 0; step < flags.steps; ++step) {
     const at::Tensor rows =
         sampler.epoch(step / sampler.num_batches())[step % sampler.num_batches()];
@@ -74,7 +74,7 @@ int main(int argc, char** argv) {
       parallel.backward_sum(model.summed_loss(batch), static_cast<double>(batch.count_tokens()));
     }
     optimizer.step();
-    bar.advance("");
+    bar.show(step + 1);
   }
 
   if (flags.sync_bn != "world") lockstep::average_running_statistics(model, world);

@@ -1,9 +1,10 @@
-#include <ATen/ops/arange.h>
+
 #include <fmt/format.h>
 
 #include <lockstep/classification.h>
 
 #include "metrics/src/class_counts.h"
+#include "metrics/src/row_scores.h"
 #include "metrics/src/scoring.h"
 
 namespace lockstep {
@@ -12,15 +13,6 @@ namespace {
 using namespace detail;
 
 constexpr std::int64_t kMostMatrixClasses = 4096;
-
-/// Counts the classes that rank before the label, which needs no sort and is exact at ties.
-at::Tensor count_top_k(const at::Tensor& scores, const Labels& labels, std::int64_t k) {
-  const at::Tensor label = labels.classes.unsqueeze(1);
-  const at::Tensor own = scores.gather(1, label);
-  const at::Tensor is_later = at::arange(scores.size(1), label.options()).gt(label);
-  const at::Tensor is_before = scores.eq(own).logical_and_(is_later).logical_or_(scores.gt(own));
-  return is_before.sum(1).lt(k).logical_and_(labels.counts).sum();
-}
 
 }  // namespace
 
@@ -46,11 +38,13 @@ void Classification::update(const at::Tensor& predictions, const at::Tensor& lab
   if (labels.numel() == 0) return;
   const Labels truth =
       take_labels(state(), labels, predictions.device(), classes, options_.ignore_index);
-  count_classes(state(), take_predictions(state(), predictions, truth, classes), truth);
-  if (!options_.top_k) return;
-  for_each_tile(predictions, truth, [&](const at::Tensor& scores, const Labels& tile) {
-    state().add("in_top_k", count_top_k(scores, tile, *options_.top_k));
-  });
+  if (!options_.top_k) {
+    return count_classes(state(), take_predictions(state(), predictions, truth, classes), truth);
+  }
+  const RowScores rows = score_rows(predictions, truth, {.rivals = true});
+  flag_nan_scores(state(), rows.best, truth.counts);
+  count_classes(state(), rows.best_class, truth);
+  state().add("in_top_k", rows.rivals.lt(*options_.top_k).logical_and_(truth.counts).sum());
 }
 
 ClassificationResult Classification::finish(const Totals& totals) const {

@@ -6,14 +6,10 @@
 
 #include "comm/src/arguments.h"
 #include "metrics/src/ledger.h"
+#include "metrics/src/row_scores.h"
 
 namespace lockstep::detail {
 namespace {
-
-/// A CPU's tile should stay in its cache, and a GPU's should be worth a launch.
-std::int64_t tile_elements(const at::Tensor& scores) {
-  return scores.is_cpu() ? 1 << 19 : 1 << 24;
-}
 
 void require_labels(MetricState& state, const at::Tensor& labels) {
   require_real(state, labels, "labels");
@@ -107,10 +103,10 @@ Labels take_labels(MetricState& state, const at::Tensor& labels, at::Device devi
 at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, const Labels& labels,
                             std::int64_t num_classes, int class_dim) {
   if (predictions.is_floating_point()) {
-    // The maximum is NaN if any score is, so one pass finds both.
-    const auto [best, classes] = predictions.detach().max(predictions.dim() > 1 ? class_dim : 0);
-    flag_nan_scores(state, best, labels.counts);
-    return classes;
+    const RowScores rows = score_rows(
+        predictions.dim() > 1 ? predictions.movedim(class_dim, -1) : predictions, labels);
+    flag_nan_scores(state, rows.best, labels.counts);
+    return rows.best_class;
   }
   const at::Tensor given = predictions.to(at::kLong);
   at::Tensor classes = given.clamp(0, num_classes - 1);
@@ -123,6 +119,10 @@ at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, c
 void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& counts) {
   state.flag(scores.isnan().logical_and_(counts), scores, "scores that are numbers",
              "Look for a model that has diverged, or an overflow in half precision.");
+}
+
+std::int64_t tile_elements(const at::Tensor& scores) {
+  return scores.is_cpu() ? 1 << 19 : 1 << 24;
 }
 
 void for_each_tile(const at::Tensor& scores, const Labels& labels, const TileVisitor& visit) {

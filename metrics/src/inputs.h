@@ -58,6 +58,9 @@ at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, c
 
 void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& counts);
 
+/// A CPU's tile should stay in its cache, and a GPU's should be worth a launch.
+std::int64_t tile_elements(const at::Tensor& scores);
+
 using TileVisitor = std::function<void(const at::Tensor& scores, const Labels& labels)>;
 
 /// Visits `[rows, classes]` scores and `[rows]` labels, so few rows at a time that temporaries of

@@ -1,6 +1,6 @@
 #include <lockstep/perplexity.h>
 
-#include "metrics/src/inputs.h"
+#include "metrics/src/row_scores.h"
 #include "metrics/src/scoring.h"
 
 namespace lockstep {
@@ -17,17 +17,14 @@ Perplexity::Perplexity(const PerplexityOptions& options)
 void Perplexity::update(const at::Tensor& logits, const at::Tensor& labels) {
   const std::int64_t words = require_scores(state(), logits, labels);
   const Labels truth = take_labels(state(), labels, logits.device(), words, options_.ignore_index);
-  const at::ScalarType precision = at::promoteTypes(logits.scalar_type(), at::kFloat);
+  if (labels.numel() == 0) return;
+  const at::Tensor likelihood = score_rows(logits, truth, {.likelihood = true}).log_likelihood;
+  state().flag(likelihood.isnan().logical_and_(truth.counts), likelihood,
+               "logits whose softmax is a number",
+               "Look for NaN or infinite logits, from a model that has diverged or overflowed.");
   state().add("tokens", truth.counts.sum());
-  for_each_tile(logits, truth, [&](const at::Tensor& rows, const Labels& tile) {
-    const at::Tensor likelihood =
-        rows.log_softmax(1, precision).gather(1, tile.classes.unsqueeze(1)).squeeze(1);
-    state().flag(likelihood.isnan().logical_and_(tile.counts), likelihood,
-                 "logits whose softmax is a number",
-                 "Look for NaN or infinite logits, from a model that has diverged or overflowed.");
-    state().add("loss",
-                likelihood.masked_fill(tile.counts.logical_not(), 0).sum(at::kDouble).neg_());
-  });
+  state().add("loss",
+              likelihood.masked_fill(truth.counts.logical_not(), 0).sum(at::kDouble).neg_());
 }
 
 PerplexityResult Perplexity::finish(const Totals& totals) const {

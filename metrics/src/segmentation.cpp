@@ -5,6 +5,7 @@
 #include "comm/src/text.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/scoring.h"
+#include "metrics/src/upsampled_counts.h"
 
 namespace lockstep {
 namespace {
@@ -15,6 +16,16 @@ constexpr int kClassDim = 1;
 
 bool is_class(std::int64_t label, const SegmentationOptions& options) {
   return label >= 0 && label < options.num_classes;
+}
+
+bool needs_interpolation(const at::Tensor& logits, const at::Tensor& labels) {
+  return logits.defined() && labels.defined() && logits.is_floating_point() && logits.dim() == 4 &&
+         labels.dim() == 3 && logits.numel() > 0 &&
+         logits.sizes().slice(2) != labels.sizes().slice(1);
+}
+
+at::Tensor at_resolution_of(const at::Tensor& labels, const at::Tensor& logits) {
+  return logits.narrow(2, 0, 1).narrow(3, 0, 1).expand({-1, -1, labels.size(1), labels.size(2)});
 }
 
 Labels take_reduced_labels(MetricState& state, const at::Tensor& labels, at::Device device,
@@ -39,16 +50,16 @@ Labels take_reduced_labels(MetricState& state, const at::Tensor& labels, at::Dev
 
 Segmentation::Segmentation(const SegmentationOptions& options)
     : Metric("Segmentation",
-             fmt::format("num_classes {}, ignore_index {}, reduce_labels {}", options.num_classes,
-                         describe_option(options.ignore_index), options.reduce_labels)),
+             fmt::format("num_classes {}, ignore_index {}, reduce_labels {}, align_corners {}",
+                         options.num_classes, describe_option(options.ignore_index),
+                         options.reduce_labels, options.align_corners)),
       options_(options) {
   require_option("Segmentation", "num_classes", options.num_classes, 2, kMostClasses);
   declare_class_counts(state(), options.num_classes);
   if (options.ignore_index && is_class(*options.ignore_index, options)) {
     notify(fmt::format(
         "warning: Segmentation's ignore_index {0} is also one of its {1} classes. No pixel of "
-        "class "
-        "{0} will be scored, and predicting it anywhere gives it an IoU of 0. Choose an "
+        "class {0} will be scored, and predicting it anywhere gives it an IoU of 0. Choose an "
         "ignore_index outside the classes; to drop a background of 0, set reduce_labels.",
         *options.ignore_index, options.num_classes));
   }
@@ -56,12 +67,16 @@ Segmentation::Segmentation(const SegmentationOptions& options)
 
 void Segmentation::update(const at::Tensor& predictions, const at::Tensor& labels) {
   const std::int64_t classes = options_.num_classes;
-  require_predictions(state(), predictions, labels, classes, kClassDim);
+  const bool interpolates = needs_interpolation(predictions, labels);
+  // All but the resolution is checked alike, on a stand-in that has no memory.
+  require_predictions(state(), interpolates ? at_resolution_of(labels, predictions) : predictions,
+                      labels, classes, kClassDim);
   if (labels.numel() == 0) return;
   const at::Device device = predictions.device();
   const Labels truth = options_.reduce_labels
                            ? take_reduced_labels(state(), labels, device, options_)
                            : take_labels(state(), labels, device, classes, options_.ignore_index);
+  if (interpolates) return count_upsampled(state(), predictions, truth, options_.align_corners);
   count_classes(state(), take_predictions(state(), predictions, truth, classes, kClassDim), truth);
 }
 

@@ -39,13 +39,9 @@ Sampler::Sampler(std::int64_t num_samples, const Group& group, const SamplerOpti
                  CallSite site) {
   detail::Communicator& ranks = detail::GroupAccess::state(group);
   detail::Signature call{.operation = "Sampler", .site = std::move(site)};
-  const auto require_at_least = [&](std::string_view name, std::int64_t value, std::int64_t least) {
-    if (value >= least) return;
-    call.object(fmt::format("expected {} to be at least {}, got {}. Set it.", name, least, value));
-  };
-  require_at_least("num_samples", num_samples, 0);
-  require_at_least("global_batch_size", options.global_batch_size, 1);
-  require_at_least("min_rows_per_rank", options.min_rows_per_rank, 1);
+  call.require_at_least("num_samples", num_samples, 0);
+  call.require_at_least("global_batch_size", options.global_batch_size, 1);
+  call.require_at_least("min_rows_per_rank", options.min_rows_per_rank, 1);
   detail::require_same(
       ranks, call,
       {fmt::format("{} samples", num_samples),

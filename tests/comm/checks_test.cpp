@@ -8,10 +8,6 @@
 namespace lockstep::testing {
 namespace {
 
-bool is_last() {
-  return rank() == ranks() - 1;
-}
-
 at::Tensor ones(at::IntArrayRef shape, at::ScalarType dtype = at::kFloat) {
   return at::ones(shape, at::dtype(dtype).device(device()));
 }

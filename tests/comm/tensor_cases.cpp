@@ -11,21 +11,16 @@
 namespace lockstep::testing {
 namespace {
 
-/// From `low` to `high`, whatever the size that RapidCheck has reached.
-int draw_int(int low, int high) {
-  return *rc::gen::resize(100, rc::gen::inRange(low, high + 1));
-}
-
 template <class T>
 T draw_from(const std::vector<T>& choices) {
-  return choices[draw_int(0, static_cast<int>(choices.size()) - 1)];
+  return choices[testing::draw(0, static_cast<int>(choices.size()) - 1)];
 }
 
 std::vector<std::int64_t> draw_shape() {
   // One in five crosses the sizes at which transports change their method.
-  if (draw_int(0, 4) == 4) return {draw_int(1, 3), draw_int(500, 40'000)};
-  std::vector<std::int64_t> shape(draw_int(0, 4));
-  for (std::int64_t& extent : shape) extent = draw_int(0, 9) == 9 ? 0 : draw_int(1, 6);
+  if (testing::draw(0, 4) == 4) return {testing::draw(1, 3), testing::draw(500, 40'000)};
+  std::vector<std::int64_t> shape(testing::draw(0, 4));
+  for (std::int64_t& extent : shape) extent = testing::draw(0, 9) == 9 ? 0 : testing::draw(1, 6);
   return shape;
 }
 
@@ -44,14 +39,15 @@ TensorCase TensorCase::draw(bool overwritten) {
                                  at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kUInt16,
                                  at::kUInt32, at::kUInt64, at::kComplexFloat, at::kComplexDouble});
   std::vector<Layout> layouts(ranks());
-  for (Layout& layout : layouts) layout = static_cast<Layout>(draw_int(0, overwritten ? 3 : 4));
+  for (Layout& layout : layouts)
+    layout = static_cast<Layout>(testing::draw(0, overwritten ? 3 : 4));
   // In one case in four, one rank's tensor is on the host whatever the others' are.
-  const bool on_host = draw_int(0, 4 * ranks() - 1) == rank();
+  const bool on_host = testing::draw(0, 4 * ranks() - 1) == rank();
   return {.dtype = dtype,
           .shape = draw_shape(),
           .op = draw_from(reductions_of(dtype)),
-          .root = draw_int(0, ranks() - 1),
-          .seed = static_cast<std::uint64_t>(draw_int(0, 1 << 20)),
+          .root = testing::draw(0, ranks() - 1),
+          .seed = static_cast<std::uint64_t>(testing::draw(0, 1 << 20)),
           .layout = layouts[rank()],
           .device = on_host ? at::kCPU : testing::device()};
 }

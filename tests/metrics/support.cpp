@@ -42,8 +42,4 @@ at::Tensor my_share(const at::Tensor& all) {
   return all.slice(0, rank(), std::nullopt, ranks());
 }
 
-std::string last_rank() {
-  return "rank " + std::to_string(ranks() - 1);
-}
-
 }  // namespace lockstep::testing

@@ -19,10 +19,6 @@ using ::testing::IsNan;
 at::Tensor longs(const std::vector<std::int64_t>& values);
 at::Tensor floats(const std::vector<float>& values);
 
-inline bool is_last() {
-  return rank() == ranks() - 1;
-}
-
 /// Whether this rank takes item `index` when items are dealt out in turn.
 inline bool is_mine(std::int64_t index) {
   return index % ranks() == rank();
@@ -30,9 +26,6 @@ inline bool is_mine(std::int64_t index) {
 
 /// The elements of `all` that `is_mine`.
 at::Tensor my_share(const at::Tensor& all);
-
-/// "rank 3", for the last.
-std::string last_rank();
 
 /// How many collectives `action` makes, counted by the check that each starts with.
 int collectives_in(const std::function<void()>& action);

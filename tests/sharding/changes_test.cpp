@@ -11,14 +11,6 @@
 namespace lockstep::testing {
 namespace {
 
-bool is_last() {
-  return rank() == ranks() - 1;
-}
-
-std::string last_rank() {
-  return fmt::format("rank {}", ranks() - 1);
-}
-
 struct Pair : torch::nn::Module {
   at::Tensor a = register_parameter("a", parameter(1));
   at::Tensor b = register_parameter("b", parameter(1));

@@ -31,10 +31,6 @@ at::Tensor joined(std::vector<at::Tensor> batches) {
   return at::cat(batches);
 }
 
-std::int64_t draw(std::int64_t low, std::int64_t high) {
-  return *rc::gen::inRange(low, high);
-}
-
 RC_GTEST_PROP(Sampler, DealsEachSampleOnceInAnOrderThatIgnoresWorldSize,
               (bool shuffle, bool drop_last, std::uint64_t seed)) {
   const std::int64_t samples = draw(0, 300);

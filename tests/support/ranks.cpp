@@ -5,6 +5,7 @@
 
 #include <ATen/ATen.h>
 #include <mpi.h>
+#include <rapidcheck.h>
 
 namespace lockstep::testing {
 namespace {
@@ -29,6 +30,10 @@ std::int64_t over_ranks(std::int64_t value, MPI_Op op) {
 
 const World& world() {
   return *the_world;
+}
+
+int draw(int low, int high) {
+  return *rc::gen::resize(100, rc::gen::inRange(low, high + 1));
 }
 
 ::testing::AssertionResult same(const at::Tensor& actual, const at::Tensor& expected, double atol,

@@ -33,6 +33,17 @@ inline at::Device device() {
   return world().device();
 }
 
+inline bool is_last() {
+  return rank() == ranks() - 1;
+}
+/// "rank 3", for the last.
+inline std::string last_rank() {
+  return "rank " + std::to_string(ranks() - 1);
+}
+
+/// Within a property: from `low` to `high`, whatever the size that RapidCheck has reached.
+int draw(int low, int high);
+
 /// Equal in dtype and shape, and in value within `atol + rtol * |expected|`. NaN equals NaN, and an
 /// undefined tensor equals another. Devices are not compared.
 ::testing::AssertionResult same(const at::Tensor& actual, const at::Tensor& expected,

@@ -18,10 +18,6 @@ namespace {
 
 namespace nn = torch::nn;
 
-int draw(int low, int high) {
-  return *rc::gen::resize(100, rc::gen::inRange(low, high + 1));
-}
-
 nn::AnyModule stock_layer(std::size_t dimensions, const nn::BatchNormOptions& options) {
   if (dimensions == 4) return nn::AnyModule(nn::BatchNorm2d(options));
   if (dimensions == 5) return nn::AnyModule(nn::BatchNorm3d(options));

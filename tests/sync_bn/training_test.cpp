@@ -75,10 +75,6 @@ Rows random_rows(std::int64_t count, bool is_masked = false) {
   return {at::randn({count, 3}, at::kDouble), is_masked ? labels.fill_(kIgnored) : labels};
 }
 
-int draw(int low, int high) {
-  return *rc::gen::resize(100, rc::gen::inRange(low, high + 1));
-}
-
 /// Each rank's passes in one step. Some ranks have none, and some passes are masked throughout.
 std::vector<std::vector<Rows>> draw_step() {
   std::vector<std::vector<Rows>> passes(ranks());

@@ -15,6 +15,8 @@ struct SegmentationOptions {
   /// For labels in which 0 is the background, as in ADE20K: ignores 0, and lowers the other labels
   /// by one before they are compared with `ignore_index`. Predictions stay as they are.
   bool reduce_labels = false;
+  /// As in `interpolate`, for logits at another resolution than the labels.
+  bool align_corners = false;
 };
 
 struct SegmentationResult : Report {
@@ -45,6 +47,9 @@ class LOCKSTEP_API Segmentation : public Metric<SegmentationResult> {
 
   /// Floating-point `predictions` are logits `[images, classes, ...]` for the integer `labels`
   /// `[images, ...]`. Integer `predictions` are classes, in the shape of `labels`.
+  ///
+  /// 2-D logits may have any resolution. They count as if they had been interpolated bilinearly to
+  /// that of the labels, but for near-ties, without the memory that this would take.
   void update(const at::Tensor& predictions, const at::Tensor& labels);
 
  private:

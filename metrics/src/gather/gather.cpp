@@ -5,7 +5,6 @@
 
 #include "comm/src/arguments.h"
 #include "comm/src/collectives.h"
-#include "comm/src/text.h"
 #include "metrics/src/gather/concatenate.h"
 #include "metrics/src/gather/parcel.h"
 
@@ -14,16 +13,6 @@ namespace {
 
 /// What each parcel holds.
 enum Item : std::uint8_t { kType, kPadding, kIds, kValue };
-
-/// A failure of one rank's own work becomes an objection, so that the others do not wait for it.
-template <class Work>
-void attempt(Signature& call, Work work) {
-  try {
-    if (call.problem.empty()) work();
-  } catch (const std::exception& error) {
-    call.object(std::string(cause_of(error)));
-  }
-}
 
 Value ids_as_numbers(const at::Tensor& ids) {
   if (!ids.defined() || ids.numel() == 0) return to_value(std::vector<std::int64_t>());
@@ -84,7 +73,7 @@ std::optional<Value> gather_nested(Communicator& group, Signature call, GatherRe
   call.root = options.root;
   check_root(call, group.size());
   Packer packer;
-  attempt(call, [&] {
+  call.attempt([&] {
     if (request.ids.kind == Value::Kind::tensor) request.ids = ids_as_numbers(request.ids.tensor);
     packer.add(to_value(request.type));
     packer.add(to_value(describe_padding(options)));
@@ -104,14 +93,14 @@ std::optional<Value> gather_nested(Communicator& group, Signature call, GatherRe
   group.agree(call);
 
   Parcel own;
-  attempt(call, [&] { own = packer.pack(options.to_host ? at::kCPU : group.job().device); });
+  call.attempt([&] { own = packer.pack(options.to_host ? at::kCPU : group.job().device); });
   std::vector<at::Tensor> hosts = gather_ragged(group, call, own.host);
   std::vector<at::Tensor> devices = sizes.least == 0 ? gather_ragged(group, call, own.device)
                                                      : std::vector(hosts.size(), own.device);
   own = {};
 
   std::optional<Value> result;
-  attempt(call, [&] {
+  call.attempt([&] {
     if (!receives) return;
     std::vector<std::vector<Value>> received;
     received.reserve(hosts.size());

@@ -1,0 +1,2 @@
+add_executable(bench_metrics EXCLUDE_FROM_ALL metrics.cpp)
+target_link_libraries(bench_metrics PRIVATE lockstep lockstep_settings)

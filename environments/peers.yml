@@ -1,0 +1,9 @@
+# What ./dev bench measures Lockstep against.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch-cpu=2.14.1
+  - torchmetrics=1.*
+  - numpy=2.*

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <lockstep/group.h>
+
+namespace lockstep {
+
+struct TopSamplesOptions {
+  std::int64_t k = 0;
+  /// Keeps the smallest scores, as a margin needs.
+  bool smallest = false;
+};
+
+/// Best first, and of equal scores the smaller id.
+struct RankedSamples {
+  std::vector<std::int64_t> ids;
+  std::vector<double> scores;
+};
+
+/// The k samples with the largest scores, such as the most uncertain ones, in O(k) memory.
+class LOCKSTEP_API TopSamples {
+ public:
+  explicit TopSamples(const TopSamplesOptions& options);
+
+  /// `ids` and `scores` are 1-D and of one length. It neither communicates nor waits for the GPU.
+  void update(const at::Tensor& ids, const at::Tensor& scores);
+
+  /// Collective. The same on every rank. Throws on all if a score was NaN.
+  [[nodiscard]] RankedSamples compute(const Group& group, CallSite site = {}) const;
+
+ private:
+  TopSamplesOptions options_;
+  /// The candidates, in pieces. A key is a score, negated where the smallest are wanted.
+  std::vector<at::Tensor> ids_;
+  std::vector<at::Tensor> keys_;
+  std::int64_t candidates_ = 0;
+};
+
+}  // namespace lockstep

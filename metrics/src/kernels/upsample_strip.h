@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// Where an output pixel lies between two input pixels, along one axis.
+struct Tap {
+  std::int64_t before;
+  std::int64_t after;
+  /// The share of `after`.
+  float weight;
+};
+
+/// One image's logits, with any strides, which count floats.
+struct LogitImage {
+  const float* data;
+  std::int64_t classes;
+  std::int64_t class_stride;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+};
+
+/// Writes the argmax of the bilinearly interpolated logits for some output `rows`, as
+/// `[rows][columns]`. Returns false, with unusable classes, if it met a logit that is not finite.
+bool upsample_strip(const LogitImage& image, std::span<const Tap> rows,
+                    std::span<const Tap> columns, std::int32_t* classes,
+                    std::vector<float>& scratch);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,129 @@
+#include "metrics/src/loop/loop.h"
+
+#include <algorithm>
+#include <chrono>
+#include <new>
+
+#include <ATen/ops/arange.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+
+#include <lockstep/progress_bar.h>
+
+#include "comm/src/consensus.h"
+#include "comm/src/text.h"
+#include "metrics/src/loop/modes.h"
+
+namespace lockstep::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// Ranks work on their own for this long, and then compare notes: progress, and any failure.
+constexpr auto kStint = std::chrono::milliseconds(500);
+
+bool is_out_of_memory(const std::exception& error) {
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+      dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
+    return true;
+  }
+  // The CPU allocator has no type for it, and TorchScript loses the type of any.
+  const std::string_view text = error.what();
+  return std::ranges::any_of(
+      std::array{"DefaultCPUAllocator", "out of memory", "_ALLOC_FAILED"},
+      [&](const char* words) { return text.find(words) != std::string_view::npos; });
+}
+
+/// This rank's run of samples.
+class Share {
+ public:
+  Share(const Communicator& group, const Loop& loop) : loop_(loop), limit_(loop.max_rows) {
+    const auto start_of = [&](std::int64_t rank) {
+      return rank * (loop.num_samples / group.size()) +
+             std::min(rank, loop.num_samples % group.size());
+    };
+    first_ = next_ = start_of(group.rank());
+    end_ = start_of(group.rank() + 1);
+  }
+
+  [[nodiscard]] bool is_finished() const { return next_ == end_; }
+  [[nodiscard]] std::int64_t done() const { return next_ - first_; }
+  [[nodiscard]] const LoopReport& report() const { return report_; }
+
+  /// Consumes a batch, or lowers the limit.
+  void advance() {
+    const std::int64_t count = std::min(limit_, end_ - next_);
+    const std::int64_t pass_rows = count * std::min(loop_.draws, limit_ / count);
+    const at::Tensor rows = at::arange(next_, next_ + count, at::kLong);
+    try {
+      loop_.forward(rows, limit_);
+    } catch (const std::exception& error) {
+      if (!is_out_of_memory(error)) throw;
+      if (pass_rows == 1) {
+        throw Error(
+            fmt::format("sample {} does not fit in memory even on its own ({}). Use a smaller "
+                        "input or model, or half precision.",
+                        next_, cause_of(error)));
+      }
+      limit_ = pass_rows / 2;
+      ++report_.retries;
+      return;
+    }
+    loop_.consume(rows);
+    report_.largest_forward_rows = std::max(report_.largest_forward_rows, pass_rows);
+    next_ += count;
+  }
+
+ private:
+  const Loop& loop_;
+  std::int64_t limit_;
+  std::int64_t first_;
+  std::int64_t next_;
+  std::int64_t end_;
+  LoopReport report_;
+};
+
+}  // namespace
+
+LoopReport run_loop(Communicator& group, Signature call, const Loop& loop) {
+  call.require_at_least("num_samples", loop.num_samples, 0);
+  call.require_at_least("max_rows", loop.max_rows, 1);
+  call.require_at_least("draws", loop.draws, 1);
+  require_same(group, call,
+               {fmt::format("{} samples", loop.num_samples), fmt::format("{} draws", loop.draws)},
+               "Give every rank the size of the whole data set, and the same number of draws.");
+
+  const c10::NoGradGuard no_grad;
+  Share share(group, loop);
+  ProgressBar bar("evaluating", loop.num_samples, loop.show_progress && group.rank() == 0);
+  // The first stint is one batch, so that a mistake shows on all ranks at once.
+  auto stint_end = Clock::now();
+  for (std::int64_t done = 0; done < loop.num_samples; stint_end = Clock::now() + kStint) {
+    call.attempt([&] {
+      while (!share.is_finished()) {
+        share.advance();
+        if (Clock::now() >= stint_end) break;
+      }
+    });
+    call.ballot.total = share.done();
+    done = group.agree(call).total;
+    bar.show(done);
+  }
+  return share.report();
+}
+
+LoopReport evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& group,
+                         const EvaluateOptions& options, const RowVisitor& forward,
+                         const RowVisitor& consume, CallSite site) {
+  const ModeGuard modes(model, ModeGuard::Mode::evaluation);
+  return run_loop(
+      GroupAccess::state(group), {.operation = "evaluate", .site = std::move(site)},
+      {.num_samples = num_samples,
+       .max_rows = options.max_rows,
+       .draws = 1,
+       .show_progress = options.show_progress,
+       .forward = [&](const at::Tensor& rows, std::int64_t /*limit*/) { forward(rows); },
+       .consume = consume});
+}
+
+}  // namespace lockstep::detail

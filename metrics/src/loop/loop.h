@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include <lockstep/evaluate.h>
+
+#include "comm/src/communicator.h"
+
+namespace lockstep::detail {
+
+struct Loop {
+  std::int64_t num_samples;
+  std::int64_t max_rows;
+  /// How often each sample goes through the model.
+  std::int64_t draws;
+  bool show_progress;
+  /// Computes a batch in passes of at most `limit` rows. It may be abandoned and tried again.
+  std::function<void(const at::Tensor& rows, std::int64_t limit)> forward;
+  RowVisitor consume;
+};
+
+/// Collective. The loop behind `evaluate` and `mc_dropout`, without gradients.
+LoopReport run_loop(Communicator& group, Signature call, const Loop& loop);
+
+}  // namespace lockstep::detail
