@@ -67,7 +67,10 @@ void Gradients::begin_step() {
     const Extra since = std::exchange(extras_[slot], {});
     if (!gradient.defined()) continue;
     Usage& usage = usage_[slot];
-    usage.foreign = since.touched || !gradient.is_same(buckets_.view(slot)) ? 1 : 0;
+    usage.foreign = since.touched || !gradient.has_storage() ||
+                            gradient.const_data_ptr() != buckets_.view(slot).const_data_ptr()
+                        ? 1
+                        : 0;
     usage.crossed = since.crossed && gradient.to_dense().any().item<bool>() ? 1 : 0;
     usage.edits = static_cast<std::int32_t>(gradient._version() - since.version) + 1;
     usage.negated_edits = -usage.edits;

@@ -110,11 +110,12 @@ std::vector<FoundLayer> find_layers(torch::jit::Module& model) {
 }
 
 void keep_unoptimised(const torch::jit::Module& model) {
-  const torch::jit::GraphOptimizerEnabledGuard optimiser(false);
+  // With the optimiser off, the plan below would not be kept.
+  const torch::jit::GraphOptimizerEnabledGuard optimiser(true);
   for (const torch::jit::Module& module : model.modules()) {
     for (const torch::jit::Method& method : module.get_methods()) {
       if (auto* function = torch::jit::tryToGraphFunction(method.function())) {
-        // One executor, with and without autocast, whose plan is settled before any profiling.
+        // One executor, with and without autocast, whose plan is settled without profiling.
         function->_set_ignore_amp(true);
         torch::jit::GraphExecutor& executor = function->get_executor();
         executor = torch::jit::GraphExecutor(function->optimized_graph(), function->name());

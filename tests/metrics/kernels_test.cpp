@@ -23,7 +23,7 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 void on_each_instruction_set(const std::function<void()>& check) {
   for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    RC_LOG() << hwy::TargetName(target) << '\n';
+    SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target);
     check();
   }
@@ -38,8 +38,8 @@ RC_GTEST_PROP(Kernels, RowsMatchAten, ()) {
   at::manual_seed(draw(0, 1000));
   const std::int64_t length = draw(0, 2) == 0 ? draw(1000, 3100) : draw(2, 70);
   // Few distinct values make ties. The slice makes rows that are neither aligned nor evenly spaced.
-  at::Tensor scores =
-      draw(0, 1) == 0 ? at::randn({2, 4, length + 1}).mul(20) : at::randint(4, {2, 4, length + 1});
+  at::Tensor scores = draw(0, 1) == 0 ? at::randn({2, 4, length + 1}).mul(20)
+                                      : at::randint(4, {2, 4, length + 1}, at::kFloat);
   const double special = *rc::gen::element(0.0, -kInfinity, kInfinity, kNan);
   scores.masked_fill_(at::rand_like(scores) < *rc::gen::element(0.0005, 0.05, 0.999), special);
   scores = scores.to(draw_dtype()).slice(1, 0, 3).slice(2, 1);
