@@ -1,6 +1,7 @@
-# Which link the GPUs should use. It is free of LibTorch, for the launcher's sake.
+# Which cores and which link the ranks should use. It is free of LibTorch, for the launcher's sake.
 add_library(lockstep_plan STATIC
-  src/plan/inventory.cpp src/plan/ladder.cpp src/plan/link_plan.cpp src/plan/verdict.cpp)
+  src/plan/cores.cpp src/plan/inventory.cpp src/plan/ladder.cpp src/plan/link_plan.cpp
+  src/plan/verdict.cpp)
 target_link_libraries(lockstep_plan
   PUBLIC lockstep_settings
   PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
@@ -13,7 +14,6 @@ lockstep_component(comm
     src/collectives.cpp
     src/communicator.cpp
     src/consensus.cpp
-    src/cores.cpp
     src/follower.cpp
     src/gather_ragged.cpp
     src/group.cpp
@@ -24,7 +24,6 @@ lockstep_component(comm
     src/signature.cpp
     src/testimony.cpp
     src/text.cpp
-    src/watch.cpp
     src/worker.cpp
     src/world.cpp
     src/device/connect.cpp
@@ -42,7 +41,15 @@ lockstep_component(comm
     src/transport/vector_sum.cpp
     src/transport/window.cpp
     src/transport/window_transport.cpp
+  src/waits/long_wait.cpp
+    src/waits/mailbox.cpp
+    src/waits/report.cpp
+    src/waits/roll_call.cpp
+    src/waits/start_alarm.cpp
+    src/waits/watch.cpp
+    src/waits/whereabouts.cpp
   LIBRARIES lockstep_plan MPI::MPI_CXX hwy::hwy)
+target_link_libraries(lockstep_comm PRIVATE nlohmann_json::nlohmann_json)
 set_source_files_properties(src/transport/reduction.cpp src/transport/vector_sum.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 

@@ -1,7 +1,14 @@
 # All of the `lockstep` program but its command line. It must not link LibTorch.
 add_library(lockstep_launch STATIC
+  src/hosts.cpp
   src/open_mpi.cpp
-  src/run.cpp
+  src/processes.cpp
+  src/run/environment.cpp
+  src/run/keeper.cpp
+  src/run/protocol.cpp
+  src/run/relay.cpp
+  src/run/run.cpp
+  src/run/supervisor.cpp
   src/doctor/child.cpp
   src/doctor/doctor.cpp
   src/doctor/probes.cpp
@@ -11,13 +18,14 @@ target_link_libraries(lockstep_launch PUBLIC lockstep_plan nlohmann_json::nlohma
 target_compile_definitions(lockstep_launch PRIVATE LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
 
 add_executable(launcher src/main.cpp)
+add_executable(lockstep::launcher ALIAS launcher)
 set_target_properties(launcher PROPERTIES OUTPUT_NAME lockstep)
 target_link_libraries(launcher PRIVATE lockstep_launch CLI11::CLI11)
 target_compile_definitions(launcher PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 if(LOCKSTEP_HAS_CUDA)
   # A verdict is keyed by NCCL's version, so the launcher has to load the NCCL that the ranks load.
   cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
-  set_target_properties(launcher PROPERTIES BUILD_RPATH ${nccl_folder})
+  set_target_properties(launcher PROPERTIES BUILD_RPATH ${nccl_folder} INSTALL_RPATH ${nccl_folder})
 endif()
 
 # The programs that it starts as ranks.

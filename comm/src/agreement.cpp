@@ -19,14 +19,19 @@ Ballot Agreement::reach(const Signature& call, std::span<const std::byte> payloa
   ballot.flags |= Ballot::calling;
   if (!call.problem.empty()) ballot.flags |= Ballot::objected;
   while (true) {
-    link_.rendezvous->post(ballot, payload);
+    post(ballot, payload);
     const Ballot outcome = finish_round(call);
     if (!outcome.has(Ballot::following)) return outcome;
   }
 }
 
+void Agreement::post(const Ballot& ballot, std::span<const std::byte> payload) {
+  watch_.count_check();
+  link_.rendezvous->post(ballot, payload);
+}
+
 void Agreement::listen() {
-  if (!listening_) link_.rendezvous->post({.flags = Ballot::following}, {});
+  if (!listening_) post({.flags = Ballot::following}, {});
   listening_ = true;
 }
 
@@ -38,8 +43,9 @@ std::optional<Ballot> Agreement::poll() {
 
 Ballot Agreement::finish_round(const Signature& own) {
   std::optional<Ballot> outcome;
-  watch_.wait([&] { return (outcome = poll()).has_value(); },
-              [this] { return link_.rendezvous->absent(); });
+  watch_.wait(
+      Watch::For::check, [&] { return (outcome = poll()).has_value(); },
+      [this] { return link_.rendezvous->absent(); });
   throw_if_failed(*outcome, own);
   return *outcome;
 }

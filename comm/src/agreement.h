@@ -6,7 +6,7 @@
 
 #include "comm/src/signature.h"
 #include "comm/src/transport/host_link.h"
-#include "comm/src/watch.h"
+#include "comm/src/waits/watch.h"
 
 namespace lockstep::detail {
 
@@ -38,6 +38,7 @@ class Agreement {
   [[nodiscard]] int failures() const { return failures_; }
 
  private:
+  void post(const Ballot& ballot, std::span<const std::byte> payload);
   Ballot finish_round(const Signature& own);
 
   const HostLink& link_;

@@ -60,6 +60,21 @@ bool take_parts(Signature& call, const at::Tensor& parts, int group_size) {
   return call.problem.empty();
 }
 
+bool take_result(Signature& call, const at::Tensor& parts, const at::Tensor& tensor,
+                 int group_size) {
+  take_in_place(call, parts, group_size);
+  if (!take_input(call, tensor, group_size)) return false;
+  at::DimVector shape{group_size};
+  shape.append(call.shape);
+  if (parts.sizes() != shape || parts.dtype() != tensor.dtype() ||
+      parts.device() != tensor.device()) {
+    call.object(fmt::format("expected room for {} on {}, got {} on {}. Allocate that.",
+                            describe(tensor.scalar_type(), shape), tensor.device().str(),
+                            describe(parts.scalar_type(), parts.sizes()), parts.device().str()));
+  }
+  return call.problem.empty();
+}
+
 std::string split_every_problem(int group_size, int n) {
   if (n > 0 && group_size % n == 0) return {};
   std::vector<int> divisors;

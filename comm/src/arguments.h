@@ -19,6 +19,10 @@ bool take_in_place(Signature& call, const at::Tensor& tensor, int group_size);
 /// As `take_input`, for a tensor with a part for each rank.
 bool take_parts(Signature& call, const at::Tensor& parts, int group_size);
 
+/// As `take_input`, where `parts` is to be overwritten with a `tensor` from each rank.
+bool take_result(Signature& call, const at::Tensor& parts, const at::Tensor& tensor,
+                 int group_size);
+
 void check_root(Signature& call, int group_size);
 
 /// Why `split_every(n)` cannot split `group_size` ranks; empty if it can.

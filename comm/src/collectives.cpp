@@ -118,6 +118,20 @@ Gathered gather(Communicator& group, Signature call, const at::Tensor& tensor) {
   return {route.deliver(parts), outcome};
 }
 
+void all_gather_into(Communicator& group, Signature call, const at::Tensor& parts,
+                     const at::Tensor& tensor) {
+  const BelowAutograd guard;
+  take_result(call, parts, tensor, group.size());
+  // The same check as that of `gather`, which other ranks may be calling.
+  call.ballot.flags |= Ballot::detached;
+  const Route route = agree_on_route(group, call, tensor);
+  if (tensor.numel() == 0) return;
+  const at::Tensor result = route.output(parts);
+  // MPI does not allow its input to lie in its output.
+  route->all_gather(result, route.input(tensor.is_alias_of(result) ? tensor.clone() : tensor));
+  write_back(parts, result);
+}
+
 at::Tensor scatter(Communicator& group, Signature call, const at::Tensor& parts) {
   const BelowAutograd guard;
   const bool is_root = group.rank() == call.root;

@@ -34,6 +34,9 @@ at::Tensor reduce_scatter(Communicator& group, Signature call, const at::Tensor&
 at::Tensor scatter(Communicator& group, Signature call, const at::Tensor& parts);
 at::Tensor all_to_all(Communicator& group, Signature call, const at::Tensor& parts);
 
+void all_gather_into(Communicator& group, Signature call, const at::Tensor& parts,
+                     const at::Tensor& tensor);
+
 /// To `call.root`, or to every rank where that is unset.
 Gathered gather(Communicator& group, Signature call, const at::Tensor& tensor);
 std::vector<at::Tensor> gather_ragged(Communicator& group, Signature call,

@@ -4,14 +4,16 @@
 #include <iterator>
 
 #include "comm/src/device/connect.h"
+#include "comm/src/hash.h"
 
 namespace lockstep::detail {
 
-Communicator::Communicator(std::shared_ptr<Job> job, MpiComm comm, std::vector<int> members)
+Communicator::Communicator(std::shared_ptr<Job> job, GroupId id, MpiComm comm,
+                           std::vector<int> members)
     : job_(std::move(job)),
       comm_(std::move(comm)),
       members_(std::move(members)),
-      watch_(job_->patience, members_, comm_.rank()),
+      watch_(job_->patience, *job_->roll_call, id, members_, comm_.rank()),
       host_link_(connect_hosts(comm_, node_index(), job_->platform->may_share_memory(), watch_)),
       agreement_(host_link_, watch_, members_) {}
 
@@ -19,25 +21,31 @@ Communicator::~Communicator() {
   close();
 }
 
-std::shared_ptr<Communicator> Communicator::enlist(const std::shared_ptr<Job>& job, MpiComm comm,
-                                                   std::vector<int> members) {
-  auto group = std::make_shared<Communicator>(job, std::move(comm), std::move(members));
+std::shared_ptr<Communicator> Communicator::enlist(const std::shared_ptr<Job>& job, GroupId id,
+                                                   MpiComm comm, std::vector<int> members) {
+  auto group = std::make_shared<Communicator>(job, id, std::move(comm), std::move(members));
   std::erase_if(job->groups, [](const auto& known) { return known.expired(); });
   job->groups.push_back(group);
   return group;
 }
 
-std::shared_ptr<Communicator> Communicator::create(const std::shared_ptr<Job>& job, MpiComm comm,
-                                                   std::vector<int> members) {
-  auto group = enlist(job, std::move(comm), std::move(members));
+std::shared_ptr<Communicator> Communicator::create(const std::shared_ptr<Job>& job, GroupId id,
+                                                   MpiComm comm, std::vector<int> members) {
+  auto group = enlist(job, id, std::move(comm), std::move(members));
   // Made now, so that one machine's ranks can ask for their node without the others.
   std::vector<int> neighbours;
   std::ranges::copy_if(group->members_, std::back_inserter(neighbours),
                        [&](int member) { return job->node_of[member] == group->node_index(); });
   if (neighbours != group->members_) {
-    group->node_ = enlist(job, group->comm_.split(group->node_index()), std::move(neighbours));
+    const GroupId node_id = group->next_child(neighbours.front());
+    group->node_ =
+        enlist(job, node_id, group->comm_.split(group->node_index()), std::move(neighbours));
   }
   return group;
+}
+
+GroupId Communicator::next_child(int first_member) {
+  return hash_combine(hash_combine(watch_.group(), ++children_), first_member);
 }
 
 void Communicator::enter(const Signature& call) {
@@ -66,7 +74,8 @@ std::shared_ptr<Communicator> Communicator::split(int color) {
   }
   // MPI refuses negative colours, so the first member names the group.
   MpiComm part = comm_.split(alike.front());
-  return create(job_, std::move(part), std::move(alike));
+  const GroupId id = next_child(alike.front());
+  return create(job_, id, std::move(part), std::move(alike));
 }
 
 std::shared_ptr<Communicator> Communicator::split_every(int n) {
@@ -76,8 +85,8 @@ std::shared_ptr<Communicator> Communicator::split_every(int n) {
   return run;
 }
 
-std::shared_ptr<Communicator> Communicator::duplicate() const {
-  auto copy = enlist(job_, comm_.split(0), members_);
+std::shared_ptr<Communicator> Communicator::duplicate() {
+  auto copy = enlist(job_, next_child(members_.front()), comm_.split(0), members_);
   copy->device_link_ = nullptr;
   return copy;
 }

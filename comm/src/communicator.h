@@ -22,10 +22,10 @@ class DeviceLink;
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   /// Collective. `members` are the ascending world ranks of `comm`.
-  static std::shared_ptr<Communicator> create(const std::shared_ptr<Job>& job, MpiComm comm,
-                                              std::vector<int> members);
+  static std::shared_ptr<Communicator> create(const std::shared_ptr<Job>& job, GroupId id,
+                                              MpiComm comm, std::vector<int> members);
 
-  Communicator(std::shared_ptr<Job> job, MpiComm comm, std::vector<int> members);
+  Communicator(std::shared_ptr<Job> job, GroupId id, MpiComm comm, std::vector<int> members);
   ~Communicator();
 
   [[nodiscard]] int rank() const { return comm_.rank(); }
@@ -48,7 +48,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   [[nodiscard]] std::shared_ptr<Communicator> split_every(int n);
   /// Collective, after an agreed call. The same ranks, with an order of calls of their own and no
   /// device link.
-  [[nodiscard]] std::shared_ptr<Communicator> duplicate() const;
+  [[nodiscard]] std::shared_ptr<Communicator> duplicate();
 
   /// Whether a tensor on `device` may travel by the device link, as far as this rank knows.
   [[nodiscard]] bool may_link(c10::Device device) const;
@@ -72,8 +72,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
  private:
   [[nodiscard]] int node_index() const { return job_->node_of[world_rank()]; }
-  static std::shared_ptr<Communicator> enlist(const std::shared_ptr<Job>& job, MpiComm comm,
-                                              std::vector<int> members);
+  /// Names the next group that is made from this one. Its first member tells it from its siblings.
+  GroupId next_child(int first_member);
+  static std::shared_ptr<Communicator> enlist(const std::shared_ptr<Job>& job, GroupId id,
+                                              MpiComm comm, std::vector<int> members);
 
   std::shared_ptr<Job> job_;
   MpiComm comm_;
@@ -87,6 +89,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Null where the group lies within one node.
   std::shared_ptr<Communicator> node_;
   std::map<int, std::shared_ptr<Communicator>> runs_;
+  int children_ = 0;
   int serial_ = 0;
   int local_serial_ = 0;
   /// Last, so that it stops before what its tasks use is destroyed.

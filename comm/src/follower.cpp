@@ -63,6 +63,7 @@ void follow(Communicator& group, Signature& self, std::function<void()> when_cle
     auto heard = open.end();
     std::optional<Ballot> ballot;
     group.watch().wait(
+        open == std::vector{&group} ? Watch::For::check : Watch::For::any_check,
         [&] {
           heard = std::ranges::find_if(open, [&](Communicator* each) {
             return (ballot = each->agreement().poll()).has_value();

@@ -75,6 +75,12 @@ at::Tensor Group::all_gather(const at::Tensor& tensor, CallSite site) const {
       .parts;
 }
 
+void Group::all_gather_into(const at::Tensor& parts, const at::Tensor& tensor,
+                            CallSite site) const {
+  detail::all_gather_into(*communicator_, {.operation = "all_gather", .site = std::move(site)},
+                          parts, tensor);
+}
+
 std::vector<at::Tensor> Group::all_gather_ragged(const at::Tensor& tensor, CallSite site) const {
   return detail::gather_ragged(*communicator_,
                                {.operation = "all_gather_ragged", .site = std::move(site)}, tensor);

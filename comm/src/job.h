@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <c10/core/Device.h>
@@ -8,7 +9,7 @@
 #include "comm/src/backward_order.h"
 #include "comm/src/device/link_set.h"
 #include "comm/src/device/platform.h"
-#include "comm/src/watch.h"
+#include "comm/src/waits/watch.h"
 
 namespace lockstep::detail {
 
@@ -19,7 +20,8 @@ struct Job {
   std::shared_ptr<Platform> platform;
   /// The node index of each world rank.
   std::vector<int> node_of;
-  Patience patience{};
+  Patience patience;
+  std::optional<RollCall> roll_call;
 
   c10::Device device = c10::kCPU;
   /// False where device tensors are staged through the host.

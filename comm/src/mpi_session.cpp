@@ -1,13 +1,14 @@
 #include "comm/src/mpi_session.h"
 
-#include <array>
 #include <cstdlib>
+#include <string>
 #include <string_view>
 
 #include <fmt/format.h>
 
 #include <lockstep/error.h>
 
+#include "comm/src/plan/keeper_signals.h"
 #include "comm/src/plan/ladder.h"
 
 namespace lockstep::detail {
@@ -41,8 +42,11 @@ void skip_network_on_one_machine() {
 
 /// Another launcher's copies of a program would each become a world of one, and train apart.
 void refuse_foreign_launcher() {
-  for (const char* name : std::array{"WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    const char* value = std::getenv(name);
+  const bool by_mpirun = std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
+  for (const std::string name : {"WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    // Each task of a scheduler may well start a job of its own.
+    if (by_mpirun && name != "WORLD_SIZE") continue;
+    const char* value = std::getenv(name.c_str());
     if (value == nullptr || std::strtol(value, nullptr, 10) <= 1) continue;
     throw Error(fmt::format(
         "lockstep: World: {0}={1} announces {1} ranks, but this process is alone: Open MPI did not "
@@ -76,11 +80,9 @@ MpiComm all_ranks() {
   int initialized = 0;
   MPI_Initialized(&initialized);
   if (initialized == 0) {
-    if (!has_launcher()) {
-      refuse_foreign_launcher();
-      return {};
-    }
+    if (!has_launcher()) return {};
     skip_network_on_one_machine();
+    tell_keeper(kJoiningSignal);
     int provided = 0;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
     std::atexit(finalize);
@@ -93,6 +95,7 @@ MpiComm all_ranks() {
 
 MpiComm join_job() {
   MpiComm ranks = all_ranks();
+  if (ranks.size() == 1) refuse_foreign_launcher();
   ++open_worlds;
   return ranks;
 }

@@ -55,11 +55,7 @@ std::string explain_mismatch(std::span<const Testimony> all, std::span<const int
   const auto gone = std::ranges::find_if(sides, has_finished);
   const auto waiting = std::ranges::find_if_not(sides, has_finished);
   if (gone != sides.end() && waiting != sides.end()) {
-    return fmt::format(
-        "lockstep: {} finished while {} {} in {}. Every rank must make the same calls before it "
-        "returns from main.",
-        describe_ranks(gone->ranks), describe_ranks(waiting->ranks),
-        waiting->ranks.size() == 1 ? "waits" : "wait", waiting->testimony->call.data());
+    return explain_departure(gone->ranks, waiting->ranks, waiting->testimony->call.data());
   }
   const auto line = [](const Side& side) {
     return fmt::format("  {}: {}\n", describe_ranks(side.ranks), side.testimony->call.data());

@@ -7,6 +7,12 @@
 #include <fmt/ranges.h>
 
 namespace lockstep::detail {
+namespace {
+
+constexpr std::string_view kDepartureRemedy =
+    "Every rank must make the same calls before it returns from main.";
+
+}  // namespace
 
 std::string describe_ranks(std::span<const int> ranks) {
   constexpr std::size_t kMostRuns = 6;
@@ -23,9 +29,24 @@ std::string describe_ranks(std::span<const int> ranks) {
   return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(runs, ", "));
 }
 
-std::string describe(const std::source_location& where) {
+std::string_view file_name_of(const std::source_location& where) {
   const std::string_view path = where.file_name();
-  return fmt::format("{}:{}", path.substr(path.rfind('/') + 1), where.line());
+  return path.substr(path.rfind('/') + 1);
+}
+
+std::string describe(const std::source_location& where) {
+  return fmt::format("{}:{}", file_name_of(where), where.line());
+}
+
+std::string explain_departure(std::span<const int> finished, std::span<const int> waiting,
+                              std::string_view call) {
+  return fmt::format("lockstep: {} finished while {} {} in {}. {}", describe_ranks(finished),
+                     describe_ranks(waiting), waiting.size() == 1 ? "waits" : "wait", call,
+                     kDepartureRemedy);
+}
+
+bool is_about_departure(std::string_view message) {
+  return message.ends_with(kDepartureRemedy);
 }
 
 std::string_view cause_of(const std::exception& error) {

@@ -1,5 +1,6 @@
 #include "comm/src/worker.h"
 
+#include <atomic>
 #include <utility>
 
 #include <ATen/Parallel.h>
@@ -8,6 +9,7 @@ namespace lockstep::detail {
 namespace {
 
 thread_local const Worker* serving = nullptr;
+std::atomic<int> unfinished_tasks = 0;
 
 }  // namespace
 
@@ -16,6 +18,7 @@ std::shared_future<void> Worker::submit(std::function<void()> task) {
   std::packaged_task<void()> packaged(
       [task = std::move(task)]() mutable { std::exchange(task, nullptr)(); });
   newest_ = packaged.get_future().share();
+  ++unfinished_tasks;
   {
     const std::scoped_lock lock(mutex_);
     queue_.push_back(std::move(packaged));
@@ -31,6 +34,14 @@ void Worker::drain() {
   if (serving != this && newest_.valid()) std::exchange(newest_, {}).wait();
 }
 
+bool Worker::any_busy() {
+  return unfinished_tasks > 0;
+}
+
+bool Worker::is_current_thread() {
+  return serving != nullptr;
+}
+
 void Worker::serve(const std::stop_token& stop) {
   serving = this;
   at::init_num_threads();
@@ -40,6 +51,7 @@ void Worker::serve(const std::stop_token& stop) {
     queue_.pop_front();
     lock.unlock();
     task();
+    --unfinished_tasks;
     lock.lock();
   }
 }

@@ -18,6 +18,10 @@ class Worker {
   /// Returns once every submitted task has ended. From within a task it returns at once.
   void drain();
 
+  /// Whether any worker of this process has a task to finish.
+  static bool any_busy();
+  static bool is_current_thread();
+
  private:
   void serve(const std::stop_token& stop);
 

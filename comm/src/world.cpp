@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
@@ -11,11 +13,12 @@
 #include <lockstep/world.h>
 
 #include "comm/src/communicator.h"
-#include "comm/src/cores.h"
 #include "comm/src/device/setup.h"
 #include "comm/src/hash.h"
 #include "comm/src/last_words.h"
 #include "comm/src/mpi_session.h"
+#include "comm/src/plan/cores.h"
+#include "comm/src/waits/start_alarm.h"
 
 namespace lockstep {
 namespace {
@@ -76,22 +79,26 @@ std::vector<int> number_nodes(const MpiComm& ranks, const MpiComm& node) {
 
 Group start_world(const WorldOptions& options, CallSite site) {
   report_uncaught_exceptions();
-  MpiComm ranks = join_job();
   Signature call{.operation = "World", .site = std::move(site)};
   const auto job = std::make_shared<Job>();
   job->platform = current_platform();
+  job->patience.timeout = timeout_for(call, options);
 
+  std::jthread alarm = set_start_alarm(job->patience, call.site);
+  MpiComm ranks = join_job();
   const MpiComm machine = ranks.split_by_machine();
-  share_last_words(machine, ranks.rank());
+  share_last_words(machine, ranks.rank(), machine.broadcast(ranks.rank()) == 0);
+  job->roll_call.emplace(ranks, machine);
   job->node_of = number_nodes(ranks, machine.split(job->platform->partition_of(ranks.rank())));
   const cpu_set_t cores = allowed_cores();
   const double share = core_share(cores, machine.all_gather(cores), cpu_quota());
   set_threads(call, options.threads, share);
-  job->patience = {.timeout = timeout_for(call, options), .may_spin = share >= 1};
+  job->patience.may_spin = share >= 1;
 
   std::vector<int> members(ranks.size());
   std::iota(members.begin(), members.end(), 0);
-  auto world = Communicator::create(job, std::move(ranks), std::move(members));
+  auto world = Communicator::create(job, /*id=*/0, std::move(ranks), std::move(members));
+  alarm.request_stop();
   world->agree(call);
   set_up_devices(*world, call, options);
   return GroupAccess::wrap(std::move(world));
@@ -114,8 +121,6 @@ bool finish_together(Communicator& world) {
     }
     // Closing NCCL on a stuck kernel would hang out of its watchdog's reach.
     world.job().links.settle(world.job().device);
-    // One rank may have a long way to go yet, saving a model for instance.
-    world.watch().wait_forever();
     Signature end{
         .operation = "the end of the World", .site = {}, .ballot = {.flags = Ballot::finished}};
     world.agree(end);
@@ -126,20 +131,40 @@ bool finish_together(Communicator& world) {
   }
 }
 
+void end_world(Communicator& world, bool is_orderly) {
+  const bool together = is_orderly && finish_together(world);
+  for (const auto& group : live_groups(world.job())) group->close();
+  world.job().followed.clear();
+  world.job().links.close(together);
+  leave_job(together || world.size() == 1);
+}
+
+/// `exit(0)` destroys no `World`, but means what returning from `main` does.
+void end_at_exit(const std::shared_ptr<Communicator>& world) {
+  struct Hook {
+    std::weak_ptr<Communicator> world;
+    pid_t process = getpid();
+  };
+  const auto on_exit_with = [](int status, void* argument) {
+    const std::unique_ptr<Hook> hook(static_cast<Hook*>(argument));
+    const auto open = hook->world.lock();
+    if (status == 0 && open && !open->watch().closed() && hook->process == getpid()) {
+      end_world(*open, /*is_orderly=*/true);
+    }
+  };
+  on_exit(on_exit_with, new Hook{world});
+}
+
 }  // namespace
 
 World::World(const WorldOptions& options, CallSite site)
     : Group(start_world(options, std::move(site))),
-      exceptions_at_start_(std::uncaught_exceptions()) {}
+      exceptions_at_start_(std::uncaught_exceptions()) {
+  if (size() > 1) end_at_exit(GroupAccess::state(*this).shared_from_this());
+}
 
 World::~World() {
-  Communicator& world = GroupAccess::state(*this);
-  const bool together =
-      std::uncaught_exceptions() == exceptions_at_start_ && finish_together(world);
-  for (const auto& group : live_groups(world.job())) group->close();
-  world.job().followed.clear();
-  world.job().links.close(together);
-  leave_job(together || size() == 1);
+  end_world(GroupAccess::state(*this), std::uncaught_exceptions() == exceptions_at_start_);
 }
 
 int World::local_rank() const {

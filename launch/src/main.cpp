@@ -8,35 +8,74 @@
 #include <fmt/format.h>
 
 #include "launch/src/doctor/doctor.h"
-#include "launch/src/run.h"
+#include "launch/src/run/keeper.h"
+#include "launch/src/run/run.h"
 
 namespace lockstep::launch {
 namespace {
 
 const CLI::Range rank_count(1, 1 << 20, "");
 
+void add_placement(CLI::App& command, PlacementOptions& options) {
+  command.add_option("-n", options.ranks, "How many ranks in all; default: one for each GPU")
+      ->check(rank_count)
+      ->option_text("N");
+  command
+      .add_option("--nproc-per-node,--nproc_per_node", options.ranks_per_host,
+                  "How many ranks on each host")
+      ->check(rank_count)
+      ->option_text("N");
+  CLI::Option* hosts =
+      command.add_option("--hosts", options.hosts, "Where to start them, as in a:2,b:2")
+          ->option_text("LIST");
+  command.add_option("--hostfile", options.hostfile, "The same, with a host on each line")
+      ->option_text("FILE")
+      ->excludes(hosts);
+}
+
 CLI::App* add_run(CLI::App& app, RunOptions& options) {
   CLI::App* command = app.add_subcommand("run", "Start a program on several ranks");
-  command->usage("Usage: lockstep run [OPTIONS] PROGRAM [ARGS...]");
-  command->add_option("-n", options.ranks, "How many ranks; default: one for each GPU")
-      ->check(rank_count);
+  command->footer(
+      "Examples:\n  lockstep run -n 2 ./train --epochs 3\n  lockstep run -n 2 python train.py\n"
+      "  lockstep run --hosts a:2,b:2 -x DATA --log-dir logs ./train");
+  add_placement(*command, options.placement);
+  command->add_option("-x", options.variables, "Pass a variable to every rank")
+      ->option_text("NAME[=VALUE]")
+      ->allow_extra_args(false);
+  command
+      ->add_option("--timeout", options.timeout_seconds,
+                   "How long a rank waits for others; default: 600")
+      ->check(CLI::Range(0.001, 1e9, ""))
+      ->option_text("SECONDS");
+  command->add_option("--grace", options.grace_seconds, "Time from SIGTERM to SIGKILL; default: 3")
+      ->check(CLI::Range(0.0, 1e6, ""))
+      ->option_text("SECONDS");
+  command
+      ->add_option("--max-restarts", options.max_restarts,
+                   "Start a failed job again, up to K times")
+      ->check(CLI::Range(0, 1 << 30, ""))
+      ->option_text("K");
   command->add_flag("--share-gpus", options.share_gpus, "Allow more ranks than GPUs");
+  command->add_flag("--tag-output", options.tag_output, "Start each line with its rank");
+  command->add_option("--log-dir", options.log_dir, "Also keep each rank's output in a file there")
+      ->option_text("DIR");
+  command->add_flag("--dry-run", options.dry_run, "Print the plan, and start nothing");
+  // For the help alone: see program_index.
+  command->add_option("PROGRAM", "The program, followed by its own arguments");
   return command;
 }
 
 CLI::App* add_doctor(CLI::App& app, DoctorOptions& options) {
   CLI::App* command =
-      app.add_subcommand("doctor", "Test this machine's GPUs, and find settings that work");
-  command
-      ->add_option("-n", options.ranks, "How many ranks; default: one for each GPU, and at least 2")
-      ->check(CLI::Range(2, 1 << 10, ""));
+      app.add_subcommand("doctor", "Test the GPUs and the hosts, and find settings that work");
+  add_placement(*command, options.placement);
   command->add_flag("--try-p2p", options.try_p2p,
                     "Also try peer-to-peer; if it hangs, a GPU may need a reset");
   command
       ->add_option("--deadline", options.deadline_seconds,
-                   "Seconds after which a test counts as hung")
+                   "When a test counts as hung; default: 120")
       ->check(CLI::Range(1, 86'400, ""))
-      ->capture_default_str();
+      ->option_text("SECONDS");
   command->add_flag("--json", options.json, "End the output with one line of JSON");
   return command;
 }
@@ -51,33 +90,36 @@ struct BenchOptions {
 
 CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
   CLI::App* command = app.add_subcommand("bench", "Time the collectives, beside plain MPI");
-  command->option_defaults()->always_capture_default();
-  command->add_option("-n", options.ranks, "How many ranks")->check(CLI::Range(2, 1 << 20, ""));
+  command->add_option("-n", options.ranks, "How many ranks; default: 2")
+      ->check(CLI::Range(2, 1 << 20, ""))
+      ->option_text("N");
   command->add_option("--op", options.op, "Which collective")
       ->check(CLI::IsMember({"all", "all_reduce", "all_gather", "reduce_scatter", "broadcast"}));
   const CLI::Validator size = CLI::AsSizeValue(/*kb_is_1000=*/false).description("");
   const CLI::Range within_mpi_counts(4, 1 << 30, "");
-  command->add_option("--min-bytes", options.min_bytes, "The first size, as in 64K")
+  command->add_option("--min-bytes", options.min_bytes, "The first size, as in 64K; default: 8")
       ->transform(size)
-      ->check(within_mpi_counts);
-  command->add_option("--max-bytes", options.max_bytes, "The last size, as in 64M")
+      ->check(within_mpi_counts)
+      ->option_text("SIZE");
+  command->add_option("--max-bytes", options.max_bytes, "The last size; default: 64M")
       ->transform(size)
-      ->check(within_mpi_counts);
+      ->check(within_mpi_counts)
+      ->option_text("SIZE");
   command->add_flag("--json", options.json, "End the output with one line of JSON");
   return command;
 }
 
-[[noreturn]] void bench(const BenchOptions& options) {
+int bench(const BenchOptions& options) {
   if (options.min_bytes > options.max_bytes)
     throw std::runtime_error("--min-bytes is above --max-bytes.");
-  run({.ranks = options.ranks,
-       .program = {helper_path("bench"), options.op, std::to_string(options.min_bytes),
-                   std::to_string(options.max_bytes), options.json ? "json" : "table"}});
+  return run({.placement = {.ranks = options.ranks},
+              .program = {helper_path("bench"), options.op, std::to_string(options.min_bytes),
+                          std::to_string(options.max_bytes), options.json ? "json" : "table"}});
 }
 
 /// Where the user's program starts in `lockstep run`'s words. The parser never sees what follows,
 /// since it would take words such as `-n` or `doctor` for its own.
-int find_program(const CLI::App& run_command, int argc, char** argv) {
+int program_index(const CLI::App& run_command, int argc, char** argv) {
   int index = 2;
   for (; index < argc && argv[index][0] == '-'; ++index) {
     if (std::string_view(argv[index]) == "--") return index + 1;
@@ -88,6 +130,9 @@ int find_program(const CLI::App& run_command, int argc, char** argv) {
 }
 
 int run_command_line(int argc, char** argv) {
+  if (argc > 1 && argv[1] == kRankCommand) {
+    return stand_in_for_rank(decode_orders({argv + 2, argv + argc}));
+  }
   CLI::App app("Runs, checks and measures jobs of several ranks.", "lockstep");
   app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
   app.require_subcommand(1);
@@ -102,15 +147,15 @@ int run_command_line(int argc, char** argv) {
   add_bench(app, bench_options);
 
   const bool is_run = argc > 1 && std::string_view(argv[1]) == "run";
-  const int own_words = is_run ? find_program(*run_command, argc, argv) : argc;
+  const int own_words = is_run ? program_index(*run_command, argc, argv) : argc;
   CLI11_PARSE(app, own_words, argv);
 
   if (*doctor_command) return doctor(doctor_options, {.probe = {helper_path("probe")}}, std::cout);
-  if (!is_run) bench(bench_options);
+  if (!is_run) return bench(bench_options);
   if (own_words == argc)
     throw std::runtime_error("no program was given. Try: lockstep run -n 2 ./train");
   run_options.program.assign(argv + own_words, argv + argc);
-  run(run_options);
+  return run(run_options);
 }
 
 }  // namespace

@@ -2,39 +2,16 @@
 
 #include <unistd.h>
 
-#include <cerrno>
-#include <cstdlib>
+#include <algorithm>
+#include <array>
 #include <filesystem>
-#include <optional>
-#include <sstream>
+#include <set>
 #include <stdexcept>
-#include <system_error>
 
 #include <fmt/format.h>
 
 namespace lockstep::launch {
 namespace {
-
-namespace fs = std::filesystem;
-
-bool is_executable(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
-}
-
-/// Finds a program as a shell would.
-std::optional<std::string> find_program(const std::string& name) {
-  if (name.find('/') != std::string::npos) {
-    return is_executable(name) ? std::optional(name) : std::nullopt;
-  }
-  const char* path = std::getenv("PATH");
-  std::istringstream folders(path != nullptr ? path : "");
-  for (std::string folder; std::getline(folders, folder, ':');) {
-    const fs::path candidate = fs::path(folder.empty() ? "." : folder) / name;
-    if (is_executable(candidate)) return candidate;
-  }
-  return std::nullopt;
-}
 
 /// The one that belongs to the MPI of this build comes first: another's ranks would not meet.
 std::string find_mpirun() {
@@ -45,35 +22,46 @@ std::string find_mpirun() {
       "cannot find mpirun. Install Open MPI, or put its bin folder on the PATH.");
 }
 
+bool is_open_mpi_4(const std::string& mpirun) {
+  return std::filesystem::canonical(mpirun).filename() == "orterun";
+}
+
+std::set<std::string> travelling_variables(const Arguments& chosen) {
+  constexpr std::array<std::string_view, 9> kStarts{
+      "OMPI_MCA_",        "NCCL_", "TORCH_", "LOCKSTEP_",       "OMP_NUM_THREADS=",
+      "MKL_NUM_THREADS=", "GLOO_", "PATH=",  "LD_LIBRARY_PATH="};
+  std::set<std::string> names(chosen.begin(), chosen.end());
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (std::ranges::any_of(kStarts, [&](auto start) { return text.starts_with(start); })) {
+      names.emplace(text.substr(0, text.find('=')));
+    }
+  }
+  return names;
+}
+
 }  // namespace
 
-Arguments mpirun_command(int ranks, Arguments program) {
-  const auto found = find_program(program.front());
-  if (!found) {
-    throw std::runtime_error(fmt::format(
-        "cannot run '{0}': it is not an executable file{1}.", program.front(),
-        is_executable(program.front()) ? " on the PATH. Write ./" + program.front() : ""));
+Arguments mpirun_command(const Placement& placement, const Arguments& program,
+                         const Arguments& variables) {
+  std::string hosts;
+  for (const Host& host : placement) {
+    hosts += fmt::format("{}{}:{}", hosts.empty() ? "" : ",", host.name, host.ranks);
   }
-  program.front() = *found;
-
-  // By default mpirun pins each of two ranks to one core, and refuses more ranks than cores.
-  Arguments command{find_mpirun(), "-n",   std::to_string(ranks),
-                    "--bind-to",   "none", "--oversubscribe"};
-  if (geteuid() == 0) command.emplace_back("--allow-run-as-root");
-  command.insert(command.end(), program.begin(), program.end());
+  Arguments command{find_mpirun(), "-n", std::to_string(count_ranks(placement)), "--host", hosts};
+  const auto add = [&](const Arguments& words) {
+    command.insert(command.end(), words.begin(), words.end());
+  };
+  // By default mpirun pins each of two ranks to one core, and pauses twice before it ends a job.
+  add({"--map-by", "slot", "--bind-to", "none", "--mca", "odls_base_sigkill_timeout", "0"});
+  // Version 4 announces each signal that it passes on. Version 5 holds back a progress bar.
+  add(is_open_mpi_4(command.front()) ? Arguments{"--quiet"} : Arguments{"--output", ":raw"});
+  if (geteuid() == 0) add({"--allow-run-as-root"});
+  if (!is_local(placement)) {
+    for (const std::string& name : travelling_variables(variables)) add({"-x", name});
+  }
+  add(program);
   return command;
-}
-
-std::string helper_path(const std::string& name) {
-  return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "libexec/lockstep" / name;
-}
-
-void replace_process(const Arguments& command) {
-  std::vector<char*> words;
-  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
-  words.push_back(nullptr);
-  execv(words.front(), words.data());
-  throw std::system_error(errno, std::generic_category(), "cannot run " + command.front());
 }
 
 }  // namespace lockstep::launch

@@ -1,21 +1,14 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include "launch/src/hosts.h"
+#include "launch/src/processes.h"
 
 namespace lockstep::launch {
 
-using Arguments = std::vector<std::string>;
-
-/// The `mpirun` command that starts `ranks` copies of a program on this machine. Throws, in one
-/// line, if the program or `mpirun` cannot be found.
-Arguments mpirun_command(int ranks, Arguments program);
-
-/// The path of one of the programs that `lockstep` starts as ranks. They link LibTorch, so that
-/// `lockstep` itself need not.
-std::string helper_path(const std::string& name);
-
-/// Becomes `command`. Throws if that fails.
-[[noreturn]] void replace_process(const Arguments& command);
+/// The `mpirun` command that starts `program` on each rank. `variables` name what travels to other
+/// hosts, beside the settings of NCCL, LibTorch and Lockstep. Throws, in one line, if `mpirun`
+/// cannot be found.
+Arguments mpirun_command(const Placement& placement, const Arguments& program,
+                         const Arguments& variables = {});
 
 }  // namespace lockstep::launch

@@ -1,9 +1,18 @@
-lockstep_rank_suite(comm async_test.cpp checks_test.cpp collectives_test.cpp groups_test.cpp
-  tensor_cases.cpp)
+lockstep_rank_suite(comm async_test.cpp checks_test.cpp collectives_test.cpp deadlock_test.cpp
+  groups_test.cpp tensor_cases.cpp)
 lockstep_rank_tests(comm PATHS ${host_paths} ${device_paths})
 
-lockstep_rank_suite(huge huge_test.cpp)
-lockstep_rank_tests(huge PATHS window mpi RANKS 2)
+lockstep_rank_tests(comm PATHS window RANKS 16 FILTER Groups.*:Checks.*:Mismatch.*)
+
+lockstep_rank_suite(stress huge_test.cpp soak_test.cpp)
+lockstep_rank_tests(stress PATHS window mpi RANKS 2 FILTER -Soak.*)
+lockstep_rank_tests(stress PATHS window nodes RANKS 4 FILTER Soak.*)
+
+set_tests_properties(stress.window.2 stress.mpi.2 PROPERTIES LABELS memory)
+
+add_executable(faulty faulty.cpp)
+target_link_libraries(faulty PRIVATE lockstep lockstep_settings)
+lockstep_process_suite(faults faults_test.cpp)
 
 add_executable(scenario scenario.cpp)
 target_link_libraries(scenario PRIVATE test_paths)

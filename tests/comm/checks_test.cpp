@@ -107,6 +107,8 @@ TEST_F(Checks, BadArgumentsAreNamedWithARemedy) {
               HasSubstr("to_dense()"));
   EXPECT_THAT(error_of([] { std::ignore = world().all_to_all(ones({7, 2})); }),
               HasSubstr(fmt::format("expected the shape [{}, ...]", ranks())));
+  EXPECT_THAT(error_of([] { world().all_gather_into(ones({7, 2}), ones({2})); }),
+              HasSubstr(fmt::format("expected room for float32[{}, 2]", ranks())));
 }
 
 }  // namespace

@@ -52,6 +52,14 @@ RC_GTEST_PROP(Collectives, AllGather, ()) {
       c.equals(world().all_gather(c.arrange(c.values(rank()))), c.all_values(c.shape)));
 }
 
+RC_GTEST_PROP(Collectives, AllGatherInto, (bool in_place)) {
+  const auto c = TensorCase::draw(/*overwritten=*/true);
+  const at::Tensor parts = c.arrange(c.values(rank(), c.parts_shape()));
+  const at::Tensor own = c.arrange(c.values(rank()));
+  world().all_gather_into(parts, in_place ? parts[rank()].copy_(own) : own);
+  LOCKSTEP_PROPERTY(c.equals(parts, c.all_values(c.shape)));
+}
+
 RC_GTEST_PROP(Collectives, Gather, ()) {
   const auto c = TensorCase::draw();
   const at::Tensor gathered = world().gather(c.arrange(c.values(rank())), c.root);

@@ -25,7 +25,9 @@ class GpuSetup : public ::testing::Test {
   ScratchFolder home;
 };
 
-TEST_F(GpuSetup, TwoConsumerCardsStartWithPeerToPeerOff) {
+using FailureEnded = GpuSetup;
+
+TEST_F(FailureEnded, Two4090sNeedNcclVariablesToStart) {
   const Outcome outcome = job("4090,4090", "");
   EXPECT_EQ(occurrences(outcome.out, "sum=6 tried_link=true link=true"), 2) << outcome.err;
   EXPECT_EQ(occurrences(outcome.out, "NCCL_P2P_DISABLE=1"), 2);
@@ -88,7 +90,7 @@ TEST_F(GpuSetup, ALaterFailureOfTheLinkCanBeCaughtOnEveryRank) {
   EXPECT_THAT(error.out, HasSubstr("NCCL failed: unhandled system error"));
 }
 
-TEST_F(GpuSetup, AnInputOnTheWrongDeviceIsReportedOnceWithItsRank) {
+TEST_F(FailureEnded, WeightsAndInputAreOnDifferentDevices) {
   const Outcome outcome = job("4090,4090", "", "input-on-the-host");
   EXPECT_EQ(outcome.status, 1);
   EXPECT_THAT(outcome.err,

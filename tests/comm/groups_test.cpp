@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "comm/src/arguments.h"
-#include "comm/src/cores.h"
+#include "comm/src/plan/cores.h"
 #include "tests/support/ranks.h"
 
 namespace lockstep::testing {

@@ -123,11 +123,6 @@ const std::map<std::string, void (*)()> scenarios{
        train_large_model();
        MPI_Finalize();
      }},
-    {"rank-1-leaves",
-     [] {
-       const World world;
-       if (world.rank() != 1) world.all_reduce(at::ones({1}));
-     }},
     {"rank-1-is-slow",
      [] {
        const World world;

@@ -7,6 +7,7 @@
 //   window        host tensors, on one node (the default)
 //   mpi           host tensors, with no shared memory
 //   nodes         host tensors, on pretended nodes of two ranks each
+//                 (CTest's `hosts` is this, where each node is a host of two_hosts.sh)
 //   staging       the test device, through host memory
 //   link          the test device, through the c10d adapter and the test back end
 //   cuda-staging  a real GPU, through host memory

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include <fmt/format.h>
+#include <gtest/gtest.h>
 
 namespace lockstep::testing {
 namespace {
@@ -33,6 +34,26 @@ Outcome run(const std::string& command, int deadline_seconds) {
                                              LOCKSTEP_TEST_PROGRAMS, deadline_seconds, script)
                                      .c_str());
   return {WEXITSTATUS(status), read(script + ".out"), read(script + ".err")};
+}
+
+Outcome run_leaving_nothing(const std::string& command, int deadline_seconds) {
+  // The folder's name also marks the processes, which inherit it.
+  const ScratchFolder shared;
+  Outcome outcome = run(
+      fmt::format("export OMPI_MCA_btl_vader_backing_directory='{}'\n{}", shared.path(), command),
+      deadline_seconds);
+  const Outcome left =
+      run(fmt::format("for try in $(seq 150); do left=$(grep -lsF '{0}' /proc/[0-9]*/environ); [ "
+                      "-z \"$left\" ] && break; sleep 0.1; done\n"
+                      "for file in $left; do cat ${{file%environ}}comm; done; ls '{0}'",
+                      shared.path()));
+  EXPECT_EQ(left.out, "") << "this was left behind by: " << command;
+  return outcome;
+}
+
+std::string host_name() {
+  const std::string line = read("/proc/sys/kernel/hostname");
+  return line.substr(0, line.find('\n'));
 }
 
 std::string with_fake_gpus(std::string_view gpus, const std::string& home) {

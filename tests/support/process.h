@@ -22,6 +22,12 @@ struct Outcome {
 /// status is 124.
 Outcome run(const std::string& command, int deadline_seconds = 120);
 
+/// As `run`. The test fails unless the processes that the command started are gone soon after it,
+/// and with them Open MPI's shared-memory files.
+Outcome run_leaving_nothing(const std::string& command, int deadline_seconds = 120);
+
+std::string host_name();
+
 /// The start of a command that gives what follows a machine with these GPUs (see fake_nvml.cpp), on
 /// the test device and back end, with `home` for its verdict and no NCCL settings of the user's.
 std::string with_fake_gpus(std::string_view gpus, const std::string& home);

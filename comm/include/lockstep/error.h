@@ -21,7 +21,8 @@ class LOCKSTEP_API MismatchError : public Error {
   using Error::Error;
 };
 
-/// A rank did not arrive in time, or a transport failed. The group refuses every later call.
+/// A rank did not arrive in time or never will, or a transport failed. The group refuses every
+/// later call.
 class LOCKSTEP_API CommunicationError : public Error {
  public:
   using Error::Error;

@@ -26,7 +26,8 @@ concept Number = std::is_arithmetic_v<T> && sizeof(T) <= sizeof(double);
 
 /// Some of a job's ranks, and the collectives among them. Copies refer to the same group.
 ///
-/// Every rank of the group makes the same calls in the same order, from one thread at a time. Each
+/// Every rank of the group makes the same calls in the same order. A rank makes its calls, in all
+/// its groups, from one thread at a time. Each
 /// call is checked: if ranks differ in operation, shape, dtype, root or label, or an argument is
 /// bad on one of them, all of them throw and no tensor changes.
 ///
@@ -68,6 +69,10 @@ class LOCKSTEP_API Group {
 
   /// Every rank's `tensor`, stacked: the shape is `[size(), ...]`.
   [[nodiscard]] at::Tensor all_gather(const at::Tensor& tensor, CallSite site = {}) const;
+
+  /// As `all_gather`, into `parts`. This spares a large result the cost of fresh memory. `tensor`
+  /// may be a part of `parts`.
+  void all_gather_into(const at::Tensor& parts, const at::Tensor& tensor, CallSite site = {}) const;
 
   /// Every rank's `tensor`, where ranks agree on the dtype and the number of dimensions only.
   [[nodiscard]] std::vector<at::Tensor> all_gather_ragged(const at::Tensor& tensor,

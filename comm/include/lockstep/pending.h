@@ -13,8 +13,6 @@ struct Completion;
 /// A collective that is under way. Leave its tensor alone until `wait` has returned.
 class LOCKSTEP_API Pending {
  public:
-  explicit Pending(std::shared_ptr<detail::Completion> completion);
-
   /// Whether the exchange has ended, in success or failure. `wait` is still needed.
   [[nodiscard]] bool is_ready() const;
 
@@ -23,6 +21,9 @@ class LOCKSTEP_API Pending {
   void wait();
 
  private:
+  friend class Group;
+  explicit Pending(std::shared_ptr<detail::Completion> completion);
+
   std::shared_ptr<detail::Completion> completion_;
 };
 

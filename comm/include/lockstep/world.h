@@ -11,7 +11,8 @@ namespace lockstep {
 
 struct WorldOptions {
   /// How long a rank waits for the others in one call before it throws. The default is
-  /// `LOCKSTEP_TIMEOUT`, in seconds, or else ten minutes.
+  /// `lockstep run --timeout` or `LOCKSTEP_TIMEOUT`, in seconds, or else ten minutes. A warning
+  /// comes after 30 s, or after half the timeout if that is sooner. See also `LongWait`.
   std::optional<std::chrono::milliseconds> timeout{};
 
   /// LibTorch's thread count. The default is the one you chose with `OMP_NUM_THREADS`,

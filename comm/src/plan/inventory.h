@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-// This folder decides how GPUs will talk, without touching one. It does not depend on LibTorch, so
-// that the launcher can use it too.
+// This folder decides how ranks will share a machine, without touching a GPU. It does not depend on
+// LibTorch, so that the launcher can use it too.
 
 namespace lockstep::detail {
 

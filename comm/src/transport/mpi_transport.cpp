@@ -95,7 +95,7 @@ void MpiTransport::complete(const char* call, std::initializer_list<at::Tensor> 
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(start(&request), call);
   try {
-    watch_.wait([&] {
+    watch_.wait(Watch::For::data, [&] {
       int done = 0;
       check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), call);
       return done != 0;

@@ -4,7 +4,7 @@
 
 #include "comm/src/transport/mpi_comm.h"
 #include "comm/src/transport/transport.h"
-#include "comm/src/watch.h"
+#include "comm/src/waits/watch.h"
 
 namespace lockstep::detail {
 

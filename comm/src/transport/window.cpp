@@ -23,7 +23,7 @@ bool Window::all_published() {
 
 void Window::exchange() {
   publish();
-  watch_.wait([this] { return all_published(); }, [this] { return absent(); });
+  watch_.wait(Watch::For::data, [this] { return all_published(); }, [this] { return absent(); });
 }
 
 void Window::post(const Ballot& ballot, std::span<const std::byte> payload) {

@@ -7,7 +7,7 @@
 
 #include "comm/src/transport/rendezvous.h"
 #include "comm/src/transport/shared_memory.h"
-#include "comm/src/watch.h"
+#include "comm/src/waits/watch.h"
 
 namespace lockstep::detail {
 

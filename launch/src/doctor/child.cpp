@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,6 +13,8 @@
 #include <optional>
 #include <system_error>
 #include <thread>
+
+#include "launch/src/processes.h"
 
 namespace lockstep::launch {
 namespace {
@@ -43,21 +44,6 @@ class Capture {
   int file_;
 };
 
-[[noreturn]] void be_child(const std::function<void()>& work) {
-  // A session of its own marks all that it starts; mpirun gives each rank another process group.
-  setsid();
-  prctl(PR_SET_PDEATHSIG, SIGTERM);
-  int status = 0;
-  try {
-    work();
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    status = 1;
-  }
-  std::fflush(nullptr);
-  std::_Exit(status);
-}
-
 std::optional<int> wait_for(pid_t child, std::chrono::seconds limit) {
   const auto deadline = std::chrono::steady_clock::now() + limit;
   int status = 0;
@@ -82,15 +68,15 @@ void kill_session(pid_t leader) {
 ChildResult run_child(const std::function<void()>& work, std::chrono::seconds deadline) {
   const Capture out;
   const Capture err;
-  std::fflush(nullptr);
-  const pid_t child = fork();
-  if (child < 0) throw std::system_error(errno, std::generic_category(), "cannot start a process");
-  if (child == 0) {
+  const pid_t child = start_child(SIGTERM, [&] {
+    // A session of its own marks all that it starts; mpirun gives each rank another process group.
+    setsid();
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     out.redirect(STDOUT_FILENO);
     err.redirect(STDERR_FILENO);
-    be_child(work);
-  }
+    work();
+    return 0;
+  });
 
   const std::optional<int> status = wait_for(child, deadline);
   if (!status) {

@@ -32,19 +32,25 @@ class Examination {
  public:
   Examination(const DoctorOptions& options, const Patient& patient)
       : options_(options), probes_(patient.probe, std::chrono::seconds(options.deadline_seconds)) {
+    const Placement asked = place_ranks(options.placement, /*usual_ranks=*/1);
     if (!survey(probes_, patient.root, findings_)) return;
+    if (!is_local(asked)) {
+      examine_hosts(asked);
+      return;
+    }
     gpus_ = findings_.machine.uuids;
-    ranks_ = options.ranks > 0 ? options.ranks : std::max(2, static_cast<int>(gpus_.size()));
+    place(static_cast<int>(gpus_.size()));
     if (std::ssize(gpus_) > ranks_) gpus_.resize(ranks_);
 
-    const auto host = try_link("host", std::nullopt, {{"CUDA_VISIBLE_DEVICES", ""}});
+    const auto host = try_host_link();
     if (!host || gpus_.empty()) {
       findings_.link = host;
     } else if (std::ssize(gpus_) < ranks_) {
       try_shared_gpus();
     } else {
       check_copies();
-      descend_ladder();
+      descend_ladder(starting_point());
+      if (findings_.link) keep_verdict(*findings_.link->rung);
     }
   }
 
@@ -57,13 +63,16 @@ class Examination {
                                       Settings environment) {
     fmt::print(stderr, "testing: {}\n", name);
     environment["LOCKSTEP_LINK"] = name_of(rung.value_or(Rung::staging));
-    const ProbeResult result = probes_.run("link", ranks_, environment);
+    const ProbeResult result = probes_.run("link", placement_, environment);
     if (!result.child.succeeded) {
       findings_.checks.push_back(
           {.name = name,
            .detail = result.failure(),
            .remedy = rung ? remedy_for(*rung)
-                          : "Check that Open MPI can start ranks here: mpirun -n 2 hostname."});
+                     : is_local(placement_)
+                         ? "Check that Open MPI can start ranks here: mpirun -n 2 hostname."
+                         : "Check that no firewall stands between the hosts. If they have several "
+                           "networks, name one with OMPI_MCA_btl_tcp_if_include."});
       return std::nullopt;
     }
     const double speed = result.facts.at("bytes_per_second");
@@ -74,6 +83,33 @@ class Examination {
              "every collective is right, training matches one process, {:.1f} GB/s", speed / 1e9)});
     return WorkingLink{
         .rung = rung, .reason = "there is no GPU", .ranks = ranks_, .bytes_per_second = speed};
+  }
+
+  std::optional<WorkingLink> try_host_link() {
+    return try_link("host", std::nullopt, {{"CUDA_VISIBLE_DEVICES", ""}});
+  }
+
+  void place(int gpus_per_host) {
+    placement_ = place_ranks(options_.placement, std::max(gpus_per_host, 1));
+    if (count_ranks(placement_) == 1) placement_.front().ranks = 2;
+    ranks_ = count_ranks(placement_);
+  }
+
+  /// A verdict is about one machine, so this stores none.
+  void examine_hosts(const Placement& hosts) {
+    const std::optional<int> gpus_per_host = survey_hosts(probes_, hosts, findings_);
+    if (!gpus_per_host) return;
+    place(*gpus_per_host);
+    const auto host = try_host_link();
+    if (!host || *gpus_per_host == 0) {
+      findings_.link = host;
+      return;
+    }
+    descend_ladder({Rung::no_p2p, "peer-to-peer is for `lockstep doctor` to prove, on each host"});
+    if (findings_.link && findings_.link->rung > Rung::no_p2p) {
+      findings_.notes.push_back(fmt::format("For jobs on these hosts, export LOCKSTEP_LINK={}.",
+                                            name_of(*findings_.link->rung)));
+    }
   }
 
   void try_shared_gpus() {
@@ -127,8 +163,7 @@ class Examination {
     return false;
   }
 
-  void descend_ladder() {
-    const LinkPlan start = starting_point();
+  void descend_ladder(const LinkPlan& start) {
     for (auto step = static_cast<int>(start.rung);
          !findings_.link && step <= static_cast<int>(Rung::staging); ++step) {
       const auto rung = static_cast<Rung>(step);
@@ -141,9 +176,8 @@ class Examination {
       findings_.notes.emplace_back("Programs that use NCCL directly will not work here.");
     else
       link.settings =
-          without(settings_for(*link.rung, inventory().has_infiniband, /*is_one_node=*/true),
+          without(settings_for(*link.rung, inventory().has_infiniband, placement_.size() == 1),
                   user_settings());
-    keep_verdict(*link.rung);
   }
 
   void keep_verdict(Rung rung) {
@@ -171,6 +205,7 @@ class Examination {
   Probes probes_;
   Findings findings_;
   std::vector<std::string> gpus_;
+  Placement placement_;
   int ranks_ = 0;
 };
 

@@ -3,13 +3,14 @@
 #include <filesystem>
 #include <iosfwd>
 
-#include "launch/src/open_mpi.h"
+#include "launch/src/hosts.h"
+#include "launch/src/processes.h"
 
 namespace lockstep::launch {
 
 struct DoctorOptions {
-  /// 0 stands for one a GPU, and at least 2.
-  int ranks = 0;
+  /// By default a rank for each GPU. There are always at least 2.
+  PlacementOptions placement{};
   bool try_p2p = false;
   int deadline_seconds = 120;
   bool json = false;

@@ -49,6 +49,7 @@ struct WorkingLink {
 struct Findings {
   Machine machine;
   std::vector<Check> checks;
+  bool spans_hosts = false;
   bool copies_are_wrong = false;
   std::optional<WorkingLink> link;
   /// What became of the verdict.

@@ -26,17 +26,19 @@ std::string ProbeResult::failure() const {
   return fmt::format("{}: {}", stage, first_complaint(child.err));
 }
 
-ProbeResult Probes::run(const std::string& task, int ranks,
+ProbeResult Probes::run(const std::string& task, const Placement& ranks,
                         const detail::Settings& environment) const {
   const auto start = [&] {
-    for (const auto& [name, value] : environment)
-      setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
+    Arguments names;
+    for (const auto& [name, value] : environment) {
+      setenv(names.emplace_back(name).c_str(), value.c_str(), /*overwrite=*/1);
+    }
     // The deadline out here is the one that decides.
     setenv("LOCKSTEP_TIMEOUT", std::to_string(4 * deadline_.count()).c_str(), /*overwrite=*/1);
     setenv("LOCKSTEP_PLAN_EXPLAINED", "1", /*overwrite=*/1);
     Arguments command = program_;
     command.push_back(task);
-    replace_process(ranks > 0 ? mpirun_command(ranks, command) : command);
+    replace_process(ranks.empty() ? command : mpirun_command(ranks, command, names));
   };
   ProbeResult result{.child = run_child(start, deadline_)};
   std::istringstream lines(result.child.out);

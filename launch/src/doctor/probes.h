@@ -27,8 +27,8 @@ class Probes {
   Probes(Arguments program, std::chrono::seconds deadline)
       : program_(std::move(program)), deadline_(deadline) {}
 
-  /// Runs a task of ranks/probe.h on `ranks` ranks; for 0, alone and without MPI.
-  [[nodiscard]] ProbeResult run(const std::string& task, int ranks = 0,
+  /// Runs a task of ranks/probe.h on these ranks; for none, alone and without MPI.
+  [[nodiscard]] ProbeResult run(const std::string& task, const Placement& ranks = {},
                                 const detail::Settings& environment = {}) const;
 
   [[nodiscard]] std::chrono::seconds deadline() const { return deadline_; }

@@ -74,10 +74,11 @@ std::string check_section(const std::vector<Check>& checks) {
 
 std::string conclusion(const Findings& findings) {
   if (!findings.link)
-    return "\nNo way of joining ranks works on this machine. Start with the last remedy above.\n";
+    return "\nNo way of joining the ranks works. Start with the last remedy above.\n";
   const WorkingLink& link = *findings.link;
   constexpr double kGradientBytes = 100e6 * sizeof(float);
-  const bool is_multi_gpu = link.rung && findings.machine.uuids.size() > 1;
+  const bool is_multi_gpu =
+      link.rung && (findings.machine.uuids.size() > 1 || findings.spans_hosts);
   std::string text = fmt::format(
       "\n{}; syncing 100M parameters takes about {:.0f} ms on {} ranks ({:.1f} GB/s).\n",
       is_multi_gpu ? "Multi-GPU works"

@@ -1,13 +1,14 @@
 #include "launch/src/doctor/survey.h"
 
-#include <sched.h>
-
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstdio>
 #include <fstream>
 
 #include <fmt/format.h>
+
+#include "comm/src/plan/cores.h"
 
 namespace lockstep::detail {
 
@@ -69,16 +70,12 @@ std::string acs_hint(const fs::path& root) {
   return is_hidden ? "ACS: unknown; only root can see it." : "ACS: off.";
 }
 
-int count_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 0;
-}
-
 }  // namespace
 
 bool survey(const Probes& probes, const fs::path& root, Findings& findings) {
   Machine& machine = findings.machine;
-  machine.cores = count_cores();
+  const cpu_set_t cores = detail::allowed_cores();
+  machine.cores = CPU_COUNT(&cores);
   machine.hints = {iommu_hint(root), acs_hint(root)};
 
   // Even NVML hangs on a wedged card.
@@ -112,6 +109,36 @@ bool survey(const Probes& probes, const fs::path& root, Findings& findings) {
         "of LibTorch, and a driver that is new enough for it.");
   }
   return true;
+}
+
+std::optional<int> survey_hosts(const Probes& probes, const Placement& hosts, Findings& findings) {
+  const Software& own = findings.machine.software;
+  findings.spans_hosts = hosts.size() > 1;
+  std::vector<int> gpus;
+  for (const Host& host : hosts) {
+    fmt::print(stderr, "testing: {}\n", host.name);
+    const ProbeResult result = probes.run("describe", {{host.name, 1}});
+    Check check{.name = host.name};
+    if (!result.child.succeeded) {
+      check.detail = result.failure();
+      check.remedy = fmt::format(
+          "Check that `ssh {}` needs no password, and that Lockstep and Open MPI are at the same "
+          "paths there.",
+          host.name);
+    } else {
+      const auto libtorch = result.facts.at("libtorch").get<std::string>();
+      const auto mpi = result.facts.at("mpi").get<std::string>();
+      const auto count = static_cast<int>(result.facts.at("uuids").size());
+      check.ok = libtorch == own.libtorch && mpi == own.mpi;
+      check.detail = fmt::format("{} GPUs, LibTorch {}, {}", count, libtorch, mpi);
+      if (check.ok)
+        gpus.push_back(count);
+      else
+        check.remedy = "Install the same versions on every host.";
+    }
+    findings.checks.push_back(std::move(check));
+  }
+  return gpus.size() == hosts.size() ? std::optional(std::ranges::min(gpus)) : std::nullopt;
 }
 
 }  // namespace lockstep::launch

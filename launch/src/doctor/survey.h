@@ -11,4 +11,8 @@ namespace lockstep::launch {
 /// LibTorch does not answer.
 bool survey(const Probes& probes, const std::filesystem::path& root, Findings& findings);
 
+/// Checks that each host starts a rank with this machine's LibTorch and MPI. Returns the fewest
+/// GPUs that any has, or nothing if a check failed.
+std::optional<int> survey_hosts(const Probes& probes, const Placement& hosts, Findings& findings);
+
 }  // namespace lockstep::launch

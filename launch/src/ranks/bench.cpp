@@ -64,7 +64,9 @@ Contest make_contest(const World& world, std::string_view op, std::int64_t bytes
   }
   if (op == "all_gather") {
     const at::Tensor result = at::empty({ranks, part});
-    return {count * 4L, others, [&world, own] { return world.all_gather(own); },
+    const at::Tensor parts = at::empty({ranks, part}, own.options());
+    return {count * 4L, others,
+            [&world, own, parts] { return world.all_gather_into(parts, own), parts; },
             [=] {
               return MPI_Allgather(host.data_ptr(), part, MPI_FLOAT, result.data_ptr(), part,
                                    MPI_FLOAT, MPI_COMM_WORLD),

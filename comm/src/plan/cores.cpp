@@ -1,4 +1,4 @@
-#include "comm/src/cores.h"
+#include "comm/src/plan/cores.h"
 
 #include <algorithm>
 #include <fstream>

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <csignal>
+#include <cstdlib>
+
+// Under `lockstep run`, a keeper process watches each rank. This is how a rank tells it what only
+// the rank knows. Both signals are ignored by default, so one that goes astray does no harm.
+
+namespace lockstep::detail {
+
+/// Holds the keeper's process id.
+inline constexpr const char* kKeeperVariable = "LOCKSTEP_KEEPER";
+
+/// The rank is about to wait for all the others to start.
+inline constexpr int kJoiningSignal = SIGWINCH;
+/// The rank is about to fail, and the cause has been printed.
+inline constexpr int kExplainedSignal = SIGURG;
+
+inline void tell_keeper(int signal) {
+  const char* text = std::getenv(kKeeperVariable);
+  const auto keeper = static_cast<pid_t>(text != nullptr ? std::strtol(text, nullptr, 10) : 0);
+  if (keeper > 1) kill(keeper, signal);
+}
+
+}  // namespace lockstep::detail

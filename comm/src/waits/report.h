@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+// What ranks tell each other when a wait drags on, and what follows from it. Ranks are world ranks.
+
+namespace lockstep::detail {
+
+/// Names a group alike on all its ranks.
+using GroupId = std::uint64_t;
+
+struct Wait {
+  GroupId group = 0;
+  /// "barrier at train.cpp:42".
+  std::string call{};
+  /// Whether it lasts until every rank of the group has entered the same check, as opposed to a
+  /// wait for data.
+  bool is_check = false;
+  /// Whether the rank can enter no other check until this one ends.
+  bool blocks_rank = false;
+  /// Whether the rank's program has ended.
+  bool is_final = false;
+  bool is_overdue = false;
+  double seconds = 0;
+};
+
+/// A waiting rank's account of itself.
+struct RankReport {
+  /// How many checks it has entered in each of its groups.
+  std::map<GroupId, std::uint64_t> checks{};
+  std::vector<Wait> waits{};
+};
+
+using RankReports = std::map<int, RankReport>;
+
+/// The ranks that are known to be absent from `wait`, which is one of `report`.
+std::vector<int> absent_from(const Wait& wait, const RankReport& report, const RankReports& all);
+
+/// The reports, cut down to the waits that can never end. This is a proof, not a guess, and it
+/// holds even if the reports are from different moments: for the first of these waits to end, a
+/// rank would have had to leave another of them before.
+RankReports hopeless(const RankReports& all);
+
+/// A line for each call that ranks wait in.
+std::string describe_waits(const RankReports& waiting, const RankReports& all);
+
+/// The message for `stuck`, the hopeless part of `all`.
+std::string explain_deadlock(const RankReports& stuck, const RankReports& all);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+// The little that the launcher needs of Linux processes. Failures throw.
+
+namespace lockstep::launch {
+
+using Arguments = std::vector<std::string>;
+using Clock = std::chrono::steady_clock;
+
+/// Finds a program as a shell would.
+std::optional<std::string> find_program(const std::string& name);
+
+/// The path of this program.
+std::string own_path();
+
+/// The path of one of the programs that `lockstep` starts as ranks. They link LibTorch, so that
+/// `lockstep` itself need not.
+std::string helper_path(const std::string& name);
+
+/// Becomes `command`, whose first word is a path.
+[[noreturn]] void replace_process(const Arguments& command);
+
+/// Runs `work` in a child process, which exits with what it returns, and gets `orphan_signal` if
+/// this process dies first.
+pid_t start_child(int orphan_signal, const std::function<int()>& work);
+
+/// A wait status as a shell reports it.
+int exit_code_of(int wait_status);
+
+/// Makes orphans among this process's descendants its children, so that none can slip away.
+void adopt_orphans();
+
+void signal_descendants(int signal);
+
+/// Collects the children that have ended. Returns false once there are none left at all.
+bool reap_children(const std::function<void(pid_t child, int wait_status)>& on_end);
+
+/// Blocks exactly these signals.
+void block_signals(const std::vector<int>& signals);
+
+/// Owns a file descriptor.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  /// `purpose` completes "cannot ...", for a negative number.
+  Descriptor(int number, const std::string& purpose);
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  /// Negative once it is closed.
+  [[nodiscard]] int get() const { return number_; }
+
+  /// What can be read without waiting, a chunk at a time. At the end of the data it closes itself.
+  std::string read_some();
+
+ private:
+  int number_ = -1;
+};
+
+/// Writes all of `text`, unless nobody reads it any more.
+void write_all(int descriptor, std::string_view text);
+
+struct Channel {
+  Descriptor reader;
+  Descriptor writer;
+};
+
+Channel make_pipe();
+/// As a pipe, but a program takes it for a terminal, and so does not hold back whole lines.
+Channel make_terminal();
+
+/// Takes these signals in turn, in place of their usual effects.
+class Signals {
+ public:
+  explicit Signals(const std::vector<int>& signals);
+
+  /// Waits for a signal, for data on one of `readers`, or for the deadline. Returns the signal, or
+  /// 0.
+  int wait(const std::vector<int>& readers = {},
+           Clock::time_point deadline = Clock::time_point::max());
+
+ private:
+  Descriptor queue_;
+};
+
+}  // namespace lockstep::launch

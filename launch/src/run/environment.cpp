@@ -1,0 +1,105 @@
+#include "launch/src/run/environment.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <tuple>
+
+#include <fmt/format.h>
+
+#include "comm/src/plan/cores.h"
+#include "comm/src/plan/link_plan.h"
+
+namespace lockstep::launch {
+
+using namespace detail;
+
+Seat seat_of(int rank, const Placement& placement) {
+  Seat seat{.rank = rank, .local_rank = rank};
+  while (seat.local_rank >= placement.at(seat.node).ranks)
+    seat.local_rank -= placement[seat.node++].ranks;
+  seat.local_size = placement[seat.node].ranks;
+  return seat;
+}
+
+Settings rank_variables(const Orders& orders, const Seat& seat) {
+  using std::to_string;
+  return {{"RANK", to_string(seat.rank)},
+          {"LOCAL_RANK", to_string(seat.local_rank)},
+          {"GROUP_RANK", to_string(seat.node)},
+          {"WORLD_SIZE", to_string(count_ranks(orders.placement))},
+          {"LOCAL_WORLD_SIZE", to_string(seat.local_size)},
+          {"GROUP_WORLD_SIZE", to_string(orders.placement.size())},
+          {"MASTER_ADDR", orders.master_address},
+          {"MASTER_PORT", to_string(orders.master_port)},
+          {"TORCHELASTIC_RESTART_COUNT", to_string(orders.restarts)}};
+}
+
+Settings link_variables(const Inventory& inventory, int local_size, bool is_one_node,
+                        bool explains) {
+  std::vector<std::string> gpus = visible_gpus(inventory);
+  if (std::ssize(gpus) > local_size && has_known_numbering(inventory)) gpus.resize(local_size);
+  if (gpus.size() < (is_one_node ? 2 : 1)) return {};
+  const LinkPlan plan = plan_links(inventory, gpus);
+  if (explains && !plan.note.empty()) fmt::print(stderr, "lockstep: {}\n", plan.note);
+  Settings settings =
+      without(settings_for(plan.rung, inventory.has_infiniband, is_one_node), user_settings());
+  settings["LOCKSTEP_PLAN_EXPLAINED"] = "1";
+  return settings;
+}
+
+std::vector<int> share_of(const std::vector<int>& cores, const Seat& seat) {
+  const std::ptrdiff_t count = std::ssize(cores);
+  if (count < seat.local_size) return cores;
+  return {cores.begin() + count * seat.local_rank / seat.local_size,
+          cores.begin() + count * (seat.local_rank + 1) / seat.local_size};
+}
+
+std::vector<int> cores_in_order() {
+  const auto read = [](int core, std::string_view property) {
+    int value = 0;
+    std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/topology/{}", core, property)) >>
+        value;
+    return value;
+  };
+  const cpu_set_t allowed = allowed_cores();
+  std::vector<std::tuple<int, int, int>> places;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (!CPU_ISSET(core, &allowed)) continue;
+    places.emplace_back(read(core, "physical_package_id"), read(core, "thread_siblings_list"),
+                        core);
+  }
+  std::ranges::sort(places);
+  std::vector<int> cores;
+  cores.reserve(places.size());
+  for (const auto& place : places) cores.push_back(std::get<2>(place));
+  return cores;
+}
+
+int threads_for(const std::vector<int>& cores, const Seat& seat) {
+  if (std::ssize(cores) < seat.local_size) return 1;
+  const auto share = static_cast<int>(share_of(cores, seat).size());
+  const std::optional<double> quota = cpu_quota();
+  return quota ? std::clamp(static_cast<int>(*quota / seat.local_size), 1, share) : share;
+}
+
+void take_seat(const Orders& orders, const Seat& seat) {
+  for (const auto& [name, value] : rank_variables(orders, seat)) {
+    setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
+  }
+  if (!is_local(orders.placement)) {
+    export_settings(link_variables(take_inventory(), seat.local_size, orders.placement.size() == 1,
+                                   seat.local_rank == 0));
+  }
+
+  const std::vector<int> cores = cores_in_order();
+  export_settings({{"OMP_NUM_THREADS", std::to_string(threads_for(cores, seat))}});
+  cpu_set_t share;
+  CPU_ZERO(&share);
+  for (const int core : share_of(cores, seat)) CPU_SET(core, &share);
+  sched_setaffinity(0, sizeof(share), &share);
+  if (std::ssize(cores) < seat.local_size) export_settings({{"OMPI_MCA_mpi_yield_when_idle", "1"}});
+}
+
+}  // namespace lockstep::launch

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <vector>
+
+#include "comm/src/plan/inventory.h"
+#include "comm/src/plan/ladder.h"
+#include "launch/src/run/protocol.h"
+
+// What a rank's program starts with.
+
+namespace lockstep::launch {
+
+/// Where a rank is in its job.
+struct Seat {
+  int rank = 0;
+  int node = 0;
+  int local_rank = 0;
+  int local_size = 1;
+};
+
+Seat seat_of(int rank, const Placement& placement);
+
+/// The variables that torchrun sets.
+detail::Settings rank_variables(const Orders& orders, const Seat& seat);
+
+/// This machine's link plan, less what the user has decided. A `World` would apply it itself, but
+/// any other program that uses NCCL needs it done. Prints the plan's note, if `explains`.
+detail::Settings link_variables(const detail::Inventory& inventory, int local_size,
+                                bool is_one_node, bool explains);
+
+/// A rank's run of `cores`; all of them where there are too few to share out.
+std::vector<int> share_of(const std::vector<int>& cores, const Seat& seat);
+
+/// The cores that this process may use, with those of one socket, and of one physical core,
+/// together.
+std::vector<int> cores_in_order();
+
+/// How many threads a rank should compute with, where its machine has `cores`.
+int threads_for(const std::vector<int>& cores, const Seat& seat);
+
+/// Gives this process all of the above.
+void take_seat(const Orders& orders, const Seat& seat);
+
+}  // namespace lockstep::launch
