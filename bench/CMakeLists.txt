@@ -1,2 +1,3 @@
-add_executable(bench_metrics EXCLUDE_FROM_ALL metrics.cpp)
-target_link_libraries(bench_metrics PRIVATE lockstep lockstep_settings)
+# Lockstep's side of ./dev bench. It times the buckets' lane, which is private.
+add_executable(contender EXCLUDE_FROM_ALL buckets.cpp main.cpp metrics.cpp training.cpp)
+target_link_libraries(contender PRIVATE lockstep_internal)

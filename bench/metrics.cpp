@@ -1,35 +1,40 @@
-// Lockstep's side of metrics.py, which writes the inputs:  bench_metrics FOLDER THREADS
-// Prints a line for each piece of work: its name, its median seconds and its answer.
-
-#include <algorithm>
-#include <chrono>
-#include <cstdio>
-#include <string>
-#include <vector>
-
-#include <ATen/Parallel.h>
-#include <ATen/ops/from_file.h>
-#include <c10/util/accumulate.h>
-#include <fmt/format.h>
+#include <numeric>
 
 #include <lockstep/classification.h>
+#include <lockstep/detection.h>
+#include <lockstep/gather.h>
 #include <lockstep/perplexity.h>
 #include <lockstep/segmentation.h>
 
+#include "bench/contest.h"
+
+namespace lockstep::bench {
 namespace {
 
-template <class Work>
-void measure(const char* name, Work work) {
-  std::vector<double> seconds;
-  double answer = work();
-  for (int round = 0; round < 9; ++round) {
-    const auto start = std::chrono::steady_clock::now();
-    answer = work();
-    seconds.push_back(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+constexpr std::int64_t kImages = 5000;
+
+struct Record {
+  at::Tensor boxes;
+  at::Tensor scores;
+  at::Tensor labels;
+  LOCKSTEP_FIELDS(boxes, scores, labels)
+};
+
+/// The first `counts[image]` rows of each of this rank's images.
+std::vector<Record> load_records(const Contest& contest, const std::string& kind,
+                                 const std::string& counts_name) {
+  const at::Tensor counts = contest.load(counts_name, {kImages}, at::kLong);
+  const at::Tensor boxes = contest.load(kind + "_boxes", {kImages, -1, 4}, at::kFloat);
+  const at::Tensor scores = contest.load("found_scores", {kImages, -1}, at::kFloat);
+  const at::Tensor labels = contest.load(kind + "_labels", {kImages, -1}, at::kLong);
+  std::vector<Record> records;
+  for (std::int64_t image = contest.world.rank(); image < kImages; image += contest.world.size()) {
+    const auto take = [&](const at::Tensor& all) {
+      return all[image].slice(0, 0, counts[image].item<std::int64_t>()).clone();
+    };
+    records.push_back({take(boxes), take(scores), take(labels)});
   }
-  std::ranges::sort(seconds);
-  fmt::print("{} {} {}\n", name, seconds[seconds.size() / 2], answer);
+  return records;
 }
 
 template <class Metric>
@@ -40,29 +45,53 @@ auto score(Metric metric, const at::Tensor& predictions, const at::Tensor& label
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  if (argc != 3) return std::fputs("Run this through ./dev bench.\n", stderr), 2;
-  at::set_num_threads(std::stoi(argv[2]));
-  const auto load = [&](const char* name, at::IntArrayRef shape, at::ScalarType dtype) {
-    const std::string path = fmt::format("{}/{}", argv[1], name);
-    return at::from_file(path, false, c10::multiply_integers(shape), at::dtype(dtype))
-        .view(shape)
-        .clone();
-  };
-
-  const at::Tensor maps = load("maps", {4, 150, 128, 128}, at::kFloat);
-  const at::Tensor masks = load("masks", {4, 512, 512}, at::kLong);
-  for (const at::Tensor& logits : {maps, maps.contiguous(at::MemoryFormat::ChannelsLast)}) {
-    measure(logits.is_contiguous() ? "mean_iou" : "mean_iou_channels_last", [&] {
-      return score(lockstep::Segmentation({.num_classes = 150}), logits, masks).mean_iou;
+void gather_records(const Contest& contest) {
+  const std::vector<Record> own = load_records(contest, "found", "ragged_counts");
+  const auto count_boxes = [&] {
+    const std::vector<Record> all = gather_concatenated(contest.world, own);
+    return std::accumulate(all.begin(), all.end(), 0.0, [](double sum, const Record& record) {
+      return sum + static_cast<double>(record.boxes.size(0));
     });
-  }
-
-  const at::Tensor logits = load("logits", {16, 200, 32'005}, at::kFloat);
-  const at::Tensor words = load("words", {16, 200}, at::kLong);
-  measure("read", [&] { return logits.sum().item<double>(); });
-  measure("f1", [&] {
-    return score(lockstep::Classification({.num_classes = 32'005}), logits, words).macro.f1;
-  });
-  measure("perplexity", [&] { return score(lockstep::Perplexity(), logits, words).perplexity; });
+  };
+  contest.race({{"gather", count_boxes}}, 9);
 }
+
+void score_detections(const Contest& contest) {
+  const World& world = contest.world;
+  const std::vector<Record> found = load_records(contest, "found", "found_counts");
+  const std::vector<Record> truth = load_records(contest, "true", "true_counts");
+  const auto mean_ap = [&] {
+    Detection metric({.box_format = BoxFormat::xywh});
+    for (std::int64_t i = 0; i < std::ssize(found); ++i) {
+      metric.update(i * world.size() + world.rank(),
+                    {found[i].boxes, found[i].scores, found[i].labels},
+                    {truth[i].boxes, truth[i].labels});
+    }
+    return metric.compute(world).ap;
+  };
+  contest.race({{"coco", mean_ap}}, 5);
+}
+
+void score_logits(const Contest& contest) {
+  const at::Tensor maps = contest.load("maps", {4, 150, 128, 128}, at::kFloat);
+  const at::Tensor masks = contest.load("masks", {4, 512, 512}, at::kLong);
+  const auto mean_iou = [&](at::MemoryFormat layout) {
+    return [&masks, logits = maps.contiguous(layout)] {
+      return score(Segmentation({.num_classes = 150}), logits, masks).mean_iou;
+    };
+  };
+  contest.race({{"iou", mean_iou(at::MemoryFormat::Contiguous)},
+                {"iou_channels_last", mean_iou(at::MemoryFormat::ChannelsLast)}},
+               9);
+
+  const at::Tensor logits = contest.load("logits", {16, 200, 32'005}, at::kFloat);
+  const at::Tensor words = contest.load("words", {16, 200}, at::kLong);
+  contest.race(
+      {{"read", [&] { return logits.sum().item<double>(); }},
+       {"f1",
+        [&] { return score(Classification({.num_classes = 32'005}), logits, words).macro.f1; }},
+       {"perplexity", [&] { return score(Perplexity(), logits, words).perplexity; }}},
+      9);
+}
+
+}  // namespace lockstep::bench

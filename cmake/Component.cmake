@@ -3,7 +3,7 @@
 add_library(lockstep_settings INTERFACE)
 target_include_directories(lockstep_settings INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(lockstep_settings INTERFACE -Wall -Wextra -Wpedantic)
-target_link_libraries(lockstep_settings INTERFACE fmt::fmt Threads::Threads)
+target_link_libraries(lockstep_settings INTERFACE ${lockstep_fmt} Threads::Threads)
 
 # Makes the current folder the target lockstep_<name>, and a part of the library.
 function(lockstep_component name)
@@ -20,7 +20,8 @@ function(lockstep_component name)
     target_precompile_headers(${target} REUSE_FROM lockstep_comm)
   endif()
 
-  target_include_directories(lockstep PUBLIC include)
+  file(GLOB_RECURSE headers CONFIGURE_DEPENDS include/*.h)
+  target_sources(lockstep PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${headers})
   target_link_libraries(lockstep PRIVATE ${target})
   target_link_libraries(lockstep_internal PUBLIC ${target})
 endfunction()

@@ -1,6 +1,7 @@
 # Finds what the library and the `lockstep` program are built on.
 
-find_package(Torch 2.10 REQUIRED)
+include(${CMAKE_CURRENT_LIST_DIR}/FindLibTorch.cmake)
+lockstep_find_torch()
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
@@ -9,6 +10,12 @@ find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
+
+# A PyTorch from pip brings the headers of another fmt, which come before the system's.
+set(lockstep_fmt fmt::fmt)
+if(EXISTS ${TORCH_INSTALL_PREFIX}/include/fmt AND EXISTS ${TORCH_INSTALL_PREFIX}/__init__.py)
+  set(lockstep_fmt fmt::fmt-header-only)
+endif()
 
 set(LOCKSTEP_HAS_CUDA OFF)
 if(TARGET torch_cuda)

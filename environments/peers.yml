@@ -7,3 +7,8 @@ dependencies:
   - pytorch-cpu=2.14.1
   - torchmetrics=1.*
   - numpy=2.*
+  - pip
+  - pip:
+      - faster-coco-eval==1.8.1
+      - hotcoco==1.3.0
+      - pycocotools==2.0.11

@@ -1,6 +1,9 @@
 find_package(ZLIB REQUIRED)
 
-add_library(example_support STATIC support/program.cpp )
+# These programs spend their time in libraries, and would spend more being optimised.
+add_compile_options(-O0)
+
+add_library(example_support STATIC support/program.cpp)
 target_link_libraries(example_support PUBLIC
   lockstep_settings lockstep::lockstep CLI11::CLI11 nlohmann_json::nlohmann_json)
 

@@ -31,7 +31,8 @@ endif()
 add_custom_target(gpu_tests)
 add_dependencies(gpu_tests launcher launcher_probe)
 
-set(host_paths window mpi nodes)
+set(two_hosts ${CMAKE_CURRENT_SOURCE_DIR}/support/two_hosts.sh)
+set(host_paths window mpi nodes hosts)
 set(device_paths staging link cuda-staging cuda-nccl)
 
 # A program whose tests run on every rank of a real job. See support/ranks.h.
@@ -56,14 +57,19 @@ function(lockstep_rank_tests name)
   foreach(path IN LISTS arg_PATHS)
     foreach(ranks IN LISTS arg_RANKS)
       # With fewer ranks, these paths are the same as others.
-      if((path MATCHES "mpi|link|nccl" AND ranks LESS 2) OR (path STREQUAL nodes AND ranks LESS 3))
+      if((path MATCHES "mpi|link|nccl" AND ranks LESS 2) OR (path MATCHES "nodes|hosts" AND ranks LESS 3))
         continue()
       endif()
       set(test ${name}.${path}.${ranks})
-      add_test(NAME ${test} COMMAND launcher run -n ${ranks} $<TARGET_FILE:${name}_test>
+      set(start $<TARGET_FILE:launcher> run -n ${ranks})
+      set(variables LOCKSTEP_TEST_PATH=${path})
+      if(path STREQUAL hosts)
+        set(start ${two_hosts} ${start} --hosts node-a:2,node-b:2 -x "RC_PARAMS=seed=2 max_success=20")
+        set(variables LOCKSTEP_TEST_PATH=nodes)
+      endif()
+      add_test(NAME ${test} COMMAND ${start} $<TARGET_FILE:${name}_test>
         --gtest_brief=1 --gtest_filter=${arg_FILTER})
-      set_tests_properties(${test} PROPERTIES
-        ENVIRONMENT LOCKSTEP_TEST_PATH=${path} TIMEOUT 300 SKIP_RETURN_CODE 77)
+      set_tests_properties(${test} PROPERTIES ENVIRONMENT ${variables} TIMEOUT 300 SKIP_RETURN_CODE 77)
       if(path MATCHES cuda)
         set_tests_properties(${test} PROPERTIES LABELS gpu)
         add_dependencies(gpu_tests ${name}_test)
@@ -86,3 +92,4 @@ add_subdirectory(sharding)
 add_subdirectory(sync_bn)
 add_subdirectory(examples)
 add_subdirectory(launch)
+add_subdirectory(docs)

@@ -5,6 +5,7 @@
 #include <lockstep/autocast.h>
 #include <lockstep/data_loader.h>
 #include <lockstep/data_parallel.h>
+#include <lockstep/long_wait.h>
 #include <lockstep/metrics.h>
 #include <lockstep/sampler.h>
 #include <lockstep/sync_batch_norm.h>

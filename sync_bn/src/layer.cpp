@@ -37,6 +37,36 @@ at::Tensor row_of(const at::Tensor& input, std::int64_t count, double momentum) 
                   number(static_cast<double>(count)), number(momentum)});
 }
 
+/// In a larger group, gathering the rows would cost more than a second exchange, and the total
+/// would grow with the square of the group's size.
+constexpr int kMostRanksToGather = 8;
+
+/// Collective. Merges the ranks' rows into `batch`, and returns the momentum. Variances are merged
+/// as deviations from the common mean, not as raw squares, which would cancel under a large mean.
+at::Tensor merge_rows(Communicator& group, Signature call, const at::Tensor& row, Batch& batch) {
+  const std::int64_t channels = (row.numel() - row_length(0)) / 2;
+  const auto means = [&](const at::Tensor& rows) { return rows.narrow(-1, 0, channels); };
+  const auto counts = [&](const at::Tensor& rows) { return rows.narrow(-1, 2 * channels, 1); };
+  const auto spreads = [&](const at::Tensor& rows) {
+    return means(rows).sub(batch.mean).square_().add_(rows.narrow(-1, channels, channels));
+  };
+  if (group.size() <= kMostRanksToGather) {
+    const auto [rows, outcome] = gather(group, std::move(call), row);
+    batch.count = outcome.total;
+    const at::Tensor shares = counts(rows).div(batch.count);
+    batch.mean = means(rows).mul(shares).sum(0);
+    batch.variance = spreads(rows).mul_(shares).sum(0);
+    return rows.select(1, -1).max();
+  }
+  call.op = Reduce::sum;
+  const at::Tensor average = row.mul(counts(row));
+  batch.count = all_reduce(group, call, average).total;
+  batch.mean = means(average.div_(batch.count));
+  batch.variance = spreads(row).mul_(counts(row)).div_(batch.count);
+  all_reduce(group, std::move(call), batch.variance);
+  return average[-1];
+}
+
 }  // namespace
 
 std::shared_ptr<NormLayer> NormLayer::create(Communicator& group, std::uint32_t id, CallSite site,
@@ -105,13 +135,13 @@ Batch NormLayer::merge_statistics(const at::Tensor& input, double momentum) {
 Batch NormLayer::exchange(const at::Tensor& row, std::int64_t count, std::string problem) {
   const std::uint32_t number = (batches_ + 1) % kBackward;
   // The count rides on the check as well, so that the host knows the total without asking the GPU.
-  Signature call{.operation = "batch_norm",
-                 .site = site_,
-                 .problem = std::move(problem),
-                 .ballot = {.cue = cue_for(id_, number), .total = count}};
-  const auto [rows, outcome] = gather(*group_, call, row);
+  const Signature call{.operation = "batch_norm",
+                       .site = site_,
+                       .problem = std::move(problem),
+                       .ballot = {.cue = cue_for(id_, number), .total = count}};
+  Batch batch{.mean = {}, .variance = {}, .number = number};
+  const at::Tensor momentum = merge_rows(*group_, call, row, batch);
   batches_ = number;
-  Batch batch{.mean = {}, .variance = {}, .count = outcome.total, .number = number};
   if (batch.count == 0) return batch;
   if (batch.count == 1) {
     throw Error(
@@ -120,16 +150,7 @@ Batch NormLayer::exchange(const at::Tensor& row, std::int64_t count, std::string
                     group_->world_rank(), call.describe()));
   }
 
-  // Deviations from the common mean, not raw squares, which would cancel under a large mean.
-  const at::Tensor means = rows.narrow(1, 0, channels_);
-  const at::Tensor shares = rows.narrow(1, 2 * channels_, 1).div(batch.count);
-  batch.mean = means.mul(shares).sum(0);
-  batch.variance = means.sub(batch.mean)
-                       .square_()
-                       .add_(rows.narrow(1, channels_, channels_))
-                       .mul_(shares)
-                       .sum(0);
-  update_running_statistics(batch, rows.select(1, 2 * channels_ + 1).max());
+  update_running_statistics(batch, momentum);
   return batch;
 }
 

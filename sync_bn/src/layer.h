@@ -36,7 +36,7 @@ struct NormTensors {
 
 /// One pass of the whole group's batch through a layer.
 struct Batch {
-  /// Per channel, in double; the variance is the biased one. Undefined if `count` is 0.
+  /// Per channel, in double; the variance is the biased one. NaN if `count` is 0.
   at::Tensor mean;
   at::Tensor variance;
   /// Values per channel.

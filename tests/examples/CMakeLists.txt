@@ -1,5 +1,5 @@
 lockstep_rank_suite(example_models models_test.cpp)
 target_link_libraries(example_models_test PRIVATE example_images example_tagger)
-lockstep_rank_tests(example_models PATHS window cuda-nccl)
+lockstep_rank_tests(example_models PATHS window hosts cuda-nccl)
 
 lockstep_process_suite(training_programs programs_test.cpp)

@@ -105,7 +105,7 @@ TEST_F(IdxFiles, Mismatched) {
   expect_refusal("train-images-idx3-ubyte", "expected an IDX file of images");
 }
 
-TEST(TrainMultimodal, NamesItsUnusedParametersAndIgnoresTheNumberOfRanks) {
+TEST(FailureEnded, AnUnusedPoolerAndPyramidBreakTheNextStep) {
   const std::string program = "train_multimodal --steps 12 --global-batch-size 3 --dtype float64";
   const nlohmann::json alone = on_ranks(1, program).json();
   const Outcome four = on_ranks(4, program + " --sync-bn 4");

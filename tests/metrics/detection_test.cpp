@@ -1,6 +1,7 @@
 // Small cases of COCO's average precision, with known answers.
 
 #include <lockstep/detection.h>
+#include <lockstep/gather.h>
 
 #include "tests/metrics/support.h"
 
@@ -45,6 +46,28 @@ TEST(Detection, CountsImagesWithoutObjectsOrDetections) {
   const Image found{1, one_detection(0.6), one_object()};
   EXPECT_DOUBLE_EQ(evaluate({found, {2, one_detection(0.9), {}}}).ap, 0.5);
   EXPECT_DOUBLE_EQ(evaluate({found, {2, {}, one_object()}}).ap, 51.0 / 101);
+}
+
+TEST(FailureEnded, DetectionDiesOfPredictionsOnTheCpu) {
+  // Image i has i false alarms that outrank its one hit. Its truth is on the device.
+  const auto found_in = [](std::int64_t image) {
+    at::Tensor found = at::tensor({50.0F, 50.0F, 60.0F, 60.0F}).repeat({image + 1, 1});
+    found[image].sub_(50);
+    return std::pair(found, at::arange(image + 1, 0, -1, at::kFloat));
+  };
+  std::vector<std::int64_t> ids;
+  std::vector<std::pair<at::Tensor, at::Tensor>> own;
+  for (std::int64_t image = rank(); image < 3; image += ranks())
+    own.push_back(found_in(ids.emplace_back(image)));
+
+  Detection metric;
+  std::int64_t image = 0;
+  for (const auto& [found, scores] : gather_by_id(world(), ids, own)) {
+    EXPECT_TRUE(found.is_cpu() && same(found, found_in(image).first));
+    metric.update(image++, {found, scores, at::zeros_like(scores, at::kLong)}, one_object());
+  }
+  // Three false alarms, then three hits: the best precision is that at the end.
+  EXPECT_NEAR(metric.compute().ap, 0.5, 1e-12);
 }
 
 TEST(Detection, ExcusesDetectionsInACrowd) {

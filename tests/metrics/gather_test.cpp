@@ -11,7 +11,7 @@
 namespace lockstep::testing {
 namespace {
 
-struct Image {
+struct MaskedImage {
   std::string name;
   at::Tensor masks;
   at::Tensor classes;
@@ -19,14 +19,14 @@ struct Image {
 };
 
 /// The masks are on the device, and the classes on the host.
-Image image(std::int64_t id, std::int64_t objects) {
+MaskedImage image(std::int64_t id, std::int64_t objects) {
   return {
       "image " + std::to_string(id),
       at::arange(objects * 3 * (id + 1)).view({objects, 3, id + 1}).remainder(3).eq(0).to(device()),
       at::arange(objects) + 10 * id};
 }
 
-void expect_same(const Image& actual, const Image& expected) {
+void expect_same(const MaskedImage& actual, const MaskedImage& expected) {
   EXPECT_EQ(actual.name, expected.name);
   EXPECT_TRUE(same(actual.masks, expected.masks));
   EXPECT_TRUE(same(actual.classes, expected.classes));
@@ -35,13 +35,13 @@ void expect_same(const Image& actual, const Image& expected) {
 TEST(Padding, LeavesRaggedRecordsWholeAndInOrder) {
   const std::array<std::int64_t, 3> objects{3, 0, 2};
   std::vector<std::int64_t> ids;
-  std::vector<Image> own;
+  std::vector<MaskedImage> own;
   const int padded = (3 + ranks() - 1) / ranks() * ranks();
   for (int slot = rank(); slot < padded; slot += ranks()) {
     ids.push_back(slot % 3);
     own.push_back(image(slot % 3, objects[slot % 3]));
   }
-  const std::vector<Image> all = gather_by_id(world(), ids, own);
+  const std::vector<MaskedImage> all = gather_by_id(world(), ids, own);
   ASSERT_EQ(all.size(), 3);
   for (int id = 0; id < 3; ++id) {
     expect_same(all[id], image(id, objects[id]));
@@ -135,14 +135,14 @@ TEST(Gather, NeedsNoShapeOrDtypeFromARankWithNothing) {
 
 TEST(Gather, TakesEmptyContainersForNothing) {
   using Batch =
-      std::tuple<std::map<std::string, at::Tensor>, std::optional<Image>, std::vector<bool>>;
+      std::tuple<std::map<std::string, at::Tensor>, std::optional<MaskedImage>, std::vector<bool>>;
   const Batch full{{{"x", floats({1, 2})}}, image(1, 2), {true, false}};
   const auto [map, optional, flags] = gather_concatenated(world(), is_last() ? full : Batch());
   EXPECT_TRUE(same(map.at("x"), floats({1, 2})));
   expect_same(optional.value(), image(1, 2));
   EXPECT_THAT(flags, ElementsAre(true, false));
   EXPECT_FALSE(gather_concatenated(world(), at::Tensor()).defined());
-  EXPECT_FALSE(gather_concatenated(world(), std::optional<Image>()));
+  EXPECT_FALSE(gather_concatenated(world(), std::optional<MaskedImage>()));
 }
 
 TEST(Gather, MatchesMapsByKey) {
@@ -186,7 +186,7 @@ TEST(Gather, PadsOnRequest) {
 }
 
 TEST(Gather, ToOneRankAndToTheHost) {
-  const std::vector<Image> all =
+  const std::vector<MaskedImage> all =
       gather(world(), image(rank(), 2), {.root = ranks() - 1, .to_host = true});
   ASSERT_EQ(all.size(), is_last() ? ranks() : 0);
   for (int other = 0; other < std::ssize(all); ++other) {

@@ -3,31 +3,12 @@
 #include "comm/src/communicator.h"
 
 namespace lockstep::testing {
-namespace {
-
-int agreements = 0;
-
-}  // namespace
-
-// The linker sends calls of Communicator::agree to the second of these, and the first to it.
-#define LOCKSTEP_AGREE                            \
-  "_ZN8lockstep6detail12Communicator5agreeERNS0_" \
-  "9SignatureESt4spanIKSt4byteLm18446744073709551615EE"
-detail::Ballot real_agree(detail::Communicator* group, detail::Signature& call,
-                          std::span<const std::byte> payload) asm("__real_" LOCKSTEP_AGREE);
-detail::Ballot counting_agree(detail::Communicator* group, detail::Signature& call,
-                              std::span<const std::byte> payload) asm("__wrap_" LOCKSTEP_AGREE);
-
-detail::Ballot counting_agree(detail::Communicator* group, detail::Signature& call,
-                              std::span<const std::byte> payload) {
-  ++agreements;
-  return real_agree(group, call, payload);
-}
 
 int collectives_in(const std::function<void()>& action) {
-  const int before = agreements;
+  const detail::Watch& watch = detail::GroupAccess::state(world()).watch();
+  const std::uint64_t before = watch.checks();
   action();
-  return agreements - before;
+  return static_cast<int>(watch.checks() - before);
 }
 
 at::Tensor longs(const std::vector<std::int64_t>& values) {

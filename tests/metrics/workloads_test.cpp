@@ -19,7 +19,7 @@ void expect_flat_memory(const nlohmann::json& small, const nlohmann::json& tenfo
   EXPECT_LT(tenfold.at("peak_rss_mb").get<double>(), 1.05 * small.at("peak_rss_mb").get<double>());
 }
 
-TEST(Workloads, SegmentationIgnoresTheNumberOfRanksAndOfImages) {
+TEST(FailureEnded, SegmentationRunsOutOfMemory) {
   const nlohmann::json two = on_ranks(2, "eval_segmentation --images 41");
   EXPECT_EQ(two.at("pixels"), 41 * 508 * 512);
   EXPECT_GT(two.at("mean_iou"), 0.3);
@@ -28,7 +28,7 @@ TEST(Workloads, SegmentationIgnoresTheNumberOfRanksAndOfImages) {
   expect_flat_memory(two, on_ranks(2, "eval_segmentation --images 410"));
 }
 
-TEST(Workloads, TheLanguageModelIgnoresTheNumberOfRanksAndOfSentences) {
+TEST(FailureEnded, LanguageModelLogitsRunOutOfMemory) {
   const nlohmann::json two = on_ranks(2, "eval_language_model --sentences 33");
   EXPECT_NEAR(two.at("accuracy"), 0.7, 0.05);
   for (const int ranks : {1, 3}) {
@@ -39,7 +39,7 @@ TEST(Workloads, TheLanguageModelIgnoresTheNumberOfRanksAndOfSentences) {
   expect_flat_memory(two, on_ranks(2, "eval_language_model --sentences 330"));
 }
 
-TEST(Workloads, McDropoutKeepsToItsRowLimitAndRepeats) {
+TEST(FailureEnded, McDropoutRunsOutOfMemory) {
   const std::string program = "rank_by_uncertainty --draws 30 --max-rows 256 --top 5 --examples ";
   const nlohmann::json small = on_ranks(2, program + "10000");
   EXPECT_EQ(small.at("top").size(), 5);

@@ -34,6 +34,16 @@ bool is_local(const at::Tensor& output) {
   return same(output, rows().sub(rank()), 1e-4);
 }
 
+TEST(FailureEnded, PerNodeBatchNormRejectsFourRanksOnANodeOfFour) {
+  if (world().node_count() > 1) GTEST_SKIP() << "needs one node";
+  for (const Group& group : {world().node(), world().split_every(ranks())}) {
+    nn::BatchNorm1d layer(1);
+    layer->to(device());
+    synchronize_batch_norm(*layer, group);
+    EXPECT_TRUE(spans_the_world(layer(rows())));
+  }
+}
+
 struct Derived : nn::BatchNorm1dImpl {
   Derived() : nn::BatchNorm1dImpl(1) {}
 };

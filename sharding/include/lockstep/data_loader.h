@@ -46,8 +46,8 @@ class EpochRequests final : public torch::data::samplers::Sampler<> {
 
 /// A `torch::data` loader that is driven by a `Sampler`.
 ///
-///     lockstep::DataLoader loader(dataset.map(Stack<>()), sampler,
-///     DataLoaderOptions().workers(2)); for (auto& batch : loader.epoch(epoch)) {
+///     lockstep::DataLoader loader(dataset.map(Stack<>()), sampler);
+///     for (auto& batch : loader.epoch(epoch)) {
 ///       if (batch) parallel.backward(loss_of(*batch), batch->data.size(0));
 ///       else parallel.idle();
 ///     }

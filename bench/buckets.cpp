@@ -1,0 +1,27 @@
+#include <ATen/ops/zeros.h>
+#include <mpi.h>
+
+#include "bench/contest.h"
+#include "comm/src/lane.h"
+
+namespace lockstep::bench {
+
+void sum_buckets(const Contest& contest) {
+  constexpr int kCount = (16 << 20) / sizeof(float);
+  detail::Lane lane(detail::GroupAccess::state(contest.world), {.operation = "bench", .site = {}},
+                    at::kCPU);
+  const at::Tensor bucket = lane.allocate(kCount, at::kFloat).fill_(contest.world.rank() + 1);
+  const at::Tensor buffer = bucket.clone();
+  const auto by_lane = [&] {
+    lane.start_sum(bucket, at::kFloat);
+    lane.finish();
+    return bucket[-1].item<double>();
+  };
+  const auto by_mpi = [&] {
+    MPI_Allreduce(MPI_IN_PLACE, buffer.data_ptr(), kCount, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    return buffer[-1].item<double>();
+  };
+  contest.race({{"bucket", by_lane}, {"bucket_mpi", by_mpi}}, 31);
+}
+
+}  // namespace lockstep::bench

@@ -1,0 +1,53 @@
+// contender WORK FOLDER
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <filesystem>
+#include <map>
+
+#include <ATen/ops/from_file.h>
+#include <fmt/format.h>
+
+#include "bench/contest.h"
+
+namespace lockstep::bench {
+
+at::Tensor Contest::load(const std::string& name, at::IntArrayRef shape,
+                         at::ScalarType dtype) const {
+  const std::string path = folder_ + '/' + name;
+  const auto count =
+      static_cast<std::int64_t>(std::filesystem::file_size(path) / c10::elementSize(dtype));
+  return at::from_file(path, false, count, at::dtype(dtype)).view(shape).clone();
+}
+
+void Contest::race(const std::vector<Entry>& entries, int rounds) const {
+  constexpr int kWarmUps = 3;
+  std::vector<std::vector<double>> seconds(entries.size());
+  std::vector<double> answers(entries.size());
+  for (int round = -kWarmUps; round < rounds; ++round) {
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      world.barrier();
+      const auto start = std::chrono::steady_clock::now();
+      answers[i] = entries[i].work();
+      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+      if (round >= 0) seconds[i].push_back(world.all_reduce(elapsed.count(), Reduce::max));
+    }
+  }
+  for (std::size_t i = 0; i < entries.size() && world.rank() == 0; ++i) {
+    std::ranges::sort(seconds[i]);
+    fmt::print("{} {} {}\n", entries[i].name, seconds[i][rounds / 2], answers[i]);
+  }
+}
+
+}  // namespace lockstep::bench
+
+int main(int argc, char** argv) {
+  using namespace lockstep::bench;
+  if (argc != 3) return std::fputs("Run this through ./dev bench.\n", stderr), 2;
+  const std::map<std::string, void (*)(const Contest&)> works{
+      {"buckets", sum_buckets},   {"mlp", train_mlp},         {"cnn", train_cnn},
+      {"gather", gather_records}, {"coco", score_detections}, {"logits", score_logits}};
+  const lockstep::World world;
+  works.at(argv[1])({world, argv[2]});
+}

@@ -1,0 +1,78 @@
+#include <memory>
+
+#include <ATen/ops/cross_entropy_loss.h>
+#include <torch/optim/sgd.h>
+
+#include <lockstep/data_parallel.h>
+#include <lockstep/synchronize_batch_norm.h>
+
+#include "bench/contest.h"
+#include "examples/train_classifier/classifier.h"
+
+namespace lockstep::bench {
+namespace {
+
+namespace nn = torch::nn;
+
+constexpr std::int64_t kRows = 32;
+constexpr int kSteps = 31;
+
+/// A step of SGD with momentum, whose answer is its loss. `spare` are parameters that it never
+/// uses.
+std::function<double()> step_of(nn::Sequential model, const at::Tensor& inputs,
+                                const at::Tensor& labels, const Group* group,
+                                const std::vector<at::Tensor>& spare = {}) {
+  std::vector<at::Tensor> parameters = model->parameters();
+  parameters.insert(parameters.end(), spare.begin(), spare.end());
+  const auto optimizer =
+      std::make_shared<torch::optim::SGD>(parameters, torch::optim::SGDOptions(1e-3).momentum(0.9));
+  const auto parallel =
+      group != nullptr ? std::make_shared<DataParallel>(parameters, *group) : nullptr;
+  return [=]() mutable {
+    optimizer->zero_grad();
+    const at::Tensor loss = at::cross_entropy_loss(model->forward(inputs), labels);
+    parallel ? static_cast<void>(parallel->backward(loss, kRows)) : loss.backward();
+    optimizer->step();
+    return loss.item<double>();
+  };
+}
+
+nn::Sequential load_mlp(const Contest& contest) {
+  nn::Sequential model(nn::Linear(784, 2048), nn::ReLU(), nn::Linear(2048, 2048), nn::ReLU(),
+                       nn::Linear(2048, 2048), nn::ReLU(), nn::Linear(2048, 10));
+  for (const auto& item : model->named_parameters()) {
+    item->detach().copy_(contest.load(item.key(), item->sizes(), at::kFloat));
+  }
+  return model;
+}
+
+}  // namespace
+
+void train_mlp(const Contest& contest) {
+  const World& world = contest.world;
+  const at::Tensor inputs = contest.load("inputs", {-1, kRows, 784}, at::kFloat)[world.rank()];
+  const at::Tensor labels = contest.load("classes", {-1, kRows}, at::kLong)[world.rank()];
+  const auto race = [&](const char* name, const Group* group,
+                        const std::vector<at::Tensor>& spare) {
+    contest.race({{name, step_of(load_mlp(contest), inputs, labels, group, spare)}}, kSteps);
+  };
+  // One after the other, as the peer's are, so that each finds its own weights in the cache.
+  race("mlp_alone", nullptr, {});
+  race("mlp", &world, {});
+  race("mlp_unused", &world, nn::Linear(2048, 2048)->parameters());
+}
+
+void train_cnn(const Contest& contest) {
+  // With the same batch on every rank, both kinds of batch norm give the same answer.
+  const at::Tensor images = contest.load("inputs", {-1, kRows, 1, 28, 28}, at::kFloat)[0];
+  const at::Tensor labels = contest.load("classes", {-1, kRows}, at::kLong)[0];
+  const auto step = [&](bool synchronized) {
+    contest.world.seed_per_rank(1);
+    const nn::Sequential model = examples::make_classifier(28, 28, 10, 0);
+    if (synchronized) synchronize_batch_norm(*model.ptr(), contest.world);
+    return step_of(model, images, labels, &contest.world);
+  };
+  contest.race({{"cnn", step(true)}, {"cnn_plain", step(false)}}, 3 * kSteps);
+}
+
+}  // namespace lockstep::bench
