@@ -32,11 +32,12 @@ at::Tensor Lane::allocate(std::int64_t numel, at::ScalarType dtype) {
   return shared.defined() ? shared : at::zeros({numel}, at::device(device_).dtype(dtype));
 }
 
-void Lane::start_sum(const at::Tensor& slice, at::ScalarType wire_dtype) {
+void Lane::start_sum(const at::Tensor& slice, at::ScalarType wire_dtype, bool own_part_only) {
   if (slice.numel() == 0 || (host_group_ && host_group_->size() == 1)) return;
   const at::Tensor wire = slice.to(wire_dtype);
-  Completion sum =
-      link_ != nullptr ? link_->start_sum(wire) : start_all_reduce(*host_group_, call_, wire);
+  Completion sum = link_ == nullptr ? start_all_reduce(*host_group_, call_, wire)
+                   : own_part_only  ? link_->start_sum_of_parts(wire)
+                                    : link_->start_sum(wire);
   waits_.emplace_back([wait = std::move(sum.wait), slice, wire] {
     wait();
     if (!wire.is_same(slice)) slice.copy_(wire);

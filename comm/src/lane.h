@@ -24,8 +24,9 @@ class Lane {
   /// Collective. Zeroed memory whose slices `start_sum` takes; in the shared window, if possible.
   at::Tensor allocate(std::int64_t numel, at::ScalarType dtype);
 
-  /// Starts to sum `slice` in place. It travels as `wire_dtype`.
-  void start_sum(const at::Tensor& slice, at::ScalarType wire_dtype);
+  /// Starts to sum `slice` in place. It travels as `wire_dtype`. With `own_part_only`, it has one
+  /// equal part for each rank, and the other ranks' parts are left unspecified.
+  void start_sum(const at::Tensor& slice, at::ScalarType wire_dtype, bool own_part_only = false);
 
   /// Makes every sum visible. On the device link this orders the stream, and does not block.
   void finish();

@@ -115,10 +115,15 @@ void DeviceLink::run(const std::function<Work()>& enqueue) {
 
 Completion DeviceLink::start(const at::Tensor& wire, Reduce op, std::function<void()> finish) {
   Tensors tensors{wire};
+  return start([&] { return backend_->allreduce(tensors, reducing<c10d::AllreduceOptions>(op)); },
+               std::move(finish));
+}
+
+Completion DeviceLink::start(const std::function<Work()>& enqueue, std::function<void()> finish) {
   Work work;
   guarded([&] {
     links_.take_turn(*this);
-    work = backend_->allreduce(tensors, reducing<c10d::AllreduceOptions>(op));
+    work = enqueue();
   });
   links_.note_unfinished(*this, [work] { work->wait(); });
   return {
@@ -144,6 +149,13 @@ Completion DeviceLink::start_all_reduce(const at::Tensor& data, Reduce op,
 
 Completion DeviceLink::start_sum(const at::Tensor& data) {
   return start(data.is_complex() ? at::view_as_real(data) : data, Reduce::sum, nullptr);
+}
+
+Completion DeviceLink::start_sum_of_parts(const at::Tensor& data) {
+  at::Tensor parts = (data.is_complex() ? at::view_as_real(data) : data).view(-1);
+  at::Tensor own = parts.view({size_, -1})[rank_];
+  const auto options = reducing<c10d::ReduceScatterOptions>(Reduce::sum);
+  return start([&] { return backend_->_reduce_scatter_base(own, parts, options); }, nullptr);
 }
 
 void DeviceLink::all_reduce(const at::Tensor& data, Reduce op) {

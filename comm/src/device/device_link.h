@@ -42,6 +42,8 @@ class DeviceLink final : public Transport, public std::enable_shared_from_this<D
   Completion start_all_reduce(const at::Tensor& data, Reduce op, std::function<void()> finish);
   /// As a sum by `start_all_reduce`, but half and bfloat16 travel and add up as they are.
   Completion start_sum(const at::Tensor& data);
+  /// As `start_sum`, but of `data`'s equal parts only this rank's gets the sum.
+  Completion start_sum_of_parts(const at::Tensor& data);
 
   /// What has gone wrong, with the remedy; empty if nothing has. Does not wait.
   [[nodiscard]] std::string failure() const;
@@ -57,6 +59,7 @@ class DeviceLink final : public Transport, public std::enable_shared_from_this<D
   void guarded(const std::function<void()>& use);
   void run(const std::function<Work()>& enqueue);
   Completion start(const at::Tensor& wire, Reduce op, std::function<void()> finish);
+  Completion start(const std::function<Work()>& enqueue, std::function<void()> finish);
 
   c10::intrusive_ptr<c10d::Backend> backend_;
   int rank_;
