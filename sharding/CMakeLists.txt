@@ -2,6 +2,7 @@ lockstep_component(sharding
   SOURCES
     src/autocast.cpp
     src/buckets.cpp
+    src/claims.cpp
     src/data_parallel.cpp
     src/gradient_hook.cpp
     src/gradients.cpp
@@ -9,5 +10,10 @@ lockstep_component(sharding
     src/replica_of.cpp
     src/sampler.cpp
     src/stepper.cpp
+    src/stop_signal.cpp
     src/usage.cpp
+    src/optimizer/algorithm.cpp
+    src/optimizer/shard.cpp
+    src/optimizer/sharded_optimizer.cpp
+    src/optimizer/share_updates.cpp
   LIBRARIES lockstep_comm)

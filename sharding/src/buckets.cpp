@@ -1,14 +1,18 @@
 #include "sharding/src/buckets.h"
 
+#include <algorithm>
+
+#include "sharding/src/watched_tensor.h"
+
 namespace lockstep::detail {
 
-Buckets::Buckets(Communicator& group, const Signature& call, std::vector<at::Tensor> parameters,
+Buckets::Buckets(Communicator& group, const Signature& call, std::vector<Member> members,
                  at::Device device, const DataParallelOptions& options)
-    : options_(options), lane_(group, call, device) {
+    : options_(options), rank_(group.rank()), lane_(group, call, device) {
   std::map<at::ScalarType, std::int64_t> totals;
-  for (at::Tensor& parameter : parameters) {
-    totals[parameter.scalar_type()] += parameter.numel();
-    slots_.push_back({.parameter = std::move(parameter)});
+  for (Member& member : members) {
+    slots_.push_back({.parameter = std::move(member.parameter), .partition = member.partition});
+    totals[slots_.back().parameter.scalar_type()] += slots_.back().extent();
   }
   for (const auto& [dtype, numel] : totals) arrays_[dtype] = lane_.allocate(numel, dtype);
 
@@ -50,19 +54,25 @@ void Buckets::arrange(std::vector<Place> order) {
 void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
   const at::Tensor& array = arrays_.at(slots_[slots.front()].parameter.scalar_type());
   const std::int64_t start = offset;
+  std::int64_t common_end = start;
+  std::ranges::stable_partition(slots, [this](int slot) { return !slots_[slot].travels_alone(); });
   for (const int index : slots) {
     Slot& slot = slots_[index];
     const at::Tensor& like = slot.parameter;
-    const at::Tensor memory = array.narrow(0, offset, like.numel());
+    slot.memory = array.narrow(0, offset, slot.extent());
+    const at::Tensor in_order = slot.memory.narrow(0, 0, like.numel()).view(like.sizes());
     // Detached, since zero_grad(false) calls detach_(), which a view refuses.
-    slot.view =
-        (like.is_non_overlapping_and_dense() ? memory.as_strided(like.sizes(), like.strides())
-                                             : memory.view(like.sizes()))
-            .detach();
+    slot.view = slot.partition ? watched_alias(in_order)
+                : like.is_non_overlapping_and_dense()
+                    ? in_order.as_strided(like.sizes(), like.strides()).detach()
+                    : in_order.detach();
     slot.bucket = static_cast<int>(buckets_.size());
-    offset += like.numel();
+    offset += slot.extent();
+    if (!slot.travels_alone()) common_end = offset;
   }
-  buckets_.push_back({.data = array.slice(0, start, offset), .slots = std::move(slots)});
+  buckets_.push_back({.data = array.slice(0, start, offset),
+                      .common = array.slice(0, start, common_end),
+                      .slots = std::move(slots)});
 }
 
 void Buckets::begin_step() {
@@ -100,7 +110,20 @@ void Buckets::send(int index) {
   }
   const at::ScalarType dtype = bucket.data.scalar_type();
   const bool narrows = options_.bfloat16_transfer && (dtype == at::kFloat || dtype == at::kDouble);
-  lane_.start_sum(bucket.data, narrows ? at::kBFloat16 : dtype);
+  const at::ScalarType wire_dtype = narrows ? at::kBFloat16 : dtype;
+  lane_.start_sum(bucket.common, wire_dtype);
+  for (const int member : bucket.slots) {
+    const Slot& slot = slots_[member];
+    if (!slot.travels_alone()) continue;
+    slot.memory.slice(0, slot.parameter.numel()).zero_();
+    lane_.start_sum(slot.memory, wire_dtype, /*own_part_only=*/true);
+  }
+}
+
+void Buckets::keep_own_part(int slot) {
+  const Range own = slots_[slot].partition->of(rank_);
+  slots_[slot].memory.slice(0, 0, own.begin).zero_();
+  slots_[slot].memory.slice(0, own.end).zero_();
 }
 
 std::vector<at::Tensor> Buckets::finish() {

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include <lockstep/data_parallel.h>
 
 #include "comm/src/lane.h"
+#include "sharding/src/partition.h"
 
 namespace lockstep::detail {
 
@@ -25,16 +27,23 @@ class Buckets {
     bool operator==(const Place&) const = default;
   };
 
+  struct Member {
+    at::Tensor parameter;
+    /// Set where each rank needs only its own part of the sum.
+    std::optional<Partition> partition;
+  };
+
   /// Collective. Lays the parameters out last to first, which is roughly backward's order.
-  Buckets(Communicator& group, const Signature& call, std::vector<at::Tensor> parameters,
+  Buckets(Communicator& group, const Signature& call, std::vector<Member> members,
           at::Device device, const DataParallelOptions& options);
 
   /// Between steps, and alike on every rank. `order` has every slot, regular ones first.
   void arrange(std::vector<Place> order);
 
-  /// The slot's memory, in the shape and strides of its parameter.
+  /// The slot's memory, in the shape and, unless it is sharded, the strides of its parameter.
   [[nodiscard]] const at::Tensor& view(int slot) const { return slots_[slot].view; }
   [[nodiscard]] bool has_left(int slot) const { return buckets_[slots_[slot].bucket].has_left; }
+  [[nodiscard]] bool is_sharded(int slot) const { return slots_[slot].partition.has_value(); }
 
   void begin_step();
   /// Adds to what the slot has got in this step.
@@ -52,16 +61,28 @@ class Buckets {
 
   /// Waits for the sums, and returns the buckets that took part.
   std::vector<at::Tensor> finish();
+  /// Zeroes the other ranks' parts of a sharded slot.
+  void keep_own_part(int slot);
 
  private:
   struct Slot {
+    /// Whether it is reduce-scattered on its own, and so is padded to equal parts.
+    [[nodiscard]] bool travels_alone() const { return partition && partition->is_large(); }
+    [[nodiscard]] std::int64_t extent() const {
+      return travels_alone() ? partition->padded_numel() : parameter.numel();
+    }
+
     at::Tensor parameter;
+    std::optional<Partition> partition;
+    at::Tensor memory{};
     at::Tensor view{};
     int bucket = 0;
     bool filled = false;
   };
   struct Bucket {
     at::Tensor data{};
+    /// The leading part of `data`: the slots that do not travel alone.
+    at::Tensor common{};
     std::vector<int> slots{};
     int incomplete = 0;
     bool has_left = false;
@@ -71,6 +92,7 @@ class Buckets {
   void send(int index);
 
   DataParallelOptions options_;
+  int rank_;
   Lane lane_;
   std::map<at::ScalarType, at::Tensor> arrays_;
   std::vector<Slot> slots_;

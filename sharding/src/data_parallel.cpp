@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include <ATen/ops/linalg_vector_norm.h>
@@ -19,17 +20,17 @@ using detail::Stepper;
 
 DataParallel::DataParallel(const torch::nn::Module& model, const Group& group,
                            const DataParallelOptions& options, CallSite site)
-    : stepper_(std::make_unique<Stepper>(GroupAccess::state(group), Replica::of(model), options,
+    : stepper_(std::make_shared<Stepper>(GroupAccess::state(group), Replica::of(model), options,
                                          std::move(site))) {}
 
 DataParallel::DataParallel(const torch::jit::Module& model, const Group& group,
                            const DataParallelOptions& options, CallSite site)
-    : stepper_(std::make_unique<Stepper>(GroupAccess::state(group), Replica::of(model), options,
+    : stepper_(std::make_shared<Stepper>(GroupAccess::state(group), Replica::of(model), options,
                                          std::move(site))) {}
 
 DataParallel::DataParallel(const std::vector<at::Tensor>& parameters, const Group& group,
                            const DataParallelOptions& options, CallSite site)
-    : stepper_(std::make_unique<Stepper>(GroupAccess::state(group), Replica::of(parameters),
+    : stepper_(std::make_shared<Stepper>(GroupAccess::state(group), Replica::of(parameters),
                                          options, std::move(site))) {}
 
 DataParallel::DataParallel(DataParallel&&) noexcept = default;
@@ -64,23 +65,39 @@ at::Tensor DataParallel::clip_grad_norm(double max_norm, CallSite site) {
     call.object("expected a limit of 0 or more. Correct it.");
   if (stepper_->is_in_step())
     call.object("the step is still open. Call backward() or idle() first.");
+  detail::Claims& claims = stepper_->claims();
+  const std::vector<detail::NamedTensor>& parameters = stepper_->replica().parameters;
 
   std::vector<at::Tensor> gradients;
   std::vector<at::Tensor> norms{at::zeros({}, stepper_->replica().device())};
-  for (const auto& [name, parameter] : stepper_->replica().parameters) {
-    const at::Tensor& gradient = parameter.grad();
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& gradient = parameters[i].tensor.grad();
     if (!gradient.defined()) continue;
+    call.object(claims.problem_with_gradient(i));
     gradients.push_back(gradient);
+    // Where the ranks' norms add up, a gradient that all of them hold must count once.
+    if (claims.any() && !claims.is_sharded(i) && stepper_->group().rank() != 0) continue;
     norms.push_back(at::linalg_vector_norm(gradient, 2, std::nullopt, false,
                                            detail::accumulation_type(gradient.scalar_type())));
   }
   at::Tensor norm = at::linalg_vector_norm(at::stack(norms));
-  // Ranks with different thread counts may round differently, and must not drift apart by it.
-  detail::all_reduce(stepper_->group(), std::move(call), norm);
+  if (claims.any()) {
+    // In double, since ranks that count different gradients may have come to different types.
+    const at::Tensor square = norm.to(at::kDouble).square();
+    call.op = Reduce::sum;
+    detail::all_reduce(stepper_->group(), std::move(call), square);
+    const bool has_double =
+        std::ranges::count(gradients, at::kDouble, &at::Tensor::scalar_type) > 0;
+    norm = square.sqrt().to(has_double ? at::kDouble : at::kFloat);
+  } else {
+    // Ranks with different thread counts may round differently, and must not drift apart by it.
+    detail::all_reduce(stepper_->group(), std::move(call), norm);
+  }
 
   // The small term is the one in LibTorch's clip_grad_norm_, whose results these match.
   const at::Tensor factor = norm.add(1e-6).reciprocal_().mul_(max_norm).clamp_max_(1);
   for (const at::Tensor& gradient : gradients) gradient.mul_(factor);
+  claims.seal_gradients();
   return norm;
 }
 
@@ -89,7 +106,7 @@ std::vector<UnusedParameter> DataParallel::unused_parameters() const {
 }
 
 double DataParallel::loss_scale() const {
-  return stepper_->loss_scale();
+  return stepper_->scaler().scale();
 }
 
 void DataParallel::verify_replicas(CallSite site) const {

@@ -22,10 +22,16 @@ std::vector<NamedTensor> trainable_of(const Replica& replica) {
   return trainable;
 }
 
-std::vector<at::Tensor> tensors_of(std::span<const NamedTensor> parameters) {
-  std::vector<at::Tensor> tensors;
-  std::ranges::transform(parameters, std::back_inserter(tensors), &NamedTensor::tensor);
-  return tensors;
+std::vector<Buckets::Member> members_of(const Replica& replica, const Claims& claims, int ranks) {
+  const std::vector<Partition> partitions = Partition::of_all(replica.parameters, ranks);
+  std::vector<Buckets::Member> members;
+  for (std::size_t i = 0; i < partitions.size(); ++i) {
+    const at::Tensor& parameter = replica.parameters[i].tensor;
+    if (!parameter.requires_grad()) continue;
+    members.push_back(
+        {parameter, claims.is_sharded(i) ? std::optional(partitions[i]) : std::nullopt});
+  }
+  return members;
 }
 
 at::Tensor take_gradient(const NamedTensor& parameter) {
@@ -42,10 +48,10 @@ Gradients::Form::Form(const at::Tensor& parameter)
       strides(parameter.strides()) {}
 
 Gradients::Gradients(Communicator& group, const Signature& call, const Replica& replica,
-                     const DataParallelOptions& options)
+                     const Claims& claims, const DataParallelOptions& options)
     : group_(group),
       trainable_(trainable_of(replica)),
-      buckets_(group, call, tensors_of(trainable_), replica.device(), options),
+      buckets_(group, call, members_of(replica, claims, group.size()), replica.device(), options),
       extras_(trainable_.size()) {
   for (const NamedTensor& parameter : replica.parameters) forms_.emplace_back(parameter.tensor);
   for (int slot = 0; slot < std::ssize(trainable_); ++slot) {
@@ -71,7 +77,9 @@ void Gradients::begin_step() {
                             gradient.const_data_ptr() != buckets_.view(slot).const_data_ptr()
                         ? 1
                         : 0;
-    usage.crossed = since.crossed && gradient.to_dense().any().item<bool>() ? 1 : 0;
+    const auto is_nonzero = [&] { return gradient.to_dense().any().item<bool>(); };
+    usage.crossed = since.crossed && is_nonzero() ? 1 : 0;
+    usage.stray = usage.foreign != 0 && buckets_.is_sharded(slot) && is_nonzero() ? 1 : 0;
     usage.edits = static_cast<std::int32_t>(gradient._version() - since.version) + 1;
     usage.negated_edits = -usage.edits;
     extras_[slot].set_aside =
@@ -170,6 +178,7 @@ void Gradients::end_step(const Signature& call, std::span<const Usage> merged, b
     const at::Tensor& view = buckets_.view(slot);
     const bool has_sum = keep_sums && merged[slot].arrival != 0;
     if (earlier.defined()) has_sum ? view.add_(earlier) : view.copy_(earlier);
+    if (has_sum && buckets_.is_sharded(slot)) buckets_.keep_own_part(slot);
     trainable_[slot].tensor.mutable_grad() = has_sum || earlier.defined() ? view : at::Tensor();
   }
   // Afterwards, since the views of one array share a version.

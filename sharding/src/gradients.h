@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "sharding/src/buckets.h"
+#include "sharding/src/claims.h"
 #include "sharding/src/gradient_hook.h"
 #include "sharding/src/replica.h"
 #include "sharding/src/usage.h"
@@ -18,7 +19,7 @@ class Gradients {
  public:
   /// Collective.
   Gradients(Communicator& group, const Signature& call, const Replica& replica,
-            const DataParallelOptions& options);
+            const Claims& claims, const DataParallelOptions& options);
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
 

@@ -19,6 +19,8 @@ struct NamedTensor {
 struct Replica {
   std::vector<NamedTensor> parameters;
   std::vector<NamedTensor> buffers;
+  /// The later names of tied tensors.
+  std::vector<NamedTensor> aliases;
   /// Lists the model's parameters as they are now. Unset where the model cannot be asked again.
   std::function<std::vector<NamedTensor>()> list_parameters;
 

@@ -13,17 +13,19 @@ namespace {
 class Collector {
  public:
   void add_parameter(std::string name, const at::Tensor& tensor) {
-    if (is_new(tensor)) replica.parameters.push_back({std::move(name), tensor});
+    add(replica.parameters, std::move(name), tensor);
   }
   void add_buffer(std::string name, const at::Tensor& tensor) {
-    if (is_new(tensor)) replica.buffers.push_back({std::move(name), tensor});
+    add(replica.buffers, std::move(name), tensor);
   }
 
   Replica replica;
 
  private:
-  bool is_new(const at::Tensor& tensor) {
-    return tensor.defined() && seen_.insert(tensor.unsafeGetTensorImpl()).second;
+  void add(std::vector<NamedTensor>& list, std::string name, const at::Tensor& tensor) {
+    if (!tensor.defined()) return;
+    const bool is_new = seen_.insert(tensor.unsafeGetTensorImpl()).second;
+    (is_new ? list : replica.aliases).push_back({std::move(name), tensor});
   }
 
   std::unordered_set<const c10::TensorImpl*> seen_;

@@ -62,6 +62,7 @@ Stepper::Stepper(Communicator& group, Replica replica, const DataParallelOptions
     : group_(group.shared_from_this()),
       replica_(std::move(replica)),
       options_(options),
+      claims_(replica_.parameters),
       scaler_(options.loss_scaling) {
   const Signature call{.operation = "DataParallel", .site = std::move(site)};
   require_same_options(group, call, options);
@@ -78,7 +79,8 @@ Signature Stepper::signature(std::string_view moment, const CallSite& site) cons
 void Stepper::rebuild(const Signature& call) {
   gradients_.reset();
   replica_.require_same_structure(*group_, call);
-  gradients_ = std::make_unique<Gradients>(*group_, call, replica_, options_);
+  claims_.enact(*group_, call);
+  gradients_ = std::make_unique<Gradients>(*group_, call, replica_, claims_, options_);
 }
 
 void Stepper::check(const PassRequest& request, Signature& call) const {
@@ -137,7 +139,8 @@ StepResult Stepper::run(const PassRequest& request, const CallSite& site) {
 
 void Stepper::open(Signature call, double weight, bool is_last) {
   follow(*group_, call);
-  const bool changed = !step_ && (!gradients_ || gradients_->first_change(replica_) != nullptr);
+  const bool changed = !step_ && (!gradients_ || claims_.have_changed() ||
+                                  gradients_->first_change(replica_) != nullptr);
   const bool layers_ahead =
       group_->job().backward_order.layers_pending() || (!is_last && count_followed(*group_) > 0);
   const auto [total, with_more, with_layers, with_changes] = sum_over_ranks<4>(
@@ -224,6 +227,10 @@ StepResult Stepper::close(Signature call) {
     const std::vector<at::Tensor> sums = gradients.finish_sums(call, merged, factor);
     if (scaler_.enabled()) {
       result.overflowed = !all_finite(sums);
+      // A rank sees only its own part of a sharded sum.
+      if (claims_.any())
+        result.overflowed =
+            sum_over_ranks<1>(*group_, call, {result.overflowed ? 1.0 : 0.0})[0] > 0;
       scaler_.update(result.overflowed);
     }
     if (group_->rank() == 0) hint_.observe(gradients.parameters(), merged);
@@ -232,6 +239,7 @@ StepResult Stepper::close(Signature call) {
   gradients.end_step(call, merged, has_weight && !result.overflowed);
   // Zeros that zero_grad(false) left would still let momentum and weight decay act.
   if (result.overflowed) gradients.abandon_step();
+  claims_.seal_gradients();
   end_step();
   return result;
 }

@@ -38,7 +38,8 @@ class Stepper {
   [[nodiscard]] Communicator& group() const { return *group_; }
   [[nodiscard]] const Replica& replica() const { return replica_; }
   [[nodiscard]] const std::vector<UnusedParameter>& unused() const { return unused_; }
-  [[nodiscard]] double loss_scale() const { return scaler_.scale(); }
+  [[nodiscard]] LossScaler& scaler() { return scaler_; }
+  [[nodiscard]] Claims& claims() { return claims_; }
   [[nodiscard]] bool is_in_step() const { return step_.has_value(); }
 
  private:
@@ -65,12 +66,20 @@ class Stepper {
   Replica replica_;
   DataParallelOptions options_;
   int serial_;
+  Claims claims_;
   /// Null after an error that may have left the ranks' buckets out of step.
   std::unique_ptr<Gradients> gradients_;
   LossScaler scaler_;
   std::optional<Step> step_;
   std::vector<UnusedParameter> unused_;
   UnusedHint hint_;
+};
+
+/// The door between the public handle and its state.
+struct DataParallelAccess {
+  static const std::shared_ptr<Stepper>& state(const DataParallel& parallel) {
+    return parallel.stepper_;
+  }
 };
 
 }  // namespace lockstep::detail

@@ -34,6 +34,13 @@ std::string problem_with_leftovers(std::span<const NamedTensor> parameters,
           "one loss trains in one DataParallel, or call zero_grad() before this step.",
           parameters[slot].name);
     }
+    if (merged[slot].stray != 0) {
+      return fmt::format(
+          "'{}' has a gradient from outside the last step, which cannot be added to a sharded one. "
+          "Call zero_grad() before this step, or give the ShardedOptimizer `.whole_gradients = "
+          "true`.",
+          parameters[slot].name);
+    }
     if (edits_tell && merged[slot].edits != -merged[slot].negated_edits) {
       return fmt::format(
           "the last step's gradient of '{}' was cleared or changed on some ranks only. "

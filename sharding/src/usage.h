@@ -24,6 +24,8 @@ struct Usage {
   std::int32_t foreign = 0;
   /// It began with one from the backward of another `DataParallel`, which is scaled for that one.
   std::int32_t crossed = 0;
+  /// It began with a foreign one though it is sharded: that may be a part, a whole or a mixture.
+  std::int32_t stray = 0;
   /// A count of what was done to the last step's gradient, 0 if it was dropped; and its negative,
   /// so that the merge shows whether the ranks differ.
   std::int32_t edits = 0;

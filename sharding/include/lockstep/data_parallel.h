@@ -19,7 +19,8 @@ namespace lockstep {
 
 namespace detail {
 class Stepper;
-}
+struct DataParallelAccess;
+}  // namespace detail
 
 /// Dynamic loss scaling, which keeps half-precision gradients from underflowing. The scale halves
 /// after a step that overflows, and doubles after a run of steps that do not.
@@ -56,7 +57,8 @@ struct UnusedParameter {
 /// A step is any number of `accumulate` calls, then one `backward` or `idle`; ranks may differ in
 /// both. Each loss is a mean over `weight` rows or tokens. The step adds Σ weight·∇loss / Σ weight,
 /// over all passes of all ranks, to each parameter's `grad()`, with the same bits on every rank.
-/// Optimizers, `zero_grad` and `clip_grad_norm_` then work as usual.
+/// Optimizers, `zero_grad` and `clip_grad_norm_` then work as usual. (A `ShardedOptimizer` changes
+/// this: see there.)
 ///
 /// A parameter that no rank used gets no gradient, and none does if Σ weight is 0. If a pass fails
 /// on one rank, the step throws on all, and leaves the gradients as they were before it.
@@ -109,7 +111,9 @@ class LOCKSTEP_API DataParallel {
   void verify_replicas(const Group& buffer_group, CallSite site = {}) const;
 
  private:
-  std::unique_ptr<detail::Stepper> stepper_;
+  friend struct detail::DataParallelAccess;
+
+  std::shared_ptr<detail::Stepper> stepper_;
 };
 
 }  // namespace lockstep

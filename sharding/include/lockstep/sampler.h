@@ -11,7 +11,8 @@ namespace lockstep {
 
 namespace detail {
 struct SamplerPlan;
-}
+struct SamplerAccess;
+}  // namespace detail
 
 struct SamplerOptions {
   /// The rows of one step, over all ranks. It need not divide evenly among them.
@@ -84,6 +85,8 @@ class LOCKSTEP_API Sampler {
   [[nodiscard]] Epoch epoch(std::int64_t number, std::int64_t first_batch = 0) const;
 
  private:
+  friend struct detail::SamplerAccess;
+
   std::shared_ptr<const detail::SamplerPlan> plan_;
 };
 

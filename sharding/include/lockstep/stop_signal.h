@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+
+#include <lockstep/group.h>
+
+namespace lockstep {
+
+/// For as long as it lives, SIGTERM does not end this process, but asks the job to stop.
+///
+///     if (stop.requested()) {
+///       checkpoints.save({.step = step});
+///       break;
+///     }
+///
+/// Whoever sends SIGTERM usually sends SIGKILL a little later, so ask in every step.
+class LOCKSTEP_API StopSignal {
+ public:
+  /// Does not communicate.
+  explicit StopSignal(const Group& group);
+  StopSignal(const StopSignal&) = delete;
+  StopSignal& operator=(const StopSignal&) = delete;
+  /// Puts back what SIGTERM did before.
+  ~StopSignal();
+
+  /// Collective. Whether any rank has had SIGTERM since this object was made, so that all ranks
+  /// learn it in the same call. Does not wait for the GPU.
+  [[nodiscard]] bool requested(CallSite site = {}) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace lockstep

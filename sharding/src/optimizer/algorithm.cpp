@@ -1,0 +1,181 @@
+#include "sharding/src/optimizer/algorithm.h"
+
+#include <algorithm>
+#include <array>
+#include <type_traits>
+
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
+
+namespace lockstep::detail {
+namespace {
+
+// The names below are part of the checkpoint format.
+
+template <class Options, class Visit>
+void for_each_setting(Options& options, Visit visit) {
+  using Plain = std::remove_const_t<Options>;
+  visit("lr", options.lr());
+  visit("weight_decay", options.weight_decay());
+  if constexpr (std::is_same_v<Plain, optim::SGDOptions>) {
+    visit("momentum", options.momentum());
+    visit("dampening", options.dampening());
+    visit("nesterov", options.nesterov());
+  } else if constexpr (std::is_same_v<Plain, optim::RMSpropOptions>) {
+    visit("alpha", options.alpha());
+    visit("eps", options.eps());
+    visit("momentum", options.momentum());
+    visit("centered", options.centered());
+  } else if constexpr (std::is_same_v<Plain, optim::AdagradOptions>) {
+    visit("lr_decay", options.lr_decay());
+    visit("initial_accumulator_value", options.initial_accumulator_value());
+    visit("eps", options.eps());
+  } else {
+    visit("beta1", std::get<0>(options.betas()));
+    visit("beta2", std::get<1>(options.betas()));
+    visit("eps", options.eps());
+    visit("amsgrad", options.amsgrad());
+  }
+}
+
+enum class Need { always, by_option };
+
+template <class State, class Visit>
+void for_each_tensor(State& state, Visit visit) {
+  using Plain = std::remove_const_t<State>;
+  if constexpr (std::is_same_v<Plain, optim::SGDParamState>) {
+    visit("momentum_buffer", state.momentum_buffer(), Need::always);
+  } else if constexpr (std::is_same_v<Plain, optim::RMSpropParamState>) {
+    visit("square_avg", state.square_avg(), Need::always);
+    visit("momentum_buffer", state.momentum_buffer(), Need::by_option);
+    visit("grad_avg", state.grad_avg(), Need::by_option);
+  } else if constexpr (std::is_same_v<Plain, optim::AdagradParamState>) {
+    visit("sum", state.sum(), Need::always);
+  } else {
+    visit("exp_avg", state.exp_avg(), Need::always);
+    visit("exp_avg_sq", state.exp_avg_sq(), Need::always);
+    visit("max_exp_avg_sq", state.max_exp_avg_sq(), Need::by_option);
+  }
+}
+
+class Recognisable : public Algorithm {
+ public:
+  [[nodiscard]] virtual bool takes(const optim::OptimizerOptions& options) const = 0;
+  [[nodiscard]] virtual bool runs_in(const optim::Optimizer& optimizer) const = 0;
+};
+
+template <class Optimizer, class Options, class State>
+class Stock final : public Recognisable {
+  static constexpr bool kCountsSteps = !std::is_same_v<Optimizer, optim::SGD>;
+
+ public:
+  explicit Stock(std::string_view name) : name_(name) {}
+
+  [[nodiscard]] bool takes(const optim::OptimizerOptions& options) const override {
+    return typeid(options) == typeid(Options);
+  }
+  [[nodiscard]] bool runs_in(const optim::Optimizer& optimizer) const override {
+    return typeid(optimizer) == typeid(Optimizer);
+  }
+  [[nodiscard]] std::string_view name() const override { return name_; }
+
+  [[nodiscard]] std::unique_ptr<optim::Optimizer> make(
+      const optim::OptimizerOptions& defaults) const override {
+    return std::make_unique<Optimizer>(std::vector<optim::OptimizerParamGroup>(),
+                                       dynamic_cast<const Options&>(defaults));
+  }
+
+  [[nodiscard]] Hyperparameters settings_of(const optim::OptimizerOptions& options) const override {
+    Hyperparameters settings;
+    for_each_setting(dynamic_cast<const Options&>(options),
+                     [&](const char* name, double value) { settings[name] = value; });
+    return settings;
+  }
+
+  void apply(const Hyperparameters& settings, optim::OptimizerOptions& options) const override {
+    for_each_setting(dynamic_cast<Options&>(options), [&]<class T>(const char* name, T& value) {
+      value = static_cast<T>(settings.at(name));
+    });
+  }
+
+  [[nodiscard]] std::vector<std::string> quantities() const override {
+    std::vector<std::string> names;
+    const State blank;
+    for_each_tensor(blank, [&](const char* name, const at::Tensor& /*none*/, Need /*need*/) {
+      names.emplace_back(name);
+    });
+    return names;
+  }
+
+  [[nodiscard]] bool is_complete(const Moments& moments) const override {
+    bool complete = moments.step.has_value() == kCountsSteps;
+    const State blank;
+    for_each_tensor(blank, [&](const char* name, const at::Tensor& /*none*/, Need need) {
+      complete = complete && (need == Need::by_option || moments.tensors.contains(name));
+    });
+    return complete;
+  }
+
+  [[nodiscard]] Moments moments_of(const optim::OptimizerParamState& any) const override {
+    const auto& state = dynamic_cast<const State&>(any);
+    Moments moments;
+    if constexpr (kCountsSteps) moments.step = state.step();
+    for_each_tensor(state, [&](const char* name, const at::Tensor& tensor, Need /*need*/) {
+      if (tensor.defined()) moments.tensors[name] = tensor;
+    });
+    return moments;
+  }
+
+  [[nodiscard]] std::unique_ptr<optim::OptimizerParamState> state_of(
+      const Moments& moments) const override {
+    auto state = std::make_unique<State>();
+    if constexpr (kCountsSteps) state->step(moments.step.value());
+    for_each_tensor(*state, [&](const char* name, at::Tensor& tensor, Need /*need*/) {
+      if (moments.tensors.contains(name)) tensor = moments.tensors.at(name);
+    });
+    return state;
+  }
+
+  void admit(optim::Optimizer& optimizer, const at::Tensor& parameter) const override {
+    // The others make their state in the first step.
+    if constexpr (std::is_same_v<Optimizer, optim::Adagrad>) {
+      if (optimizer.state().count(parameter.unsafeGetTensorImpl()) > 0) return;
+      const auto& defaults = dynamic_cast<const Options&>(optimizer.defaults());
+      const at::Tensor sum =
+          at::full_like(parameter.detach(), defaults.initial_accumulator_value());
+      optimizer.state()[parameter.unsafeGetTensorImpl()] = state_of({0, {{"sum", sum}}});
+    }
+  }
+
+ private:
+  std::string_view name_;
+};
+
+template <class Matches>
+const Algorithm* find_algorithm(Matches matches) {
+  static const Stock<optim::SGD, optim::SGDOptions, optim::SGDParamState> sgd("SGD");
+  static const Stock<optim::Adam, optim::AdamOptions, optim::AdamParamState> adam("Adam");
+  static const Stock<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState> adamw("AdamW");
+  static const Stock<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState> rmsprop(
+      "RMSprop");
+  static const Stock<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState> adagrad(
+      "Adagrad");
+  const std::array<const Recognisable*, 5> all{&sgd, &adam, &adamw, &rmsprop, &adagrad};
+  const auto found = std::ranges::find_if(all, matches);
+  return found == all.end() ? nullptr : *found;
+}
+
+}  // namespace
+
+const Algorithm* Algorithm::of(const optim::OptimizerOptions& options) {
+  return find_algorithm([&](const Recognisable* known) { return known->takes(options); });
+}
+
+const Algorithm* Algorithm::of(const optim::Optimizer& optimizer) {
+  return find_algorithm([&](const Recognisable* known) { return known->runs_in(optimizer); });
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <torch/optim/optimizer.h>
+
+namespace lockstep::detail {
+
+namespace optim = torch::optim;
+
+/// An optimizer's options, by their names in LibTorch. A flag is 0 or 1.
+using Hyperparameters = std::map<std::string, double>;
+
+/// What an optimizer remembers of one parameter, by the names in LibTorch.
+struct Moments {
+  /// Unset for an algorithm that does not count.
+  std::optional<std::int64_t> step{};
+  /// Each has an element for each of the parameter's.
+  std::map<std::string, at::Tensor> tensors{};
+};
+
+/// One of LibTorch's element-wise optimizers, whose options and state have no common interface.
+class Algorithm {
+ public:
+  static constexpr std::string_view kNames = "SGD, Adam, AdamW, RMSprop or Adagrad";
+
+  /// Null for any other kind.
+  static const Algorithm* of(const optim::OptimizerOptions& options);
+  static const Algorithm* of(const optim::Optimizer& optimizer);
+
+  virtual ~Algorithm() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  /// An optimizer without parameters. Throws if LibTorch rejects the options.
+  [[nodiscard]] virtual std::unique_ptr<optim::Optimizer> make(
+      const optim::OptimizerOptions& defaults) const = 0;
+
+  [[nodiscard]] virtual Hyperparameters settings_of(
+      const optim::OptimizerOptions& options) const = 0;
+  /// `settings` has the names that `settings_of` gives.
+  virtual void apply(const Hyperparameters& settings, optim::OptimizerOptions& options) const = 0;
+
+  /// Every name that `Moments::tensors` may have.
+  [[nodiscard]] virtual std::vector<std::string> quantities() const = 0;
+  /// Whether `moments` has all that a step relies on, whatever the options.
+  [[nodiscard]] virtual bool is_complete(const Moments& moments) const = 0;
+  [[nodiscard]] virtual Moments moments_of(const optim::OptimizerParamState& state) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<optim::OptimizerParamState> state_of(
+      const Moments& moments) const = 0;
+
+  /// Gives a parameter that has no state what the optimizer's constructor would have given it.
+  virtual void admit(optim::Optimizer& optimizer, const at::Tensor& parameter) const = 0;
+};
+
+}  // namespace lockstep::detail

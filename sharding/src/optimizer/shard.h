@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include <lockstep/sharded_optimizer.h>
+
+#include "sharding/src/optimizer/algorithm.h"
+#include "sharding/src/partition.h"
+
+namespace lockstep::detail {
+
+/// One rank's share of a sharded optimizer: a stock optimizer over its part of each parameter.
+class Shard {
+ public:
+  using Groups = std::vector<optim::OptimizerParamGroup>;
+
+  /// This rank's part of one parameter. Each is a tensor of its own, since Adam counts steps by
+  /// tensor, and a parameter may be unused in some.
+  struct Piece {
+    Partition partition;
+    /// Stands for the part in the inner optimizer. It has elements only during a step.
+    at::Tensor proxy;
+    /// The part in float, for a half or bfloat16 parameter that has been stepped.
+    at::Tensor master{};
+    bool is_claimed = false;
+  };
+
+  /// Collective.
+  Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
+        const optim::OptimizerOptions& defaults, const ShardingOptions& options, CallSite site);
+  Shard(const Shard&) = delete;
+  Shard& operator=(const Shard&) = delete;
+  ~Shard();
+
+  /// Collective. The groups are passed anew, since schedulers and users change them at will.
+  void step(const Groups& groups);
+
+  [[nodiscard]] Communicator& group() const { return *group_; }
+  [[nodiscard]] const Algorithm& algorithm() const { return *algorithm_; }
+  [[nodiscard]] optim::Optimizer& inner() const { return *inner_; }
+  [[nodiscard]] Piece& piece_of(const at::Tensor& parameter) {
+    return pieces_[index_of(parameter)];
+  }
+
+ private:
+  /// Throws for a tensor that is not the model's.
+  [[nodiscard]] std::size_t index_of(const at::Tensor& parameter) const;
+  /// Throws unless a group's options suit the algorithm.
+  [[nodiscard]] std::string describe_options(const Groups& groups, std::size_t number) const;
+  /// Throws unless a step can be taken. Returns what the ranks have to agree on.
+  [[nodiscard]] std::vector<std::string> check_step(const Groups& groups) const;
+  void claim(const Groups& groups);
+  /// Points a proxy at this rank's weights and gradient.
+  void attach(std::size_t index);
+  void detach_all();
+
+  std::weak_ptr<Stepper> stepper_;
+  std::shared_ptr<Communicator> group_;
+  ShardingOptions options_;
+  /// Where it was made, for the messages of `step`, which cannot take a call site.
+  CallSite site_;
+  const Algorithm* algorithm_;
+  std::unique_ptr<optim::Optimizer> inner_;
+  /// All the model's parameters, and a piece for each.
+  std::vector<NamedTensor> parameters_;
+  std::vector<Piece> pieces_;
+  std::unordered_map<const c10::TensorImpl*, std::size_t> indices_;
+};
+
+/// The door between the public handle and its state.
+struct ShardedOptimizerAccess {
+  static Shard& state(const ShardedOptimizer& optimizer) { return *optimizer.shard_; }
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,60 @@
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+
+#include <lockstep/sharded_optimizer.h>
+
+#include "sharding/src/optimizer/shard.h"
+#include "sharding/src/stepper.h"
+
+namespace lockstep {
+namespace {
+
+[[noreturn]] void refuse_archive(const detail::Shard& shard, std::string_view operation) {
+  throw Error(fmt::format(
+      "lockstep: rank {}, in ShardedOptimizer::{}: an archive holds one process's state, and this "
+      "rank has only a part. Use lockstep::Checkpoints.",
+      shard.group().world_rank(), operation));
+}
+
+}  // namespace
+
+using torch::optim::OptimizerOptions;
+using torch::optim::OptimizerParamGroup;
+
+ShardedOptimizer::ShardedOptimizer(DataParallel& parallel, std::vector<at::Tensor> parameters,
+                                   const OptimizerOptions& defaults, const ShardingOptions& options,
+                                   CallSite site)
+    : ShardedOptimizer(parallel, std::vector{OptimizerParamGroup(std::move(parameters))}, defaults,
+                       options, std::move(site)) {}
+
+ShardedOptimizer::ShardedOptimizer(DataParallel& parallel,
+                                   const std::vector<OptimizerParamGroup>& groups,
+                                   const OptimizerOptions& defaults, const ShardingOptions& options,
+                                   CallSite site)
+    : Optimizer(groups, defaults.clone()),
+      shard_(std::make_unique<detail::Shard>(detail::DataParallelAccess::state(parallel),
+                                             param_groups_, defaults, options, std::move(site))) {}
+
+ShardedOptimizer::ShardedOptimizer(ShardedOptimizer&&) noexcept = default;
+ShardedOptimizer& ShardedOptimizer::operator=(ShardedOptimizer&&) noexcept = default;
+ShardedOptimizer::~ShardedOptimizer() = default;
+
+at::Tensor ShardedOptimizer::step(LossClosure closure) {
+  at::Tensor loss;
+  if (closure) {
+    const c10::AutoGradMode with_graph(true);
+    loss = closure();
+  }
+  shard_->step(param_groups_);
+  return loss;
+}
+
+void ShardedOptimizer::save(torch::serialize::OutputArchive& /*archive*/) const {
+  refuse_archive(*shard_, "save");
+}
+
+void ShardedOptimizer::load(torch::serialize::InputArchive& /*archive*/) {
+  refuse_archive(*shard_, "load");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#include <atomic>
+#include <csignal>
+#include <mutex>
+
+#include <lockstep/stop_signal.h>
+
+#include "comm/src/communicator.h"
+
+namespace lockstep {
+namespace {
+
+std::atomic<unsigned> signals_received = 0;
+static_assert(decltype(signals_received)::is_always_lock_free, "a signal handler uses it");
+
+/// Objects may end in any order, so the first installs the handler and the last removes it.
+std::mutex handler_mutex;
+int listeners = 0;
+struct sigaction displaced{};
+
+}  // namespace
+
+struct StopSignal::State {
+  Group group;
+  unsigned signals_at_start;
+};
+
+StopSignal::StopSignal(const Group& group)
+    : state_(std::make_unique<State>(State{group, signals_received})) {
+  const std::scoped_lock lock(handler_mutex);
+  if (listeners++ > 0) return;
+  struct sigaction action{};
+  action.sa_handler = [](int /*signal*/) { ++signals_received; };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, &displaced);
+}
+
+StopSignal::~StopSignal() {
+  const std::scoped_lock lock(handler_mutex);
+  if (--listeners == 0) sigaction(SIGTERM, &displaced, nullptr);
+}
+
+bool StopSignal::requested(CallSite site) const {
+  detail::Signature call{.operation = "StopSignal::requested", .site = std::move(site)};
+  call.ballot.total = signals_received != state_->signals_at_start ? 1 : 0;
+  return detail::GroupAccess::state(state_->group).agree(call).total > 0;
+}
+
+}  // namespace lockstep
