@@ -1,3 +1,5 @@
+find_package(ZLIB REQUIRED)
+
 lockstep_component(sharding
   SOURCES
     src/autocast.cpp
@@ -12,8 +14,19 @@ lockstep_component(sharding
     src/stepper.cpp
     src/stop_signal.cpp
     src/usage.cpp
+    src/checkpoint/checkpoints.cpp
+    src/checkpoint/disk.cpp
+    src/checkpoint/manifest.cpp
+    src/checkpoint/model_state.cpp
+    src/checkpoint/optimizer_state.cpp
+    src/checkpoint/rank_state.cpp
+    src/checkpoint/resume.cpp
+    src/checkpoint/safetensors.cpp
+    src/checkpoint/save.cpp
+    src/checkpoint/shelf.cpp
+    src/checkpoint/weights.cpp
     src/optimizer/algorithm.cpp
     src/optimizer/shard.cpp
     src/optimizer/sharded_optimizer.cpp
     src/optimizer/share_updates.cpp
-  LIBRARIES lockstep_comm)
+  LIBRARIES lockstep_comm nlohmann_json::nlohmann_json ZLIB::ZLIB)

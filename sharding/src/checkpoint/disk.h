@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include <lockstep/error.h>
+
+// Files that last through a power cut, and errors that say what the system refused.
+
+namespace lockstep::detail {
+
+namespace fs = std::filesystem;
+
+/// A file is not what was written. The message has no remedy, which depends on the caller.
+class DamagedFile : public Error {
+ public:
+  DamagedFile(const fs::path& file, std::string_view finding);
+};
+
+/// Text from a file, fit for a message: short, and without control characters.
+std::string quotable(std::string_view text);
+
+/// What tells a file from a damaged copy.
+struct Fingerprint {
+  std::int64_t bytes = 0;
+  std::uint32_t crc32 = 0;
+
+  void add(std::string_view data);
+  bool operator==(const Fingerprint&) const = default;
+};
+
+/// An open file or folder.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor();
+
+  [[nodiscard]] int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// A file that did not exist.
+class NewFile {
+ public:
+  explicit NewFile(fs::path path);
+
+  void append(std::string_view data);
+  /// Returns once it is on disk.
+  Fingerprint finish();
+
+ private:
+  fs::path path_;
+  Descriptor descriptor_;
+  Fingerprint written_;
+};
+
+/// A regular file. One that is missing, too short or unreadable in parts counts as damaged.
+class ExistingFile {
+ public:
+  explicit ExistingFile(fs::path path);
+
+  [[nodiscard]] std::int64_t size() const { return size_; }
+  void read(std::int64_t offset, std::int64_t count, void* target) const;
+  [[nodiscard]] std::string read(std::int64_t offset, std::int64_t count) const;
+  /// Reads it through.
+  void verify(const Fingerprint& expected) const;
+
+ private:
+  fs::path path_;
+  Descriptor descriptor_;
+  std::int64_t size_ = 0;
+};
+
+/// These return once the change is on disk. The first also makes missing parents.
+void make_folder(const fs::path& folder);
+void rename_folder(const fs::path& from, const fs::path& to);
+
+}  // namespace lockstep::detail

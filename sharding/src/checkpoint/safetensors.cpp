@@ -1,0 +1,183 @@
+#include "sharding/src/checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+
+#include "sharding/src/checkpoint/untrusted_json.h"
+
+namespace lockstep::detail {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "as safetensors files are");
+
+constexpr std::int64_t kLengthBytes = 8;
+/// The limit of the reference implementation.
+constexpr std::int64_t kMostHeaderBytes = 100'000'000;
+constexpr std::size_t kMostDimensions = 64;
+constexpr std::string_view kMetadata = "__metadata__";
+
+struct Type {
+  std::string_view name;
+  at::ScalarType dtype;
+};
+constexpr std::array<Type, 16> kTypes{{
+    {"BOOL", at::kBool},
+    {"U8", at::kByte},
+    {"I8", at::kChar},
+    {"U16", at::kUInt16},
+    {"I16", at::kShort},
+    {"U32", at::kUInt32},
+    {"I32", at::kInt},
+    {"U64", at::kUInt64},
+    {"I64", at::kLong},
+    {"F8_E4M3", at::kFloat8_e4m3fn},
+    {"F8_E5M2", at::kFloat8_e5m2},
+    {"F16", at::kHalf},
+    {"BF16", at::kBFloat16},
+    {"F32", at::kFloat},
+    {"F64", at::kDouble},
+    {"C64", at::kComplexFloat},
+}};
+
+std::int64_t width_of(at::ScalarType dtype) {
+  return static_cast<std::int64_t>(c10::elementSize(dtype));
+}
+
+std::string header_for(const std::vector<NamedTensor>& tensors) {
+  nlohmann::json header{{kMetadata, {{"format", "pt"}}}};
+  std::size_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &Type::dtype);
+    if (type == kTypes.end() || tensor.layout() != at::kStrided) {
+      throw Error(fmt::format(
+          "expected dense tensors of the types that safetensors has, got '{}' of {}. Convert it.",
+          name, describe(tensor.scalar_type(), tensor.sizes())));
+    }
+    if (header.contains(name)) throw Error(fmt::format("the name '{}' is taken. Rename it.", name));
+    header[name] = {{"dtype", type->name},
+                    {"shape", tensor.sizes().vec()},
+                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
+    offset += tensor.nbytes();
+  }
+  try {
+    std::string text = header.dump();
+    text.resize((text.size() + kLengthBytes - 1) / kLengthBytes * kLengthBytes, ' ');
+    return text;
+  } catch (const nlohmann::json::type_error&) {
+    throw Error("expected names in UTF-8, got one that is not. Rename that value or parameter.");
+  }
+}
+
+TensorFile::Entry entry_in(const std::string& name, const nlohmann::json& json) {
+  const auto& type_name = json.at("dtype").get_ref<const std::string&>();
+  const auto* type = std::ranges::find(kTypes, type_name, &Type::name);
+  if (type == kTypes.end()) {
+    throw std::invalid_argument(fmt::format("'{}' has the unknown type '{}'", name, type_name));
+  }
+  const auto& offsets = array_in(json.at("data_offsets"));
+  if (offsets.size() != 2)
+    throw std::invalid_argument(fmt::format("'{}' lacks its two offsets", name));
+
+  TensorFile::Entry entry{type->dtype, {}, 1, count_in(offsets[0])};
+  // Zeros count as ones here, since the strides of an empty tensor can overflow too.
+  std::int64_t span = width_of(entry.dtype);
+  for (const nlohmann::json& item : array_in(json.at("shape"))) {
+    const std::int64_t extent = entry.shape.emplace_back(count_in(item));
+    if (__builtin_mul_overflow(span, std::max<std::int64_t>(extent, 1), &span) ||
+        entry.shape.size() > kMostDimensions) {
+      throw std::invalid_argument(fmt::format("'{}' has an impossible shape", name));
+    }
+    entry.numel *= extent;
+  }
+  const std::int64_t bytes = count_in(offsets[1]) - entry.offset;
+  if (bytes != entry.numel * width_of(entry.dtype)) {
+    throw std::invalid_argument(fmt::format("expected {} bytes for '{}', got {}",
+                                            entry.numel * width_of(entry.dtype), name, bytes));
+  }
+  return entry;
+}
+
+/// The tensors must fill the data exactly: overlapping ones could make a small file take any
+/// memory.
+void require_tiling(const fs::path& path, const std::map<std::string, TensorFile::Entry>& entries,
+                    std::int64_t data_bytes) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> spans;
+  spans.reserve(entries.size());
+  for (const auto& [name, entry] : entries) {
+    spans.emplace_back(entry.offset, entry.offset + entry.numel * width_of(entry.dtype));
+  }
+  std::ranges::sort(spans);
+  std::int64_t filled = 0;
+  for (const auto& [begin, end] : spans) {
+    if (begin != filled) throw DamagedFile(path, "its tensors overlap or leave a gap");
+    filled = end;
+  }
+  if (filled != data_bytes) {
+    throw DamagedFile(path, fmt::format("expected {} bytes of data, got {}", filled, data_bytes));
+  }
+}
+
+}  // namespace
+
+Fingerprint write_tensors(const fs::path& path, std::vector<NamedTensor> tensors) {
+  // Wide types first, so that every tensor is aligned for a reader that maps the file.
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const NamedTensor& named) { return named.tensor.element_size(); });
+  const std::string header = header_for(tensors);
+  const std::uint64_t length = header.size();
+  NewFile file(path);
+  file.append({reinterpret_cast<const char*>(&length), kLengthBytes});
+  file.append(header);
+  for (const auto& [name, tensor] : tensors) {
+    file.append(memory_of(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()));
+  }
+  return file.finish();
+}
+
+at::Tensor tensor_of_text(std::string_view text) {
+  at::Tensor bytes = at::empty({std::ssize(text)}, at::kByte);
+  std::ranges::copy(text, static_cast<char*>(bytes.data_ptr()));
+  return bytes;
+}
+
+TensorFile::TensorFile(fs::path path) : path_(std::move(path)) {
+  const ExistingFile file(path_);
+  std::int64_t length = 0;
+  file.read(0, kLengthBytes, &length);
+  if (length < 0 || length > std::min(kMostHeaderBytes, file.size() - kLengthBytes)) {
+    throw DamagedFile(
+        path_, fmt::format("expected a safetensors header within its {} bytes, got one of {}",
+                           file.size(), static_cast<std::uint64_t>(length)));
+  }
+  data_start_ = kLengthBytes + length;
+  interpret_json(path_, file.read(kLengthBytes, length), [this](const nlohmann::json& header) {
+    for (const auto& [name, json] : object_in(header)) {
+      if (name != kMetadata) entries_.emplace(name, entry_in(name, json));
+    }
+  });
+  require_tiling(path_, entries_, file.size() - data_start_);
+}
+
+const TensorFile::Entry* TensorFile::find(const std::string& name) const {
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? nullptr : &found->second;
+}
+
+at::Tensor TensorFile::read(const Entry& entry) const {
+  return read(entry, 0, entry.numel).view(entry.shape);
+}
+
+at::Tensor TensorFile::read(const Entry& entry, std::int64_t first, std::int64_t count) const {
+  const std::int64_t width = width_of(entry.dtype);
+  // By way of bytes, since a bool that is neither 0 nor 1 is undefined behaviour.
+  const at::Tensor values = at::empty({count}, entry.dtype == at::kBool ? at::kByte : entry.dtype);
+  ExistingFile(path_).read(data_start_ + entry.offset + first * width, count * width,
+                           values.data_ptr());
+  return values.to(entry.dtype);
+}
+
+}  // namespace lockstep::detail

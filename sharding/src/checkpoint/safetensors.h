@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "sharding/src/checkpoint/disk.h"
+#include "sharding/src/replica.h"
+
+namespace lockstep::detail {
+
+/// Writes a new safetensors file and syncs it. Tensors come to the host one at a time.
+Fingerprint write_tensors(const fs::path& path, std::vector<NamedTensor> tensors);
+
+/// The values of a contiguous host tensor.
+inline std::string_view memory_of(const at::Tensor& tensor) {
+  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
+}
+
+/// A vector of bytes.
+at::Tensor tensor_of_text(std::string_view text);
+
+/// A safetensors file whose header has been checked against its size, so that reading from it can
+/// take no more memory than the file is long. It is open only while it is being read.
+class TensorFile {
+ public:
+  struct Entry {
+    at::ScalarType dtype;
+    std::vector<std::int64_t> shape;
+    std::int64_t numel;
+    /// From the start of the data.
+    std::int64_t offset;
+  };
+
+  explicit TensorFile(fs::path path);
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
+  /// Null if there is none of that name.
+  [[nodiscard]] const Entry* find(const std::string& name) const;
+
+  /// A new host tensor.
+  [[nodiscard]] at::Tensor read(const Entry& entry) const;
+  /// Some of its elements, as a vector.
+  [[nodiscard]] at::Tensor read(const Entry& entry, std::int64_t first, std::int64_t count) const;
+
+ private:
+  fs::path path_;
+  std::int64_t data_start_ = 0;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace lockstep::detail
