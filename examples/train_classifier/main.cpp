@@ -5,11 +5,14 @@
 #include <fmt/format.h>
 #include <torch/optim/adamw.h>
 
+#include <lockstep/checkpoints.h>
 #include <lockstep/classification.h>
 #include <lockstep/data_parallel.h>
 #include <lockstep/evaluate.h>
 #include <lockstep/progress_bar.h>
 #include <lockstep/sampler.h>
+#include <lockstep/sharded_optimizer.h>
+#include <lockstep/stop_signal.h>
 #include <lockstep/synchronize_batch_norm.h>
 #include <lockstep/world.h>
 
@@ -29,6 +32,9 @@ struct Flags {
   std::uint64_t seed = 1;
   std::string dtype = "float32";
   double dropout = 0;
+  bool shard_optimizer = false;
+  std::string checkpoint;
+  std::int64_t checkpoint_every = 100;
 };
 
 void add_flags(CLI::App& app, Flags& flags) {
@@ -43,6 +49,13 @@ void add_flags(CLI::App& app, Flags& flags) {
   app.add_option("--dtype", flags.dtype, "The model's type")
       ->check(CLI::IsMember({"float32", "float64", "bfloat16"}));
   app.add_option("--dropout", flags.dropout, "Before the last layer")->check(CLI::Range(0.0, 1.0));
+  app.add_flag("--shard-optimizer", flags.shard_optimizer, "Keep 1/N of its state on each rank");
+  CLI::Option* checkpoint =
+      app.add_option("--checkpoint", flags.checkpoint,
+                     "A folder to resume from, and to save in: also at the end and on SIGTERM");
+  app.add_option("--checkpoint-every", flags.checkpoint_every, "Steps between checkpoints")
+      ->check(CLI::PositiveNumber)
+      ->needs(checkpoint);
 }
 
 /// The model's logits for some rows of a set, and their labels.
@@ -53,31 +66,62 @@ std::pair<at::Tensor, at::Tensor> predict(torch::nn::Sequential& model, const La
   return {model->forward(pixels), set.labels.index_select(0, rows).to(like_model.device())};
 }
 
-/// Returns the number of steps taken.
-std::int64_t train(torch::nn::Sequential& model, const LabelledImages& set, const Flags& flags,
-                   const lockstep::World& world) {
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(torch::nn::Sequential& model,
+                                                        lockstep::DataParallel& parallel,
+                                                        bool sharded) {
+  const torch::optim::AdamWOptions options(1e-3);
+  if (!sharded) return std::make_unique<torch::optim::AdamW>(model->parameters(), options);
+  return std::make_unique<lockstep::ShardedOptimizer>(parallel, model->parameters(), options);
+}
+
+/// Where this run began and ended, counted from the start of training.
+struct Steps {
+  std::int64_t first;
+  std::int64_t last;
+};
+
+Steps train(torch::nn::Sequential& model, const LabelledImages& set, const Flags& flags,
+            const lockstep::World& world) {
   lockstep::DataParallel parallel(*model, world);
-  torch::optim::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(1e-3));
+  const auto optimizer = make_optimizer(model, parallel, flags.shard_optimizer);
   const lockstep::Sampler sampler(
       set.size(), world,
       {.global_batch_size = flags.global_batch_size, .shuffle = true, .seed = flags.seed});
 
+  lockstep::Progress progress;
+  std::optional<lockstep::Checkpoints> checkpoints;
+  std::optional<lockstep::StopSignal> stop;
+  if (!flags.checkpoint.empty()) {
+    checkpoints = lockstep::Checkpoints(flags.checkpoint, *model, world,
+                                        {.optimizers = {optimizer.get()}, .sampler = &sampler});
+    progress = checkpoints->resume().value_or(progress);
+    stop.emplace(world);
+  }
+
+  const std::int64_t first = progress.step;
   const std::int64_t steps = flags.steps.value_or(flags.epochs * sampler.num_batches());
-  lockstep::ProgressBar bar("training", steps, world.rank() == 0);
-  for (std::int64_t step = 0; step < steps; ++step) {
-    const std::int64_t epoch = step / sampler.num_batches();
-    const at::Tensor rows = sampler.epoch(epoch)[step % sampler.num_batches()];
-    optimizer.zero_grad();
+  lockstep::ProgressBar bar("training", std::max<std::int64_t>(steps - first, 0),
+                            world.rank() == 0);
+  while (progress.step < steps) {
+    const at::Tensor rows = sampler.epoch(progress.epoch)[progress.batch];
+    optimizer->zero_grad();
     if (rows.numel() == 0) {
       parallel.idle();
     } else {
       const auto [logits, labels] = predict(model, set, rows);
       parallel.backward(at::cross_entropy_loss(logits, labels), static_cast<double>(rows.numel()));
     }
-    optimizer.step();
-    bar.show(step + 1, fmt::format("epoch {}", epoch + 1));
+    optimizer->step();
+    bar.show(++progress.step - first, fmt::format("epoch {}", progress.epoch + 1));
+    progress.epoch = progress.step / sampler.num_batches();
+    progress.batch = progress.step % sampler.num_batches();
+
+    if (!checkpoints) continue;
+    const bool is_last = stop->requested() || progress.step == steps;
+    if (is_last || progress.step % flags.checkpoint_every == 0) checkpoints->save(progress);
+    if (is_last) break;
   }
-  return steps;
+  return {first, progress.step};
 }
 
 lockstep::ClassificationResult score(torch::nn::Sequential& model, const ImageSet& data,
@@ -114,10 +158,10 @@ int main(int argc, char** argv) {
   model->to(world.device(), dtype_named(flags.dtype));
   lockstep::synchronize_batch_norm(*model, world);
 
-  const std::int64_t steps = train(model, data.train, flags, world);
+  const Steps steps = train(model, data.train, flags, world);
   const lockstep::ClassificationResult scores = score(model, data, world);
-  program.report(world, {{"steps", steps},
-                         {"resumed_from", 0},
+  program.report(world, {{"steps", steps.last},
+                         {"resumed_from", steps.first},
                          {"samples", scores.samples},
                          {"accuracy", scores.accuracy},
                          {"weights_l2", weights_l2(*model)}});

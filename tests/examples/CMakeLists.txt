@@ -3,3 +3,5 @@ target_link_libraries(example_models_test PRIVATE example_images example_tagger)
 lockstep_rank_tests(example_models PATHS window cuda-nccl)
 
 lockstep_process_suite(training_programs programs_test.cpp)
+
+lockstep_process_suite(resumed_classifier resume_test.cpp)
