@@ -29,7 +29,7 @@ extern lockstep::DataParallel parallel;
 extern torch::optim::AdamW optimizer;
 extern lockstep::Sampler sampler, test;
 extern Stream stream;
-extern std::int64_t epoch, step, image_id, num_images, num_samples, num_test, num_train;
+extern std::int64_t epoch, epochs, step, image_id, num_images, num_samples, num_test, num_train;
 extern double first_rows, last_rows;
 extern at::Tensor rows, ids, first_loss, last_loss, boxes, scores, labels, true_boxes, true_labels,
     crowd, areas;
@@ -42,5 +42,6 @@ at::Tensor logits_of(Net& model, const at::Tensor& rows);
 at::Tensor mean_loss(Net& model, const at::Tensor& rows);
 at::Tensor loss_of(const Stream::Batch& batch);
 void download();
+void train_on(const at::Tensor& rows);
 
 }  // namespace manual

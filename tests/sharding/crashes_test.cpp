@@ -16,11 +16,8 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
-/// Without these, mpirun gives the surviving ranks seconds to end.
 constexpr std::string_view kJob =
-    "env CUDA_VISIBLE_DEVICES= PRTE_MCA_odls_base_sigkill_timeout=0 "
-    "OMPI_MCA_odls_base_sigkill_timeout=0 "
-    "lockstep run -n 2 doomed_training_test";
+    "env CUDA_VISIBLE_DEVICES= lockstep run -n 2 doomed_training_test";
 
 struct Action {
   int rank;
