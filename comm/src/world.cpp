@@ -117,7 +117,10 @@ bool finish_together(Communicator& world) {
   try {
     for (const auto& group : live_groups(world.job())) {
       group->worker().drain();
-      if (group->watch().broken()) return false;
+      if (!group->watch().broken()) continue;
+      throw CommunicationError(fmt::format(
+          "lockstep: rank {} ends after one of its groups has failed, so the job fails too.",
+          world.rank()));
     }
     // Closing NCCL on a stuck kernel would hang out of its watchdog's reach.
     world.job().links.settle(world.job().device);

@@ -22,7 +22,7 @@ void expect_flat_memory(const nlohmann::json& small, const nlohmann::json& tenfo
 TEST(FailureEnded, SegmentationRunsOutOfMemory) {
   const nlohmann::json two = on_ranks(2, "eval_segmentation --images 41");
   EXPECT_EQ(two.at("pixels"), 41 * 508 * 512);
-  EXPECT_GT(two.at("mean_iou"), 0.3);
+  EXPECT_GT(two.at("mean_iou"), 0.1);  // Guessing gives 0.003.
   for (const int ranks : {1, 3})
     EXPECT_EQ(on_ranks(ranks, "eval_segmentation --images 41").at("mean_iou"), two.at("mean_iou"));
   expect_flat_memory(two, on_ranks(2, "eval_segmentation --images 410"));

@@ -176,6 +176,7 @@ void register_kernels() {
   kernels.impl("_local_scalar_dense", read_scalar);
   kernels.impl("as_strided", at::native::as_strided_tensorimpl);
   kernels.impl("view", at::native::view);
+  kernels.impl("unfold", at::native::unfold);
   kernels.impl("_reshape_alias", at::native::_reshape_alias);
   kernels.impl("view_as_real", at::native::view_as_real);
   kernels.impl("view_as_complex", at::native::view_as_complex);

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <thread>
 
 #include <fmt/format.h>
 
@@ -23,6 +24,11 @@ using namespace detail;
 
 /// How long a process that got SIGKILL may take to go. One that is stuck in a driver never does.
 constexpr Clock::duration kTimeToDie = 1s;
+
+/// Open MPI ends a rank with this status when a rank on another host dies in mid-message. That
+/// one's notice has further to go, and must come first.
+constexpr int kLostPeerStatus = 14;
+constexpr Clock::duration kTimeForTheCause = 500ms;
 
 /// SIGPIPE is here to have no effect.
 const std::vector<int> heard_signals{SIGCHLD,     SIGTERM, SIGINT,         SIGHUP,
@@ -152,7 +158,9 @@ class Keeper {
     while (listen(Clock::now()) != 0) continue;
     for (Relay& relay : relays_) relay.flush();
     status_ = exit_code_of(wait_status);
-    if (status_ == 0 && !is_explained_) return;
+    // A program that this keeper has told to end is not the cause of anything.
+    if (term_time_ || (status_ == 0 && !is_explained_)) return;
+    if (status_ == kLostPeerStatus) std::this_thread::sleep_for(kTimeForTheCause);
 
     status_ = std::max(status_, 1);
     const std::string text =

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <type_traits>
 
 // Highway compiles this file once for each instruction set, and picks one at run time.
 #undef HWY_TARGET_INCLUDE
@@ -37,18 +38,26 @@ struct Block {
   std::int64_t padded;
 };
 
+template <class T, class FloatTag>
+auto load_as_floats(FloatTag tag, const T* from) {
+  const auto floats = hn::PromoteTo(tag, hn::LoadU(hn::Rebind<T, FloatTag>(), from));
+  if constexpr (std::is_same_v<T, hwy::float16_t>) {
+    // Without an instruction for it, Highway reads infinity and NaN as numbers from 2^16 up.
+    const auto is_special = hn::Ge(hn::Abs(floats), hn::Set(tag, 0x1p16F));
+    return hn::Or(floats, hn::IfThenElseZero(is_special, hn::Set(tag, kInfinity)));
+  } else {
+    return floats;
+  }
+}
+
 template <class T>
 void widen(const T* from, float* to, std::int64_t length) {
   const Tag tag;
   const hn::CappedTag<float, 1> one;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(tag));
   std::int64_t i = 0;
-  for (; i + lanes <= length; i += lanes) {
-    hn::StoreU(hn::PromoteTo(tag, hn::LoadU(hn::Rebind<T, Tag>(), from + i)), tag, to + i);
-  }
-  for (; i < length; ++i) {
-    hn::StoreU(hn::PromoteTo(one, hn::LoadU(hn::CappedTag<T, 1>(), from + i)), one, to + i);
-  }
+  for (; i + lanes <= length; i += lanes) hn::StoreU(load_as_floats(tag, from + i), tag, to + i);
+  for (; i < length; ++i) hn::StoreU(load_as_floats(one, from + i), one, to + i);
 }
 
 class RowReader {
