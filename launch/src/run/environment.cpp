@@ -93,6 +93,9 @@ void take_seat(const Orders& orders, const Seat& seat) {
                                    seat.local_rank == 0));
   }
 
+  // Where MPI links UCX, its hooks take each process 0.4 s to install, and only networks need them.
+  if (orders.placement.size() == 1) export_settings({{"UCX_MEM_EVENTS", "no"}});
+
   const std::vector<int> cores = cores_in_order();
   export_settings({{"OMP_NUM_THREADS", std::to_string(threads_for(cores, seat))}});
   cpu_set_t share;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numbers>
 #include <type_traits>
 
 // Highway compiles this file once for each instruction set, and picks one at run time.
@@ -13,7 +14,6 @@
 // clang-format off
 #include <hwy/highway.h>
 #include <hwy/cache_control.h>
-#include <hwy/contrib/math/math-inl.h>
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
@@ -36,6 +36,11 @@ struct Block {
   const float* scores;
   std::int64_t length;
   std::int64_t padded;
+  /// Where the row goes on.
+  const char* upcoming;
+
+  /// Has memory deliver a part of the next block while this one is worked on.
+  void prefetch(std::int64_t index) const { hwy::Prefetch(upcoming + index * sizeof(float)); }
 };
 
 template <class T, class FloatTag>
@@ -67,9 +72,11 @@ class RowReader {
   /// Valid until the next call.
   Block read(std::int64_t start, std::int64_t length) {
     const std::int64_t padded = (length + kPadding - 1) / kPadding * kPadding;
+    const char* upcoming =
+        static_cast<const char*>(row_) + (start + length) * (element_ == Element::float32 ? 4 : 2);
     if (element_ == Element::float32) {
       const float* scores = static_cast<const float*>(row_) + start;
-      if (padded == length) return {scores, length, padded};
+      if (padded == length) return {scores, length, padded, upcoming};
       std::copy_n(scores, length, scratch_.data());
     } else if (element_ == Element::float16) {
       widen(static_cast<const hwy::float16_t*>(row_) + start, scratch_.data(), length);
@@ -77,7 +84,7 @@ class RowReader {
       widen(static_cast<const hwy::bfloat16_t*>(row_) + start, scratch_.data(), length);
     }
     std::fill(scratch_.data() + length, scratch_.data() + padded, -kInfinity);
-    return {scratch_.data(), length, padded};
+    return {scratch_.data(), length, padded, upcoming};
   }
 
  private:
@@ -94,7 +101,9 @@ float largest(const Block& block) {
   auto odd = even;
   auto has_nan = hn::FirstN(tag, 0);
   for (std::int64_t i = 0; i < block.padded; i += 2 * lanes) {
-    const auto first = hn::LoadU(tag, block.scores + i);
+    block.prefetch(i);
+ block.prefetch(i + lanes);
+const auto first = hn::LoadU(tag, block.scores + i);
     const auto second = hn::LoadU(tag, block.scores + i + lanes);
     even = hn::Max(even, first);
     odd = hn::Max(odd, second);
@@ -113,17 +122,37 @@ std::int64_t count_rivals(const Block& block, std::int64_t label, float own) {
   return count;
 }
 
-/// Σ exp(score - shift). Meanwhile it fetches the block that starts at `upcoming`.
-float sum_exponentials(const Block& block, float shift, const char* upcoming) {
+/// e^x to float's precision, for x from -80 to 0. Highway's `Exp` covers all of x, at twice the cost.
+hn::Vec<Tag> exp_of_nonpositive(hn::Vec<Tag> x) {
+  const Tag tag;
+  // e^x = 2^n * 2^f. Adding this rounds to a whole n, and leaves its biased exponent in the low bits.
+  const auto rounder = hn::Set(tag, 0x1.8p23F + 127);
+  const auto log2_e = hn::Set(tag, std::numbers::log2e_v<float>);
+  const auto rounded = hn::MulAdd(x, log2_e, rounder);
+  const auto f = hn::MulSub(x, log2_e, hn::Sub(rounded, rounder));
+
+  constexpr auto kTaylor = [] {
+    std::array<double, 7> terms{1};
+    for (int k = 1; k < 7; ++k) terms[k] = terms[k - 1] * std::numbers::ln2 / k;
+    return terms;
+  }();
+  auto power = hn::Set(tag, static_cast<float>(kTaylor[6]));
+  for (int k = 5; k >= 0; --k) power = hn::MulAdd(power, f, hn::Set(tag, static_cast<float>(kTaylor[k])));
+  const auto exponent = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Tag>(), rounded));
+  return hn::Mul(power, hn::BitCast(tag, exponent));
+}
+
+/// Σ exp(score - shift).
+float sum_exponentials(const Block& block, float shift) {
   const Tag tag;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(tag));
   // Below this, a term is nothing beside the largest one's 1, and would be a slow subnormal.
   const auto floor = hn::Set(tag, -80.0F);
   auto sum = hn::Zero(tag);
   for (std::int64_t i = 0; i < block.padded; i += lanes) {
-    hwy::Prefetch(upcoming + i * sizeof(float));
+    block.prefetch(i);
     const auto shifted = hn::Sub(hn::LoadU(tag, block.scores + i), hn::Set(tag, shift));
-    sum = hn::Add(sum, hn::Exp(tag, hn::Max(shifted, floor)));
+    sum = hn::Add(sum, exp_of_nonpositive(hn::Max(shifted, floor)));
   }
   return hn::GetLane(hn::SumOfLanes(tag, sum));
 }
@@ -137,7 +166,7 @@ RowAnswers scan(const void* row, Element element, std::int64_t length, std::int6
     return reader.read(start, std::min(kBlock, length - start));
   };
   const float own = questions.rivals || questions.likelihood ? *reader.read(label, 1).scores : 0;
-  const std::int64_t element_bytes = element == Element::float32 ? 4 : 2;
+  
 
   RowAnswers answers{.best = -kInfinity};
   std::int64_t best_start = 0;
@@ -154,9 +183,8 @@ RowAnswers scan(const void* row, Element element, std::int64_t length, std::int6
     }
     if (questions.rivals) answers.rivals += count_rivals(block, label - start, own);
     if (questions.likelihood && std::isfinite(answers.best)) {
-      const char* upcoming = static_cast<const char*>(row) + (start + block.length) * element_bytes;
-      sum += sum_exponentials(block, answers.best, upcoming);
-    }
+      sum += sum_exponentials(block, answers.best);
+}
   }
 
   const Block block = block_at(best_start);
