@@ -203,7 +203,7 @@ def summarize(timings: list[Timing]) -> tuple[float, str]:
     """The median, and that with half the range."""
     seconds = [timing.seconds for timing in timings]
     median = statistics.median(seconds)
-    scale, unit = (1, "s") if median >= 1 else (1e3, "ms") if median >= 1e-3 else (1e6, "µs")
+    scale, unit = (1, "s") if median > 0.999 else (1e3, "ms") if median > 999e-6 else (1e6, "µs")
     spread = (max(seconds) - min(seconds)) / 2 / median
     return median, f"{median * scale:.3g} {unit} ±{spread:3.0%}"
 

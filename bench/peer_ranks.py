@@ -37,8 +37,7 @@ def mlp(folder: Path) -> None:
         parallel = torch.nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, **options
         )
-        # Not fused, since LibTorch's is not: this is a contest between the ways of communicating.
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=True)
 
         def step() -> float:
             optimizer.zero_grad()

@@ -102,8 +102,8 @@ float largest(const Block& block) {
   auto has_nan = hn::FirstN(tag, 0);
   for (std::int64_t i = 0; i < block.padded; i += 2 * lanes) {
     block.prefetch(i);
- block.prefetch(i + lanes);
-const auto first = hn::LoadU(tag, block.scores + i);
+    block.prefetch(i + lanes);
+    const auto first = hn::LoadU(tag, block.scores + i);
     const auto second = hn::LoadU(tag, block.scores + i + lanes);
     even = hn::Max(even, first);
     odd = hn::Max(odd, second);
@@ -122,10 +122,12 @@ std::int64_t count_rivals(const Block& block, std::int64_t label, float own) {
   return count;
 }
 
-/// e^x to float's precision, for x from -80 to 0. Highway's `Exp` covers all of x, at twice the cost.
+/// e^x to float's precision, for x from -80 to 0. Highway's `Exp` covers all of x, at twice the
+/// cost.
 hn::Vec<Tag> exp_of_nonpositive(hn::Vec<Tag> x) {
   const Tag tag;
-  // e^x = 2^n * 2^f. Adding this rounds to a whole n, and leaves its biased exponent in the low bits.
+  // e^x = 2^n * 2^f. Adding this rounds to a whole n, and leaves its biased exponent in the low
+  // bits.
   const auto rounder = hn::Set(tag, 0x1.8p23F + 127);
   const auto log2_e = hn::Set(tag, std::numbers::log2e_v<float>);
   const auto rounded = hn::MulAdd(x, log2_e, rounder);
@@ -137,7 +139,8 @@ hn::Vec<Tag> exp_of_nonpositive(hn::Vec<Tag> x) {
     return terms;
   }();
   auto power = hn::Set(tag, static_cast<float>(kTaylor[6]));
-  for (int k = 5; k >= 0; --k) power = hn::MulAdd(power, f, hn::Set(tag, static_cast<float>(kTaylor[k])));
+  for (int k = 5; k >= 0; --k)
+    power = hn::MulAdd(power, f, hn::Set(tag, static_cast<float>(kTaylor[k])));
   const auto exponent = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Tag>(), rounded));
   return hn::Mul(power, hn::BitCast(tag, exponent));
 }
@@ -166,7 +169,6 @@ RowAnswers scan(const void* row, Element element, std::int64_t length, std::int6
     return reader.read(start, std::min(kBlock, length - start));
   };
   const float own = questions.rivals || questions.likelihood ? *reader.read(label, 1).scores : 0;
-  
 
   RowAnswers answers{.best = -kInfinity};
   std::int64_t best_start = 0;
@@ -184,7 +186,7 @@ RowAnswers scan(const void* row, Element element, std::int64_t length, std::int6
     if (questions.rivals) answers.rivals += count_rivals(block, label - start, own);
     if (questions.likelihood && std::isfinite(answers.best)) {
       sum += sum_exponentials(block, answers.best);
-}
+    }
   }
 
   const Block block = block_at(best_start);
