@@ -26,6 +26,10 @@ Lane::~Lane() {
       "cannot be used after that. Mend that error, and start the job again.");
 }
 
+bool Lane::shares_cores() const {
+  return all_on_host_ && host_group_->node() == host_group_;
+}
+
 at::Tensor Lane::allocate(std::int64_t numel, at::ScalarType dtype) {
   at::Tensor shared =
       all_on_host_ ? host_group_->host().allocate_shared(numel, dtype) : at::Tensor();

@@ -21,6 +21,9 @@ class Lane {
   Lane& operator=(const Lane&) = delete;
   ~Lane();
 
+  /// Whether the sums are work for the very cores that compute, so that overlap gains nothing.
+  [[nodiscard]] bool shares_cores() const;
+
   /// Collective. Zeroed memory whose slices `start_sum` takes; in the shared window, if possible.
   at::Tensor allocate(std::int64_t numel, at::ScalarType dtype);
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <ATen/ops/empty_like.h>
+
 #include "sharding/src/watched_tensor.h"
 
 namespace lockstep::detail {
@@ -11,7 +13,11 @@ Buckets::Buckets(Communicator& group, const Signature& call, std::vector<Member>
     : options_(options), rank_(group.rank()), lane_(group, call, device) {
   std::map<at::ScalarType, std::int64_t> totals;
   for (Member& member : members) {
-    slots_.push_back({.parameter = std::move(member.parameter), .partition = member.partition});
+    // A smaller gradient is still in the cache when it is copied.
+    constexpr std::size_t kLooseBytes = 1 << 20;
+    const bool is_loose =
+        lane_.shares_cores() && !member.partition && member.parameter.nbytes() >= kLooseBytes;
+    slots_.push_back({std::move(member.parameter), member.partition, is_loose});
     totals[slots_.back().parameter.scalar_type()] += slots_.back().extent();
   }
   for (const auto& [dtype, numel] : totals) arrays_[dtype] = lane_.allocate(numel, dtype);
@@ -43,7 +49,7 @@ void Buckets::arrange(std::vector<Place> order) {
       const at::Tensor& parameter = slots_[next->slot].parameter;
       Filling& bucket = open[parameter.scalar_type()];
       bucket.slots.push_back(next->slot);
-      bucket.bytes += parameter.numel() * parameter.element_size();
+      bucket.bytes += slots_[next->slot].extent() * parameter.element_size();
       if (bucket.bytes >= options_.bucket_bytes) close(bucket);
     }
     for (auto& [dtype, bucket] : open) close(bucket);
@@ -58,6 +64,8 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
   std::ranges::stable_partition(slots, [this](int slot) { return !slots_[slot].travels_alone(); });
   for (const int index : slots) {
     Slot& slot = slots_[index];
+    slot.bucket = static_cast<int>(buckets_.size());
+    if (slot.is_loose) continue;
     const at::Tensor& like = slot.parameter;
     slot.memory = array.narrow(0, offset, slot.extent());
     const at::Tensor in_order = slot.memory.narrow(0, 0, like.numel()).view(like.sizes());
@@ -66,7 +74,6 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
                 : like.is_non_overlapping_and_dense()
                     ? in_order.as_strided(like.sizes(), like.strides()).detach()
                     : in_order.detach();
-    slot.bucket = static_cast<int>(buckets_.size());
     offset += slot.extent();
     if (!slot.travels_alone()) common_end = offset;
   }
@@ -75,8 +82,30 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
                       .slots = std::move(slots)});
 }
 
+const at::Tensor& Buckets::view(int slot) {
+  at::Tensor& view = slots_[slot].view;
+  if (!view.defined()) view = at::empty_like(slots_[slot].parameter);
+  return view;
+}
+
+const at::Tensor& Buckets::writable(int slot) {
+  // Backward may hand one piece of memory to several tensors.
+  if (slots_[slot].is_loose && view(slot).storage().use_count() > 1) {
+    slots_[slot].view = view(slot).clone();
+  }
+  return view(slot);
+}
+
+at::ScalarType Buckets::wire_dtype(at::ScalarType dtype) const {
+  const bool narrows = options_.bfloat16_transfer && (dtype == at::kFloat || dtype == at::kDouble);
+  return narrows ? at::kBFloat16 : dtype;
+}
+
 void Buckets::begin_step() {
-  for (Slot& slot : slots_) slot.filled = false;
+  for (Slot& slot : slots_) {
+    slot.filled = false;
+    if (slot.is_loose) slot.view.reset();
+  }
   for (Bucket& bucket : buckets_) {
     bucket.incomplete = static_cast<int>(bucket.slots.size());
     bucket.has_left = false;
@@ -84,9 +113,11 @@ void Buckets::begin_step() {
   sent_count_ = 0;
 }
 
-void Buckets::add(int slot, const at::Tensor& gradient) {
+void Buckets::add(int slot, at::Tensor gradient) {
   if (std::exchange(slots_[slot].filled, true)) {
-    view(slot).add_(gradient);
+    writable(slot).add_(gradient);
+  } else if (slots_[slot].is_loose) {
+    slots_[slot].view = std::move(gradient);
   } else {
     view(slot).copy_(gradient);
   }
@@ -108,15 +139,13 @@ void Buckets::send(int index) {
   for (const int slot : bucket.slots) {
     if (!slots_[slot].filled) view(slot).zero_();
   }
-  const at::ScalarType dtype = bucket.data.scalar_type();
-  const bool narrows = options_.bfloat16_transfer && (dtype == at::kFloat || dtype == at::kDouble);
-  const at::ScalarType wire_dtype = narrows ? at::kBFloat16 : dtype;
-  lane_.start_sum(bucket.common, wire_dtype);
+  const at::ScalarType wire = wire_dtype(bucket.data.scalar_type());
+  lane_.start_sum(bucket.common, wire);
   for (const int member : bucket.slots) {
     const Slot& slot = slots_[member];
     if (!slot.travels_alone()) continue;
     slot.memory.slice(0, slot.parameter.numel()).zero_();
-    lane_.start_sum(slot.memory, wire_dtype, /*own_part_only=*/true);
+    lane_.start_sum(slot.memory, wire, /*own_part_only=*/true);
   }
 }
 
@@ -127,11 +156,17 @@ void Buckets::keep_own_part(int slot) {
 }
 
 std::vector<at::Tensor> Buckets::finish() {
-  lane_.finish();
   std::vector<at::Tensor> summed;
   for (const Bucket& bucket : buckets_) {
-    if (bucket.has_left) summed.push_back(bucket.data);
+    if (!bucket.has_left) continue;
+    summed.push_back(bucket.data);
+    for (const int slot : bucket.slots) {
+      if (!slots_[slot].is_loose) continue;
+      summed.push_back(writable(slot));
+      lane_.start_sum(summed.back(), wire_dtype(summed.back().scalar_type()));
+    }
   }
+  lane_.finish();
   return summed;
 }
 

@@ -13,6 +13,10 @@ namespace lockstep::detail {
 
 /// The memory that gradients are summed in: one array for each dtype, cut into buckets that leave
 /// in the same order on every rank. A slot is one parameter's place in it.
+///
+/// Among the CPUs of one machine, a step is bound by memory traffic and not by waiting. There a
+/// large gradient is loose: it stays where backward made it, and is summed at the end, with half
+/// the traffic.
 class Buckets {
  public:
   /// When a slot is expected to fill, which decides when its bucket can leave.
@@ -41,13 +45,15 @@ class Buckets {
   void arrange(std::vector<Place> order);
 
   /// The slot's memory, in the shape and, unless it is sharded, the strides of its parameter.
-  [[nodiscard]] const at::Tensor& view(int slot) const { return slots_[slot].view; }
+  [[nodiscard]] const at::Tensor& view(int slot);
+  /// The same, in memory that no other gradient uses.
+  const at::Tensor& writable(int slot);
   [[nodiscard]] bool has_left(int slot) const { return buckets_[slots_[slot].bucket].has_left; }
   [[nodiscard]] bool is_sharded(int slot) const { return slots_[slot].partition.has_value(); }
 
   void begin_step();
   /// Adds to what the slot has got in this step.
-  void add(int slot, const at::Tensor& gradient);
+  void add(int slot, at::Tensor gradient);
   /// Notes that the slot expects no more in this step.
   void complete(int slot) { --buckets_[slots_[slot].bucket].incomplete; }
 
@@ -59,7 +65,7 @@ class Buckets {
   /// Starts the sum of the slot's bucket, unless it has been.
   void send_bucket_of(int slot) { send(slots_[slot].bucket); }
 
-  /// Waits for the sums, and returns the buckets that took part.
+  /// Waits for the sums, and returns the memory that took part.
   std::vector<at::Tensor> finish();
   /// Zeroes the other ranks' parts of a sharded slot.
   void keep_own_part(int slot);
@@ -69,11 +75,13 @@ class Buckets {
     /// Whether it is reduce-scattered on its own, and so is padded to equal parts.
     [[nodiscard]] bool travels_alone() const { return partition && partition->is_large(); }
     [[nodiscard]] std::int64_t extent() const {
+      if (is_loose) return 0;
       return travels_alone() ? partition->padded_numel() : parameter.numel();
     }
 
     at::Tensor parameter;
     std::optional<Partition> partition;
+    bool is_loose = false;
     at::Tensor memory{};
     at::Tensor view{};
     int bucket = 0;
@@ -90,6 +98,8 @@ class Buckets {
 
   void close_bucket(std::vector<int> slots, std::int64_t& offset);
   void send(int index);
+
+  [[nodiscard]] at::ScalarType wire_dtype(at::ScalarType dtype) const;
 
   DataParallelOptions options_;
   int rank_;

@@ -6,6 +6,7 @@
 
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
@@ -122,15 +123,16 @@ void Gradients::on_gradient(int slot) {
                     "layer's `sparse` option.",
                     trainable_[slot].name));
   }
-  if (pass_->worthless) gradient.zero_();
+  if (pass_->worthless) gradient = at::zeros_like(gradient);
   usage_[slot].arrival = ++pass_->arrival_count;
 
   if (buckets_.has_left(slot)) {
     at::Tensor& late = extras_[slot].late;
-    late = late.defined() ? late.add_(gradient) : std::move(gradient);
+    // A copy, since backward may hand one piece of memory to several tensors.
+    late = late.defined() ? late.add_(gradient) : gradient.clone();
     usage_[slot].late = 1;
   } else {
-    buckets_.add(slot, gradient);
+    buckets_.add(slot, std::move(gradient));
   }
   if (++pass_->arrivals[slot] == 1 && pass_->is_last) {
     buckets_.complete(slot);
@@ -175,7 +177,7 @@ void Gradients::end_step(const Signature& call, std::span<const Usage> merged, b
     // drift.
     if (merged[slot].foreign != 0) earlier = reduce_apart(call, slot, earlier, Reduce::mean);
 
-    const at::Tensor& view = buckets_.view(slot);
+    const at::Tensor& view = buckets_.writable(slot);
     const bool has_sum = keep_sums && merged[slot].arrival != 0;
     if (earlier.defined()) has_sum ? view.add_(earlier) : view.copy_(earlier);
     if (has_sum && buckets_.is_sharded(slot)) buckets_.keep_own_part(slot);

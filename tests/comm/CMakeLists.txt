@@ -8,7 +8,7 @@ lockstep_rank_suite(stress huge_test.cpp soak_test.cpp)
 lockstep_rank_tests(stress PATHS window mpi RANKS 2 FILTER -Soak.*)
 lockstep_rank_tests(stress PATHS window nodes RANKS 4 FILTER Soak.*)
 
-set_tests_properties(stress.window.2 stress.mpi.2 PROPERTIES LABELS memory)
+set_tests_properties(stress.window.2 stress.mpi.2 PROPERTIES LABELS memory RESOURCE_LOCK memory)
 
 add_executable(faulty faulty.cpp)
 target_link_libraries(faulty PRIVATE lockstep lockstep_settings)

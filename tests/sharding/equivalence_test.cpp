@@ -106,7 +106,27 @@ std::vector<at::Tensor> make_parameters(at::Device place) {
   for (const std::int64_t length : {3, 1, 0, 7, 2, 5}) {
     parameters.push_back(at::randn({length}, at::kDouble).to(place).requires_grad_());
   }
+  // On the host, one of 1 MiB is summed outside the buckets.
+  if (device().is_cpu())
+    parameters.push_back(at::randn({256, 512}, at::kDouble).div(400).t().requires_grad_());
   return parameters;
+}
+
+TEST(DataParallel, LargeGradientsThatShareMemoryAreSummedOnceEach) {
+  const auto make = [] { return at::ones({1 << 18}, device()).requires_grad_(); };
+  const std::vector leaves{make(), make()};
+  DataParallel parallel(leaves, world());
+  const auto loss = [&] {
+    return (leaves[0].view({2, -1}) + leaves[1].view({2, -1})).mul(rank() + 1).sum();
+  };
+  for (const bool accumulates : {false, true}) {
+    if (accumulates) parallel.accumulate(loss(), 1);
+    parallel.backward(loss(), 1);
+    for (const at::Tensor& leaf : leaves) {
+      EXPECT_TRUE(same(leaf.grad(), at::full_like(leaf, (ranks() + 1) / 2.0), 1e-6));
+      leaf.mutable_grad().reset();
+    }
+  }
 }
 
 RC_GTEST_PROP(DataParallel, AnyMixOfPassesGivesTheGradientOfOneProcess, ()) {
