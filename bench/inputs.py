@@ -2,12 +2,11 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
-from protocol import IMAGES, ROWS, SEGMENT_CLASSES, WORDS, make_mlp, torch
+from protocol import IMAGES, ROWS, SEGMENT_CLASSES, WORDS, Tensor, make_mlp, torch
 
 
-def training() -> dict[str, Any]:
+def training() -> dict[str, Tensor]:
     most_ranks = 8
     return {
         **make_mlp().state_dict(),
@@ -16,10 +15,10 @@ def training() -> dict[str, Any]:
     }
 
 
-def detections() -> dict[str, Any]:
+def detections() -> dict[str, Tensor]:
     """About 7 objects an image, as in COCO, and 100 detections, of which 30 are near an object."""
 
-    def boxes(count: int) -> Any:
+    def boxes(count: int) -> Tensor:
         return torch.cat(
             [torch.rand(IMAGES, count, 2) * 400, 8 + torch.rand(IMAGES, count, 2) ** 2 * 240], 2
         )
@@ -44,7 +43,7 @@ def detections() -> dict[str, Any]:
     }
 
 
-def logits() -> dict[str, Any]:
+def logits() -> dict[str, Tensor]:
     coarse = torch.randn(4, SEGMENT_CLASSES, 16, 16)
     maps = torch.nn.functional.interpolate(coarse, 128, mode="bilinear")
     scores = torch.randn(16, 200, WORDS)

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from protocol import IMAGES, SEGMENT_CLASSES, WORDS, load, race, torch
+from protocol import IMAGES, SEGMENT_CLASSES, WORDS, Tensor, load, race, torch
 
 # The module and class of each library's data set, and of its evaluator.
 COCO_LIBRARIES = {
@@ -71,7 +71,7 @@ def logits(folder: Path) -> None:
     words = load(folder, "words", (16, 200), torch.int64)
 
     # On the CPU, max is faster than argmax.
-    def mean_iou(arranged: Any) -> float:
+    def mean_iou(arranged: Tensor) -> float:
         classes = torch.nn.functional.interpolate(arranged, 512, mode="bilinear").max(1).indices
         return float(
             scores.multiclass_jaccard_index(classes, masks, SEGMENT_CLASSES, validate_args=False)

@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from protocol import IMAGES, ROWS, dist, load, make_mlp, race, torch
+from protocol import IMAGES, ROWS, Tensor, dist, load, make_mlp, race, torch
 
 
 def all_reduce(_: Path) -> None:
-    def sum_often(values: Any, calls: int) -> float:
+    def sum_often(values: Tensor, calls: int) -> float:
         for _ in range(calls):
             dist.all_reduce(values)
         return 0.0

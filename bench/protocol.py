@@ -9,11 +9,14 @@ import time
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 # By name, so that type checking needs none of the peers.
 torch = import_module("torch")
 dist = import_module("torch.distributed")
+
+Tensor: TypeAlias = Any
+Module: TypeAlias = Any
 
 IMAGES = 5000
 ROWS = 32
@@ -21,13 +24,13 @@ SEGMENT_CLASSES = 150
 WORDS = 32_005
 
 
-def load(folder: Path, name: str, shape: tuple[int, ...], dtype: object = torch.float32) -> Any:
+def load(folder: Path, name: str, shape: tuple[int, ...], dtype: object = torch.float32) -> Tensor:
     return (
         torch.frombuffer(bytearray((folder / name).read_bytes()), dtype=dtype).view(shape).clone()
     )
 
 
-def make_mlp() -> Any:
+def make_mlp() -> Module:
     nn = torch.nn
     hidden = [layer for n in (784, 2048, 2048) for layer in (nn.Linear(n, 2048), nn.ReLU())]
     return nn.Sequential(*hidden, nn.Linear(2048, 10))

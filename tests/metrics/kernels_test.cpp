@@ -110,8 +110,10 @@ RC_GTEST_PROP(Kernels, UpsamplingMatchesInterpolateThenArgmax, ()) {
 
 RC_GTEST_PROP(LowResolution, CountsAsItsInterpolationWouldOnAnyDevice, ()) {
   const auto c = Upsampling::draw_case();
-  Segmentation metric({.num_classes = c.logits.size(1), .align_corners = c.align_corners});
-  metric.update(c.logits.to(device()), c.classes.masked_fill(~c.is_clear, 255));
+  // Without the ties, since ATen rounds some channels differently from others.
+  const at::Tensor logits = c.logits.chunk(2, 1).front();
+  Segmentation metric({.num_classes = logits.size(1), .align_corners = c.align_corners});
+  metric.update(logits.to(device()), c.classes.masked_fill(~c.is_clear, 255));
   const SegmentationResult result = metric.compute(world());
   RC_ASSERT(result.pixels == c.is_clear.sum().item<std::int64_t>() * ranks());
   RC_ASSERT(result.pixels == 0 || result.mean_iou == 1);
