@@ -5,6 +5,12 @@ target_include_directories(lockstep_settings INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(lockstep_settings INTERFACE -Wall -Wextra -Wpedantic)
 target_link_libraries(lockstep_settings INTERFACE ${lockstep_fmt} Threads::Threads)
 
+function(lockstep_reuse_precompiled_headers target source)
+  if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
+    target_precompile_headers(${target} REUSE_FROM ${source})
+  endif()
+endfunction()
+
 # Makes the current folder the target lockstep_<name>, and a part of the library.
 function(lockstep_component name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
@@ -17,7 +23,7 @@ function(lockstep_component name)
   if(name STREQUAL comm)
     target_precompile_headers(${target} PRIVATE <ATen/ops/empty.h> <fmt/ranges.h> <future>)
   else()
-    target_precompile_headers(${target} REUSE_FROM lockstep_comm)
+    lockstep_reuse_precompiled_headers(${target} lockstep_comm)
   endif()
 
   file(GLOB_RECURSE headers CONFIGURE_DEPENDS include/*.h)

@@ -40,4 +40,4 @@ set_source_files_properties(src/kernels/scan_row.cpp src/kernels/upsample_strip.
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(src/kernels/threads.cpp PROPERTIES
   COMPILE_OPTIONS ${OpenMP_CXX_FLAGS} SKIP_PRECOMPILE_HEADERS ON)
-target_link_libraries(lockstep_metrics PUBLIC ${OpenMP_CXX_LIBRARIES})
+target_link_options(lockstep_metrics PUBLIC ${OpenMP_CXX_FLAGS})

@@ -39,7 +39,7 @@ set(device_paths staging link cuda-staging cuda-nccl)
 function(lockstep_rank_suite name)
   add_executable(${name}_test ${ARGN})
   target_link_libraries(${name}_test PRIVATE test_ranks)
-  target_precompile_headers(${name}_test REUSE_FROM test_ranks)
+  lockstep_reuse_precompiled_headers(${name}_test test_ranks)
   # A precompiled header serves only code that is compiled as it was.
   target_compile_options(${name}_test PRIVATE -fPIC)
   set_target_properties(${name}_test PROPERTIES POSITION_INDEPENDENT_CODE OFF)

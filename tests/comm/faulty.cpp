@@ -90,7 +90,8 @@ int work_on_one_rank(bool declared) {
   const std::clock_t start = std::clock();
   world.barrier();
   if (world.rank() == 0)
-    say(fmt::format("{{\"cpu_seconds\": {}}}", 1.0 * (std::clock() - start) / CLOCKS_PER_SEC));
+    say(fmt::format("{{\"cpu_seconds\": {}}}",
+                    static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC));
   return 0;
 }
 

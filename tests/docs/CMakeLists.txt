@@ -9,5 +9,5 @@ add_custom_command(OUTPUT ${generated} DEPENDS ${pages} samples.awk VERBATIM
 # The program of the getting-started page comes along, so that it is linted too.
 add_library(doc_samples OBJECT ${generated} ${PROJECT_SOURCE_DIR}/examples/own_project/train.cpp)
 target_link_libraries(doc_samples PRIVATE test_ranks)
-target_precompile_headers(doc_samples REUSE_FROM test_ranks)
+lockstep_reuse_precompiled_headers(doc_samples test_ranks)
 set_source_files_properties(${generated} PROPERTIES COMPILE_OPTIONS "-Wno-unused;-Wno-unused-parameter")

@@ -136,7 +136,7 @@ TEST(Sampler, RefusesBadOrDifferingOptions) {
               HasSubstr("a shuffle with seed 8, where rank 0 has a shuffle with seed 7"));
 }
 
-struct Numbers : torch::data::Dataset<Numbers> {
+struct Numbers : torch::data::datasets::Dataset<Numbers> {
   torch::data::Example<> get(std::size_t index) override {
     const at::Tensor value = at::full({}, static_cast<std::int64_t>(index));
     return {value, value};

@@ -57,7 +57,7 @@ struct Recipe {
   using Groups = std::vector<optim::OptimizerParamGroup>;
 
   template <class Optimizer, class Options>
-  static Recipe of(std::string name, Options options) {
+  static Recipe of(std::string name, const Options& options) {
     return {std::move(name), std::make_shared<Options>(options), [options](const Groups& groups) {
               return std::make_unique<Optimizer>(groups, options);
             }};

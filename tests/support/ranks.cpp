@@ -70,7 +70,7 @@ int draw(int low, int high) {
   return ::testing::AssertionFailure() << "the ranks hold different bits";
 }
 
-::testing::AssertionResult on_all_ranks(::testing::AssertionResult result) {
+::testing::AssertionResult on_all_ranks(const ::testing::AssertionResult& result) {
   const bool everywhere = over_ranks(result ? 1 : 0, MPI_MIN) == 1;
   if (everywhere || !result) return result;
   return ::testing::AssertionFailure() << "it failed on another rank";

@@ -54,7 +54,7 @@ int draw(int low, int high);
 
 /// Collective, by plain MPI. Succeeds only if it did on every rank, so that all ranks shrink a
 /// failing property alike.
-::testing::AssertionResult on_all_ranks(::testing::AssertionResult result);
+::testing::AssertionResult on_all_ranks(const ::testing::AssertionResult& result);
 
 /// The message of the `Thrown` that `action` throws, or "nothing was thrown".
 template <class Thrown = Error>

@@ -14,7 +14,7 @@ namespace lockstep::testing {
 enum class LinkFault { none, fails_to_start, hangs, delivers_zeros, times_out, throws };
 
 /// From now on, this rank's back ends go wrong in this way.
-void set_link_fault(LinkFault fault);
+void set_link_fault(LinkFault kind);
 
 /// The calls that this rank's back ends got since the last time, in order, such as
 /// "allreduce Float[120] in 4".

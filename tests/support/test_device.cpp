@@ -28,10 +28,9 @@ thread_local bool in_kernel = false;
 /// Switches between a real address and one that faults when it is read.
 void* toggle_disguise(const void* address) {
   constexpr std::uintptr_t kNonCanonical = std::uintptr_t{1} << 55;
+  if (address == nullptr) return nullptr;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return address
-             ? reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) ^ kNonCanonical)
-             : nullptr;
+  return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) ^ kNonCanonical);
 }
 
 struct Allocator final : at::Allocator {
@@ -89,11 +88,13 @@ at::Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides,
 
 const at::Tensor& reallocate(const at::Tensor& self, at::IntArrayRef shape,
                              std::optional<at::MemoryFormat> format) {
-  if (self.sizes() == shape) return self;
-  const at::Tensor fresh = empty(shape, self.scalar_type(), {}, {}, {}, format);
-  self.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
-  self.unsafeGetTensorImpl()->set_sizes_and_strides(shape, fresh.strides(), 0);
-  return self;
+  if (self.sizes() != shape) {
+    const at::Tensor fresh = empty(shape, self.scalar_type(), {}, {}, {}, format);
+    self.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
+    self.unsafeGetTensorImpl()->set_sizes_and_strides(shape, fresh.strides(), 0);
+  }
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): as the schema of resize_
+                // demands.
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {

@@ -167,7 +167,8 @@ TEST_F(KnownAnswers, HalfPrecision) {
     output.backward(at::ones_like(output));
     EXPECT_TRUE(same(output, column({1}, {-1}).repeat({count, 1}).to(at::kHalf)));
     EXPECT_TRUE(same(input.grad(), at::zeros_like(input), 1e-4));
-    expect_running(0, 0.9 + 0.1 * 90'000 * 2 * count / (2.0 * count - 1), /*tolerance=*/0.1);
+    const auto rows = static_cast<double>(2 * count);
+    expect_running(0, 0.9 + 0.1 * 90'000 * rows / (rows - 1), /*tolerance=*/0.1);
   }
 }
 

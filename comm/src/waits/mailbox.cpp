@@ -1,6 +1,7 @@
 #include "comm/src/waits/mailbox.h"
 
 #include <algorithm>
+#include <memory>
 
 namespace lockstep::detail {
 
@@ -16,7 +17,7 @@ Mailbox::Mailbox(const MpiComm& ranks) {
 
 Mailbox::~Mailbox() {
   // MPI may yet touch these buffers.
-  static auto* const abandoned = new std::list<Transfer>;
+  static auto* const abandoned = std::make_unique<std::list<Transfer>>().release();
   abandoned->splice(abandoned->end(), outgoing_);
   abandoned->splice(abandoned->end(), incoming_);
 }

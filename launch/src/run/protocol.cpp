@@ -63,9 +63,9 @@ std::string NoticeReader::feed(std::string_view piece,
 
     std::istringstream fields(held_.substr(kMark.size(), end - kMark.size()));
     char kind = 0;
-    Notice notice{};
-    if (fields >> kind >> notice.rank >> notice.status) {
-      notice.kind = static_cast<Notice::Kind>(kind);
+    fields >> kind;
+    if (Notice notice{.kind = static_cast<Notice::Kind>(kind)};
+        fields >> notice.rank >> notice.status) {
       std::getline(fields >> std::ws, notice.text);
       on_notice(notice);
     }
