@@ -41,7 +41,7 @@ lockstep_component(comm
     src/transport/vector_sum.cpp
     src/transport/window.cpp
     src/transport/window_transport.cpp
-  src/waits/long_wait.cpp
+    src/waits/long_wait.cpp
     src/waits/mailbox.cpp
     src/waits/report.cpp
     src/waits/roll_call.cpp

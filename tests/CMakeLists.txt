@@ -23,7 +23,9 @@ add_library(fake_nvml SHARED support/fake_nvml.cpp)
 target_link_libraries(fake_nvml PRIVATE lockstep_settings)
 set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
   CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/fake_driver)
-if(LOCKSTEP_HAS_CUDA)
+# A CUDA Toolkit may come without NVML's header, which only this check needs.
+find_file(NVML_HEADER nvml.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(LOCKSTEP_HAS_CUDA AND NVML_HEADER)
   target_sources(test_paths PRIVATE support/nvml_declarations.cpp)
 endif()
 

@@ -10,6 +10,15 @@ namespace lockstep {
 
 using detail::Signature;
 
+namespace {
+
+Signature on_users_data(Signature call) {
+  call.is_users_data = true;
+  return call;
+}
+
+}  // namespace
+
 Group::Group(std::shared_ptr<detail::Communicator> communicator)
     : communicator_(std::move(communicator)) {}
 
@@ -50,68 +59,78 @@ void Group::barrier(CallSite site) const {
 }
 
 void Group::broadcast(const at::Tensor& tensor, int root, CallSite site) const {
-  detail::broadcast(*communicator_,
-                    {.operation = "broadcast", .site = std::move(site), .root = root}, tensor);
+  detail::broadcast(
+      *communicator_,
+      on_users_data({.operation = "broadcast", .site = std::move(site), .root = root}), tensor);
 }
 
 void Group::all_reduce(const at::Tensor& tensor, Reduce op, CallSite site) const {
-  detail::all_reduce(*communicator_, {.operation = "all_reduce", .site = std::move(site), .op = op},
+  detail::all_reduce(*communicator_,
+                     on_users_data({.operation = "all_reduce", .site = std::move(site), .op = op}),
                      tensor);
 }
 
 Pending Group::all_reduce_async(const at::Tensor& tensor, Reduce op, CallSite site) const {
   return Pending(std::make_shared<detail::Completion>(detail::start_all_reduce(
-      *communicator_, {.operation = "all_reduce", .site = std::move(site), .op = op}, tensor)));
+      *communicator_, on_users_data({.operation = "all_reduce", .site = std::move(site), .op = op}),
+      tensor)));
 }
 
 void Group::reduce(const at::Tensor& tensor, Reduce op, int root, CallSite site) const {
-  detail::reduce(*communicator_,
-                 {.operation = "reduce", .site = std::move(site), .op = op, .root = root}, tensor);
+  detail::reduce(
+      *communicator_,
+      on_users_data({.operation = "reduce", .site = std::move(site), .op = op, .root = root}),
+      tensor);
 }
 
 at::Tensor Group::all_gather(const at::Tensor& tensor, CallSite site) const {
-  return detail::gather(*communicator_, {.operation = "all_gather", .site = std::move(site)},
-                        tensor)
+  return detail::gather(*communicator_,
+                        on_users_data({.operation = "all_gather", .site = std::move(site)}), tensor)
       .parts;
 }
 
 void Group::all_gather_into(const at::Tensor& parts, const at::Tensor& tensor,
                             CallSite site) const {
-  detail::all_gather_into(*communicator_, {.operation = "all_gather", .site = std::move(site)},
+  detail::all_gather_into(*communicator_,
+                          on_users_data({.operation = "all_gather", .site = std::move(site)}),
                           parts, tensor);
 }
 
 std::vector<at::Tensor> Group::all_gather_ragged(const at::Tensor& tensor, CallSite site) const {
-  return detail::gather_ragged(*communicator_,
-                               {.operation = "all_gather_ragged", .site = std::move(site)}, tensor);
+  return detail::gather_ragged(
+      *communicator_, on_users_data({.operation = "all_gather_ragged", .site = std::move(site)}),
+      tensor);
 }
 
 at::Tensor Group::gather(const at::Tensor& tensor, int root, CallSite site) const {
-  return detail::gather(*communicator_,
-                        {.operation = "gather", .site = std::move(site), .root = root}, tensor)
+  return detail::gather(
+             *communicator_,
+             on_users_data({.operation = "gather", .site = std::move(site), .root = root}), tensor)
       .parts;
 }
 
 std::vector<at::Tensor> Group::gather_ragged(const at::Tensor& tensor, int root,
                                              CallSite site) const {
   return detail::gather_ragged(
-      *communicator_, {.operation = "gather_ragged", .site = std::move(site), .root = root},
-      tensor);
+      *communicator_,
+      on_users_data({.operation = "gather_ragged", .site = std::move(site), .root = root}), tensor);
 }
 
 at::Tensor Group::scatter(const at::Tensor& parts, int root, CallSite site) const {
-  return detail::scatter(*communicator_,
-                         {.operation = "scatter", .site = std::move(site), .root = root}, parts);
+  return detail::scatter(
+      *communicator_,
+      on_users_data({.operation = "scatter", .site = std::move(site), .root = root}), parts);
 }
 
 at::Tensor Group::reduce_scatter(const at::Tensor& parts, Reduce op, CallSite site) const {
   return detail::reduce_scatter(
-      *communicator_, {.operation = "reduce_scatter", .site = std::move(site), .op = op}, parts);
+      *communicator_,
+      on_users_data({.operation = "reduce_scatter", .site = std::move(site), .op = op}), parts);
 }
 
 at::Tensor Group::all_to_all(const at::Tensor& parts, CallSite site) const {
-  return detail::all_to_all(*communicator_, {.operation = "all_to_all", .site = std::move(site)},
-                            parts);
+  return detail::all_to_all(
+      *communicator_, on_users_data({.operation = "all_to_all", .site = std::move(site)}), parts);
 }
 
 at::Tensor Group::tensor_of(const void* value, at::ScalarType dtype) {

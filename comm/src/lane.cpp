@@ -15,6 +15,7 @@ Lane::Lane(Communicator& group, const Signature& call, at::Device device)
   opening.ballot.total = device.is_cpu() ? 0 : 1;
   const Ballot outcome = group.agree(opening);
   all_on_host_ = outcome.total == 0;
+  shares_cores_ = all_on_host_ && group.node()->size() == group.size();
   link_ = Route(group, outcome, device).link();
   if (link_ == nullptr) host_group_ = group.duplicate();
 }
@@ -24,10 +25,6 @@ Lane::~Lane() {
   link_->abandon(
       "an error ended a step while its gradients were on their way through NCCL, which "
       "cannot be used after that. Mend that error, and start the job again.");
-}
-
-bool Lane::shares_cores() const {
-  return all_on_host_ && host_group_->node() == host_group_;
 }
 
 at::Tensor Lane::allocate(std::int64_t numel, at::ScalarType dtype) {

@@ -22,7 +22,7 @@ class Lane {
   ~Lane();
 
   /// Whether the sums are work for the very cores that compute, so that overlap gains nothing.
-  [[nodiscard]] bool shares_cores() const;
+  [[nodiscard]] bool shares_cores() const { return shares_cores_; }
 
   /// Collective. Zeroed memory whose slices `start_sum` takes; in the shared window, if possible.
   at::Tensor allocate(std::int64_t numel, at::ScalarType dtype);
@@ -38,6 +38,7 @@ class Lane {
   Signature call_;
   at::Device device_;
   bool all_on_host_ = false;
+  bool shares_cores_ = false;
   /// One of these carries the sums.
   DeviceLink* link_ = nullptr;
   std::shared_ptr<Communicator> host_group_;

@@ -20,7 +20,13 @@ void Signature::attempt(const std::function<void()>& work) {
   try {
     if (problem.empty()) work();
   } catch (const std::exception& error) {
-    object(std::string(cause_of(error)));
+    // The message that this becomes a part of names the ranks.
+    std::string_view cause = cause_of(error);
+    const std::size_t end = cause.find_first_not_of("0123456789", std::size("rank ") - 1);
+    if (cause.starts_with("rank ") && end != cause.npos && cause.substr(end).starts_with(", in ")) {
+      cause.remove_prefix(end + 2);
+    }
+    object(std::string(cause));
   }
 }
 
@@ -37,14 +43,16 @@ std::uint64_t Signature::digest() const {
 }
 
 std::string Signature::describe() const {
+  // What a larger operation sends would only distract from a problem that has words of its own.
+  const bool in_detail = is_users_data || problem.empty();
   std::vector<std::string> arguments;
-  if (op) arguments.emplace_back(name_of(*op));
-  if (root) arguments.push_back(fmt::format("root {}", *root));
+  if (op && in_detail) arguments.emplace_back(name_of(*op));
+  if (root && in_detail) arguments.push_back(fmt::format("root {}", *root));
 
   std::string text(operation);
   if (!arguments.empty()) text += fmt::format("({})", fmt::join(arguments, ", "));
   if (!site.label.empty()) text += fmt::format(" \"{}\"", site.label);
-  if (dtype) text += " of " + detail::describe(*dtype, shape);
+  if (dtype && in_detail) text += " of " + detail::describe(*dtype, shape);
   return text + " at " + detail::describe(site.where);
 }
 

@@ -32,6 +32,9 @@ struct Signature {
   /// Why this rank cannot make the call, with the remedy. Every rank will throw it.
   std::string problem{};
   Ballot ballot{};
+  /// The dtype, shape, op and root are the caller's own, and not those of some step within the
+  /// call.
+  bool is_users_data = false;
 
   /// Keeps the first problem found, which tends to be the cause of the others.
   void object(std::string reason) {

@@ -56,7 +56,7 @@ int main(int argc, char** argv) {
   Classifier model;
   model.to(world.device());
   lockstep::TopSamples most_uncertain({.k = top});
-  const lockstep::LoopReport loop = lockstep::mc_dropout(
+  const lockstep::LoopResult loop = lockstep::mc_dropout(
       model, count, world, options,
       [&](const at::Tensor& rows) { return model.forward(features_of(rows).to(world.device())); },
       [&](const at::Tensor& rows, const lockstep::Uncertainty& scores) {

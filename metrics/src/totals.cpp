@@ -10,7 +10,26 @@
 #include "metrics/src/gather/gather.h"
 #include "metrics/src/ledger.h"
 
+namespace lockstep {
+
+const at::Tensor& Totals::at(std::string_view name) const {
+  if (const auto found = tensors_.find(name); found != tensors_.end()) return found->second;
+  throw Error(
+      fmt::format("lockstep: in Totals::at: expected a name that the metric declared, got '{}'. "
+                  "Declare it, or correct it.",
+                  name));
+}
+
+}  // namespace lockstep
+
 namespace lockstep::detail {
+
+struct TotalsAccess {
+  static at::Tensor& entry(Totals& totals, const std::string& name) {
+    return totals.tensors_[name];
+  }
+};
+
 namespace {
 
 /// A declared piece of state, and where its total is.
@@ -62,7 +81,7 @@ void merge_the_rest(Communicator& group, const Signature& call, std::vector<Entr
 
 Totals totals_of(const Ledger& ledger) {
   Totals totals;
-  for (const Slot& slot : ledger.slots) totals[slot.name] = slot.total();
+  for (const Slot& slot : ledger.slots) TotalsAccess::entry(totals, slot.name) = slot.total();
   return totals;
 }
 
@@ -89,7 +108,8 @@ std::vector<Totals> group_totals(const Group& group, std::span<const MetricState
       const Ledger& ledger = MetricAccess::ledger(*states[i]);
       call.object(ledger.objection());
       totals[i] = totals_of(ledger);
-      for (const Slot& slot : ledger.slots) entries.push_back({&slot, &totals[i][slot.name]});
+      for (const Slot& slot : ledger.slots)
+        entries.push_back({&slot, &TotalsAccess::entry(totals[i], slot.name)});
       std::ranges::move(ledger.facts(), std::back_inserter(facts));
     }
   } catch (const std::exception& error) {

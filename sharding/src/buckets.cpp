@@ -15,8 +15,9 @@ Buckets::Buckets(Communicator& group, const Signature& call, std::vector<Member>
   for (Member& member : members) {
     // A smaller gradient is still in the cache when it is copied.
     constexpr std::size_t kLooseBytes = 1 << 20;
-    const bool is_loose =
-        lane_.shares_cores() && !member.partition && member.parameter.nbytes() >= kLooseBytes;
+    const bool is_loose = lane_.shares_cores() && !member.partition &&
+                          member.parameter.nbytes() >= kLooseBytes &&
+                          member.parameter.is_non_overlapping_and_dense();
     slots_.push_back({std::move(member.parameter), member.partition, is_loose});
     totals[slots_.back().parameter.scalar_type()] += slots_.back().extent();
   }
@@ -116,7 +117,7 @@ void Buckets::begin_step() {
 void Buckets::add(int slot, at::Tensor gradient) {
   if (std::exchange(slots_[slot].filled, true)) {
     writable(slot).add_(gradient);
-  } else if (slots_[slot].is_loose) {
+  } else if (slots_[slot].is_loose && gradient.strides() == slots_[slot].parameter.strides()) {
     slots_[slot].view = std::move(gradient);
   } else {
     view(slot).copy_(gradient);
@@ -162,7 +163,8 @@ std::vector<at::Tensor> Buckets::finish() {
     summed.push_back(bucket.data);
     for (const int slot : bucket.slots) {
       if (!slots_[slot].is_loose) continue;
-      summed.push_back(writable(slot));
+      // As it lies in memory, which is as its parameter does on every rank.
+      summed.push_back(writable(slot).as_strided({view(slot).numel()}, {1}));
       lane_.start_sum(summed.back(), wire_dtype(summed.back().scalar_type()));
     }
   }

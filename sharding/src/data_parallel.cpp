@@ -63,8 +63,7 @@ at::Tensor DataParallel::clip_grad_norm(double max_norm, CallSite site) {
   detail::Signature call{.operation = operation, .site = std::move(site), .op = Reduce::max};
   if (std::isnan(max_norm) || max_norm < 0)
     call.object("expected a limit of 0 or more. Correct it.");
-  if (stepper_->is_in_step())
-    call.object("the step is still open. Call backward() or idle() first.");
+  call.object(stepper_->problem_with_gradients());
   detail::Claims& claims = stepper_->claims();
   const std::vector<detail::NamedTensor>& parameters = stepper_->replica().parameters;
 

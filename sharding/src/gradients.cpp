@@ -10,6 +10,8 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
+#include "comm/src/text.h"
+
 namespace lockstep::detail {
 namespace {
 
@@ -109,12 +111,27 @@ void Gradients::run_pass(const at::Tensor& loss, double seed, bool is_last, bool
   }
 }
 
-void Gradients::on_gradient(int slot) {
-  if (!pass_) {
-    extras_[slot].touched = true;
-    extras_[slot].crossed = passes_under_way > 0;
+void Gradients::on_plain_gradient(int slot) {
+  Extra& extra = extras_[slot];
+  const at::Tensor& gradient = trainable_[slot].tensor.grad();
+  const std::int64_t version = gradient.defined() ? gradient._version() : 0;
+  const bool last_was_dropped =
+      extra.touched && !extra.crossed && version != extra.next_plain_version;
+  extra.touched = true;
+  extra.crossed = passes_under_way > 0;
+  extra.next_plain_version = version + 1;
+  if (!last_was_dropped || group_.size() == 1 || group_.rank() != 0 ||
+      std::exchange(has_warned_of_plain_, true))
     return;
-  }
+  notify(fmt::format(
+      "'{}' got a gradient from a plain backward(), which was never shared with the other ranks. "
+      "If an "
+      "optimizer used it, the replicas have drifted: call DataParallel::backward in its place.",
+      trainable_[slot].name));
+}
+
+void Gradients::on_gradient(int slot) {
+  if (!pass_) return on_plain_gradient(slot);
   at::Tensor gradient = take_gradient(trainable_[slot]);
   if (!gradient.defined()) return;
   if (gradient.layout() != at::kStrided) {

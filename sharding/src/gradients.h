@@ -73,11 +73,14 @@ class Gradients {
     bool touched = false;
     /// It did so in the pass of another `DataParallel`.
     bool crossed = false;
+    /// The version that `grad()` has if the next plain backward adds to the last one's gradient.
+    std::int64_t next_plain_version = 0;
     /// The version of `grad()` at the end of the last step.
     std::int64_t version = 0;
   };
 
   void on_gradient(int slot);
+  void on_plain_gradient(int slot);
   /// Collective. Reduces a tensor that some ranks lack.
   at::Tensor reduce_apart(Signature call, int slot, const at::Tensor& own, Reduce op);
 
@@ -90,6 +93,7 @@ class Gradients {
   std::vector<Extra> extras_;
   std::optional<Pass> pass_;
   bool clear_ = false;
+  bool has_warned_of_plain_ = false;
   std::vector<GradientHook> hooks_;
 };
 

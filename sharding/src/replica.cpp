@@ -54,9 +54,14 @@ std::vector<std::string> checksums(std::string_view kind, const std::vector<Name
 
 }  // namespace
 
+void Replica::refresh() {
+  if (auto now = read_again ? read_again() : std::nullopt) *this = std::move(*now);
+}
+
 std::string Replica::first_newcomer() const {
-  if (!list_parameters) return {};
-  const std::vector<NamedTensor> now = list_parameters();
+  const std::optional<Replica> model = read_again ? read_again() : std::nullopt;
+  if (!model) return {};
+  const std::vector<NamedTensor>& now = model->parameters;
   const auto newcomer = std::ranges::mismatch(now, parameters, &at::Tensor::is_same,
                                               &NamedTensor::tensor, &NamedTensor::tensor)
                             .in1;
@@ -97,11 +102,15 @@ void Replica::broadcast(Communicator& group, const Signature& call) const {
   }
 }
 
-void Replica::require_same_values(Communicator& group, Communicator& buffer_group,
-                                  Signature call) const {
+void Replica::require_same_parameters(Communicator& group, const Signature& call) const {
   require_same(group, call, checksums("parameter", parameters),
                "The replicas have drifted. Every rank must step the same optimizer in every step, "
                "idle ones too, and change parameters in no other way.");
+}
+
+void Replica::require_same_values(Communicator& group, Communicator& buffer_group,
+                                  Signature call) const {
+  require_same_parameters(group, call);
   try {
     require_same(buffer_group, call, checksums("buffer", buffers),
                  "The replicas have drifted. For batch norm's statistics, call "

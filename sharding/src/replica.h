@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,12 +22,15 @@ struct Replica {
   std::vector<NamedTensor> buffers;
   /// The later names of tied tensors.
   std::vector<NamedTensor> aliases;
-  /// Lists the model's parameters as they are now. Unset where the model cannot be asked again.
-  std::function<std::vector<NamedTensor>()> list_parameters;
+  /// Reads the model as it is now. Unset, or without a result, where it cannot be asked again.
+  std::function<std::optional<Replica>()> read_again;
 
   static Replica of(const torch::nn::Module& model);
   static Replica of(const torch::jit::Module& model);
   static Replica of(const std::vector<at::Tensor>& parameters);
+
+  /// Takes up the model's present tensors. TorchScript replaces a buffer when it assigns to one.
+  void refresh();
 
   /// The name of a parameter that the model has gained since; empty if it has none.
   [[nodiscard]] std::string first_newcomer() const;
@@ -40,6 +44,9 @@ struct Replica {
 
   /// Collective. Takes rank 0's values.
   void broadcast(Communicator& group, const Signature& call) const;
+
+  /// Collective. Throws on every rank if parameters differ.
+  void require_same_parameters(Communicator& group, const Signature& call) const;
 
   /// Collective. Throws on every rank of `group` if parameters differ within it, or buffers within
   /// `buffer_group`.

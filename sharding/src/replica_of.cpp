@@ -37,9 +37,9 @@ Replica Replica::of(const torch::nn::Module& model) {
   Collector found;
   for (const auto& item : model.named_parameters()) found.add_parameter(item.key(), item.value());
   for (const auto& item : model.named_buffers()) found.add_buffer(item.key(), item.value());
-  found.replica.list_parameters = [weak = model.weak_from_this()] {
+  found.replica.read_again = [weak = model.weak_from_this()] {
     const auto alive = weak.lock();
-    return alive ? of(*alive).parameters : std::vector<NamedTensor>{};
+    return alive ? std::optional(of(*alive)) : std::nullopt;
   };
   return found.replica;
 }
@@ -48,6 +48,7 @@ Replica Replica::of(const torch::jit::Module& model) {
   Collector found;
   for (const auto& item : model.named_parameters()) found.add_parameter(item.name, item.value);
   for (const auto& item : model.named_buffers()) found.add_buffer(item.name, item.value);
+  found.replica.read_again = [model] { return of(model); };
   return found.replica;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <exception>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
@@ -71,6 +72,21 @@ Stepper::Stepper(Communicator& group, Replica replica, const DataParallelOptions
   replica_.broadcast(group, call);
 }
 
+Stepper::~Stepper() {
+  if (!step_ || std::uncaught_exceptions() > 0 || group_->rank() != 0) return;
+  notify(
+      "a DataParallel ends with its step still open, so that step gave no gradients. End each "
+      "run of accumulate() with backward() or idle().");
+}
+
+std::string Stepper::problem_with_gradients() const {
+  if (step_) return "the step is still open. Call backward() or idle() first.";
+  const auto has_gradient = [](const NamedTensor& each) { return each.tensor.grad().defined(); };
+  if (has_begun_ || std::ranges::none_of(replica_.parameters, has_gradient)) return {};
+  return "expected gradients from DataParallel::backward, got some that this rank made alone. Call "
+         "it in place of loss.backward().";
+}
+
 Signature Stepper::signature(std::string_view moment, const CallSite& site) const {
   // The cue has no handler. It tells apart the steps of two models that look alike.
   return {.operation = moment, .site = site, .ballot = {.cue = cue_for(0, serial_)}};
@@ -117,6 +133,7 @@ void Stepper::check(const PassRequest& request, Signature& call) const {
 }
 
 StepResult Stepper::run(const PassRequest& request, const CallSite& site) {
+  has_begun_ = true;
   Signature call = signature("backward", site);
   check(request, call);
   try {

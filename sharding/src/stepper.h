@@ -31,6 +31,9 @@ class Stepper {
  public:
   /// Collective.
   Stepper(Communicator& group, Replica replica, const DataParallelOptions& options, CallSite site);
+  Stepper(const Stepper&) = delete;
+  Stepper& operator=(const Stepper&) = delete;
+  ~Stepper();
 
   /// Collective. The result is that of the step, if the pass ends it.
   StepResult run(const PassRequest& request, const CallSite& site);
@@ -40,7 +43,8 @@ class Stepper {
   [[nodiscard]] const std::vector<UnusedParameter>& unused() const { return unused_; }
   [[nodiscard]] LossScaler& scaler() { return scaler_; }
   [[nodiscard]] Claims& claims() { return claims_; }
-  [[nodiscard]] bool is_in_step() const { return step_.has_value(); }
+  /// Why the parameters' gradients are not those of a finished step; empty if they may be.
+  [[nodiscard]] std::string problem_with_gradients() const;
 
  private:
   struct Step {
@@ -71,6 +75,7 @@ class Stepper {
   std::unique_ptr<Gradients> gradients_;
   LossScaler scaler_;
   std::optional<Step> step_;
+  bool has_begun_ = false;
   std::vector<UnusedParameter> unused_;
   UnusedHint hint_;
 };

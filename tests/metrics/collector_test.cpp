@@ -143,6 +143,8 @@ TEST_F(Keeping, RaggedRowsStreamWithTheirOffsets) {
 }
 
 TEST_F(Keeping, ADiskThatFillsUpOnOneRankIsAnErrorOnAllAndLeavesNothing) {
+  EXPECT_THAT(error_of([&] { Collector(8, world(), {.path = folder}); }),
+              HasSubstr("got the folder"));
   EXPECT_THAT(error_of([&] { Collector(8, world(), {.path = folder / "absent/out.npy"}); }),
               HasSubstr("cannot create"));
   {

@@ -75,7 +75,7 @@ TEST_F(GatherMismatch, OfKeysNamesTheKey) {
   std::map<std::string, double> scores{{"loss", 1}, {"acc", 10}};
   if (is_last()) scores.erase("acc");
   const auto names_it = HasSubstr("value.acc is missing on " + last_rank());
-  EXPECT_THAT(error_of([&] { std::ignore = gather(world(), scores); }), names_it);
+  EXPECT_THAT(error_of([&] { std::ignore = gather_by_rank(world(), scores); }), names_it);
   EXPECT_THAT(error_of_concatenating(scores), names_it);
 }
 

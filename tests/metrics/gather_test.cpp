@@ -110,7 +110,7 @@ TEST(Gather, MixesDtypesOfAnyWidth) {
     }
     return std::tuple(tensors);
   };
-  const auto all = gather(world(), leaves(rank()));
+  const auto all = gather_by_rank(world(), leaves(rank()));
   ASSERT_EQ(all.size(), ranks());
   for (int other = 0; other < ranks(); ++other) {
     const auto [expected] = leaves(other);
@@ -163,8 +163,8 @@ TEST(Gather, GivesEachRanksNumbersStringsAndContainers) {
         std::map<int, std::vector<std::string>>{{-10, {}}, {2, {"a", std::to_string(of)}}},
         of == 1 ? std::nullopt : std::optional(std::vector<std::vector<short>>(of, {1, 2})));
   };
-  const auto all = gather(world(), value(rank()));
-  const std::vector<int> numbers = gather(world(), rank() * 3);
+  const auto all = gather_by_rank(world(), value(rank()));
+  const std::vector<int> numbers = gather_by_rank(world(), rank() * 3);
   ASSERT_EQ(all.size(), ranks());
   for (int other = 0; other < ranks(); ++other) {
     EXPECT_TRUE(all[other] == value(other));
@@ -187,7 +187,7 @@ TEST(Gather, PadsOnRequest) {
 
 TEST(Gather, ToOneRankAndToTheHost) {
   const std::vector<MaskedImage> all =
-      gather(world(), image(rank(), 2), {.root = ranks() - 1, .to_host = true});
+      gather_by_rank(world(), image(rank(), 2), {.root = ranks() - 1, .to_host = true});
   ASSERT_EQ(all.size(), is_last() ? ranks() : 0);
   for (int other = 0; other < std::ssize(all); ++other) {
     expect_same(all[other], image(other, 2));
@@ -197,7 +197,7 @@ TEST(Gather, ToOneRankAndToTheHost) {
 
 TEST(Gather, LeavesAutogradAndItsInputBehind) {
   const at::Tensor own = floats({1, 2}).requires_grad_();
-  const at::Tensor copy = gather(world(), own)[rank()];
+  const at::Tensor copy = gather_by_rank(world(), own)[rank()];
   EXPECT_FALSE(copy.requires_grad());
   copy.zero_();
   EXPECT_TRUE(same(own, floats({1, 2})));

@@ -31,7 +31,7 @@ RC_GTEST_PROP(Evaluate, ConsumesEachRowOnceEvenWhenMemoryRunsOut, ()) {
   const int kind = draw(0, 1);
   const at::Tensor seen = at::zeros({samples}, at::kLong);
   bool within_limits = true;
-  const LoopReport report = evaluate(
+  const LoopResult report = evaluate(
       nullptr, samples, world(), {.max_rows = limit, .show_progress = false},
       [&](const at::Tensor& rows) {
         within_limits = within_limits && rows.numel() >= 1 && rows.numel() <= limit;
@@ -106,7 +106,7 @@ RC_GTEST_PROP(McDropout, FoldsToBaalsScoresWithinTheRowLimit, ()) {
   std::vector<std::int64_t> drawn(samples);
   std::int64_t largest = 0;
   const at::Tensor actual = at::zeros_like(expected);
-  const LoopReport report = mc_dropout(
+  const LoopResult report = mc_dropout(
       nullptr, samples, world(), options,
       [&](const at::Tensor& rows) {
         largest = std::max(largest, rows.numel());
@@ -152,7 +152,7 @@ TEST(McDropout, StacksDrawsAndStacksFewerWhenMemoryRunsOut) {
     if (passes.emplace_back(rows.numel()) > 20) run_out_of_memory(1);
     return at::zeros({rows.numel(), 2});
   };
-  const LoopReport report =
+  const LoopResult report =
       mc_dropout(nullptr, ranks(), world(), {.show_progress = false}, forward, [](auto&&...) {});
   EXPECT_THAT(passes, ElementsAre(30, 15, 15));
   EXPECT_EQ(report.retries, 1);
@@ -195,7 +195,9 @@ RC_GTEST_PROP(TopSamples, AreThoseOfAFullSort, (bool smallest)) {
 
 TEST(TopSamples, ANanScoreIsAnErrorOnAllRanks) {
   TopSamples top({.k = 1, .smallest = true});
-  if (is_last()) top.update(longs({4, 7}), floats({1, NAN}));
+  const at::Tensor scores = at::ones({300});
+  scores[7] = NAN;
+  if (is_last()) top.update(at::arange(300), scores.to(device()));
   EXPECT_THAT(error_of([&] { std::ignore = top.compute(world()); }),
               HasSubstr("got NaN for sample 7"));
 }

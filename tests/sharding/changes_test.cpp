@@ -90,6 +90,27 @@ TEST_F(Changes, AnExceptionInOneRanksBackwardReachesAllAndLosesNothing) {
   expect_a_sound_step();
 }
 
+TEST(LargeGradients, SurviveAFailedPassAnOverflowAndKeptZeros) {
+  at::Tensor leaf = at::ones({1 << 18}, device()).requires_grad_();
+  DataParallel parallel({leaf}, world(), {.loss_scaling = LossScaling{}});
+  const auto has = [&](double value) {
+    return same(leaf.grad(), at::full_like(leaf, value), 1e-6);
+  };
+  parallel.backward(leaf.sum(), 1);
+
+  const at::Tensor doomed = on_backward(leaf, [] { TORCH_CHECK(!is_last(), "out of luck"); });
+  EXPECT_THAT(error_of([&] { parallel.backward(doomed.sum(), 1); }), HasSubstr("out of luck"));
+  EXPECT_TRUE(has(1));
+
+  leaf.mutable_grad().zero_();
+  parallel.backward(leaf.sum() * 3, 1);
+  EXPECT_NEAR(parallel.clip_grad_norm(512).item<double>(), 3 * 512, 1e-2);
+  EXPECT_TRUE(has(1));
+
+  EXPECT_TRUE(parallel.backward(leaf.sum() * (is_last() ? INFINITY : 1), 1).overflowed);
+  EXPECT_FALSE(leaf.grad().defined());
+}
+
 TEST_F(Changes, ABadLossOrWeightOnOneRankFailsOnAll) {
   const auto error_for = [&](const at::Tensor& loss, double weight) {
     return error_of(
@@ -156,6 +177,30 @@ TEST(Wrapping, AParameterThatIsAddedLaterIsNamed) {
   model->register_parameter("adapter", parameter(1));
   EXPECT_THAT(error_of([&] { parallel.backward(model->loss(), 1); }),
               HasSubstr("'adapter' was added"));
+}
+
+TEST_F(Changes, APlainBackwardInPlaceOfOursIsPointedOut) {
+  ::testing::internal::CaptureStderr();
+  model.loss().backward();
+  model.loss().backward();
+  EXPECT_EQ(::testing::internal::GetCapturedStderr(), "") << "the next step would share those";
+  EXPECT_THAT(error_of([&] { parallel.clip_grad_norm(1); }),
+              ::testing::ContainsRegex("in clip_grad_norm.1. at .*in place of loss.backward"));
+
+  ::testing::internal::CaptureStderr();
+  model.zero_grad();
+  model.loss().backward();
+  const std::string printed = ::testing::internal::GetCapturedStderr();
+  EXPECT_EQ(printed.find("never shared") != std::string::npos, rank() == 0 && ranks() > 1)
+      << printed;
+}
+
+TEST(Wrapping, AStepThatIsNeverEndedIsPointedOut) {
+  const at::Tensor leaf = parameter(1);
+  ::testing::internal::CaptureStderr();
+  DataParallel({leaf}, world()).accumulate(leaf * 2, 1);
+  const std::string printed = ::testing::internal::GetCapturedStderr();
+  EXPECT_EQ(printed.find("step still open") != std::string::npos, rank() == 0) << printed;
 }
 
 TEST_F(Changes, WrappingAgainTakesOver) {

@@ -142,6 +142,20 @@ TEST_F(Faults, AnotherOptimizerOrSampler) {
   EXPECT_THAT(resume_with({.sampler = &other}), HasSubstr("global_batch_size is 5, but was 9"));
 }
 
+TEST_F(Faults, OneCheckpointInPlaceOfTheRunsFolder) {
+  EXPECT_THAT(error_of([&] { trainer.checkpoints(folder / "step-00000004").resume(); }),
+              HasSubstr("which is one checkpoint"));
+}
+
+TEST_F(Faults, ReplicasThatHaveDriftedAreSavedWithAWarning) {
+  LOCKSTEP_NEEDS_RANKS(> 1);
+  ::testing::internal::CaptureStderr();
+  const fs::path saved = Checkpoints(folder / "drifted", {parameter(rank())}, world()).save({});
+  const std::string printed = ::testing::internal::GetCapturedStderr();
+  EXPECT_EQ(printed.find("have drifted") != std::string::npos, rank() == 0) << printed;
+  EXPECT_TRUE(fs::exists(saved));
+}
+
 TEST_F(Faults, BadArguments) {
   const auto make = [&](const CheckpointOptions& options) {
     return error_of([&] { Checkpoints(folder, trainer.model, world(), options); });

@@ -146,14 +146,14 @@ TEST_F(Resume, KeepsRecomputedTiedWeightsTied) {
   LOCKSTEP_NEEDS_RANKS(== 2);
   const Twice model(3);
   DataParallel parallel(model, world());
-  ShardedOptimizer optimizer(parallel, {model["first"]}, optim::SGDOptions(0.1));
+  ShardedOptimizer optimizer(parallel, model.parameters(), optim::SGDOptions(0.1).momentum(0.9));
   at::Tensor x = parameter(rank() + 1);
   for (const char* name : {"first", "second"}) {
     x = Recomputed::of([&model, name](const at::Tensor& input) { return input * model[name]; }, x);
   }
   parallel.backward(x, 1);
   optimizer.step();
-  Checkpoints(folder, model, world()).save({.step = 1});
+  Checkpoints(folder, model, world(), {.optimizers = {&optimizer}}).save({.step = 1});
 
   const Twice loaded(0);
   Checkpoints(folder, loaded, world()).resume();
@@ -174,11 +174,23 @@ TEST_F(Resume, TakesATorchScriptModule) {
   EXPECT_TRUE(same(weight, at::full({2}, 3.0)));
 }
 
+TEST_F(Resume, FollowsABufferThatTorchScriptReplaces) {
+  torch::jit::Module model("Counter");
+  model.register_buffer("calls", at::zeros({}));
+  model.define("def forward(self):\n  self.calls = self.calls + 1\n");
+  Checkpoints checkpoints(folder, model, world());
+  model.forward({});
+  checkpoints.save({});
+  model.forward({});
+  checkpoints.resume();
+  EXPECT_EQ(model.attr("calls").toTensor().item<float>(), 1);
+}
+
 class LoadWeights : public InFolder {
  protected:
   /// The message, if it throws.
   std::string load(const std::vector<detail::NamedTensor>& tensors,
-                   const WeightsOptions& options = {}) {
+                   const LoadWeightsOptions& options = {}) {
     const fs::path file = folder / "weights.safetensors";
     once([&] {
       fs::create_directories(folder);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <source_location>
 #include <string>
 #include <utility>
@@ -17,6 +18,9 @@ struct CallSite {
       : label(label), where(where) {}
   CallSite(std::string label, std::source_location where = std::source_location::current())
       : label(std::move(label)), where(where) {}
+  /// Or a stray 0, as in `all_gather(tensor, 0)`, would pass for a label.
+  CallSite(int) = delete;
+  CallSite(std::nullptr_t) = delete;
   // NOLINTEND(google-explicit-constructor)
 
   std::string label;

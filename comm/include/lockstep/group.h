@@ -18,18 +18,17 @@ namespace lockstep {
 namespace detail {
 class Communicator;
 struct GroupAccess;
-}  // namespace detail
 
 /// A plain number that collectives take in place of a tensor.
 template <class T>
 concept Number = std::is_arithmetic_v<T> && sizeof(T) <= sizeof(double);
+}  // namespace detail
 
 /// Some of a job's ranks, and the collectives among them. Copies refer to the same group.
 ///
-/// Every rank of the group makes the same calls in the same order. A rank makes its calls, in all
-/// its groups, from one thread at a time. Each
-/// call is checked: if ranks differ in operation, shape, dtype, root or label, or an argument is
-/// bad on one of them, all of them throw and no tensor changes.
+/// Every rank of the group makes the same calls in the same order, and in all its groups from one
+/// thread at a time. Each call is checked: if ranks differ in operation, shape, dtype, root or
+/// label, or an argument is bad on one of them, all of them throw and no tensor changes.
 ///
 /// Tensors may have any strides and be on any device, not necessarily the same kind on all ranks.
 /// A result is on the device of its argument, and has the same bits on every rank. Autograd does
@@ -107,7 +106,7 @@ class LOCKSTEP_API Group {
   }
 
   /// The root's `value`.
-  template <Number T>
+  template <detail::Number T>
   [[nodiscard]] T broadcast(T value, int root = 0, CallSite site = {}) const {
     const at::Tensor tensor = tensor_of(value);
     broadcast(tensor, root, std::move(site));
@@ -115,7 +114,7 @@ class LOCKSTEP_API Group {
   }
 
   /// The combination of every rank's `value`.
-  template <Number T>
+  template <detail::Number T>
   [[nodiscard]] T all_reduce(T value, Reduce op = Reduce::sum, CallSite site = {}) const {
     const at::Tensor tensor = tensor_of(value);
     all_reduce(tensor, op, std::move(site));
@@ -123,7 +122,7 @@ class LOCKSTEP_API Group {
   }
 
   /// The combination of every rank's `value` on the root; `value` elsewhere.
-  template <Number T>
+  template <detail::Number T>
   [[nodiscard]] T reduce(T value, Reduce op = Reduce::sum, int root = 0, CallSite site = {}) const {
     const at::Tensor tensor = tensor_of(value);
     reduce(tensor, op, root, std::move(site));
@@ -131,13 +130,13 @@ class LOCKSTEP_API Group {
   }
 
   /// Every rank's `value`.
-  template <Number T>
+  template <detail::Number T>
   [[nodiscard]] std::vector<T> all_gather(T value, CallSite site = {}) const {
     return values_of<T>(all_gather(tensor_of(value), std::move(site)));
   }
 
   /// Every rank's `value` on the root; empty elsewhere.
-  template <Number T>
+  template <detail::Number T>
   [[nodiscard]] std::vector<T> gather(T value, int root = 0, CallSite site = {}) const {
     return values_of<T>(gather(tensor_of(value), root, std::move(site)));
   }
@@ -149,7 +148,7 @@ class LOCKSTEP_API Group {
 
   static at::Tensor tensor_of(const void* value, at::ScalarType dtype);
 
-  template <Number T>
+  template <detail::Number T>
   static at::Tensor tensor_of(T value) {
     if constexpr (std::is_floating_point_v<T> || std::is_same_v<T, bool>) {
       return tensor_of(&value, c10::CppTypeToScalarType<T>::value);
@@ -163,14 +162,14 @@ class LOCKSTEP_API Group {
     }
   }
 
-  template <Number T>
+  template <detail::Number T>
   static T value_of(const at::Tensor& tensor) {
     T value;
     std::memcpy(&value, tensor.const_data_ptr(), sizeof(T));
     return value;
   }
 
-  template <Number T>
+  template <detail::Number T>
   static std::vector<T> values_of(const at::Tensor& tensor) {
     if (!tensor.defined()) return {};
     const T* first = static_cast<const T*>(tensor.const_data_ptr());

@@ -19,7 +19,7 @@ namespace lockstep {
 /// does not communicate, and never shortens a wait.
 class LOCKSTEP_API LongWait {
  public:
-  LongWait(const Group& group, std::chrono::milliseconds limit);
+  [[nodiscard]] LongWait(const Group& group, std::chrono::milliseconds limit);
   LongWait(const LongWait&) = delete;
   LongWait& operator=(const LongWait&) = delete;
   ~LongWait();

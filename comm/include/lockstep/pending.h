@@ -10,7 +10,8 @@ namespace detail {
 struct Completion;
 }
 
-/// A collective that is under way. Leave its tensor alone until `wait` has returned.
+/// A collective that is under way. Leave its tensor alone until `wait` has returned. Without
+/// `wait`, the exchange goes on, and the tensor is unspecified.
 class LOCKSTEP_API Pending {
  public:
   /// Whether the exchange has ended, in success or failure. `wait` is still needed.

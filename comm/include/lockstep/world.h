@@ -28,7 +28,8 @@ struct WorldOptions {
 ///
 /// Under `lockstep run` or `mpirun` it joins the other ranks; a lone process is a world of one. It
 /// starts MPI unless the program has, in which case it needs `MPI_THREAD_MULTIPLE` and leaves
-/// `MPI_Finalize` to the program. Its groups refuse calls once it is gone; tensors stay valid.
+/// `MPI_Finalize` to the program. Its groups refuse calls once it is gone; tensors stay valid, and
+/// another `World` may follow.
 ///
 /// Let exceptions out of `main`: the job then ends with their message, once, and its rank.
 class LOCKSTEP_API World : public Group {

@@ -6,10 +6,18 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "comm/src/device/platform.h"
 #include "comm/src/plan/ladder.h"
+
+// LibTorch 2.16 has only the successor of the back end that earlier releases have.
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+#endif
 
 namespace lockstep::detail {
 namespace {
@@ -57,11 +65,11 @@ class CudaPlatform final : public Platform {
 
   c10::intrusive_ptr<c10d::Backend> connect(const c10::intrusive_ptr<c10d::Store>& store,
                                             const BackendSpec& spec) override {
-    auto options = c10d::ProcessGroupNCCL::Options::create();
+    auto options = NcclBackend::Options::create();
     options->timeout = spec.timeout;
     options->global_ranks_in_group.assign(spec.members.begin(), spec.members.end());
-    auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(
-        store, spec.rank, static_cast<int>(spec.members.size()), options);
+    auto backend = c10::make_intrusive<NcclBackend>(store, spec.rank,
+                                                    static_cast<int>(spec.members.size()), options);
     backend->setBoundDeviceId(spec.device);
     backend->eagerConnectSingleDevice(spec.device);
     return backend;

@@ -38,7 +38,7 @@ struct EvaluateOptions {
 };
 
 /// How a loop went on this rank.
-struct LoopReport {
+struct LoopResult {
   /// The rows of the largest forward pass that succeeded.
   std::int64_t largest_forward_rows = 0;
   /// How often memory ran out, and the limit on rows was halved.
@@ -47,7 +47,7 @@ struct LoopReport {
 
 namespace detail {
 using RowVisitor = std::function<void(const at::Tensor& rows)>;
-LOCKSTEP_API LoopReport evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& group,
+LOCKSTEP_API LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& group,
                                       const EvaluateOptions& options, const RowVisitor& forward,
                                       const RowVisitor& consume, CallSite site);
 }  // namespace detail
@@ -61,7 +61,7 @@ LOCKSTEP_API LoopReport evaluate_rows(ModelRef model, std::int64_t num_samples, 
 /// called again with half the rows, so it must have no effects but its result. Any other exception
 /// on one rank, or one row that does not fit, is thrown as an `Error` on all.
 template <class Forward, class Consume>
-LoopReport evaluate(ModelRef model, std::int64_t num_samples, const Group& group,
+LoopResult evaluate(ModelRef model, std::int64_t num_samples, const Group& group,
                     const EvaluateOptions& options, Forward forward, Consume consume,
                     CallSite site = {}) {
   std::optional<std::decay_t<std::invoke_result_t<Forward&, const at::Tensor&>>> output;

@@ -19,7 +19,8 @@
 // Tensors come back contiguous and outside autograd. Those that are not concatenated share a buffer
 // with the others from their rank: `clone()` one to keep it alone.
 
-/// Inside a default-constructible struct, lists the members that are gathered.
+/// Inside a default-constructible struct, lists the members that are gathered. Others come back as
+/// their defaults, so a derived struct needs a list of its own.
 #define LOCKSTEP_FIELDS(...)                            \
   static constexpr const char* lockstep_field_names() { \
     return #__VA_ARGS__;                                \
@@ -75,8 +76,8 @@ Result gather_as(const Group& group, Arrangement arrangement, const T& value, Va
 
 /// Every rank's `value`, whole, in rank order.
 template <class T>
-[[nodiscard]] std::vector<T> gather(const Group& group, const T& value,
-                                    const GatherOptions& options = {}, CallSite site = {}) {
+[[nodiscard]] std::vector<T> gather_by_rank(const Group& group, const T& value,
+                                            const GatherOptions& options = {}, CallSite site = {}) {
   return detail::gather_as<std::vector<T>>(group, detail::Arrangement::by_rank, value, {}, options,
                                            std::move(site));
 }

@@ -36,7 +36,7 @@ struct Uncertainty {
 ///
 /// `forward` returns `[rows, classes, ...]`. Where the limit has room, draws are stacked, so `rows`
 /// may hold an index several times. Draws are folded as they come, and none is kept.
-LOCKSTEP_API LoopReport mc_dropout(
+LOCKSTEP_API LoopResult mc_dropout(
     ModelRef model, std::int64_t num_samples, const Group& group, const McDropoutOptions& options,
     const std::function<at::Tensor(const at::Tensor& rows)>& forward,
     const std::function<void(const at::Tensor& rows, const Uncertainty&)>& consume,

@@ -19,13 +19,22 @@ namespace lockstep {
 /// How the values of one piece of state combine: across updates, metrics and ranks alike.
 enum class Merge { sum, min, max, concatenate };
 
-/// A metric's merged state by name, as CPU tensors.
-using Totals = std::map<std::string, at::Tensor, std::less<>>;
-
 namespace detail {
 struct Ledger;
 struct MetricAccess;
+struct TotalsAccess;
 }  // namespace detail
+
+/// A metric's merged state, as CPU tensors.
+class LOCKSTEP_API Totals {
+ public:
+  /// Throws for a name that was not declared.
+  [[nodiscard]] const ::at::Tensor& at(std::string_view name) const;
+
+ private:
+  friend struct detail::TotalsAccess;
+  std::map<std::string, ::at::Tensor, std::less<>> tensors_;
+};
 
 /// What a metric has seen on this rank. Nothing here communicates or waits for a GPU: values stay
 /// on the devices that they came from until the metric is computed. Copies are independent.

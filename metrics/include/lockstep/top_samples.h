@@ -24,7 +24,8 @@ class LOCKSTEP_API TopSamples {
  public:
   explicit TopSamples(const TopSamplesOptions& options);
 
-  /// `ids` and `scores` are 1-D and of one length. It neither communicates nor waits for the GPU.
+  /// `ids` and `scores` are 1-D and of one length; an id that is given twice may come back twice.
+  /// It neither communicates nor waits for the GPU.
   void update(const at::Tensor& ids, const at::Tensor& scores);
 
   /// Collective. The same on every rank. Throws on all if a score was NaN.

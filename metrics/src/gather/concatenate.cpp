@@ -81,7 +81,8 @@ class Joiner {
       if (part.value->bytes == parts.front().value->bytes) continue;
       throw Error(fmt::format(
           "{} differs between rank {} and rank {}, and a lone number or string cannot be "
-          "concatenated. Put it in a vector or a tensor, or use gather() to get each rank's.",
+          "concatenated. Put it in a vector or a tensor, or use gather_by_rank() to get each "
+          "rank's.",
           path.text(), parts.front().rank, part.rank));
     }
     return {.bytes = parts.front().value->bytes};

@@ -68,6 +68,10 @@ NpyWriter::NpyWriter(Communicator& group, Signature call, std::filesystem::path 
   for (const bool creates : {true, false}) {
     call.attempt([&] {
       if (creates != (group.rank() == 0)) return;
+      if (std::filesystem::is_directory(path_)) {
+        throw Error(fmt::format("expected the path of a file, got the folder '{}'. Add a name.",
+                                path_.string()));
+      }
       values_.emplace(draft_name_, creates);
       offsets_.emplace(draft_name_ + "-offsets", creates);
     });

@@ -50,7 +50,9 @@ void TopSamples::update(const at::Tensor& ids, const at::Tensor& scores) {
   }
   const at::Device device = keys_.empty() ? scores.device() : keys_.front().device();
   ids_.push_back(send_to(device, at::kLong, ids).clone());
-  keys_.push_back(send_to(device, at::kDouble, scores).mul(options_.smallest ? -1 : 1));
+  const at::Tensor keys = send_to(device, at::kDouble, scores).mul(options_.smallest ? -1 : 1);
+  // CUDA sorts a NaN whose sign bit is set last.
+  keys_.push_back(keys.masked_fill_(keys.isnan(), std::numeric_limits<double>::quiet_NaN()));
   candidates_ += ids.numel();
   if (candidates_ < std::max(2 * options_.k, kLeastPile)) return;
   Candidates best = best_of(ids_, keys_, options_.k);

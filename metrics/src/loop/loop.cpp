@@ -48,7 +48,7 @@ class Share {
 
   [[nodiscard]] bool is_finished() const { return next_ == end_; }
   [[nodiscard]] std::int64_t done() const { return next_ - first_; }
-  [[nodiscard]] const LoopReport& report() const { return report_; }
+  [[nodiscard]] const LoopResult& report() const { return report_; }
 
   /// Consumes a batch, or lowers the limit.
   void advance() {
@@ -80,12 +80,12 @@ class Share {
   std::int64_t first_;
   std::int64_t next_;
   std::int64_t end_;
-  LoopReport report_;
+  LoopResult report_;
 };
 
 }  // namespace
 
-LoopReport run_loop(Communicator& group, Signature call, const Loop& loop) {
+LoopResult run_loop(Communicator& group, Signature call, const Loop& loop) {
   call.require_at_least("num_samples", loop.num_samples, 0);
   call.require_at_least("max_rows", loop.max_rows, 1);
   call.require_at_least("draws", loop.draws, 1);
@@ -112,7 +112,7 @@ LoopReport run_loop(Communicator& group, Signature call, const Loop& loop) {
   return share.report();
 }
 
-LoopReport evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& group,
+LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& group,
                          const EvaluateOptions& options, const RowVisitor& forward,
                          const RowVisitor& consume, CallSite site) {
   const ModeGuard modes(model, ModeGuard::Mode::evaluation);

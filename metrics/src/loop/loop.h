@@ -21,6 +21,6 @@ struct Loop {
 };
 
 /// Collective. The loop behind `evaluate` and `mc_dropout`, without gradients.
-LoopReport run_loop(Communicator& group, Signature call, const Loop& loop);
+LoopResult run_loop(Communicator& group, Signature call, const Loop& loop);
 
 }  // namespace lockstep::detail

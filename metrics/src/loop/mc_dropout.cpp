@@ -97,7 +97,7 @@ at::Tensor probabilities_of(const at::Tensor& output, std::int64_t rows, bool ar
 
 }  // namespace
 
-LoopReport mc_dropout(
+LoopResult mc_dropout(
     ModelRef model, std::int64_t num_samples, const Group& group, const McDropoutOptions& options,
     const std::function<at::Tensor(const at::Tensor& rows)>& forward,
     const std::function<void(const at::Tensor& rows, const Uncertainty&)>& consume, CallSite site) {

@@ -13,7 +13,7 @@ namespace lockstep {
 class LOCKSTEP_API Autocast {
  public:
   /// `dtype` is bfloat16 or half.
-  Autocast(c10::Device device, c10::ScalarType dtype);
+  [[nodiscard]] Autocast(c10::Device device, c10::ScalarType dtype);
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
   ~Autocast();

@@ -63,8 +63,8 @@ struct UnusedParameter {
 /// A parameter that no rank used gets no gradient, and none does if Σ weight is 0. If a pass fails
 /// on one rank, the step throws on all, and leaves the gradients as they were before it.
 ///
-/// Gradients are views of this object's buckets, which the next step reuses: clone one to keep it.
-/// Within a step they are undefined. The model may outlive this object.
+/// Gradients may be views of this object's buckets, which the next step reuses: clone one to keep
+/// it. Within a step they are undefined. Either of the model and this object may outlive the other.
 class LOCKSTEP_API DataParallel {
  public:
   /// Collective. Checks that all ranks hold the same model, on one device each, and gives them rank

@@ -33,7 +33,8 @@ struct SamplerOptions {
 /// The order is computed on demand, so memory does not grow with the number of samples.
 class LOCKSTEP_API Sampler {
  public:
-  /// This rank's share of each batch of one epoch: 1-D int64 tensors on the CPU.
+  /// This rank's share of each batch of one epoch: 1-D int64 tensors on the CPU. It must outlive
+  /// its iterators.
   class LOCKSTEP_API Epoch {
    public:
     class Iterator {

@@ -14,7 +14,7 @@ class Shard;
 struct ShardedOptimizerAccess;
 }  // namespace detail
 
-struct ShardingOptions {
+struct ShardedOptimizerOptions {
   /// Leaves the whole gradient on every rank, for code that reads or edits `grad()`. Through NCCL,
   /// a step then sends half as much again.
   bool whole_gradients = false;
@@ -36,11 +36,11 @@ class LOCKSTEP_API ShardedOptimizer final : public torch::optim::Optimizer {
   /// `step`.
   ShardedOptimizer(DataParallel& parallel, std::vector<at::Tensor> parameters,
                    const torch::optim::OptimizerOptions& defaults,
-                   const ShardingOptions& options = {}, CallSite site = {});
+                   const ShardedOptimizerOptions& options = {}, CallSite site = {});
   ShardedOptimizer(DataParallel& parallel,
                    const std::vector<torch::optim::OptimizerParamGroup>& groups,
                    const torch::optim::OptimizerOptions& defaults,
-                   const ShardingOptions& options = {}, CallSite site = {});
+                   const ShardedOptimizerOptions& options = {}, CallSite site = {});
 
   ShardedOptimizer(ShardedOptimizer&&) noexcept;
   ShardedOptimizer& operator=(ShardedOptimizer&&) noexcept;

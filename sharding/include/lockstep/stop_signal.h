@@ -17,7 +17,7 @@ namespace lockstep {
 class LOCKSTEP_API StopSignal {
  public:
   /// Does not communicate.
-  explicit StopSignal(const Group& group);
+  [[nodiscard]] explicit StopSignal(const Group& group);
   StopSignal(const StopSignal&) = delete;
   StopSignal& operator=(const StopSignal&) = delete;
   /// Puts back what SIGTERM did before.

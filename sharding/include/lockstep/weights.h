@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-struct WeightsOptions {
+struct LoadWeightsOptions {
   /// Names that start with one of these, in the model or in the file, are left out: `{"head."}`.
   std::vector<std::string> ignore{};
 };
@@ -17,10 +17,10 @@ struct WeightsOptions {
 /// types as `load_state_dict` does in Python. One of a tied tensor's names is enough. If the file
 /// is damaged, or a name or shape differs, it throws on every rank and changes nothing.
 LOCKSTEP_API void load_weights(const std::filesystem::path& file, const torch::nn::Module& model,
-                               const Group& group, const WeightsOptions& options = {},
+                               const Group& group, const LoadWeightsOptions& options = {},
                                CallSite site = {});
 LOCKSTEP_API void load_weights(const std::filesystem::path& file, const torch::jit::Module& model,
-                               const Group& group, const WeightsOptions& options = {},
+                               const Group& group, const LoadWeightsOptions& options = {},
                                CallSite site = {});
 
 }  // namespace lockstep

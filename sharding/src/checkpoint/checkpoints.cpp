@@ -44,14 +44,11 @@ std::unique_ptr<Run> start_run(fs::path folder, Replica model, const Group& grou
 
 }  // namespace
 
-Manifest Run::describe(Signature call) const {
+Manifest Run::describe(Signature call) {
   Manifest manifest;
   std::vector<std::string> facts;
   call.attempt([&] {
-    if (const std::string name = model.first_newcomer(); !name.empty()) {
-      throw Error(fmt::format(
-          "'{}' was added to the model or replaced since. Make a new Checkpoints.", name));
-    }
+    model.refresh();
     for (const auto& [name, tensor] : state_of(model)) {
       facts.push_back(
           fmt::format("'{}' of {}", name, detail::describe(tensor.scalar_type(), tensor.sizes())));

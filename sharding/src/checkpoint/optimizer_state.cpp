@@ -58,6 +58,8 @@ Holder::Holder(optim::Optimizer& optimizer, const Replica& model, const Communic
   std::map<const c10::TensorImpl*, std::string_view> names;
   for (const auto& [name, tensor] : model.parameters) names[tensor.unsafeGetTensorImpl()] = name;
   description.algorithm = algorithm->name();
+  // A tied tensor may be listed several times.
+  std::set<std::string_view> seen;
   for (const optim::OptimizerParamGroup& given : optimizer.param_groups()) {
     Manifest::ParameterGroup& described = description.groups.emplace_back();
     described.options = algorithm->settings_of(given.options());
@@ -69,6 +71,7 @@ Holder::Holder(optim::Optimizer& optimizer, const Replica& model, const Communic
             "Pass a module that holds all that is trained.",
             describe(parameter.scalar_type(), parameter.sizes())));
       }
+      if (!seen.insert(name->second).second) continue;
       described.parameters.emplace_back(name->second);
       Member& member = members.emplace_back(
           Member{described.parameters.back(), parameter, parameter, {0, parameter.numel()}});

@@ -13,9 +13,9 @@ namespace lockstep::detail {
 
 /// The state behind `Checkpoints`: what a training run consists of, and where it is kept.
 struct Run {
-  /// Collective. Throws on every rank unless all have the same, and it can be saved. Returns a
-  /// manifest that lacks the progress and the files.
-  [[nodiscard]] Manifest describe(Signature call) const;
+  /// Collective. Looks at the model afresh. Throws on every rank unless all have the same, and it
+  /// can be saved. Returns a manifest that lacks the progress and the files.
+  [[nodiscard]] Manifest describe(Signature call);
 
   /// Collective.
   fs::path save(const Progress& progress, Signature call);

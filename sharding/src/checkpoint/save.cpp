@@ -3,6 +3,7 @@
 
 #include "comm/src/collectives.h"
 #include "comm/src/consensus.h"
+#include "comm/src/text.h"
 #include "sharding/src/checkpoint/rank_state.h"
 #include "sharding/src/checkpoint/run.h"
 
@@ -54,6 +55,18 @@ void write_files(const Run& run, const Progress& progress, const fs::path& draft
   }
 }
 
+/// Collective. Not an error, since that would lose rank 0's weights as well.
+void warn_of_drift(const Run& run, const Signature& call) {
+  try {
+    if (run.group->size() > 1) run.model.require_same_parameters(*run.group, call);
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const Error& drift) {
+    if (run.group->rank() == 0)
+      notify(fmt::format("{} Rank 0's weights are saved.", cause_of(drift)));
+  }
+}
+
 void check_position(const Progress& progress, const Sampler* sampler, Signature& call) {
   call.require_at_least("step", progress.step, 0);
   call.require_at_least("epoch", progress.epoch, 0);
@@ -78,6 +91,7 @@ fs::path Run::save(const Progress& progress, Signature call) {
                             progress.batch)},
                "Save at the same point on every rank.");
   Manifest manifest = describe(call);
+  warn_of_drift(*this, call);
   manifest.step = progress.step;
   manifest.epoch = progress.epoch;
   manifest.batch = progress.batch;

@@ -82,6 +82,12 @@ std::string Shelf::Item::name() const {
 }
 
 std::vector<Shelf::Item> Shelf::list() const {
+  if (own_rank_files(folder_)) {
+    throw Error(
+        fmt::format("expected the folder of a run, got '{}', which is one checkpoint. Put it into "
+                    "a folder, under a name such as step-00001000, and pass that folder.",
+                    folder_.string()));
+  }
   std::vector<Item> items;
   for (const std::string& name : names_in(folder_)) {
     const Item item{number_after("step-", name), number_after(".", name)};

@@ -12,7 +12,7 @@ namespace {
 using namespace detail;
 
 void load(const fs::path& file, const Replica& model, const Group& group,
-          const WeightsOptions& options, CallSite site) {
+          const LoadWeightsOptions& options, CallSite site) {
   Signature call{.operation = "load_weights", .site = std::move(site)};
   std::optional<StagedWeights> weights;
   call.attempt([&] {
@@ -29,12 +29,12 @@ void load(const fs::path& file, const Replica& model, const Group& group,
 }  // namespace
 
 void load_weights(const std::filesystem::path& file, const torch::nn::Module& model,
-                  const Group& group, const WeightsOptions& options, CallSite site) {
+                  const Group& group, const LoadWeightsOptions& options, CallSite site) {
   load(file, Replica::of(model), group, options, std::move(site));
 }
 
 void load_weights(const std::filesystem::path& file, const torch::jit::Module& model,
-                  const Group& group, const WeightsOptions& options, CallSite site) {
+                  const Group& group, const LoadWeightsOptions& options, CallSite site) {
   load(file, Replica::of(model), group, options, std::move(site));
 }
 

@@ -25,7 +25,8 @@ at::Tensor part_of(const at::Tensor& tensor, Range range) {
 }  // namespace
 
 Shard::Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
-             const optim::OptimizerOptions& defaults, const ShardingOptions& options, CallSite site)
+             const optim::OptimizerOptions& defaults, const ShardedOptimizerOptions& options,
+             CallSite site)
     : stepper_(stepper),
       group_(stepper->group().shared_from_this()),
       options_(options),
@@ -104,8 +105,8 @@ void Shard::claim(const Groups& groups) {
 std::vector<std::string> Shard::check_step(const Groups& groups) const {
   const std::shared_ptr<Stepper> stepper = stepper_.lock();
   if (!stepper) throw Error("its DataParallel is gone. Keep that alive until the last step.");
-  if (stepper->is_in_step())
-    throw Error("the step is still open. Call backward() or idle() first.");
+  if (const std::string problem = stepper->problem_with_gradients(); !problem.empty())
+    throw Error(problem);
   const std::vector<Partition> partitions = Partition::of_all(parameters_, group_->size());
   for (std::size_t index = 0; index < pieces_.size(); ++index) {
     if (partitions[index] == pieces_[index].partition) continue;
@@ -176,6 +177,8 @@ void Shard::step(const Groups& groups) {
 
   const auto clean_up = c10::make_scope_exit([this] { detach_all(); });
   std::vector<Update> updates;
+  // `Module::parameters()` lists a tied tensor once for each of its names.
+  std::vector<bool> is_taken(pieces_.size());
   call.attempt([&] {
     for (const optim::OptimizerParamGroup& members : groups) {
       // Not by add_param_group, which would fill in the defaults a second time.
@@ -184,7 +187,8 @@ void Shard::step(const Groups& groups) {
               .emplace_back(std::vector<at::Tensor>(), members.options().clone())
               .params();
       for (const at::Tensor& parameter : members.params()) {
-        if (!parameter.grad().defined()) continue;
+        if (!parameter.grad().defined() || is_taken[index_of(parameter)]) continue;
+        is_taken[index_of(parameter)] = true;
         const Piece& piece = piece_of(parameter);
         updates.push_back({parameter, piece.partition, piece.proxy});
         if (piece.partition.of(group_->rank()).size() == 0) continue;

@@ -29,7 +29,8 @@ class Shard {
 
   /// Collective.
   Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
-        const optim::OptimizerOptions& defaults, const ShardingOptions& options, CallSite site);
+        const optim::OptimizerOptions& defaults, const ShardedOptimizerOptions& options,
+        CallSite site);
   Shard(const Shard&) = delete;
   Shard& operator=(const Shard&) = delete;
   ~Shard();
@@ -58,7 +59,7 @@ class Shard {
 
   std::weak_ptr<Stepper> stepper_;
   std::shared_ptr<Communicator> group_;
-  ShardingOptions options_;
+  ShardedOptimizerOptions options_;
   /// Where it was made, for the messages of `step`, which cannot take a call site.
   CallSite site_;
   const Algorithm* algorithm_;

@@ -22,15 +22,15 @@ using torch::optim::OptimizerOptions;
 using torch::optim::OptimizerParamGroup;
 
 ShardedOptimizer::ShardedOptimizer(DataParallel& parallel, std::vector<at::Tensor> parameters,
-                                   const OptimizerOptions& defaults, const ShardingOptions& options,
-                                   CallSite site)
+                                   const OptimizerOptions& defaults,
+                                   const ShardedOptimizerOptions& options, CallSite site)
     : ShardedOptimizer(parallel, std::vector{OptimizerParamGroup(std::move(parameters))}, defaults,
                        options, std::move(site)) {}
 
 ShardedOptimizer::ShardedOptimizer(DataParallel& parallel,
                                    const std::vector<OptimizerParamGroup>& groups,
-                                   const OptimizerOptions& defaults, const ShardingOptions& options,
-                                   CallSite site)
+                                   const OptimizerOptions& defaults,
+                                   const ShardedOptimizerOptions& options, CallSite site)
     : Optimizer(groups, defaults.clone()),
       shard_(std::make_unique<detail::Shard>(detail::DataParallelAccess::state(parallel),
                                              param_groups_, defaults, options, std::move(site))) {}
