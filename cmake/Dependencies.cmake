@@ -25,6 +25,7 @@ if(TARGET torch_cuda)
   set(beside_torch ${TORCH_INSTALL_PREFIX}/../nvidia/nccl)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${beside_torch}/include REQUIRED)
   find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${beside_torch}/lib REQUIRED)
+  cmake_path(GET NCCL_LIBRARY PARENT_PATH NCCL_FOLDER)
   add_library(lockstep_nccl SHARED IMPORTED)
   set_target_properties(lockstep_nccl PROPERTIES
     IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})

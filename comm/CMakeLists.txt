@@ -58,6 +58,8 @@ if(LOCKSTEP_HAS_CUDA)
   set_source_files_properties(src/device/cuda_platform.cpp PROPERTIES
     COMPILE_DEFINITIONS USE_C10D_NCCL SKIP_PRECOMPILE_HEADERS ON)
   target_link_libraries(lockstep_comm PUBLIC lockstep_nccl)
+  # Or a program's linker would take an older NCCL from the CUDA Toolkit for LibTorch's.
+  target_link_options(lockstep INTERFACE LINKER:-rpath-link,${NCCL_FOLDER})
 else()
   target_sources(lockstep_comm PRIVATE src/device/cpu_platform.cpp)
 endif()

@@ -24,8 +24,7 @@ target_link_libraries(launcher PRIVATE lockstep_launch CLI11::CLI11)
 target_compile_definitions(launcher PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 if(LOCKSTEP_HAS_CUDA)
   # A verdict is keyed by NCCL's version, so the launcher has to load the NCCL that the ranks load.
-  cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
-  set_target_properties(launcher PROPERTIES BUILD_RPATH ${nccl_folder} INSTALL_RPATH ${nccl_folder})
+  set_target_properties(launcher PROPERTIES BUILD_RPATH ${NCCL_FOLDER} INSTALL_RPATH ${NCCL_FOLDER})
 endif()
 
 # The programs that it starts as ranks.
