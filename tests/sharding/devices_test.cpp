@@ -37,7 +37,11 @@ TEST(Overlap, HostBucketsAreSummedWhileBackwardRuns) {
   const std::int64_t length = world().node_count() > 1 ? 1 << 17 : 1;
   const std::vector leaves{parameter(1), at::ones({length}, at::kDouble).requires_grad_()};
   DataParallel parallel(leaves, world(), {.bucket_bytes = 1});
-  parallel.backward(on_backward(leaves[0], [] {}) * leaves[1][0], 1);
+  const auto loss = [&](const std::function<void()>& at_the_end) {
+    const at::Tensor made_first = on_backward(leaves[0], at_the_end);
+    return made_first * leaves[1][0] * 28;
+  };
+  parallel.backward(loss([] {}), 1);
   // The same memory in the next step. Without overlap this wait would last until the test's
   // deadline.
   const volatile double* bucket = leaves[1].grad().const_data_ptr<double>();
@@ -45,8 +49,7 @@ TEST(Overlap, HostBucketsAreSummedWhileBackwardRuns) {
     while (*bucket != 7 * ranks()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   };
   for (const at::Tensor& leaf : leaves) leaf.mutable_grad().reset();
-  parallel.backward_sum(on_backward(leaves[0], wait_for_the_sum) * leaves[1][0] * 28,
-                        rank() == 0 ? 5 - ranks() : 1);
+  parallel.backward_sum(loss(wait_for_the_sum), rank() == 0 ? 5 - ranks() : 1);
   EXPECT_TRUE(has_gradient(leaves[0], 7 * ranks()));
 }
 

@@ -81,7 +81,9 @@ void set_up_devices(Communicator& world, Signature call, const WorldOptions& opt
                     "CUDA_VISIBLE_DEVICES set to nothing.",
                     taken.size(), distinct));
   }
-  if (taken.empty() && job.platform->supports_devices() && world.rank() == 0 &&
+  const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+  const bool wants_cpu = chosen != nullptr && *chosen == '\0';
+  if (taken.empty() && !wants_cpu && job.platform->supports_devices() && world.rank() == 0 &&
       !is_set("LOCKSTEP_PLAN_EXPLAINED")) {
     notify("found no GPU; running on the CPU.");
   }
