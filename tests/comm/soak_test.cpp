@@ -57,7 +57,7 @@ TEST(Soak, AHundredThousandRandomCallsWithRandomDelaysKeepMemoryFlat) {
   std::mt19937 shared(1);  // NOLINT(bugprone-random-generator-seed): ranks must draw alike.
   std::mt19937 own(rank() + 2);
   int wrong = 0;
-  double settled = 0;
+  [[maybe_unused]] double settled = 0;
   for (int call = 0; call < kCalls; ++call) {
     if (call == kCalls / 10) settled = resident_megabytes();
     if (own() % 100 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 500));
@@ -70,7 +70,7 @@ TEST(Soak, AHundredThousandRandomCallsWithRandomDelaysKeepMemoryFlat) {
   }
   EXPECT_EQ(wrong, 0);
 #ifndef __SANITIZE_ADDRESS__  // It holds freed memory back.
-  EXPECT_LT(resident_megabytes(), settled + 4);
+  [[maybe_unused]] EXPECT_LT(resident_megabytes(), settled + 4);
 #endif
 }
 

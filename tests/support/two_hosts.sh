@@ -31,13 +31,14 @@ bring_up='ip link set lo up && ip link set wire up && ip address add dev wire'
 sh -c "$bring_up 192.0.2.1/24"
 nsenter --target "$holder" --net sh -c "$bring_up 192.0.2.2/24"
 
-# As ssh does, it starts with a bare environment.
+# As ssh does, it starts with a bare environment, but for what a build with sanitizers needs.
+kept=$(env | grep -E '^(ASAN_OPTIONS|UBSAN_OPTIONS|UCX_MEM_EVENTS)=' | xargs || true)
 export ON_NODE_B=$folder/remote-shell
 cat >"$ON_NODE_B" <<SCRIPT
 #!/bin/sh
 [ "\$1" = node-b ] || { echo "no route to host \$1" >&2 && exit 255; }
 shift
-exec nsenter --target $holder --net --uts env -i PATH=/usr/bin:/bin HOME='$folder' TMPDIR='$folder' sh -c "\$*"
+exec nsenter --target $holder --net --uts env -i $kept PATH=/usr/bin:/bin HOME='$folder' TMPDIR='$folder' sh -c "\$*"
 SCRIPT
 chmod +x "$ON_NODE_B"
 export PRTE_MCA_plm_ssh_agent=$ON_NODE_B OMPI_MCA_plm_rsh_agent=$ON_NODE_B TMPDIR=$folder
