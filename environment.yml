@@ -1,7 +1,6 @@
 # The CPU environment that ./dev builds in. It lives outside the checkout.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - libtorch=2.14.1=cpu*
   - openmpi=5.0.11

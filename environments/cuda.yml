@@ -1,7 +1,6 @@
 # The environment that ./dev builds in on a machine with an NVIDIA driver.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - libtorch=2.10.0=cuda130*
   - cuda-version=13.*

@@ -1,7 +1,6 @@
 # The tools of ./dev lint, kept apart so that a first build need not download them.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - clang-tools=22.1.0
   - clang=22.1.0

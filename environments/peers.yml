@@ -1,7 +1,6 @@
 # What ./dev bench measures Lockstep against.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.13
   - pytorch-cpu=2.14.1
