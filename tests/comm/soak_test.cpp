@@ -70,7 +70,7 @@ TEST(Soak, AHundredThousandRandomCallsWithRandomDelaysKeepMemoryFlat) {
   }
   EXPECT_EQ(wrong, 0);
 #ifndef __SANITIZE_ADDRESS__  // It holds freed memory back.
-  [[maybe_unused]] EXPECT_LT(resident_megabytes(), settled + 4);
+  EXPECT_LT(resident_megabytes(), settled + 4);
 #endif
 }
 
