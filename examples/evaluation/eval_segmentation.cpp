@@ -1,6 +1,8 @@
 // Scores 150-class segmentation at 512x512 from logits at 128x128, in memory that does not grow
 // with the number of images. Upsampled, each image's logits would take 157 MB.
 
+#include <malloc.h>
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/stack.h>
@@ -56,6 +58,9 @@ int main(int argc, char** argv) {
       .add_option("--max-rows", max_rows, "Images a batch")
       ->check(CLI::PositiveNumber);
   program.parse(argc, argv);
+
+  // Left to itself, glibc keeps freed tensors of a few MB, and peak memory varies by chance.
+  mallopt(M_MMAP_THRESHOLD, 1 << 20);
 
   const lockstep::World world;
   lockstep::Segmentation metric({.num_classes = kClasses});
