@@ -38,6 +38,7 @@ class CudaPlatform final : public Platform {
 
   [[nodiscard]] std::vector<std::string> device_uuids() const override {
     std::vector<std::string> uuids;
+    uuids.reserve(c10::cuda::device_count());
     for (c10::DeviceIndex index = 0; index < c10::cuda::device_count(); ++index) {
       uuids.push_back(describe_uuid(at::cuda::getDeviceProperties(index)->uuid));
     }

@@ -55,7 +55,7 @@ void reduce_as(const Targets& targets, const Sources& sources, std::size_t bytes
   const std::size_t count = bytes / sizeof(T);
   if (op == Reduce::sum || op == Reduce::mean) {
     if constexpr (std::is_floating_point_v<T>) {
-      if (op == Reduce::sum) return vector_sum<T>(targets, sources, count);
+      if (op == Reduce::sum) return vector_sum(targets, sources, count, std::is_same_v<T, double>);
     }
     fold<T, A>(targets, sources, count, op == Reduce::mean, [](A a, A b) { return a + b; });
   } else if (op == Reduce::product) {

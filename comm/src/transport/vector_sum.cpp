@@ -67,16 +67,10 @@ namespace lockstep::detail {
 HWY_EXPORT(sum_floats);
 HWY_EXPORT(sum_doubles);
 
-template <>
-void vector_sum<float>(std::span<std::byte* const> targets,
-                       std::span<const std::byte* const> sources, std::size_t count) {
+void vector_sum(std::span<std::byte* const> targets, std::span<const std::byte* const> sources,
+                std::size_t count, bool of_doubles) {
+  if (of_doubles) return HWY_DYNAMIC_DISPATCH(sum_doubles)(targets, sources, count);
   HWY_DYNAMIC_DISPATCH(sum_floats)(targets, sources, count);
-}
-
-template <>
-void vector_sum<double>(std::span<std::byte* const> targets,
-                        std::span<const std::byte* const> sources, std::size_t count) {
-  HWY_DYNAMIC_DISPATCH(sum_doubles)(targets, sources, count);
 }
 
 }  // namespace lockstep::detail
