@@ -21,6 +21,8 @@ HERE = Path(__file__).parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 SIZES = [2**power for power in range(3, 27)]
 MIB = 1 << 20
+# Otherwise the layout of its heap decides whether a process faults its gradients in at every step.
+KEEP_HEAP = ["env", f"MALLOC_TRIM_THRESHOLD_={1024 * MIB}", f"MALLOC_MMAP_THRESHOLD_={32 * MIB}"]
 
 
 class Timing(NamedTuple):
@@ -131,7 +133,10 @@ def contests(folder: str) -> dict[str, Contest]:
             [ours("buckets")], [Row("gradient bucket, 16 MiB", "bucket", "MPI", "bucket_mpi", 3)]
         ),
         "mlp": Contest(
-            [ours("mlp"), on_ranks("mlp")],
+            [
+                program(*KEEP_HEAP, "lockstep", "run", "-n", 2, "contender", "mlp", folder),
+                program(*KEEP_HEAP, *TORCHRUN, HERE / "peer_ranks.py", "mlp", folder),
+            ],
             [
                 Row("MLP step", "mlp", "DDP, static graph", "mlp_ddp", 1.4),
                 Row("MLP step", "mlp", "no communication", "mlp_alone", 1 / 1.1, False, False),
