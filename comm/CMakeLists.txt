@@ -31,6 +31,7 @@ lockstep_component(comm
     src/device/link_set.cpp
     src/device/platform.cpp
     src/device/setup.cpp
+    src/device/watchdog.cpp
     src/device/wire_format.cpp
     src/transport/host_link.cpp
     src/transport/mpi_comm.cpp

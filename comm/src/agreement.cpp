@@ -67,7 +67,7 @@ void Agreement::throw_if_failed(const Ballot& outcome, const Signature& own) {
 
   if (!outcome.has(Ballot::objected)) throw MismatchError(explain_mismatch(all, members_));
   const std::string message = explain_objection(all, members_);
-  if (outcome.has(Ballot::broken)) watch_.break_group(message);
+  if (outcome.has(Ballot::broken)) watch_.break_links(message);
   throw Error(message);
 }
 

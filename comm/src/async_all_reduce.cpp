@@ -1,7 +1,5 @@
 #include <chrono>
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include "comm/src/arguments.h"
 #include "comm/src/collectives.h"
 #include "comm/src/device/device_link.h"
@@ -58,8 +56,7 @@ Completion start_all_reduce(Communicator& group, Signature call, const at::Tenso
   const auto task = [&group, call, data, agreed, staged = mark_stream(tensor.device())] {
     const BelowAutograd on_worker;
     if (staged) {
-      // A thread that touches CUDA from the default device would open a context on that one too.
-      c10::impl::VirtualGuardImpl(staged->device_type()).setDevice(staged->device());
+      use_on_this_thread(staged->device());
       staged->synchronize();
     }
     if (agreed) {

@@ -13,6 +13,9 @@ namespace lockstep::detail {
 /// Ranks that use different parameters fill their buckets at different moments. So while layers may
 /// still communicate, buckets leave only right after a layer's collective in backward: its check
 /// carries each rank's count of full buckets, and all ranks start the smallest count.
+///
+/// Otherwise they leave as they fill. If a user's collective then comes within backward, the ranks
+/// first catch up with the one that has sent the most.
 class BackwardOrder {
  public:
   /// The buckets of the step that is ending on this rank.
@@ -25,6 +28,14 @@ class BackwardOrder {
     bool finished = false;
   };
 
+  /// The buckets of the step that is open on this rank.
+  struct Overlap {
+    /// How many have left; 0 while they leave by vote.
+    std::function<int()> count_sent;
+    /// Starts that many, full or not.
+    std::function<void(int count)> catch_up;
+  };
+
   /// Held by a layer's graph node until it has run, or can no longer.
   [[nodiscard]] std::shared_ptr<void> expect_layer() const { return pending_; }
   /// For a layer that ran without a graph: it may be recomputed at any point of backward.
@@ -32,8 +43,10 @@ class BackwardOrder {
   [[nodiscard]] bool layers_pending() const { return pending_.use_count() > 1 || may_recompute_; }
 
   void offer(Buckets buckets) { buckets_ = std::move(buckets); }
+  void overlap(Overlap overlap) { overlap_ = std::move(overlap); }
   void end_step() {
     buckets_ = {};
+    overlap_ = {};
     may_recompute_ = false;
   }
 
@@ -47,10 +60,16 @@ class BackwardOrder {
     if (buckets_.release) buckets_.release(outcome.least, outcome.total == 0);
   }
 
+  [[nodiscard]] int count_sent() const { return overlap_.count_sent ? overlap_.count_sent() : 0; }
+  void catch_up(int count) const {
+    if (overlap_.catch_up) overlap_.catch_up(count);
+  }
+
  private:
   std::shared_ptr<void> pending_ = std::make_shared<char>();
   std::atomic<bool> may_recompute_ = false;
   Buckets buckets_;
+  Overlap overlap_;
 };
 
 }  // namespace lockstep::detail

@@ -10,14 +10,16 @@ namespace lockstep::detail {
 /// costs the same few bytes at any world size; words are exchanged only after it has failed.
 struct Ballot {
   enum Flag : std::uint32_t {
-    calling = 1U << 0,    ///< The rank is in a call, which `digest` and `cue` describe.
-    following = 1U << 1,  ///< The rank waits to learn what the others call.
-    disagreed = 1U << 2,  ///< Two digests differed.
-    objected = 1U << 3,   ///< The rank has a bad argument, or has failed.
-    broken = 1U << 4,     ///< The rank's device link has failed.
-    off_link = 1U << 5,   ///< The rank's data cannot use the device link.
-    detached = 1U << 6,   ///< The rank's data does not travel with this ballot.
-    finished = 1U << 7,   ///< The rank's program has ended.
+    calling = 1U << 0,      ///< The rank is in a call, which `digest` and `cue` describe.
+    following = 1U << 1,    ///< The rank waits to learn what the others call.
+    disagreed = 1U << 2,    ///< Two digests differed.
+    objected = 1U << 3,     ///< The rank has a bad argument, or has failed.
+    broken = 1U << 4,       ///< The rank's device link has failed.
+    off_link = 1U << 5,     ///< The rank's data cannot use the device link.
+    detached = 1U << 6,     ///< The rank's data does not travel with this ballot.
+    finished = 1U << 7,     ///< The rank's program has ended.
+    overlapping = 1U << 8,  ///< The rank has sent gradient buckets that others may not have.
+    stands_in = 1U << 9,    ///< The rank is a follower that has joined the call.
   };
 
   std::uint64_t digest = 0;

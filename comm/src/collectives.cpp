@@ -12,9 +12,13 @@ namespace lockstep::detail {
 namespace {
 
 /// For a call with a problem, `tensor` may be undefined; the agreement throws.
-Route agree_on_route(Communicator& group, Signature& call, const at::Tensor& tensor) {
+Ballot agree_on_place(Communicator& group, Signature& call, const at::Tensor& tensor) {
   if (tensor.defined()) Route::propose(group, call, tensor.device());
-  const Ballot outcome = group.agree(call);
+  return group.agree(call);
+}
+
+Route agree_on_route(Communicator& group, Signature& call, const at::Tensor& tensor) {
+  const Ballot outcome = agree_on_place(group, call, tensor);
   return {group, outcome, tensor.device()};
 }
 
@@ -87,7 +91,8 @@ at::Tensor reduce_scatter(Communicator& group, Signature call, const at::Tensor&
 at::Tensor all_to_all(Communicator& group, Signature call, const at::Tensor& parts) {
   const BelowAutograd guard;
   take_parts(call, parts, group.size());
-  const Route route = agree_on_route(group, call, parts);
+  const Ballot outcome = agree_on_place(group, call, parts);
+  const Route route = Route::point_to_point(group, outcome, parts.device(), std::nullopt);
   const at::Tensor received = route.output(parts.sizes(), parts.scalar_type());
   if (received.numel() > 0) route->all_to_all(received, route.input(parts));
   return route.deliver(received);
@@ -97,7 +102,8 @@ Gathered gather(Communicator& group, Signature call, const at::Tensor& tensor) {
   const BelowAutograd guard;
   take_input(call, tensor, group.size());
   const Ballot outcome = agree_with_data(group, call, tensor);
-  const Route route(group, outcome, tensor.device());
+  const Route route = call.root ? Route::point_to_point(group, outcome, tensor.device(), call.root)
+                                : Route(group, outcome, tensor.device());
 
   at::Tensor parts;
   if (call.root.value_or(group.rank()) == group.rank()) {
@@ -155,7 +161,7 @@ at::Tensor scatter(Communicator& group, Signature call, const at::Tensor& parts)
   const at::Device default_device = heard[1] != 0 ? at::kCPU : group.job().device;
   const at::Device device = parts.defined() ? parts.device() : default_device;
   Route::propose(group, call, device);
-  const Route route(group, group.agree(call), device);
+  const Route route = Route::point_to_point(group, group.agree(call), device, call.root);
   const at::Tensor part = route.output(heard.slice(2), static_cast<at::ScalarType>(heard[0]));
   if (part.numel() > 0) {
     route->scatter(part, is_root ? route.input(parts) : at::Tensor(), *call.root);

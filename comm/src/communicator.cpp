@@ -13,7 +13,7 @@ Communicator::Communicator(std::shared_ptr<Job> job, GroupId id, MpiComm comm,
     : job_(std::move(job)),
       comm_(std::move(comm)),
       members_(std::move(members)),
-      watch_(job_->patience, *job_->roll_call, id, members_, comm_.rank()),
+      watch_(job_->patience, *job_->roll_call, job_->device_failure, id, members_, comm_.rank()),
       host_link_(connect_hosts(comm_, node_index(), job_->platform->may_share_memory(), watch_)),
       agreement_(host_link_, watch_, members_) {}
 
@@ -55,8 +55,8 @@ void Communicator::enter(const Signature& call) {
 
 Ballot Communicator::agree(Signature& call, std::span<const std::byte> payload) {
   enter(call);
-  if (std::string failure = job_->links.failure(); !failure.empty()) {
-    call.problem = std::move(failure);
+  if (job_->device_failure.has_occurred()) {
+    call.problem = job_->device_failure.reason();
     call.ballot.flags |= Ballot::broken;
   }
   return agreement_.reach(call, payload);
@@ -98,6 +98,11 @@ bool Communicator::may_link(c10::Device device) const {
 DeviceLink* Communicator::device_link() {
   if (!device_link_.has_value()) device_link_ = connect_devices(*this);
   return *device_link_;
+}
+
+bool Communicator::link_sends_correctly(std::optional<int> root) {
+  if (!sends_.contains(root)) sends_[root] = sends_correctly(*this, **device_link_, root);
+  return sends_.at(root);
 }
 
 void Communicator::close() {

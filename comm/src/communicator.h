@@ -54,6 +54,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   [[nodiscard]] bool may_link(c10::Device device) const;
   /// Collective on first use, after an agreed call. Null where the link failed its first exchange.
   DeviceLink* device_link();
+  /// Likewise, for the link's sends to and from `root`, or without one between all pairs.
+  bool link_sends_correctly(std::optional<int> root);
 
   /// Numbers the objects that collective calls create, alike on every rank.
   int next_serial() { return ++serial_; }
@@ -86,6 +88,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Handlers handlers_;
   /// Unset until the first use. The job owns the link.
   std::optional<DeviceLink*> device_link_;
+  std::map<std::optional<int>, bool> sends_;
   /// Null where the group lies within one node.
   std::shared_ptr<Communicator> node_;
   std::map<int, std::shared_ptr<Communicator>> runs_;

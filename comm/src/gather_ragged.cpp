@@ -30,7 +30,8 @@ std::vector<at::Tensor> gather_ragged(Communicator& group, Signature call,
   if (take_input(call, tensor, group.size())) Route::propose(group, call, tensor.device());
   std::ranges::fill(call.shape, Signature::kAnyExtent);
   const Ballot outcome = group.agree(call);
-  const Route route(group, outcome, tensor.device());
+  const Route route = call.root ? Route::point_to_point(group, outcome, tensor.device(), call.root)
+                                : Route(group, outcome, tensor.device());
   const bool receives = call.root.value_or(group.rank()) == group.rank();
 
   const at::Tensor shapes = gather_shapes(group, tensor);

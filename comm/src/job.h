@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -26,8 +27,12 @@ struct Job {
   c10::Device device = c10::kCPU;
   /// False where device tensors are staged through the host.
   bool wants_device_link = false;
-  LinkSet links;
+  DeviceFailure device_failure;
+  LinkSet links{*this};
   BackwardOrder backward_order;
+  /// Has `exit` end the job before it destroys the static objects made so far. A back end makes
+  /// some when it connects, and needs them to close.
+  std::function<void()> register_exit_hook;
 
   /// Every group, so that the end of the world can close them.
   std::vector<std::weak_ptr<Communicator>> groups;

@@ -1,14 +1,17 @@
 #include "comm/src/lane.h"
 
 #include <ATen/ops/zeros.h>
+#include <fmt/format.h>
 
 #include "comm/src/device/device_link.h"
 #include "comm/src/route.h"
+#include "comm/src/text.h"
 
 namespace lockstep::detail {
 
 Lane::Lane(Communicator& group, const Signature& call, at::Device device)
-    : call_{.operation = "the sum of gradients", .site = call.site, .op = Reduce::sum},
+    : group_(group),
+      call_{.operation = "the sum of gradients", .site = call.site, .op = Reduce::sum},
       device_(device) {
   Signature opening = call;
   Route::propose(group, opening, device);
@@ -22,27 +25,47 @@ Lane::Lane(Communicator& group, const Signature& call, at::Device device)
 
 Lane::~Lane() {
   if (link_ == nullptr || waits_.empty()) return;
-  link_->abandon(
+  // Other ranks may never match this work, which would then pair with their next calls.
+  DeviceFailure& failure = group_.job().device_failure;
+  failure.set(
       "an error ended a step while its gradients were on their way through NCCL, which "
       "cannot be used after that. Mend that error, and start the job again.");
+  failure.note_thrown();
 }
 
 at::Tensor Lane::allocate(std::int64_t numel, at::ScalarType dtype) {
-  at::Tensor shared =
+  at::Tensor memory =
       all_on_host_ ? host_group_->host().allocate_shared(numel, dtype) : at::Tensor();
-  return shared.defined() ? shared : at::zeros({numel}, at::device(device_).dtype(dtype));
+  Signature call{.operation = "the allocation of gradient buckets", .site = call_.site};
+  if (!memory.defined())
+    call.attempt([&] { memory = at::zeros({numel}, at::device(device_).dtype(dtype)); });
+  group_.agree(call);
+  return memory;
 }
 
-void Lane::start_sum(const at::Tensor& slice, at::ScalarType wire_dtype, bool own_part_only) {
-  if (slice.numel() == 0 || (host_group_ && host_group_->size() == 1)) return;
-  const at::Tensor wire = slice.to(wire_dtype);
-  Completion sum = link_ == nullptr ? start_all_reduce(*host_group_, call_, wire)
-                   : own_part_only  ? link_->start_sum_of_parts(wire)
-                                    : link_->start_sum(wire);
-  waits_.emplace_back([wait = std::move(sum.wait), slice, wire] {
-    wait();
-    if (!wire.is_same(slice)) slice.copy_(wire);
+void Lane::start(const std::function<Completion()>& sum) {
+  try {
+    if (link_ != nullptr)
+      link_->enter({.operation = std::string(call_.operation), .site = call_.site});
+    waits_.push_back(sum().wait);
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const std::exception& error) {
+    group_.watch().fail(
+        fmt::format("a bucket of gradients could not be sent: {}", cause_of(error)));
+  }
+}
+
+void Lane::start_sum(const at::Tensor& slice) {
+  if (slice.numel() == 0 || group_.size() == 1) return;
+  start([&] {
+    return link_ != nullptr ? link_->start_sum(slice)
+                            : start_all_reduce(*host_group_, call_, slice);
   });
+}
+
+void Lane::start_sum_of_parts(const std::vector<at::Tensor>& slices) {
+  if (!slices.empty()) start([&] { return link_->start_sum_of_parts(slices); });
 }
 
 void Lane::finish() {

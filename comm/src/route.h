@@ -22,6 +22,11 @@ class Route {
     return {group, {.flags = Ballot::off_link}, device};
   }
 
+  /// Collective. The route for a call that NCCL makes of sends: between `root` and each rank, or
+  /// without one between all pairs.
+  static Route point_to_point(Communicator& group, const Ballot& outcome, at::Device device,
+                              std::optional<int> root);
+
   Transport* operator->() const { return transport_; }
   /// Null on a route through the host.
   [[nodiscard]] DeviceLink* link() const { return link_; }
@@ -46,6 +51,9 @@ class Route {
 
 /// Gives `tensor` the values of its stand-in from `Route`, and tells autograd that it changed.
 void write_back(const at::Tensor& tensor, const at::Tensor& stand_in);
+
+/// As `tensor.to(device)`, but a copy from the host never waits for the GPU.
+at::Tensor send_to(at::Device device, const at::Tensor& tensor);
 
 /// Whether a tensor's memory is exactly its values, in order.
 inline bool is_plain(const at::Tensor& tensor) {

@@ -122,8 +122,8 @@ bool finish_together(Communicator& world) {
           "lockstep: rank {} ends after one of its groups has failed, so the job fails too.",
           world.rank()));
     }
-    // Closing NCCL on a stuck kernel would hang out of its watchdog's reach.
-    world.job().links.settle(world.job().device);
+    // Closing NCCL on a stuck kernel would hang out of the watchdog's reach.
+    world.job().links.settle();
     Signature end{
         .operation = "the end of the World", .site = {}, .ballot = {.flags = Ballot::finished}};
     world.agree(end);
@@ -135,6 +135,7 @@ bool finish_together(Communicator& world) {
 }
 
 void end_world(Communicator& world, bool is_orderly) {
+  if (world.watch().closed()) return;
   const bool together = is_orderly && finish_together(world);
   for (const auto& group : live_groups(world.job())) group->close();
   world.job().followed.clear();
@@ -143,7 +144,7 @@ void end_world(Communicator& world, bool is_orderly) {
 }
 
 /// `exit(0)` destroys no `World`, but means what returning from `main` does.
-void end_at_exit(const std::shared_ptr<Communicator>& world) {
+void end_at_exit(const std::weak_ptr<Communicator>& world) {
   struct Hook {
     std::weak_ptr<Communicator> world;
     pid_t process = getpid();
@@ -151,9 +152,9 @@ void end_at_exit(const std::shared_ptr<Communicator>& world) {
   const auto on_exit_with = [](int status, void* argument) {
     const std::unique_ptr<Hook> hook(static_cast<Hook*>(argument));
     const auto open = hook->world.lock();
-    if (status == 0 && open && !open->watch().closed() && hook->process == getpid()) {
-      end_world(*open, /*is_orderly=*/true);
-    }
+    if (!open || hook->process != getpid()) return;
+    status == 0 ? end_world(*open, /*is_orderly=*/true)
+                : open->job().links.close(/*together=*/false);
   };
   on_exit(on_exit_with, new Hook{world});
 }
@@ -163,7 +164,10 @@ void end_at_exit(const std::shared_ptr<Communicator>& world) {
 World::World(const WorldOptions& options, CallSite site)
     : Group(start_world(options, std::move(site))),
       exceptions_at_start_(std::uncaught_exceptions()) {
-  if (size() > 1) end_at_exit(GroupAccess::state(*this).shared_from_this());
+  if (size() == 1) return;
+  Communicator& world = GroupAccess::state(*this);
+  world.job().register_exit_hook = [weak = world.weak_from_this()] { end_at_exit(weak); };
+  world.job().register_exit_hook();
 }
 
 World::~World() {

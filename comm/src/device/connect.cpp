@@ -1,148 +1,179 @@
 #include "comm/src/device/connect.h"
 
-#include <unistd.h>
-
-#include <array>
 #include <future>
-#include <thread>
 
-#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "comm/src/communicator.h"
 #include "comm/src/device/device_link.h"
+#include "comm/src/device/relayed_store.h"
+#include "comm/src/device/run_detached.h"
 #include "comm/src/text.h"
 
 namespace lockstep::detail {
 namespace {
 
 using std::chrono::milliseconds;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
 /// NCCL takes some tens of seconds to start on a large job.
 constexpr milliseconds kLongestStart = std::chrono::minutes(2);
+constexpr milliseconds kRoundInterval(2);
 
-/// Where the ranks' back ends find each other.
-struct StoreAddress {
-  std::array<char, 256> host{"localhost"};
-  /// Zero if the store could not be opened.
-  std::uint16_t port = 0;
-};
-
-using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
-
-struct Attempt {
-  BackendPtr backend;
-  /// Empty on success.
-  std::string fault;
-};
-
-/// Collective. The first rank opens the store, on a port that the system picks.
-c10::intrusive_ptr<c10d::Store> open_store(Communicator& group, StoreAddress& address) {
-  c10::intrusive_ptr<c10d::TCPStore> server;
-  if (group.rank() == 0) {
-    if (group.node()->size() < group.size())
-      gethostname(address.host.data(), address.host.size() - 1);
+/// One rank's part in starting a back end and testing it.
+class Attempt {
+ public:
+  /// Returns what went wrong; empty on success.
+  std::string run(Platform& platform, const BackendSpec& spec) {
     try {
-      server = c10::make_intrusive<c10d::TCPStore>(
-          address.host.data(),
-          c10d::TCPStoreOptions{.port = 0, .isServer = true, .waitWorkers = false});
-      address.port = server->getPort();
-    } catch (const c10::Error& error) {
-      notify(fmt::format("could not open a store for NCCL: {}", cause_of(error)));
+      // A kernel that spins here must not hold up the program's own stream.
+      const c10::StreamGuard aside(
+          c10::impl::VirtualGuardImpl(spec.device.type()).getStreamFromGlobalPool(spec.device));
+      const BackendPtr connected = platform.connect(store, spec);
+      if (!keep(connected)) connected->abort();
+      // Some links fail only from 512 KiB up.
+      for (const std::int64_t count : {256, 1 << 20}) {
+        if (is_cancelled_ || !sums_correctly(*connected, count, spec.device))
+          return "delivered wrong data";
+      }
+      return {};
+    } catch (const std::exception& error) {
+      return fmt::format("failed ({})", cause_of(error));
     }
   }
-  const at::Tensor view = at::from_blob(&address, {sizeof(address)}, at::kByte);
-  const at::Tensor bytes = view.clone();
-  group.host().broadcast(bytes, 0);
-  view.copy_(bytes);
-  return server;
-}
 
-/// Some links fail only from 512 KiB up, and some deliver zeros, so no value here is zero.
-bool sums_correctly(c10d::Backend& backend, at::Device device) {
-  const int ranks = backend.getSize();
-  for (const std::int64_t count : {256, 1 << 20}) {
+  /// Takes the back end, if it has connected by now. No more is tried on it.
+  BackendPtr finish() {
+    const std::scoped_lock lock(mutex_);
+    is_cancelled_ = true;
+    return std::move(backend_);
+  }
+
+  const c10::intrusive_ptr<RelayedStore> store = c10::make_intrusive<RelayedStore>();
+
+ private:
+  bool keep(const BackendPtr& connected) {
+    const std::scoped_lock lock(mutex_);
+    backend_ = connected;
+    return !is_cancelled_;
+  }
+
+  /// Some links deliver zeros, so no value here is zero.
+  static bool sums_correctly(c10d::Backend& backend, std::int64_t count, at::Device device) {
+    const std::int64_t ranks = backend.getSize();
     const at::Tensor pattern = at::arange(count, at::kLong).add_(count);
     std::vector<at::Tensor> data{pattern.mul(backend.getRank() + 1).to(device)};
-    backend.allreduce(data)->wait();
-    if (!data.front().cpu().equal(pattern.mul(ranks * (ranks + 1L) / 2))) return false;
+    c10d::AllreduceOptions on_this_stream;
+    on_this_stream.asyncOp = false;
+    backend.allreduce(data, on_this_stream);
+    return data.front().cpu().equal(pattern.mul(ranks * (ranks + 1) / 2));
   }
-  // Sending to a single peer has connections of its own, which NCCL also makes at their first use.
-  const at::Tensor everyone = at::arange(1, ranks + 1, at::kLong);
-  at::Tensor sent = at::full({ranks}, backend.getRank() + 1, everyone.options()).to(device);
-  at::Tensor received = at::zeros_like(sent);
-  std::vector<std::int64_t> equal_parts;
-  backend.alltoall_base(received, sent, equal_parts, equal_parts)->wait();
-  return received.cpu().equal(everyone);
+
+  std::mutex mutex_;
+  BackendPtr backend_;
+  std::atomic<bool> is_cancelled_ = false;
+};
+
+/// The ranks' states merge by their minimum.
+enum Progress : std::int32_t { failed, running, succeeded };
+
+/// Collective. Gives every rank's store the `changes` of all.
+void relay(Communicator& group, const Signature& call, RelayedStore& store,
+           const RelayedStore::Bytes& changes) {
+  for (const at::Tensor& part : gather_ragged(group, call, at::tensor(changes, at::kByte))) {
+    const auto* const bytes = part.const_data_ptr<std::uint8_t>();
+    store.apply({bytes, bytes + part.numel()});
+  }
 }
 
-Attempt try_link(Platform& platform, c10::intrusive_ptr<c10d::Store> store,
-                 const StoreAddress& address, const BackendSpec& spec,
-                 std::promise<BackendPtr>& connected) {
-  Attempt attempt;
-  try {
-    if (address.port == 0) return {nullptr, "had no store to start from"};
-    const c10::DeviceGuard on_device(spec.device);
-    if (!store) {
-      store = c10::make_intrusive<c10d::TCPStore>(
-          address.host.data(), c10d::TCPStoreOptions{.port = address.port, .waitWorkers = false});
+/// Collective. The ranks compare their progress until all have succeeded or one has failed, since
+/// the peers of a rank that fails would wait for it in NCCL.
+bool succeeds_everywhere(Communicator& group, RelayedStore& store,
+                         const std::shared_future<std::string>& fault) {
+  const Signature call{.operation = "the first use of NCCL", .site = group.watch().call().site};
+  const milliseconds limit = std::min(group.job().patience.timeout / 2, kLongestStart);
+  const auto deadline = std::chrono::steady_clock::now() + limit;
+  while (true) {
+    const bool has_ended = fault.wait_for(kRoundInterval) == std::future_status::ready;
+    const Progress own = !has_ended ? running : fault.get().empty() ? succeeded : failed;
+    if (own == failed)
+      notify(fmt::format("rank {}: NCCL's first exchange {}.", group.world_rank(), fault.get()));
+    const RelayedStore::Bytes changes = store.take_changes();
+
+    Signature round = call;
+    round.ballot = {.total = std::ssize(changes), .least = own};
+    if (own == running && std::chrono::steady_clock::now() > deadline) {
+      round.object(fmt::format(
+          "the GPUs did not exchange data within {:g} s. Run `lockstep doctor`, which finds "
+          "settings that work and stores them, or set LOCKSTEP_LINK=staging to do without NCCL.",
+          std::chrono::duration<double>(limit).count()));
+      round.ballot.flags |= Ballot::broken;
     }
-    attempt.backend = platform.connect(store, spec);
-    connected.set_value(attempt.backend);
-    if (!sums_correctly(*attempt.backend, spec.device)) attempt.fault = "delivered wrong data";
-  } catch (const std::exception& error) {
-    attempt.fault = fmt::format("failed ({})", cause_of(error));
+    const Ballot outcome = group.agree(round);
+    if (outcome.least != running) return outcome.least == succeeded;
+    if (outcome.total > 0) relay(group, call, store, changes);
   }
-  return attempt;
+}
+
+void cancel(Attempt& attempt, const std::shared_future<std::string>& fault, c10::Device device) {
+  const BackendPtr backend = attempt.finish();
+  if (!backend) return;
+  run_detached(device, [backend, fault] {
+    backend->abort();
+    fault.wait();
+  }).wait_for(kLongestAbort);
 }
 
 }  // namespace
 
 DeviceLink* connect_devices(Communicator& group) {
   Job& job = group.job();
-  StoreAddress address;
-  const auto store = open_store(group, address);
-  const BackendSpec spec{job.device, group.rank(), group.members(), job.patience.timeout};
+  const auto attempt = std::make_shared<Attempt>();
+  const BackendSpec spec{job.device, group.rank(), group.members()};
+  const std::shared_future<std::string> fault = run_detached(
+      job.device,
+      [attempt, platform = job.platform, spec] { return attempt->run(*platform, spec); });
 
-  // NCCL's start blocks out of sight of any watchdog, so it gets a thread that can be left behind.
-  const auto connected = std::make_shared<std::promise<BackendPtr>>();
-  std::packaged_task<Attempt()> task([platform = job.platform, store, address, spec, connected] {
-    return try_link(*platform, store, address, spec, *connected);
-  });
-  std::future<Attempt> future = task.get_future();
-  std::thread(std::move(task)).detach();
-  const milliseconds deadline = std::min(job.patience.timeout / 2, kLongestStart);
-  const bool hung = future.wait_for(deadline) != std::future_status::ready;
-  const Attempt attempt = hung ? Attempt{} : future.get();
-  if (!attempt.fault.empty()) {
-    notify(fmt::format("rank {}: NCCL's first exchange {}.", group.world_rank(), attempt.fault));
-  }
-
-  Signature verdict{.operation = "the first use of NCCL", .site = group.watch().site().where};
-  verdict.ballot.total = attempt.fault.empty() ? 0 : 1;
-  if (hung) {
-    // A spinning kernel would hold up the rank's stream. Aborting it may hang too.
-    std::thread([connected] { connected->get_future().get()->abort(); }).detach();
-    verdict.object(fmt::format(
-        "the GPUs did not exchange data within {:g} s. Run `lockstep doctor`, which finds settings "
-        "that work and stores them, or set LOCKSTEP_LINK=staging to do without NCCL.",
-        std::chrono::duration<double>(deadline).count()));
-    verdict.ballot.flags |= Ballot::broken;
-  }
-  if (group.agree(verdict).total == 0) {
-    return job.links.add(
-        std::make_shared<DeviceLink>(attempt.backend, group.world_rank(), job.links));
-  }
-
-  if (attempt.backend) attempt.backend->abort();
+  const auto clean_up = c10::make_scope_exit([&] { cancel(*attempt, fault, job.device); });
+  if (succeeds_everywhere(group, *attempt->store, fault))
+    return job.links.add(std::make_shared<DeviceLink>(attempt->finish(), group));
   if (group.rank() == 0) {
     notify(
         "GPU tensors will be staged through host memory, which is correct but slower. Run "
         "`lockstep doctor` to look for a faster link.");
   }
   return nullptr;
+}
+
+bool sends_correctly(Communicator& group, DeviceLink& link, std::optional<int> root) {
+  const at::Device device = group.job().device;
+  const at::Tensor everyone = at::arange(1, group.size() + 1, at::kLong);
+  const at::Tensor sent = at::full_like(everyone, group.rank() + 1).to(device);
+  const at::Tensor received = at::zeros_like(sent);
+  bool is_right = false;
+  if (root) {
+    // To the root and back again.
+    const at::Tensor parts = root == group.rank() ? at::zeros_like(sent) : at::Tensor();
+    link.gather(parts, sent[0], *root);
+    link.scatter(received[0], parts, *root);
+    is_right = received[0].item<std::int64_t>() == group.rank() + 1;
+  } else {
+    link.all_to_all(received, sent);
+    is_right = received.cpu().equal(everyone);
+  }
+
+  Signature verdict{.operation = "the first use of NCCL", .site = group.watch().call().site};
+  verdict.ballot.total = is_right ? 0 : 1;
+  if (group.agree(verdict).total == 0) return true;
+  if (group.rank() == 0) {
+    notify(
+        "NCCL's sends between GPUs delivered wrong data, so gather, scatter and all_to_all will be "
+        "staged through host memory. Run `lockstep doctor` to look for a link that works.");
+  }
+  return false;
 }
 
 }  // namespace lockstep::detail

@@ -4,8 +4,10 @@
 
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <nccl.h>
 
 #include "comm/src/device/platform.h"
 #include "comm/src/plan/ladder.h"
@@ -54,9 +56,9 @@ class CudaPlatform final : public Platform {
     // Pinned memory and the caching allocator need LibTorch's CUDA state, which it sets up lazily.
     at::globalContext().lazyInitDevice(c10::kCUDA);
     c10::cuda::set_device(device.index());
-    // By default c10d's watchdog kills the process on an error. These make it abort the stuck
-    // kernels at once and record the error, which the next Lockstep call then throws.
-    export_settings({{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"},
+    // By default c10d's watchdog kills the process on an error. These make it only record the
+    // error, and leave the rest to ours. See watchdog.h.
+    export_settings({{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"},
                      {"TORCH_NCCL_ENABLE_MONITORING", "0"},
                      {"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"},
                      {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
@@ -67,13 +69,24 @@ class CudaPlatform final : public Platform {
   c10::intrusive_ptr<c10d::Backend> connect(const c10::intrusive_ptr<c10d::Store>& store,
                                             const BackendSpec& spec) override {
     auto options = NcclBackend::Options::create();
-    options->timeout = spec.timeout;
+    options->timeout = std::chrono::years(1);  // The deadline is our watchdog's.
+    options->config.blocking = 1;              // A call is on its stream when it returns.
     options->global_ranks_in_group.assign(spec.members.begin(), spec.members.end());
     auto backend = c10::make_intrusive<NcclBackend>(store, spec.rank,
                                                     static_cast<int>(spec.members.size()), options);
     backend->setBoundDeviceId(spec.device);
     backend->eagerConnectSingleDevice(spec.device);
     return backend;
+  }
+
+  /// Not by c10d's coalescing, which in nccl2 still launches each collective on its own.
+  void launch_together(const std::function<void()>& enqueue) const override {
+    ncclGroupStart();
+    auto end_on_error = c10::make_scope_exit([] { ncclGroupEnd(); });
+    enqueue();
+    end_on_error.release();
+    if (const ncclResult_t result = ncclGroupEnd(); result != ncclSuccess)
+      throw std::runtime_error(ncclGetErrorString(result));
   }
 };
 

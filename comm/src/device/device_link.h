@@ -1,33 +1,40 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "comm/src/collectives.h"
-#include "comm/src/device/link_set.h"
+#include "comm/src/device/streams.h"
 #include "comm/src/transport/transport.h"
 
 namespace c10d {
 class Backend;
-class Work;
-}  // namespace c10d
+}
 
 namespace lockstep::detail {
+
+/// The message for an error of NCCL's, with the remedy.
+std::string describe_link_failure(std::string_view cause);
 
 /// Collectives on device tensors through a c10d back end, which on CUDA is NCCL. Calls enqueue
 /// work and order the current stream behind it; none waits for the device.
 class DeviceLink final : public Transport, public std::enable_shared_from_this<DeviceLink> {
  public:
-  /// `links` must outlive the link.
-  DeviceLink(c10::intrusive_ptr<c10d::Backend> backend, int world_rank, LinkSet& links);
+  /// The link outlives `group`, but not its job.
+  DeviceLink(c10::intrusive_ptr<c10d::Backend> backend, Communicator& group);
   ~DeviceLink() override;
 
   /// The few reductions that no encoding fits to NCCL take the host's route instead.
   static bool can_reduce(at::ScalarType dtype, Reduce op);
 
   [[nodiscard]] std::string_view name() const override { return "NCCL"; }
+  [[nodiscard]] GroupId group() const { return group_; }
+  [[nodiscard]] const std::vector<int>& members() const { return members_; }
+
+  /// Notes the call that later work belongs to, for messages.
+  void enter(Watch::Call call) { call_ = std::move(call); }
 
   void broadcast(const at::Tensor& data, int root) override;
   void all_reduce(const at::Tensor& data, Reduce op) override;
@@ -38,36 +45,41 @@ class DeviceLink final : public Transport, public std::enable_shared_from_this<D
   void scatter(const at::Tensor& part, const at::Tensor& parts, int root) override;
   void all_to_all(const at::Tensor& received, const at::Tensor& sent) override;
 
-  /// An `all_reduce` on the link's own stream. `finish` runs in the first wait.
+  /// An `all_reduce` that the current stream does not wait for yet. `finish` runs in the first
+  /// wait.
   Completion start_all_reduce(const at::Tensor& data, Reduce op, std::function<void()> finish);
   /// As a sum by `start_all_reduce`, but half and bfloat16 travel and add up as they are.
   Completion start_sum(const at::Tensor& data);
-  /// As `start_sum`, but of `data`'s equal parts only this rank's gets the sum.
-  Completion start_sum_of_parts(const at::Tensor& data);
+  /// As `start_sum` of each tensor, in one launch, but of a tensor's equal parts only this rank's
+  /// gets the sum.
+  Completion start_sum_of_parts(const std::vector<at::Tensor>& tensors);
 
-  /// What has gone wrong, with the remedy; empty if nothing has. Does not wait.
-  [[nodiscard]] std::string failure() const;
+  /// Makes an error that the back end has met the job's device failure. Does not wait.
+  void check_health();
+  /// Lets queued work finish if all ranks are closing `together`, and else cancels it.
   void close(bool together);
-  /// For work that other ranks may never match: cancels it, since it would pair with their next
-  /// calls, and makes `reason` the link's failure.
-  void abandon(std::string reason);
+  /// After `close`, once no other thread uses the link.
+  void release_backend();
 
  private:
-  using Work = c10::intrusive_ptr<c10d::Work>;
-
-  /// Runs `use`, which touches the back end, and turns its errors into this link's failure.
+  /// Runs `use`, and turns its errors into the job's device failure.
   void guarded(const std::function<void()>& use);
-  void run(const std::function<Work()>& enqueue);
-  Completion start(const at::Tensor& wire, Reduce op, std::function<void()> finish);
-  Completion start(const std::function<Work()>& enqueue, std::function<void()> finish);
+  /// Orders the current stream behind what `enqueue` gives the back end.
+  void run(const std::function<void()>& enqueue);
+  /// Leaves that to the first wait. `tensors` are those that the work touches.
+  Completion start(const std::vector<at::Tensor>& tensors, const std::function<void()>& enqueue,
+                   std::function<void()> finish);
+  Completion start_all_reduce_as_is(const at::Tensor& wire, Reduce op,
+                                    std::function<void()> finish);
 
-  c10::intrusive_ptr<c10d::Backend> backend_;
+  Job& job_;
+  GroupId group_;
+  std::vector<int> members_;
   int rank_;
   int size_;
-  int world_rank_;
-  LinkSet& links_;
-  mutable std::mutex mutex_;
-  std::string failure_;
+  Watch::Call call_;
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  std::atomic<bool> is_closed_ = false;
 };
 
 }  // namespace lockstep::detail

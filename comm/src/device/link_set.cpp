@@ -1,58 +1,78 @@
 #include "comm/src/device/link_set.h"
 
-#include <chrono>
 #include <thread>
 #include <utility>
 
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/StreamGuard.h>
 
 #include "comm/src/device/device_link.h"
+#include "comm/src/device/run_detached.h"
+#include "comm/src/job.h"
 
 namespace lockstep::detail {
 
-std::shared_ptr<c10::Event> mark_stream(c10::Device device) {
-  if (device.is_cpu()) return nullptr;
-  auto event = std::make_shared<c10::Event>(device.type());
-  event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
-  return event;
-}
-
 DeviceLink* LinkSet::add(std::shared_ptr<DeviceLink> link) {
+  if (!watchdog_) {
+    stream_ = c10::impl::VirtualGuardImpl(job_.device.type()).getStreamFromGlobalPool(job_.device);
+    watchdog_.emplace(job_);
+  }
+  if (job_.register_exit_hook) job_.register_exit_hook();
   const std::scoped_lock lock(mutex_);
-  has_links_ = true;
   return links_.emplace_back(std::move(link)).get();
 }
 
-std::string LinkSet::failure() const {
-  if (!has_links_) return {};
+std::vector<std::shared_ptr<DeviceLink>> LinkSet::all() const {
   const std::scoped_lock lock(mutex_);
-  for (const auto& link : links_) {
-    if (std::string failure = link->failure(); !failure.empty()) return failure;
-  }
-  return {};
+  return links_;
 }
 
-void LinkSet::take_turn(const DeviceLink& link) {
-  if (order_stream_ && busy_ != &link) std::exchange(order_stream_, nullptr)();
+std::shared_ptr<c10::Event> LinkSet::launch(const DeviceLink& link, const Watch::Call& call,
+                                            const std::function<void()>& enqueue) {
+  return watchdog_->track(link, call, [&] {
+    const c10::Stream caller = current_stream(job_.device);
+    const c10::StreamGuard on_own_stream(*stream_);
+    wait_for_stream(caller);
+    enqueue();
+    return mark_stream(job_.device);
+  });
 }
 
-void LinkSet::note_unfinished(const DeviceLink& link, std::function<void()> order_stream) {
-  busy_ = &link;
-  order_stream_ = std::move(order_stream);
+void LinkSet::hold(const at::Tensor& tensor) const {
+  c10::impl::VirtualGuardImpl(stream_->device_type())
+      .recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
 }
 
-void LinkSet::settle(c10::Device device) {
-  if (!has_links_ || !failure().empty()) return;
-  if (order_stream_) std::exchange(order_stream_, nullptr)();
-  const std::shared_ptr<c10::Event> end = mark_stream(device);
-  while (!end->query() && failure().empty())
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+void LinkSet::check_health() const {
+  for (const auto& link : all()) link->check_health();
+}
+
+void LinkSet::settle() {
+  if (watchdog_) watchdog_->wait_until_idle();
+  check_health();
+}
+
+void LinkSet::abort() const {
+  // All at once, since one link's abort waits for the device, which another's kernel may hold up.
+  std::vector<std::future<void>> aborts;
+  for (const auto& link : all())
+    aborts.push_back(run_detached(job_.device, [link] { link->close(/*together=*/false); }));
+  const auto deadline = std::chrono::steady_clock::now() + kLongestAbort;
+  for (const std::future<void>& each : aborts) each.wait_until(deadline);
 }
 
 void LinkSet::close(bool together) {
-  const std::scoped_lock lock(mutex_);
-  order_stream_ = nullptr;
-  for (const auto& link : links_) link->close(together);
+  if (!watchdog_) return;
+  // After `exit`, the calling thread's CUDA state in LibTorch has been destroyed already.
+  std::thread closer([&] {
+    use_on_this_thread(job_.device);
+    watchdog_.reset();
+    if (!together) abort();
+    for (const auto& link : all()) {
+      link->close(together);
+      link->release_backend();
+    }
+  });
+  closer.join();
 }
 
 }  // namespace lockstep::detail

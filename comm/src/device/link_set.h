@@ -1,49 +1,55 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <string>
+#include <optional>
 #include <vector>
 
-#include <c10/core/Event.h>
+#include <ATen/core/Tensor.h>
+
+#include "comm/src/device/watchdog.h"
 
 namespace lockstep::detail {
-
-class DeviceLink;
-
-/// Marks the work that is queued on a device's current stream so far. Null for the host.
-std::shared_ptr<c10::Event> mark_stream(c10::Device device);
 
 /// A job's device links. They live until its end, because closing one communicates.
 class LinkSet {
  public:
+  /// `job` must outlive the set.
+  explicit LinkSet(Job& job) : job_(job) {}
+
   DeviceLink* add(std::shared_ptr<DeviceLink> link);
 
-  /// What went wrong on some link, with the remedy; empty if nothing has. Does not wait.
-  [[nodiscard]] std::string failure() const;
+  /// Runs `enqueue` on the links' stream, behind the current stream's work, and returns the event
+  /// that follows it. All links share that stream: kernels of two communicators that run at once
+  /// can each hold the resources that the other waits for.
+  std::shared_ptr<c10::Event> launch(const DeviceLink& link, const Watch::Call& call,
+                                     const std::function<void()>& enqueue);
 
-  /// Queues what `link` does next behind the work of any other link. Kernels of two communicators
-  /// that run at once can each hold the resources that the other waits for.
-  void take_turn(const DeviceLink& link);
+  /// Keeps a tensor's memory from being reused before the links' work so far has ended.
+  void hold(const at::Tensor& tensor) const;
 
-  /// Notes work that the current stream has not been ordered behind, and how to do so.
-  void note_unfinished(const DeviceLink& link, std::function<void()> order_stream);
+  /// Makes an error that a back end has met the job's device failure. Does not wait.
+  void check_health() const;
 
-  /// Waits until the queued work has ended, or a link has failed.
-  void settle(c10::Device device);
+  /// Waits until the queued work has ended, or has failed.
+  void settle();
+
+  /// Cancels the queued work.
+  void abort() const;
 
   /// Lets queued work finish if all ranks are closing `together`, and else cancels it.
   void close(bool together);
 
  private:
+  [[nodiscard]] std::vector<std::shared_ptr<DeviceLink>> all() const;
+
+  Job& job_;
   mutable std::mutex mutex_;
   std::vector<std::shared_ptr<DeviceLink>> links_;
-  /// Spares jobs without a link the lock.
-  std::atomic<bool> has_links_ = false;
-  const DeviceLink* busy_ = nullptr;
-  std::function<void()> order_stream_;
+  /// There are these from the first link on.
+  std::optional<c10::Stream> stream_;
+  std::optional<Watchdog> watchdog_;
 };
 
 }  // namespace lockstep::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -20,11 +20,10 @@ struct BackendSpec {
   int rank;
   /// The group's world ranks.
   std::vector<int> members;
-  std::chrono::milliseconds timeout;
 };
 
 /// What Lockstep needs from the machine and from LibTorch's build. The base class is a build with
-/// no accelerator. CUDA overrides it, and so do tests, which thereby run the lines that a GPU runs.
+/// no accelerator. CUDA overrides it, and so do the tests that pretend several nodes.
 class Platform {
  public:
   virtual ~Platform() = default;
@@ -44,6 +43,9 @@ class Platform {
   /// Ranks on one machine count as one node if they have the same partition.
   [[nodiscard]] virtual int partition_of(int /*rank*/) const { return 0; }
   [[nodiscard]] virtual bool may_share_memory() const { return true; }
+
+  /// Makes the calls that `enqueue` gives one back end in a single launch.
+  virtual void launch_together(const std::function<void()>& enqueue) const { enqueue(); }
 };
 
 /// This build's platform.

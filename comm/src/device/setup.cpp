@@ -45,14 +45,14 @@ struct NodePlan {
 };
 
 NodePlan plan_node(Signature& call, const std::vector<std::string>& uuids, bool is_shared) {
-  const Inventory inventory = take_inventory();
   try {
+    const Inventory inventory = take_inventory();
     // NCCL refuses two ranks on one GPU.
     if (is_shared) return {forced_rung().value_or(Rung::staging), inventory.has_infiniband};
     const LinkPlan plan = plan_links(inventory, uuids);
     if (!plan.note.empty() && !is_set("LOCKSTEP_PLAN_EXPLAINED")) notify(plan.note);
     return {plan.rung, inventory.has_infiniband};
-  } catch (const std::invalid_argument& error) {
+  } catch (const std::exception& error) {
     call.object(error.what());
     return {};
   }
@@ -100,6 +100,9 @@ void set_up_devices(Communicator& world, Signature call, const WorldOptions& opt
   if (job.wants_device_link && world.size() > 1) {
     export_settings(
         without(settings_for(rung, has_infiniband, node.size() == world.size()), user_settings()));
+    // NCCL's ranks find each other over sockets, which only other machines need to reach.
+    if (node.size() == world.size())
+      export_settings(without({{"NCCL_SOCKET_IFNAME", "lo"}}, user_settings()));
   }
 }
 

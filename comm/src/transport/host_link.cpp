@@ -2,6 +2,7 @@
 
 #include "comm/src/transport/mpi_rendezvous.h"
 #include "comm/src/transport/mpi_transport.h"
+#include "comm/src/transport/node_aware_rendezvous.h"
 #include "comm/src/transport/window_transport.h"
 
 namespace lockstep::detail {
@@ -74,7 +75,8 @@ HostLink connect_hosts(const MpiComm& comm, int node_index, bool may_share_memor
   if (machine.size() == comm.size()) {
     return {window, std::make_unique<WindowTransport>(window, comm)};
   }
-  return {std::make_shared<MpiRendezvous>(comm),
+  auto rendezvous = std::make_shared<NodeAwareRendezvous>(comm, window, machine.rank() == 0);
+  return {std::move(rendezvous),
           std::make_unique<NodeAwareTransport>(comm, std::move(machine), std::move(window), watch)};
 }
 

@@ -33,6 +33,13 @@ class MpiComm {
 
   [[nodiscard]] bool all(bool condition) const;
 
+  /// Lets MPI push out what this rank has sent, which it does only within a call. Does not block.
+  void make_progress() const {
+    int has_message = 0;
+    check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_, &has_message, MPI_STATUS_IGNORE),
+              "MPI_Iprobe");
+  }
+
   template <class T>
     requires std::is_trivially_copyable_v<T>
   [[nodiscard]] T broadcast(T value) const {

@@ -63,6 +63,7 @@ class RollCall {
   /// The tally of a group that is gone still shows that this rank will not come to it.
   void retire(Tally& tally);
 
+  [[nodiscard]] int rank() const { return rank_; }
   Whereabouts& whereabouts() { return whereabouts_; }
 
  private:

@@ -19,6 +19,8 @@ using Clock = RollCall::Clock;
 constexpr int kSpins = 200;
 constexpr auto kYieldFor = 2ms;
 constexpr auto kLongWait = 100ms;
+/// A check tells the other ranks of a device failure, but its cause may be that one will not come.
+constexpr auto kTimeToShareFailure = 1s;
 constexpr Clock::duration kLongestNap = 5ms;
 
 void relax() {
@@ -44,9 +46,14 @@ std::string Watch::Call::describe() const {
   return operation.empty() ? "" : Signature{.operation = operation, .site = site}.describe();
 }
 
-Watch::Watch(const Patience& patience, RollCall& roll, GroupId group, std::span<const int> members,
-             int rank)
-    : patience_(patience), roll_(roll), tally_(roll.enrol(group)), members_(members), rank_(rank) {}
+Watch::Watch(const Patience& patience, RollCall& roll, DeviceFailure& device_failure, GroupId group,
+             std::span<const int> members, int rank)
+    : patience_(patience),
+      roll_(roll),
+      device_failure_(device_failure),
+      tally_(roll.enrol(group)),
+      members_(members),
+      rank_(rank) {}
 
 Watch::~Watch() {
   roll_.retire(tally_);
@@ -60,6 +67,7 @@ void Watch::enter(const Signature& call) {
         members_[rank_], call.describe()));
   }
   if (broken()) {
+    if (!Worker::is_current_thread()) device_failure_.note_thrown();
     throw CommunicationError(
         fmt::format("lockstep: rank {} cannot call {}, because the group failed earlier:\n{}",
                     members_[rank_], call.describe(), failure_));
@@ -96,6 +104,8 @@ void Watch::wait_long(For what, const std::function<bool()>& ready, const Absent
   while (!ready()) {
     const auto waited = std::chrono::floor<std::chrono::milliseconds>(Clock::now() - start);
     if (closed_) fail("the group was destroyed while the call was under way.");
+    if (device_failure_.has_occurred() && waited >= kTimeToShareFailure)
+      fail(device_failure_.reason());
     std::string deadlock = attendance.keep_up(waited, waited >= patience_.overdue());
     if (!deadlock.empty()) break_group(std::move(deadlock));
     if (waited >= patience_.limit() && !call_.is_final) time_out(absent, attendance.overview());
@@ -105,7 +115,13 @@ void Watch::wait_long(For what, const std::function<bool()>& ready, const Absent
 
 void Watch::break_group(std::string message) {
   failure_ = std::move(message);
+  if (!Worker::is_current_thread()) device_failure_.note_thrown();
   throw CommunicationError(failure_);
+}
+
+void Watch::break_links(std::string message) {
+  device_failure_.set(std::string(cause_of(Error(message))));
+  break_group(std::move(message));
 }
 
 void Watch::fail(const std::string& reason) {

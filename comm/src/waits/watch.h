@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "comm/src/signature.h"
+#include "comm/src/waits/device_failure.h"
 #include "comm/src/waits/roll_call.h"
 
 namespace lockstep::detail {
@@ -36,12 +37,21 @@ class Watch {
     any_check  ///< The same, or a check of another group.
   };
 
+  struct Call {
+    std::string operation{};
+    CallSite site;
+    bool is_final = false;
+
+    /// Empty for no call.
+    [[nodiscard]] std::string describe() const;
+  };
+
   /// Lists the group's ranks that have not arrived, where a transport can tell.
   using Absent = std::function<std::vector<int>()>;
 
-  /// `members` are the group's world ranks. They, `patience` and `roll` must outlive the watch.
-  Watch(const Patience& patience, RollCall& roll, GroupId group, std::span<const int> members,
-        int rank);
+  /// `members` are the group's world ranks. They and the references must outlive the watch.
+  Watch(const Patience& patience, RollCall& roll, DeviceFailure& device_failure, GroupId group,
+        std::span<const int> members, int rank);
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
   ~Watch();
@@ -62,6 +72,8 @@ class Watch {
 
   /// Makes the group refuse every later call, and throws `message` as a `CommunicationError`.
   [[noreturn]] void break_group(std::string message);
+  /// As `break_group`, for a device link that has failed on some rank, and so fails here too.
+  [[noreturn]] void break_links(std::string message);
   /// As `break_group`, with this rank and its call named before the reason.
   [[noreturn]] void fail(const std::string& reason);
 
@@ -70,26 +82,18 @@ class Watch {
 
   [[nodiscard]] std::uint64_t checks() const { return tally_.checks; }
   [[nodiscard]] GroupId group() const { return tally_.group; }
-  [[nodiscard]] const CallSite& site() const { return call_.site; }
+  [[nodiscard]] const Call& call() const { return call_; }
   [[nodiscard]] bool closed() const { return closed_; }
   [[nodiscard]] bool broken() const { return !failure_.empty(); }
 
  private:
-  struct Call {
-    std::string operation{};
-    CallSite site;
-    bool is_final = false;
-
-    /// Empty for no call.
-    [[nodiscard]] std::string describe() const;
-  };
-
   void wait_long(For what, const std::function<bool()>& ready, const Absent& absent,
                  RollCall::Clock::time_point start);
   [[noreturn]] void time_out(const Absent& absent, const std::string& overview);
 
   const Patience& patience_;
   RollCall& roll_;
+  DeviceFailure& device_failure_;
   RollCall::Tally& tally_;
   std::span<const int> members_;
   int rank_;

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace lockstep::detail {
+
+inline c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+/// Marks the work that is queued on a device's current stream so far. Null for the host.
+inline std::shared_ptr<c10::Event> mark_stream(c10::Device device) {
+  if (device.is_cpu()) return nullptr;
+  auto event = std::make_shared<c10::Event>(device.type());
+  event->record(current_stream(device));
+  return event;
+}
+
+/// Queues the current stream's next work behind what `other` has so far.
+inline void wait_for_stream(c10::Stream other) {
+  const c10::Stream current = current_stream(other.device());
+  if (current == other) return;
+  c10::Event event(other.device_type());
+  event.record(other);
+  event.block(current);
+}
+
+/// For a new thread. One that touches CUDA from the default device opens a context on that one too.
+inline void use_on_this_thread(c10::Device device) {
+  c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
+}
+
+}  // namespace lockstep::detail
