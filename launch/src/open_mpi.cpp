@@ -27,9 +27,10 @@ bool is_open_mpi_4(const std::string& mpirun) {
 }
 
 std::set<std::string> travelling_variables(const Arguments& chosen) {
-  constexpr std::array<std::string_view, 9> kStarts{
-      "OMPI_MCA_",        "NCCL_", "TORCH_", "LOCKSTEP_",       "OMP_NUM_THREADS=",
-      "MKL_NUM_THREADS=", "GLOO_", "PATH=",  "LD_LIBRARY_PATH="};
+  constexpr std::array kStarts{
+      "CUBLAS_",          "CUDNN_", "GLOO_",     "LD_LIBRARY_PATH=", "LOCKSTEP_",
+      "MKL_NUM_THREADS=", "NCCL_",  "OMPI_MCA_", "OMP_NUM_THREADS=", "PATH=",
+      "PYTORCH_",         "TORCH_", "UCX_"};
   std::set<std::string> names(chosen.begin(), chosen.end());
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;

@@ -1,13 +1,18 @@
 #include "comm/src/plan/inventory.h"
 
 #include <dlfcn.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdlib>
 #include <fstream>
+#include <future>
 #include <sstream>
+#include <stdexcept>
+#include <thread>
 
 #include <fmt/format.h>
 
@@ -52,6 +57,17 @@ PeerPath path_between(const Library& library, nvml::Device from, nvml::Device to
                                   : PeerPath::none;
 }
 
+std::vector<int> cores_near(const Library& library, nvml::Device device) {
+  constexpr int kWordBits = 8 * sizeof(unsigned long);
+  std::array<unsigned long, nvml::kMaskWords> mask{};
+  library.call("nvmlDeviceGetCpuAffinity", device, nvml::kMaskWords, mask.data());
+  std::vector<int> cores;
+  for (int core = 0; core < kWordBits * std::ssize(mask); ++core) {
+    if ((mask[core / kWordBits] >> core % kWordBits & 1) != 0) cores.push_back(core);
+  }
+  return cores;
+}
+
 Gpu read_gpu(const Library& library, nvml::Device device, const std::vector<nvml::Device>& all) {
   Gpu gpu{.uuid = library.text("nvmlDeviceGetUUID", device),
           .name = library.text("nvmlDeviceGetName", device)};
@@ -62,6 +78,7 @@ Gpu read_gpu(const Library& library, nvml::Device device, const std::vector<nvml
   library.call("nvmlDeviceGetCudaComputeCapability", device, &gpu.generation, &minor);
   library.call("nvmlDeviceGetBrand", device, &brand);
   gpu.memory_bytes = memory.total;
+  gpu.near_cores = cores_near(library, device);
   // Some workstation cards carry the data-centre brand, and are known to hang all the same.
   gpu.is_data_centre = (brand == nvml::kBrandTesla || brand == nvml::kBrandNvidia) &&
                        gpu.name.find("RTX") == std::string::npos;
@@ -69,9 +86,10 @@ Gpu read_gpu(const Library& library, nvml::Device device, const std::vector<nvml
   return gpu;
 }
 
-void read_gpus(Inventory& inventory) {
+Inventory ask_nvml() {
+  Inventory inventory;
   const Library library("libnvidia-ml.so.1");
-  if (!library.call("nvmlInit_v2")) return;
+  if (!library.call("nvmlInit_v2")) return inventory;
   inventory.driver = library.text("nvmlSystemGetDriverVersion");
   library.call("nvmlSystemGetCudaDriverVersion_v2", &inventory.driver_cuda);
   unsigned count = 0;
@@ -84,6 +102,7 @@ void read_gpus(Inventory& inventory) {
   for (const nvml::Device device : devices)
     inventory.gpus.push_back(read_gpu(library, device, devices));
   library.call("nvmlShutdown");
+  return inventory;
 }
 
 bool has_active_port(const fs::path& root) {
@@ -111,9 +130,23 @@ PeerPath Inventory::path(const std::string& from, const std::string& to) const {
   return find(from) < 0 || find(to) < 0 ? PeerPath::none : gpus[find(from)].paths[find(to)];
 }
 
-Inventory take_inventory(const fs::path& root) {
-  Inventory inventory;
-  read_gpus(inventory);
+Inventory take_inventory(const fs::path& root, std::chrono::duration<double> deadline) {
+  // A call that hangs cannot be cancelled, so it gets a thread that can be left behind.
+  std::packaged_task question(ask_nvml);
+  std::future<Inventory> answer = question.get_future();
+  std::thread asker(std::move(question));
+  if (answer.wait_for(deadline) != std::future_status::ready) {
+    asker.detach();
+    throw std::runtime_error(fmt::format(
+        "NVIDIA's driver did not answer within {:g} s: a GPU may be wedged. Reset it with "
+        "nvidia-smi --gpu-reset, or reboot, or run on the CPU with CUDA_VISIBLE_DEVICES set to "
+        "nothing.",
+        deadline.count()));
+  }
+  asker.join();
+  Inventory inventory = answer.get();
+  int policy = 0;
+  inventory.has_numa_calls = syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) == 0;
   if (!inventory.gpus.empty()) Library("libnccl.so.2").call("ncclGetVersion", &inventory.nccl);
   inventory.has_infiniband = has_active_port(root);
   std::error_code error;
@@ -140,6 +173,10 @@ std::vector<std::string> visible_gpus(const Inventory& inventory) {
   std::vector<std::string> visible;
   std::istringstream entries(choice);
   for (std::string entry; std::getline(entries >> std::ws, entry, ',');) {
+    if (entry.starts_with("MIG-")) {
+      visible.push_back(entry);
+      continue;
+    }
     auto gpu = all.end();
     std::size_t index = 0;
     if (entry.starts_with("GPU-")) {

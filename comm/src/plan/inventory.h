@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -22,6 +23,8 @@ struct Gpu {
   bool is_data_centre = false;
   /// The path to each GPU of the inventory.
   std::vector<PeerPath> paths{};
+  /// The cores of its NUMA node; empty if unknown.
+  std::vector<int> near_cores{};
 };
 
 /// What one machine has.
@@ -35,6 +38,8 @@ struct Inventory {
   std::vector<Gpu> gpus;
   bool has_infiniband = false;
   std::uint64_t free_shm_bytes = 0;
+  /// Docker blocks `get_mempolicy` by default.
+  bool has_numa_calls = false;
 
   /// The position of a GPU in `gpus`, or -1.
   [[nodiscard]] int find(const std::string& uuid) const;
@@ -42,15 +47,20 @@ struct Inventory {
   [[nodiscard]] PeerPath path(const std::string& from, const std::string& to) const;
 };
 
+/// NVML takes some seconds on a large machine whose GPUs are idle.
+inline constexpr std::chrono::seconds kNvmlDeadline(30);
+
 /// Asks NVML, which is loaded now if it is there, and reads `sys` and `dev/shm` under `root`.
-Inventory take_inventory(const std::filesystem::path& root = "/");
+/// Throws if NVML has not answered by the deadline, as on a wedged card.
+Inventory take_inventory(const std::filesystem::path& root = "/",
+                         std::chrono::duration<double> deadline = kNvmlDeadline);
 
 /// Whether CUDA numbers the GPUs as NVML does, in bus order. It puts the fastest card first, unless
 /// it is told otherwise.
 bool has_known_numbering(const Inventory& inventory);
 
 /// The UUIDs of the GPUs that `CUDA_VISIBLE_DEVICES` leaves, in its order; all of them, if it goes
-/// by a numbering that only CUDA knows.
+/// by a numbering that only CUDA knows. A MIG instance counts as a GPU that NVML does not describe.
 std::vector<std::string> visible_gpus(const Inventory& inventory);
 
 /// "2.29.3".

@@ -17,11 +17,11 @@ struct RungText {
 
 constexpr std::array<RungText, 7> kRungs{{
     {"direct", "NCCL with its defaults, peer-to-peer included"},
-    {"nvlink", "NCCL, with peer-to-peer over NVLink only"},
+    {"nvlink", "NCCL, with peer-to-peer over NVLink only, and no sums in its switches"},
     {"no-p2p", "NCCL through shared host memory, with peer-to-peer off"},
     {"no-cumem-host", "NCCL through /dev/shm, with peer-to-peer and cuMem host memory off"},
     {"no-cumem", "NCCL through /dev/shm, with peer-to-peer and all cuMem memory off"},
-    {"sockets", "NCCL through the network stack, with peer-to-peer and shared memory off"},
+    {"sockets", "NCCL through sockets, with peer-to-peer, shared memory and InfiniBand off"},
     {"staging", "Lockstep's own copies through pinned host memory, with NCCL off"},
 }};
 
@@ -61,7 +61,8 @@ std::string rung_names() {
 
 Settings settings_for(Rung rung, bool has_infiniband, bool is_one_node) {
   Settings settings;
-  if (!has_infiniband) settings["NCCL_IB_DISABLE"] = "1";
+  if (!has_infiniband || rung >= Rung::sockets) settings["NCCL_IB_DISABLE"] = "1";
+  if (rung >= Rung::nvlink) settings["NCCL_NVLS_ENABLE"] = "0";
   if (rung == Rung::nvlink) settings["NCCL_P2P_LEVEL"] = "NVL";
   if (rung >= Rung::no_p2p) settings["NCCL_P2P_DISABLE"] = "1";
   if (rung >= Rung::no_cumem_host) settings["NCCL_CUMEM_HOST_ENABLE"] = "0";
@@ -93,8 +94,9 @@ Settings without(Settings wanted, const Settings& users) {
 }
 
 bool overrides_ladder(const Settings& users) {
-  const Settings lowest =
-      settings_for(Rung::sockets, /*has_infiniband=*/true, /*is_one_node=*/false);
+  Settings lowest = settings_for(Rung::sockets, /*has_infiniband=*/true, /*is_one_node=*/false);
+  // A verdict is about one machine, where only the lowest rung could use InfiniBand.
+  lowest.erase("NCCL_IB_DISABLE");
   return without(lowest, users) != lowest;
 }
 

@@ -15,11 +15,17 @@ namespace {
 constexpr int kConsumerBlackwell = 12;
 constexpr int kFirstNcclForBlackwell = 22602;
 
-/// From these versions on, NCCL's shared-memory transport uses cuMem and not /dev/shm.
+/// From these versions on, NCCL's shared-memory transport uses cuMem and not /dev/shm, as long as
+/// it may ask the kernel about NUMA.
 constexpr int kFirstNcclWithCumemHost = 22400;
 constexpr int kFirstCudaWithCumemHost = 12060;
-/// 9.2 MiB for each connection and channel, of which a rank has a handful.
-constexpr std::uint64_t kShmBytesPerRank = 64 << 20;
+/// 9.2 MiB for each of two channels.
+constexpr std::uint64_t kShmBytesPerConnection = 19 << 20;
+
+/// A rank receives from its neighbours in the ring and in the tree, and from each peer that sends.
+std::uint64_t shm_bytes_for(std::size_t ranks) {
+  return ranks * (2 + ranks - 1) * kShmBytesPerConnection;
+}
 
 }  // namespace
 
@@ -63,9 +69,15 @@ LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string
 
 bool lacks_shared_memory(const Inventory& inventory, Rung rung, std::size_t ranks) {
   const bool has_cumem_host = rung == Rung::no_p2p && inventory.nccl >= kFirstNcclWithCumemHost &&
-                              inventory.driver_cuda >= kFirstCudaWithCumemHost;
+                              inventory.driver_cuda >= kFirstCudaWithCumemHost &&
+                              inventory.has_numa_calls;
   const bool uses_dev_shm = rung >= Rung::no_p2p && rung < Rung::sockets && !has_cumem_host;
-  return uses_dev_shm && ranks > 1 && inventory.free_shm_bytes < ranks * kShmBytesPerRank;
+  return uses_dev_shm && ranks > 1 && inventory.free_shm_bytes < shm_bytes_for(ranks);
+}
+
+std::string shared_memory_remedy(std::size_t ranks) {
+  return fmt::format("Give /dev/shm {0} GB; in Docker, pass --shm-size={0}g.",
+                     (shm_bytes_for(ranks) >> 30) + 1);
 }
 
 std::optional<Rung> forced_rung() {
@@ -86,9 +98,9 @@ LinkPlan plan_links(const Inventory& inventory, const std::vector<std::string>& 
   if (lacks_shared_memory(inventory, plan.rung, uuids.size())) {
     plan.rung = Rung::sockets;
     plan.reason = fmt::format("/dev/shm has only {} MB free", inventory.free_shm_bytes >> 20);
-    plan.note += fmt::format(
-        "{}{}, so NCCL will use sockets, which are slower. In Docker, pass --shm-size=1g.",
-        plan.note.empty() ? "" : " ", plan.reason);
+    plan.note +=
+        fmt::format("{}{}, so NCCL will use sockets, which are slower. {}",
+                    plan.note.empty() ? "" : " ", plan.reason, shared_memory_remedy(uuids.size()));
   }
   return plan;
 }

@@ -26,6 +26,7 @@ LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string
 
 /// Whether NCCL would need more of /dev/shm on this rung than is free.
 bool lacks_shared_memory(const Inventory& inventory, Rung rung, std::size_t ranks);
+std::string shared_memory_remedy(std::size_t ranks);
 
 /// The plan for a job on these GPUs of one machine: the rung that `LOCKSTEP_LINK` names, or else
 /// the doctor's verdict, or else the cautious one. Throws if `LOCKSTEP_LINK` names none.

@@ -16,6 +16,8 @@ struct Memory {
 
 inline constexpr int kSuccess = 0;
 inline constexpr unsigned kTextSize = 96;
+/// Enough for a mask of 1,024 cores.
+inline constexpr unsigned kMaskWords = 16;
 inline constexpr int kBrandTesla = 2;
 inline constexpr int kBrandNvidia = 14;
 inline constexpr int kCanRead = 0;

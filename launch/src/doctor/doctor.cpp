@@ -48,8 +48,11 @@ class Examination {
     } else if (std::ssize(gpus_) < ranks_) {
       try_shared_gpus();
     } else {
-      check_copies();
-      descend_ladder(starting_point());
+      LinkPlan start = starting_point();
+      check_copies(start.rung);
+      if (findings_.copies_are_wrong && start.rung < Rung::no_p2p)
+        start = {Rung::no_p2p, "direct copies are wrong"};
+      descend_ladder(start);
       if (findings_.link) keep_verdict(*findings_.link->rung);
     }
   }
@@ -97,16 +100,16 @@ class Examination {
 
   /// A verdict is about one machine, so this stores none.
   void examine_hosts(const Placement& hosts) {
-    const std::optional<int> gpus_per_host = survey_hosts(probes_, hosts, findings_);
-    if (!gpus_per_host) return;
-    place(*gpus_per_host);
+    const std::optional<HostsSurvey> found = survey_hosts(probes_, hosts, findings_);
+    if (!found) return;
+    place(found->gpus_per_host);
     const auto host = try_host_link();
-    if (!host || *gpus_per_host == 0) {
+    if (!host || found->gpus_per_host == 0) {
       findings_.link = host;
       return;
     }
-    descend_ladder({Rung::no_p2p, "peer-to-peer is for `lockstep doctor` to prove, on each host"});
-    if (findings_.link && findings_.link->rung > Rung::no_p2p) {
+    descend_ladder({found->rung, "it is the lowest of the hosts' own plans"});
+    if (findings_.link && findings_.link->rung > found->rung) {
       findings_.notes.push_back(fmt::format("For jobs on these hosts, export LOCKSTEP_LINK={}.",
                                             name_of(*findings_.link->rung)));
     }
@@ -119,7 +122,24 @@ class Examination {
                                          ranks_, gpus_.size(), gpus_.size() == 1 ? "" : "s");
   }
 
-  void check_copies() {
+  /// Whether a direct copy would use a path that `rung` does not trust, which can wedge a card.
+  [[nodiscard]] bool copies_are_risky(Rung rung) const {
+    const std::vector<std::string>& uuids = findings_.machine.uuids;
+    const auto has_p2p_peer = [&](const std::string& from) {
+      return std::ranges::any_of(uuids, [&](const std::string& to) {
+        return inventory().path(from, to) == PeerPath::p2p;
+      });
+    };
+    return !options_.try_p2p && rung != Rung::direct && std::ranges::any_of(uuids, has_p2p_peer);
+  }
+
+  void check_copies(Rung rung) {
+    if (copies_are_risky(rung)) {
+      findings_.notes.emplace_back(
+          "Direct copies between the GPUs were not tested, since they use peer-to-peer. --try-p2p "
+          "tests both.");
+      return;
+    }
     fmt::print(stderr, "testing: direct copies\n");
     const ProbeResult result = probes_.run("copies");
     const auto wrong = result.facts.value("wrong", std::vector<std::string>{});
@@ -147,8 +167,6 @@ class Examination {
       plan = {*earlier.rung, "an earlier run proved it"};
     if (options_.try_p2p && best_path(inventory(), gpus_) != PeerPath::none)
       plan = {Rung::direct, "peer-to-peer has been proved"};
-    if (findings_.copies_are_wrong && plan.rung < Rung::no_p2p)
-      plan = {Rung::no_p2p, "direct copies are wrong"};
     return plan;
   }
 
@@ -159,7 +177,7 @@ class Examination {
     findings_.checks.push_back({.name = std::string(name_of(rung)),
                                 .detail = fmt::format("not tried: /dev/shm has only {} MB free",
                                                       inventory().free_shm_bytes >> 20),
-                                .remedy = "Give /dev/shm 1 GB. In Docker, pass --shm-size=1g."});
+                                .remedy = shared_memory_remedy(gpus_.size())});
     return false;
   }
 

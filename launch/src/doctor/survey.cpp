@@ -12,9 +12,10 @@
 
 namespace lockstep::detail {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, uuid, name, memory_bytes, generation, is_data_centre, paths)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, uuid, name, memory_bytes, generation, is_data_centre, paths,
+                                   near_cores)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inventory, driver, driver_cuda, nccl, gpus, has_infiniband,
-                                   free_shm_bytes)
+                                   free_shm_bytes, has_numa_calls)
 
 }  // namespace lockstep::detail
 
@@ -78,10 +79,11 @@ bool survey(const Probes& probes, const fs::path& root, Findings& findings) {
   machine.cores = CPU_COUNT(&cores);
   machine.hints = {iommu_hint(root), acs_hint(root)};
 
-  // Even NVML hangs on a wedged card.
-  const ChildResult driver =
-      run_child([&] { std::puts(nlohmann::json(detail::take_inventory(root)).dump().c_str()); },
-                probes.deadline());
+  // Even NVML hangs on a wedged card. The child's deadline is the one that decides.
+  const auto describe = [&] {
+    std::puts(nlohmann::json(detail::take_inventory(root, 2 * probes.deadline())).dump().c_str());
+  };
+  const ChildResult driver = run_child(describe, probes.deadline());
   if (!driver.succeeded) {
     findings.checks.push_back(
         {.name = "driver",
@@ -111,13 +113,15 @@ bool survey(const Probes& probes, const fs::path& root, Findings& findings) {
   return true;
 }
 
-std::optional<int> survey_hosts(const Probes& probes, const Placement& hosts, Findings& findings) {
+std::optional<HostsSurvey> survey_hosts(const Probes& probes, const Placement& hosts,
+                                        Findings& findings) {
   const Software& own = findings.machine.software;
   findings.spans_hosts = hosts.size() > 1;
   std::vector<int> gpus;
+  detail::Rung rung = detail::Rung::direct;
   for (const Host& host : hosts) {
     fmt::print(stderr, "testing: {}\n", host.name);
-    const ProbeResult result = probes.run("describe", {{host.name, 1}});
+    const ProbeResult result = probes.run("describe-host", {{host.name, 1}});
     Check check{.name = host.name};
     if (!result.child.succeeded) {
       check.detail = result.failure();
@@ -129,6 +133,7 @@ std::optional<int> survey_hosts(const Probes& probes, const Placement& hosts, Fi
       const auto libtorch = result.facts.at("libtorch").get<std::string>();
       const auto mpi = result.facts.at("mpi").get<std::string>();
       const auto count = static_cast<int>(result.facts.at("uuids").size());
+      rung = std::max(rung, result.facts.value("rung", detail::Rung::no_p2p));
       check.ok = libtorch == own.libtorch && mpi == own.mpi;
       check.detail = fmt::format("{} GPUs, LibTorch {}, {}", count, libtorch, mpi);
       if (check.ok)
@@ -138,7 +143,8 @@ std::optional<int> survey_hosts(const Probes& probes, const Placement& hosts, Fi
     }
     findings.checks.push_back(std::move(check));
   }
-  return gpus.size() == hosts.size() ? std::optional(std::ranges::min(gpus)) : std::nullopt;
+  if (gpus.size() < hosts.size()) return std::nullopt;
+  return HostsSurvey{std::ranges::min(gpus), rung};
 }
 
 }  // namespace lockstep::launch

@@ -11,8 +11,16 @@ namespace lockstep::launch {
 /// LibTorch does not answer.
 bool survey(const Probes& probes, const std::filesystem::path& root, Findings& findings);
 
-/// Checks that each host starts a rank with this machine's LibTorch and MPI. Returns the fewest
-/// GPUs that any has, or nothing if a check failed.
-std::optional<int> survey_hosts(const Probes& probes, const Placement& hosts, Findings& findings);
+struct HostsSurvey {
+  /// The fewest that any host has.
+  int gpus_per_host;
+  /// The rung that a job on them would take.
+  detail::Rung rung;
+};
+
+/// Checks that each host starts a rank with this machine's LibTorch and MPI. Returns nothing if a
+/// check failed.
+std::optional<HostsSurvey> survey_hosts(const Probes& probes, const Placement& hosts,
+                                        Findings& findings);
 
 }  // namespace lockstep::launch

@@ -21,6 +21,8 @@
 #include <lockstep/world.h>
 
 #include "comm/src/communicator.h"
+#include "comm/src/plan/link_plan.h"
+#include "comm/src/route.h"
 
 namespace lockstep::launch {
 namespace {
@@ -49,6 +51,12 @@ void describe() {
        {"cuda", platform.toolkit_version()},
        {"mpi", mpi_text.substr(0, mpi_text.find(','))},
        {"uuids", platform.device_uuids()}});
+}
+
+void describe_host() {
+  describe();
+  const std::vector<std::string> uuids = detail::current_platform()->device_uuids();
+  say({{"rung", detail::plan_links(detail::take_inventory(), uuids).rung}});
 }
 
 void check_copies() {
@@ -178,7 +186,8 @@ void check_link() {
   detail::Communicator& group = detail::GroupAccess::state(world);
   if (world.rank() == 0) say({{"stage", "the first exchange"}});
   // A job would fall back to staging here, but the question is whether this rung works.
-  if (group.job().wants_device_link && group.device_link() == nullptr) {
+  if (group.job().wants_device_link &&
+      detail::Route::point_to_point(group, {}, world.device(), std::nullopt).link() == nullptr) {
     throw Error("lockstep: NCCL cannot be used");
   }
   for (const std::int64_t size : kSizes) check_collectives(world, size);
@@ -190,6 +199,7 @@ void check_link() {
 
 void probe(std::string_view task) {
   if (task == "describe") return describe();
+  if (task == "describe-host") return describe_host();
   if (task == "copies") return check_copies();
   if (task == "link") return check_link();
   throw std::invalid_argument(fmt::format("unknown task '{}'", task));

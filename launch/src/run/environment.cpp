@@ -36,6 +36,13 @@ Settings rank_variables(const Orders& orders, const Seat& seat) {
           {"TORCHELASTIC_RESTART_COUNT", to_string(orders.restarts)}};
 }
 
+Inventory inventory_for_job(double timeout_seconds) {
+  const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (chosen != nullptr && *chosen == '\0') return {};
+  return timeout_seconds > 0 ? take_inventory("/", std::chrono::duration<double>(timeout_seconds))
+                             : take_inventory();
+}
+
 Settings link_variables(const Inventory& inventory, int local_size, bool is_one_node,
                         bool explains) {
   std::vector<std::string> gpus = visible_gpus(inventory);
@@ -54,6 +61,26 @@ std::vector<int> share_of(const std::vector<int>& cores, const Seat& seat) {
   if (count < seat.local_size) return cores;
   return {cores.begin() + count * seat.local_rank / seat.local_size,
           cores.begin() + count * (seat.local_rank + 1) / seat.local_size};
+}
+
+std::vector<int> cores_for(const std::vector<int>& cores, const Seat& seat,
+                           const Inventory& inventory) {
+  const std::vector<std::string> gpus = visible_gpus(inventory);
+  if (gpus.empty() || !has_known_numbering(inventory)) return share_of(cores, seat);
+  std::vector<std::vector<int>> near(seat.local_size, cores);
+  for (int rank = 0; rank < seat.local_size; ++rank) {
+    const int gpu = inventory.find(gpus[rank % gpus.size()]);
+    std::erase_if(near[rank], [&](int core) {
+      return gpu < 0 || !std::ranges::binary_search(inventory.gpus[gpu].near_cores, core);
+    });
+  }
+  const auto is_crowded = [&](const std::vector<int>& node) {
+    return std::ranges::count(near, node) > std::ssize(node);
+  };
+  if (std::ranges::any_of(near, is_crowded)) return share_of(cores, seat);
+  const auto own = near.begin() + seat.local_rank;
+  return share_of(*own, {.local_rank = static_cast<int>(std::count(near.begin(), own, *own)),
+                         .local_size = static_cast<int>(std::ranges::count(near, *own))});
 }
 
 std::vector<int> cores_in_order() {
@@ -77,31 +104,36 @@ std::vector<int> cores_in_order() {
   return cores;
 }
 
-int threads_for(const std::vector<int>& cores, const Seat& seat) {
+int threads_for(const std::vector<int>& cores, const std::vector<int>& share, const Seat& seat) {
   if (std::ssize(cores) < seat.local_size) return 1;
-  const auto share = static_cast<int>(share_of(cores, seat).size());
+  const auto count = static_cast<int>(share.size());
   const std::optional<double> quota = cpu_quota();
-  return quota ? std::clamp(static_cast<int>(*quota / seat.local_size), 1, share) : share;
+  return quota ? std::clamp(static_cast<int>(*quota / seat.local_size), 1, count) : count;
 }
 
 void take_seat(const Orders& orders, const Seat& seat) {
   for (const auto& [name, value] : rank_variables(orders, seat)) {
     setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
   }
+  const Inventory inventory = inventory_for_job(0);
   if (!is_local(orders.placement)) {
-    export_settings(link_variables(take_inventory(), seat.local_size, orders.placement.size() == 1,
+    export_settings(link_variables(inventory, seat.local_size, orders.placement.size() == 1,
                                    seat.local_rank == 0));
   }
+  // CUDA shows a process only one MIG instance, so each rank needs its own as the first.
+  if (const auto gpus = visible_gpus(inventory); !gpus.empty() && gpus[0].starts_with("MIG-"))
+    setenv("CUDA_VISIBLE_DEVICES", gpus[seat.local_rank % gpus.size()].c_str(), /*overwrite=*/1);
 
   // Where MPI links UCX, its hooks take each process 0.4 s to install, and only networks need them.
   if (orders.placement.size() == 1) export_settings({{"UCX_MEM_EVENTS", "no"}});
 
   const std::vector<int> cores = cores_in_order();
-  export_settings({{"OMP_NUM_THREADS", std::to_string(threads_for(cores, seat))}});
-  cpu_set_t share;
-  CPU_ZERO(&share);
-  for (const int core : share_of(cores, seat)) CPU_SET(core, &share);
-  sched_setaffinity(0, sizeof(share), &share);
+  const std::vector<int> share = cores_for(cores, seat, inventory);
+  export_settings({{"OMP_NUM_THREADS", std::to_string(threads_for(cores, share, seat))}});
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  for (const int core : share) CPU_SET(core, &mask);
+  sched_setaffinity(0, sizeof(mask), &mask);
   if (std::ssize(cores) < seat.local_size) export_settings({{"OMPI_MCA_mpi_yield_when_idle", "1"}});
 }
 

@@ -23,6 +23,10 @@ Seat seat_of(int rank, const Placement& placement);
 /// The variables that torchrun sets.
 detail::Settings rank_variables(const Orders& orders, const Seat& seat);
 
+/// Leaves the driver alone if the user has hidden all GPUs. It gets `timeout_seconds` to answer,
+/// unless that is 0.
+detail::Inventory inventory_for_job(double timeout_seconds);
+
 /// This machine's link plan, less what the user has decided. A `World` would apply it itself, but
 /// any other program that uses NCCL needs it done. Prints the plan's note, if `explains`.
 detail::Settings link_variables(const detail::Inventory& inventory, int local_size,
@@ -31,12 +35,16 @@ detail::Settings link_variables(const detail::Inventory& inventory, int local_si
 /// A rank's run of `cores`; all of them where there are too few to share out.
 std::vector<int> share_of(const std::vector<int>& cores, const Seat& seat);
 
+/// As `share_of`, but of the cores near the rank's GPU, if every rank can have some of those.
+std::vector<int> cores_for(const std::vector<int>& cores, const Seat& seat,
+                           const detail::Inventory& inventory);
+
 /// The cores that this process may use, with those of one socket, and of one physical core,
 /// together.
 std::vector<int> cores_in_order();
 
-/// How many threads a rank should compute with, where its machine has `cores`.
-int threads_for(const std::vector<int>& cores, const Seat& seat);
+/// How many threads a rank should compute with, with `share` of its machine's `cores`.
+int threads_for(const std::vector<int>& cores, const std::vector<int>& share, const Seat& seat);
 
 /// Gives this process all of the above.
 void take_seat(const Orders& orders, const Seat& seat);

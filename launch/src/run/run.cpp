@@ -114,7 +114,8 @@ std::string quoted(const std::string& word) {
   return text + "'";
 }
 
-void print_plan(const Orders& orders, Settings settings, const Arguments& command) {
+void print_plan(const Orders& orders, const Inventory& inventory, Settings settings,
+                const Arguments& command) {
   const std::vector<int> cores = cores_in_order();
   const char* threads = std::getenv("OMP_NUM_THREADS");
   for (int rank = 0; rank < count_ranks(orders.placement); ++rank) {
@@ -122,8 +123,9 @@ void print_plan(const Orders& orders, Settings settings, const Arguments& comman
     const Host& host = orders.placement[seat.node];
     fmt::print("rank {}: on {}, local rank {}", rank, host.name, seat.local_rank);
     if (is_local({host})) {
-      fmt::print(", cores {}, OMP_NUM_THREADS={}", fmt::join(share_of(cores, seat), ","),
-                 threads != nullptr ? threads : std::to_string(threads_for(cores, seat)));
+      const std::vector<int> share = cores_for(cores, seat, inventory);
+      fmt::print(", cores {}, OMP_NUM_THREADS={}", fmt::join(share, ","),
+                 threads != nullptr ? threads : std::to_string(threads_for(cores, share, seat)));
     }
     fmt::print("\n");
   }
@@ -139,7 +141,7 @@ void print_plan(const Orders& orders, Settings settings, const Arguments& comman
 
 int run(const RunOptions& options) {
   const Arguments variables = export_variables(options.variables);
-  const Inventory inventory = take_inventory();
+  const Inventory inventory = inventory_for_job(options.timeout_seconds);
   const int gpus = static_cast<int>(visible_gpus(inventory).size());
   const Placement placement = place_ranks(options.placement, std::max(gpus, 1));
   Orders orders{.placement = placement,
@@ -152,7 +154,7 @@ int run(const RunOptions& options) {
   const Settings settings = job_variables(options, placement, inventory);
   for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
   if (options.dry_run) {
-    print_plan(orders, settings, command_for(orders, variables));
+    print_plan(orders, inventory, settings, command_for(orders, variables));
     return 0;
   }
 
