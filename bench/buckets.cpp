@@ -13,7 +13,7 @@ void sum_buckets(const Contest& contest) {
   const at::Tensor bucket = lane.allocate(kCount, at::kFloat).fill_(contest.world.rank() + 1);
   const at::Tensor buffer = bucket.clone();
   const auto by_lane = [&] {
-    lane.start_sum(bucket, at::kFloat);
+    lane.start_sum(bucket);
     lane.finish();
     return bucket[-1].item<double>();
   };

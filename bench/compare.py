@@ -147,6 +147,21 @@ def contests(folder: str) -> dict[str, Contest]:
             [ours("cnn")],
             [Row("CNN step, sync BN", "cnn", "plain BN", "cnn_plain", 1 / 1.15, True, False)],
         ),
+        "optimizer": Contest(
+            [ours("optimizer", ranks) for ranks in (1, 2)],
+            [
+                Row(
+                    f"AdamW on 5,000 tensors, world of {n}",
+                    f"sharded_on_{n}",
+                    "LibTorch's",
+                    f"stock_on_{n}",
+                    1,
+                    True,
+                    False,
+                )
+                for n in (1, 2)
+            ],
+        ),
         "gather": Contest(
             [ours("gather"), on_ranks("gather")],
             [Row("gather of records", "gather", "all_gather_object", "gather_objects", 10)],

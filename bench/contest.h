@@ -36,6 +36,7 @@ class Contest {
 void sum_buckets(const Contest& contest);
 void train_mlp(const Contest& contest);
 void train_cnn(const Contest& contest);
+void step_optimizers(const Contest& contest);
 void gather_records(const Contest& contest);
 void score_detections(const Contest& contest);
 void score_logits(const Contest& contest);

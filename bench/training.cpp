@@ -1,9 +1,11 @@
 #include <memory>
 
 #include <ATen/ops/cross_entropy_loss.h>
+#include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
 #include <lockstep/data_parallel.h>
+#include <lockstep/sharded_optimizer.h>
 #include <lockstep/synchronize_batch_norm.h>
 
 #include "bench/contest.h"
@@ -73,6 +75,28 @@ void train_cnn(const Contest& contest) {
     return step_of(model, images, labels, &contest.world);
   };
   contest.race({{"cnn", step(true)}, {"cnn_plain", step(false)}}, 3 * kSteps);
+}
+
+void step_optimizers(const Contest& contest) {
+  const auto step = [&](bool is_sharded) {
+    std::vector<at::Tensor> leaves(5000);
+    for (at::Tensor& leaf : leaves) leaf = at::ones({32}).requires_grad_();
+    const auto parallel = std::make_shared<DataParallel>(leaves, contest.world);
+    std::shared_ptr<torch::optim::Optimizer> optimizer;
+    if (is_sharded) {
+      optimizer =
+          std::make_shared<ShardedOptimizer>(*parallel, leaves, torch::optim::AdamWOptions());
+    } else {
+      optimizer = std::make_shared<torch::optim::AdamW>(leaves);
+    }
+    parallel->backward(at::cat(leaves).square().sum(), 1);
+    return [parallel, optimizer, last = leaves.back()] {
+      optimizer->step();
+      return last[0].item<double>();
+    };
+  };
+  const std::string ranks = std::to_string(contest.world.size());
+  contest.race({{"sharded_on_" + ranks, step(true)}, {"stock_on_" + ranks, step(false)}}, kSteps);
 }
 
 }  // namespace lockstep::bench

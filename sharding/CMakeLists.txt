@@ -7,6 +7,7 @@ lockstep_component(sharding
     src/claims.cpp
     src/data_parallel.cpp
     src/gradient_hook.cpp
+    src/gradient_math.cpp
     src/gradients.cpp
     src/replica.cpp
     src/replica_of.cpp
@@ -26,7 +27,10 @@ lockstep_component(sharding
     src/checkpoint/shelf.cpp
     src/checkpoint/weights.cpp
     src/optimizer/algorithm.cpp
+    src/optimizer/fused_update.cpp
+    src/optimizer/segments.cpp
     src/optimizer/shard.cpp
     src/optimizer/sharded_optimizer.cpp
     src/optimizer/share_updates.cpp
+    src/optimizer/update_rules.cpp
   LIBRARIES lockstep_comm nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -2,26 +2,45 @@
 
 #include <algorithm>
 
+#include <ATen/ops/_foreach_zero.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/ones.h>
 
+#include "comm/src/device/streams.h"
+#include "comm/src/route.h"
 #include "sharding/src/watched_tensor.h"
 
 namespace lockstep::detail {
+namespace {
+
+/// To 16 bytes at least, in bfloat16 too.
+std::int64_t aligned(std::int64_t offset) {
+  constexpr std::int64_t kElements = 8;
+  return (offset + kElements - 1) / kElements * kElements;
+}
+
+}  // namespace
 
 Buckets::Buckets(Communicator& group, const Signature& call, std::vector<Member> members,
                  at::Device device, const DataParallelOptions& options)
-    : options_(options), rank_(group.rank()), lane_(group, call, device) {
+    : options_(options), rank_(group.rank()), ranks_(group.size()), lane_(group, call, device) {
+  const bool narrows = options.bfloat16_transfer && ranks_ > 1;
   std::map<at::ScalarType, std::int64_t> totals;
   for (Member& member : members) {
     // A smaller gradient is still in the cache when it is copied.
     constexpr std::size_t kLooseBytes = 1 << 20;
-    const bool is_loose = lane_.shares_cores() && !member.partition &&
+    const bool is_loose = lane_.shares_cores() && !narrows && !member.partition &&
                           member.parameter.nbytes() >= kLooseBytes &&
                           member.parameter.is_non_overlapping_and_dense();
     slots_.push_back({std::move(member.parameter), member.partition, is_loose});
-    totals[slots_.back().parameter.scalar_type()] += slots_.back().extent();
+    totals[slots_.back().parameter.scalar_type()] += aligned(slots_.back().extent());
   }
-  for (const auto& [dtype, numel] : totals) arrays_[dtype] = lane_.allocate(numel, dtype);
+  for (const auto& [dtype, numel] : totals) {
+    arrays_[dtype] = lane_.allocate(numel, dtype);
+    if (narrows && (dtype == at::kFloat || dtype == at::kDouble))
+      wire_arrays_[dtype] = lane_.allocate(numel, at::kBFloat16);
+  }
 
   std::vector<Place> order;
   for (auto slot = static_cast<int>(slots_.size()); slot-- > 0;)
@@ -56,16 +75,36 @@ void Buckets::arrange(std::vector<Place> order) {
     for (auto& [dtype, bucket] : open) close(bucket);
     if (timing == Timing::regular) regular_count_ = static_cast<int>(buckets_.size());
   }
+  find_gaps();
+}
+
+void Buckets::find_gaps() {
+  std::map<at::ScalarType, std::vector<std::int64_t>> places;
+  for (const Slot& slot : slots_) {
+    if (slot.is_loose) continue;
+    for (std::int64_t i = slot.parameter.numel(); i < aligned(slot.extent()); ++i)
+      places[slot.parameter.scalar_type()].push_back(slot.memory.storage_offset() + i);
+  }
+  for (auto& [dtype, indices] : places) {
+    gaps_[dtype] = send_to(arrays_.at(dtype).device(),
+                           at::from_blob(indices.data(), {std::ssize(indices)}, at::kLong).clone());
+  }
 }
 
 void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
-  const at::Tensor& array = arrays_.at(slots_[slots.front()].parameter.scalar_type());
+  const at::ScalarType dtype = slots_[slots.front()].parameter.scalar_type();
+  const at::Tensor& array = arrays_.at(dtype);
+  const at::Tensor& wire = wire_arrays_.contains(dtype) ? wire_arrays_.at(dtype) : array;
+  std::ranges::stable_sort(slots, {}, [this](int slot) {
+    return std::pair(is_sharded(slot), slots_[slot].travels_alone());
+  });
+  Bucket& bucket = buckets_.emplace_back(Bucket{std::move(slots)});
   const std::int64_t start = offset;
+  std::int64_t end = start;
   std::int64_t common_end = start;
-  std::ranges::stable_partition(slots, [this](int slot) { return !slots_[slot].travels_alone(); });
-  for (const int index : slots) {
+  for (const int index : bucket.slots) {
     Slot& slot = slots_[index];
-    slot.bucket = static_cast<int>(buckets_.size());
+    slot.bucket = static_cast<int>(buckets_.size()) - 1;
     if (slot.is_loose) continue;
     const at::Tensor& like = slot.parameter;
     slot.memory = array.narrow(0, offset, slot.extent());
@@ -75,12 +114,43 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
                 : like.is_non_overlapping_and_dense()
                     ? in_order.as_strided(like.sizes(), like.strides()).detach()
                     : in_order.detach();
-    offset += slot.extent();
-    if (!slot.travels_alone()) common_end = offset;
+    end = offset + slot.extent();
+    if (slot.travels_alone()) {
+      bucket.alone.push_back(wire.slice(0, offset, end));
+    } else {
+      common_end = end;
+    }
+    offset = aligned(end);
   }
-  buckets_.push_back({.data = array.slice(0, start, offset),
-                      .common = array.slice(0, start, common_end),
-                      .slots = std::move(slots)});
+  bucket.data = array.slice(0, start, end);
+  bucket.wire = wire.is_same(array) ? bucket.data : wire.slice(0, start, end);
+  bucket.common = wire.slice(0, start, common_end);
+  if (ranks_ > 1) mark_foreign_parts(bucket);
+}
+
+void Buckets::mark_foreign_parts(Bucket& bucket) const {
+  // The places of this rank's parts in the bucket.
+  std::vector<Range> own_parts;
+  std::optional<std::int64_t> first;
+  for (const int index : bucket.slots) {
+    const Slot& slot = slots_[index];
+    if (!slot.partition || slot.extent() == 0) continue;
+    const Range own = slot.partition->of(rank_);
+    if (slot.travels_alone()) {
+      if (own.begin > 0) bucket.foreign.push_back(slot.memory.slice(0, 0, own.begin));
+      if (own.end < slot.extent()) bucket.foreign.push_back(slot.memory.slice(0, own.end));
+      continue;
+    }
+    const std::int64_t start = slot.memory.storage_offset() - bucket.data.storage_offset();
+    if (!first) first = start;
+    own_parts.push_back({start - *first + own.begin, start - *first + own.end});
+  }
+  if (!first) return;
+  bucket.small_sharded = bucket.data.slice(0, *first, bucket.common.numel());
+  const at::Tensor mask = at::ones(bucket.small_sharded.sizes(), at::kBool);
+  bool* const is_foreign = mask.data_ptr<bool>();
+  for (const Range& own : own_parts) std::fill_n(is_foreign + own.begin, own.size(), false);
+  bucket.is_foreign = send_to(bucket.data.device(), mask);
 }
 
 const at::Tensor& Buckets::view(int slot) {
@@ -97,12 +167,9 @@ const at::Tensor& Buckets::writable(int slot) {
   return view(slot);
 }
 
-at::ScalarType Buckets::wire_dtype(at::ScalarType dtype) const {
-  const bool narrows = options_.bfloat16_transfer && (dtype == at::kFloat || dtype == at::kDouble);
-  return narrows ? at::kBFloat16 : dtype;
-}
-
 void Buckets::begin_step() {
+  // In every step, since clipping by a norm of NaN spreads that to the gaps too.
+  for (const auto& [dtype, indices] : gaps_) arrays_.at(dtype).index_fill_(0, indices, 0);
   for (Slot& slot : slots_) {
     slot.filled = false;
     if (slot.is_loose) slot.view.reset();
@@ -110,11 +177,17 @@ void Buckets::begin_step() {
   for (Bucket& bucket : buckets_) {
     bucket.incomplete = static_cast<int>(bucket.slots.size());
     bucket.has_left = false;
+    bucket.streams.clear();
   }
   sent_count_ = 0;
 }
 
 void Buckets::add(int slot, at::Tensor gradient) {
+  if (!gradient.is_cpu()) {
+    const c10::Stream stream = current_stream(gradient.device());
+    std::vector<c10::Stream>& streams = buckets_[slots_[slot].bucket].streams;
+    if (std::ranges::count(streams, stream) == 0) streams.push_back(stream);
+  }
   if (std::exchange(slots_[slot].filled, true)) {
     writable(slot).add_(gradient);
   } else if (slots_[slot].is_loose && gradient.strides() == slots_[slot].parameter.strides()) {
@@ -137,23 +210,14 @@ void Buckets::send_first(int count) {
 void Buckets::send(int index) {
   Bucket& bucket = buckets_[index];
   if (std::exchange(bucket.has_left, true)) return;
+  for (const c10::Stream& stream : bucket.streams) wait_for_stream(stream);
   for (const int slot : bucket.slots) {
     if (!slots_[slot].filled) view(slot).zero_();
   }
-  const at::ScalarType wire = wire_dtype(bucket.data.scalar_type());
-  lane_.start_sum(bucket.common, wire);
-  for (const int member : bucket.slots) {
-    const Slot& slot = slots_[member];
-    if (!slot.travels_alone()) continue;
-    slot.memory.slice(0, slot.parameter.numel()).zero_();
-    lane_.start_sum(slot.memory, wire, /*own_part_only=*/true);
-  }
-}
-
-void Buckets::keep_own_part(int slot) {
-  const Range own = slots_[slot].partition->of(rank_);
-  slots_[slot].memory.slice(0, 0, own.begin).zero_();
-  slots_[slot].memory.slice(0, own.end).zero_();
+  if (!bucket.wire.is_same(bucket.data)) bucket.wire.copy_(bucket.data);
+  if (!lane_.can_scatter()) return lane_.start_sum(bucket.wire);
+  lane_.start_sum(bucket.common);
+  lane_.start_sum_of_parts(bucket.alone);
 }
 
 std::vector<at::Tensor> Buckets::finish() {
@@ -165,11 +229,48 @@ std::vector<at::Tensor> Buckets::finish() {
       if (!slots_[slot].is_loose) continue;
       // As it lies in memory, which is as its parameter does on every rank.
       summed.push_back(writable(slot).as_strided({view(slot).numel()}, {1}));
-      lane_.start_sum(summed.back(), wire_dtype(summed.back().scalar_type()));
+      lane_.start_sum(summed.back());
     }
   }
   lane_.finish();
+  for (const Bucket& bucket : buckets_) {
+    if (bucket.has_left && !bucket.wire.is_same(bucket.data)) bucket.data.copy_(bucket.wire);
+  }
   return summed;
+}
+
+void Buckets::keep_own_parts() const {
+  for (const Bucket& bucket : buckets_) {
+    if (!bucket.has_left) continue;
+    if (bucket.is_foreign.defined()) bucket.small_sharded.masked_fill_(bucket.is_foreign, 0);
+    if (!bucket.foreign.empty()) at::_foreach_zero_(bucket.foreign);
+  }
+}
+
+std::vector<at::Tensor> Buckets::coalesce(const std::vector<at::Tensor>& gradients) const {
+  std::vector<at::Tensor> result;
+  std::map<at::ScalarType, std::vector<Range>> in_arrays;
+  for (const at::Tensor& gradient : gradients) {
+    const auto array = arrays_.find(gradient.scalar_type());
+    if (array != arrays_.end() && gradient.has_storage() && gradient.is_alias_of(array->second) &&
+        gradient.is_non_overlapping_and_dense()) {
+      const std::int64_t start = gradient.storage_offset();
+      in_arrays[array->first].push_back({start, start + gradient.numel()});
+    } else {
+      result.push_back(gradient);
+    }
+  }
+  for (auto& [dtype, ranges] : in_arrays) {
+    const at::Tensor& array = arrays_.at(dtype);
+    std::ranges::sort(ranges, {},
+                      [](const Range& range) { return std::pair(range.begin, range.end); });
+    for (auto next = ranges.begin(); next != ranges.end();) {
+      Range run = *next++;
+      while (next != ranges.end() && next->begin == aligned(run.end)) run.end = next++->end;
+      result.push_back(array.as_strided({run.size()}, {1}, run.begin));
+    }
+  }
+  return result;
 }
 
 }  // namespace lockstep::detail

@@ -12,7 +12,8 @@
 namespace lockstep::detail {
 
 /// The memory that gradients are summed in: one array for each dtype, cut into buckets that leave
-/// in the same order on every rank. A slot is one parameter's place in it.
+/// in the same order on every rank. A slot is one parameter's place in it. Slots are aligned for
+/// vector instructions, and the gaps between them hold zeros.
 ///
 /// Among the CPUs of one machine, a step is bound by memory traffic and not by waiting. There a
 /// large gradient is loose: it stays where backward made it, and is summed at the end, with half
@@ -60,6 +61,7 @@ class Buckets {
   /// The number of leading buckets that are complete.
   [[nodiscard]] int count_full() const;
   [[nodiscard]] int count_regular() const { return regular_count_; }
+  [[nodiscard]] int count_sent() const { return sent_count_; }
   /// Starts the sums of the first `count` buckets, as far as they have not been.
   void send_first(int count);
   /// Starts the sum of the slot's bucket, unless it has been.
@@ -67,8 +69,11 @@ class Buckets {
 
   /// Waits for the sums, and returns the memory that took part.
   std::vector<at::Tensor> finish();
-  /// Zeroes the other ranks' parts of a sharded slot.
-  void keep_own_part(int slot);
+  /// Zeroes the other ranks' parts of the sharded slots that were summed.
+  void keep_own_parts() const;
+
+  /// The same values in fewer tensors: gradients that are neighbours in an array become one.
+  [[nodiscard]] std::vector<at::Tensor> coalesce(const std::vector<at::Tensor>& gradients) const;
 
  private:
   struct Slot {
@@ -88,23 +93,39 @@ class Buckets {
     bool filled = false;
   };
   struct Bucket {
+    std::vector<int> slots;
     at::Tensor data{};
-    /// The leading part of `data`: the slots that do not travel alone.
+    /// What travels: `data`, or its place in the bfloat16 array.
+    at::Tensor wire{};
+    /// The leading part of `wire`, and each of the slots that travel alone.
     at::Tensor common{};
-    std::vector<int> slots{};
+    std::vector<at::Tensor> alone{};
+    /// The small sharded slots, which lie together, and which of their elements are not this
+    /// rank's.
+    at::Tensor small_sharded{};
+    at::Tensor is_foreign{};
+    /// The other ranks' parts of the large ones.
+    std::vector<at::Tensor> foreign{};
+    /// Those on which backward has filled its slots in this step.
+    std::vector<c10::Stream> streams{};
     int incomplete = 0;
     bool has_left = false;
   };
 
   void close_bucket(std::vector<int> slots, std::int64_t& offset);
+  void mark_foreign_parts(Bucket& bucket) const;
+  void find_gaps();
   void send(int index);
-
-  [[nodiscard]] at::ScalarType wire_dtype(at::ScalarType dtype) const;
 
   DataParallelOptions options_;
   int rank_;
+  int ranks_;
   Lane lane_;
   std::map<at::ScalarType, at::Tensor> arrays_;
+  /// For the arrays that travel as bfloat16. Made ahead, so that a send cannot run out of memory.
+  std::map<at::ScalarType, at::Tensor> wire_arrays_;
+  /// The indices of each array's elements that belong to no parameter.
+  std::map<at::ScalarType, at::Tensor> gaps_;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   std::vector<Place> order_;

@@ -1,15 +1,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
 #include <lockstep/data_parallel.h>
 
-#include "comm/src/transport/reduction.h"
+#include "sharding/src/gradient_math.h"
 #include "sharding/src/stepper.h"
 
 namespace lockstep {
@@ -67,19 +64,21 @@ at::Tensor DataParallel::clip_grad_norm(double max_norm, CallSite site) {
   detail::Claims& claims = stepper_->claims();
   const std::vector<detail::NamedTensor>& parameters = stepper_->replica().parameters;
 
-  std::vector<at::Tensor> gradients;
-  std::vector<at::Tensor> norms{at::zeros({}, stepper_->replica().device())};
+  std::vector<at::Tensor> sharded;
+  std::vector<at::Tensor> whole;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& gradient = parameters[i].tensor.grad();
     if (!gradient.defined()) continue;
     call.object(claims.problem_with_gradient(i));
-    gradients.push_back(gradient);
-    // Where the ranks' norms add up, a gradient that all of them hold must count once.
-    if (claims.any() && !claims.is_sharded(i) && stepper_->group().rank() != 0) continue;
-    norms.push_back(at::linalg_vector_norm(gradient, 2, std::nullopt, false,
-                                           detail::accumulation_type(gradient.scalar_type())));
+    (claims.is_sharded(i) ? sharded : whole).push_back(gradient);
   }
-  at::Tensor norm = at::linalg_vector_norm(at::stack(norms));
+  sharded = stepper_->coalesce(sharded);
+  std::vector<at::Tensor> gradients = stepper_->coalesce(whole);
+  gradients.insert(gradients.end(), sharded.begin(), sharded.end());
+  // Where the ranks' norms add up, a gradient that all of them hold must count once.
+  const bool counts_all = !claims.any() || stepper_->group().rank() == 0;
+  at::Tensor norm =
+      detail::norm_of_all(counts_all ? gradients : sharded, stepper_->replica().device());
   if (claims.any()) {
     // In double, since ranks that count different gradients may have come to different types.
     const at::Tensor square = norm.to(at::kDouble).square();
@@ -95,7 +94,7 @@ at::Tensor DataParallel::clip_grad_norm(double max_norm, CallSite site) {
 
   // The small term is the one in LibTorch's clip_grad_norm_, whose results these match.
   const at::Tensor factor = norm.add(1e-6).reciprocal_().mul_(max_norm).clamp_max_(1);
-  for (const at::Tensor& gradient : gradients) gradient.mul_(factor);
+  detail::scale_all(gradients, factor);
   claims.seal_gradients();
   return norm;
 }

@@ -5,6 +5,7 @@
 #include <iterator>
 
 #include <ATen/ops/full.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 #include <c10/util/ScopeExit.h>
@@ -102,8 +103,8 @@ void Gradients::run_pass(const at::Tensor& loss, double seed, bool is_last, bool
   });
   if (loss.requires_grad()) {
     // By way of double, so that a seed too large for half becomes infinity and not an exception.
-    loss.backward(
-        at::full(loss.sizes(), seed, loss.options().dtype(at::kDouble)).to(loss.scalar_type()));
+    const at::Scalar rounded = at::scalar_tensor(seed, at::kDouble).to(loss.scalar_type()).item();
+    loss.backward(at::full(loss.sizes(), rounded, loss.options()));
   }
   for (std::size_t slot = 0; slot < usage_.size(); ++slot) {
     usage_[slot].missed = usage_[slot].arrival == 0 ? 1 : 0;
@@ -170,8 +171,8 @@ at::Tensor Gradients::reduce_apart(Signature call, int slot, const at::Tensor& o
   return values;
 }
 
-std::vector<at::Tensor> Gradients::finish_sums(const Signature& call, std::span<const Usage> merged,
-                                               double factor) {
+std::vector<at::Tensor> Gradients::finish_sums(const Signature& call,
+                                               std::span<const Usage> merged) {
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
     if (merged[slot].arrival != 0) buckets_.send_bucket_of(slot);
   }
@@ -179,9 +180,6 @@ std::vector<at::Tensor> Gradients::finish_sums(const Signature& call, std::span<
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
     if (merged[slot].late == 0) continue;
     buckets_.view(slot).add_(reduce_apart(call, slot, extras_[slot].late, Reduce::sum));
-  }
-  if (factor != 1) {
-    for (const at::Tensor& sum : sums) sum.mul_(factor);
   }
   next_order_ = order_for(merged);
   return sums;
@@ -197,9 +195,9 @@ void Gradients::end_step(const Signature& call, std::span<const Usage> merged, b
     const at::Tensor& view = buckets_.writable(slot);
     const bool has_sum = keep_sums && merged[slot].arrival != 0;
     if (earlier.defined()) has_sum ? view.add_(earlier) : view.copy_(earlier);
-    if (has_sum && buckets_.is_sharded(slot)) buckets_.keep_own_part(slot);
     trainable_[slot].tensor.mutable_grad() = has_sum || earlier.defined() ? view : at::Tensor();
   }
+  if (keep_sums) buckets_.keep_own_parts();
   // Afterwards, since the views of one array share a version.
   for (int slot = 0; slot < std::ssize(merged); ++slot)
     extras_[slot].version = buckets_.view(slot)._version();

@@ -35,9 +35,11 @@ class Gradients {
   /// Starts the first `count` buckets; if `clear`, also the later ones as they fill.
   void release(int count, bool clear);
 
-  /// Collective. Completes the sums, multiplies them by `factor`, and returns them in large pieces.
-  std::vector<at::Tensor> finish_sums(const Signature& call, std::span<const Usage> merged,
-                                      double factor);
+  /// How many buckets have left as they filled, which other ranks' need not have yet.
+  [[nodiscard]] int count_sent_freely() const { return clear_ ? buckets_.count_sent() : 0; }
+
+  /// Collective. Completes the sums, and returns them in large pieces.
+  std::vector<at::Tensor> finish_sums(const Signature& call, std::span<const Usage> merged);
 
   /// Collective. Gives each parameter what was set aside, plus its sum if `keep_sums`.
   void end_step(const Signature& call, std::span<const Usage> merged, bool keep_sums);

@@ -6,12 +6,12 @@
 #include <exception>
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/stack.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
 #include "comm/src/consensus.h"
 #include "comm/src/text.h"
+#include "sharding/src/gradient_math.h"
 
 namespace lockstep::detail {
 namespace {
@@ -25,14 +25,6 @@ std::array<double, N> sum_over_ranks(Communicator& group, Signature call,
   all_reduce(group, std::move(call), tensor);
   std::copy_n(tensor.const_data_ptr<double>(), N, values.begin());
   return values;
-}
-
-/// Waits for the device.
-bool all_finite(const std::vector<at::Tensor>& tensors) {
-  std::vector<at::Tensor> verdicts;
-  verdicts.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) verdicts.push_back(tensor.isfinite().all());
-  return verdicts.empty() || at::stack(verdicts).all().item<bool>();
 }
 
 void require_same_options(Communicator& group, Signature call, const DataParallelOptions& options) {
@@ -73,6 +65,7 @@ Stepper::Stepper(Communicator& group, Replica replica, const DataParallelOptions
 }
 
 Stepper::~Stepper() {
+  if (step_) group_->job().backward_order.overlap({});
   if (!step_ || std::uncaught_exceptions() > 0 || group_->rank() != 0) return;
   notify(
       "a DataParallel ends with its step still open, so that step gave no gradients. End each "
@@ -85,6 +78,10 @@ std::string Stepper::problem_with_gradients() const {
   if (has_begun_ || std::ranges::none_of(replica_.parameters, has_gradient)) return {};
   return "expected gradients from DataParallel::backward, got some that this rank made alone. Call "
          "it in place of loss.backward().";
+}
+
+std::vector<at::Tensor> Stepper::coalesce(const std::vector<at::Tensor>& gradients) const {
+  return gradients_ ? gradients_->buckets().coalesce(gradients) : gradients;
 }
 
 Signature Stepper::signature(std::string_view moment, const CallSite& site) const {
@@ -179,6 +176,12 @@ void Stepper::run_pass(const PassRequest& request, Signature& call) {
   // gradient from the others' losses, and that must be kept.
   const bool worthless = request.weight == 0 && !group_->job().backward_order.layers_pending();
   if (request.is_last) offer_buckets(/*finished=*/false);
+  // In every pass, since another rank may be in its last.
+  group_->job().backward_order.overlap({
+      .count_sent = [this] { return gradients_->count_sent_freely(); },
+      .catch_up = [&buckets = gradients_->buckets()](
+                      int count) { buckets.send_first(std::min(count, buckets.count_regular())); },
+  });
 
   const int failures = group_->agreement().failures();
   try {
@@ -217,6 +220,7 @@ StepResult Stepper::close(Signature call) {
   const auto send_regular = [&] {
     if (has_weight) gradients.release(gradients.buckets().count_regular(), /*clear=*/true);
   };
+  group_->job().backward_order.overlap({});
   offer_buckets(/*finished=*/true);
   if (!step_->layers_ahead) send_regular();
   follow(*group_, call, send_regular);
@@ -241,14 +245,16 @@ StepResult Stepper::close(Signature call) {
     if (step_->more_passes)
       result.total_weight = sum_over_ranks<1>(*group_, call, {step_->own_weight})[0];
     const double factor = step_->reference / result.total_weight / scaler_.scale();
-    const std::vector<at::Tensor> sums = gradients.finish_sums(call, merged, factor);
+    const std::vector<at::Tensor> sums = gradients.finish_sums(call, merged);
     if (scaler_.enabled()) {
-      result.overflowed = !all_finite(sums);
+      result.overflowed = !unscale_and_check(sums, factor);
       // A rank sees only its own part of a sharded sum.
       if (claims_.any())
         result.overflowed =
             sum_over_ranks<1>(*group_, call, {result.overflowed ? 1.0 : 0.0})[0] > 0;
       scaler_.update(result.overflowed);
+    } else if (factor != 1) {
+      for (const at::Tensor& sum : sums) sum.mul_(factor);
     }
     if (group_->rank() == 0) hint_.observe(gradients.parameters(), merged);
   }

@@ -45,6 +45,8 @@ class Stepper {
   [[nodiscard]] Claims& claims() { return claims_; }
   /// Why the parameters' gradients are not those of a finished step; empty if they may be.
   [[nodiscard]] std::string problem_with_gradients() const;
+  /// As `Buckets::coalesce`.
+  [[nodiscard]] std::vector<at::Tensor> coalesce(const std::vector<at::Tensor>& gradients) const;
 
  private:
   struct Step {

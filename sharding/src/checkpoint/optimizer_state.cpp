@@ -17,33 +17,38 @@
 namespace lockstep::detail {
 namespace {
 
-/// A stock or a sharded optimizer, seen alike: as a stock one over a range of each parameter.
+/// A stock or a sharded optimizer, seen alike: as state for a range of each parameter.
 struct Holder {
   struct Member {
     std::string name;
     at::Tensor parameter;
-    /// What `stock` knows it by.
-    at::Tensor key;
     Range range;
+    /// Null unless it is sharded.
+    Moments* moments = nullptr;
     /// Null unless it is sharded, and of a type that has master weights.
     at::Tensor* master = nullptr;
   };
 
   Holder(optim::Optimizer& optimizer, const Replica& model, const Communicator& group);
 
+  /// Empty if it has none.
+  [[nodiscard]] Moments moments_of(const Member& member) const;
+  void set_moments(const Member& member, const Moments& moments) const;
+
+  optim::Optimizer& optimizer;
+  /// Null for a stock optimizer.
   Shard* shard = nullptr;
-  optim::Optimizer* stock;
   const Algorithm* algorithm;
   std::vector<Member> members;
   Manifest::Optimizer description;
 };
 
-Holder::Holder(optim::Optimizer& optimizer, const Replica& model, const Communicator& group) {
+Holder::Holder(optim::Optimizer& optimizer, const Replica& model, const Communicator& group)
+    : optimizer(optimizer) {
   if (const auto* sharded = dynamic_cast<ShardedOptimizer*>(&optimizer)) {
     shard = &ShardedOptimizerAccess::state(*sharded);
   }
-  stock = shard != nullptr ? &shard->inner() : &optimizer;
-  algorithm = Algorithm::of(*stock);
+  algorithm = shard != nullptr ? &shard->algorithm() : Algorithm::of(optimizer);
   if (algorithm == nullptr) {
     throw Error(fmt::format(
         "expected a ShardedOptimizer, {}, got {}, whose state is unknown. Leave it out, and keep "
@@ -74,14 +79,30 @@ Holder::Holder(optim::Optimizer& optimizer, const Replica& model, const Communic
       if (!seen.insert(name->second).second) continue;
       described.parameters.emplace_back(name->second);
       Member& member = members.emplace_back(
-          Member{described.parameters.back(), parameter, parameter, {0, parameter.numel()}});
+          Member{described.parameters.back(), parameter, {0, parameter.numel()}});
       if (shard == nullptr) continue;
       Shard::Piece& piece = shard->piece_of(parameter);
-      member.key = piece.proxy;
+      member.moments = &piece.state.moments;
       member.range = piece.partition.of(group.rank());
       if (accumulation_type(parameter.scalar_type()) != parameter.scalar_type())
-        member.master = &piece.master;
+        member.master = &piece.state.master;
     }
+  }
+}
+
+Moments Holder::moments_of(const Member& member) const {
+  if (shard != nullptr) return *member.moments;
+  const auto state = optimizer.state().find(member.parameter.unsafeGetTensorImpl());
+  return state == optimizer.state().end() ? Moments() : algorithm->moments_of(*state->second);
+}
+
+void Holder::set_moments(const Member& member, const Moments& moments) const {
+  if (shard != nullptr) {
+    *member.moments = moments;
+  } else if (moments.tensors.empty()) {
+    algorithm->admit(optimizer, member.parameter);
+  } else {
+    optimizer.state()[member.parameter.unsafeGetTensorImpl()] = algorithm->state_of(moments);
   }
 }
 
@@ -203,10 +224,7 @@ void add_optimizer_state(std::vector<NamedTensor>& tensors, std::size_t number,
   const Holder holder(optimizer, model, group);
   if (holder.shard == nullptr && group.rank() != 0) return;
   for (const Holder::Member& member : holder.members) {
-    const auto state = holder.stock->state().find(member.key.unsafeGetTensorImpl());
-    Moments moments = state == holder.stock->state().end()
-                          ? Moments()
-                          : holder.algorithm->moments_of(*state->second);
+    Moments moments = holder.moments_of(member);
     // Adagrad's constructor gives state even to parameters that are frozen.
     if (moments.step == 0) continue;
     if (member.master != nullptr && member.master->defined())
@@ -242,15 +260,11 @@ Commit stage_optimizer_state(std::span<const TensorFile> rank_files, std::size_t
     for (std::size_t i = 0; i < saved.groups.size(); ++i) {
       holder.algorithm->apply(saved.groups[i].options, optimizer.param_groups()[i].options());
     }
-    holder.stock->state().clear();
+    optimizer.state().clear();
     for (std::size_t i = 0; i < staged.size(); ++i) {
       const Holder::Member& member = holder.members[i];
       if (member.master != nullptr) *member.master = masters[i];
-      if (!staged[i].tensors.empty()) {
-        holder.stock->state()[member.key.unsafeGetTensorImpl()] =
-            holder.algorithm->state_of(staged[i]);
-      }
-      if (holder.shard == nullptr) holder.algorithm->admit(*holder.stock, member.key);
+      holder.set_moments(member, staged[i]);
     }
   };
 }

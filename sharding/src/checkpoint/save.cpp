@@ -84,7 +84,7 @@ void check_position(const Progress& progress, const Sampler* sampler, Signature&
 
 fs::path Run::save(const Progress& progress, Signature call) {
   // If the device link has failed, the weights may be wrong: the next check must know of it.
-  group->job().links.settle(group->job().device);
+  group->job().links.settle();
   check_position(progress, options.sampler, call);
   require_same(*group, call,
                {fmt::format("step {}, epoch {} and batch {}", progress.step, progress.epoch,

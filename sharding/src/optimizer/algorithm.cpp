@@ -72,7 +72,7 @@ class Stock final : public Recognisable {
   static constexpr bool kCountsSteps = !std::is_same_v<Optimizer, optim::SGD>;
 
  public:
-  explicit Stock(std::string_view name) : name_(name) {}
+  Stock(std::string_view name, const UpdateRule& rule) : name_(name), rule_(rule) {}
 
   [[nodiscard]] bool takes(const optim::OptimizerOptions& options) const override {
     return typeid(options) == typeid(Options);
@@ -81,11 +81,11 @@ class Stock final : public Recognisable {
     return typeid(optimizer) == typeid(Optimizer);
   }
   [[nodiscard]] std::string_view name() const override { return name_; }
+  [[nodiscard]] const UpdateRule& rule() const override { return rule_; }
 
-  [[nodiscard]] std::unique_ptr<optim::Optimizer> make(
-      const optim::OptimizerOptions& defaults) const override {
-    return std::make_unique<Optimizer>(std::vector<optim::OptimizerParamGroup>(),
-                                       dynamic_cast<const Options&>(defaults));
+  void validate(const optim::OptimizerOptions& defaults) const override {
+    const Optimizer stock(std::vector<optim::OptimizerParamGroup>(),
+                          dynamic_cast<const Options&>(defaults));
   }
 
   [[nodiscard]] Hyperparameters settings_of(const optim::OptimizerOptions& options) const override {
@@ -152,17 +152,20 @@ class Stock final : public Recognisable {
 
  private:
   std::string_view name_;
+  const UpdateRule& rule_;
 };
 
 template <class Matches>
 const Algorithm* find_algorithm(Matches matches) {
-  static const Stock<optim::SGD, optim::SGDOptions, optim::SGDParamState> sgd("SGD");
-  static const Stock<optim::Adam, optim::AdamOptions, optim::AdamParamState> adam("Adam");
-  static const Stock<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState> adamw("AdamW");
+  static const Stock<optim::SGD, optim::SGDOptions, optim::SGDParamState> sgd("SGD", sgd_rule);
+  static const Stock<optim::Adam, optim::AdamOptions, optim::AdamParamState> adam("Adam",
+                                                                                  adam_rule);
+  static const Stock<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState> adamw("AdamW",
+                                                                                      adamw_rule);
   static const Stock<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState> rmsprop(
-      "RMSprop");
+      "RMSprop", rmsprop_rule);
   static const Stock<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState> adagrad(
-      "Adagrad");
+      "Adagrad", adagrad_rule);
   const std::array<const Recognisable*, 5> all{&sgd, &adam, &adamw, &rmsprop, &adagrad};
   const auto found = std::ranges::find_if(all, matches);
   return found == all.end() ? nullptr : *found;

@@ -1,29 +1,17 @@
 #pragma once
 
-#include <cstdint>
-#include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include <torch/optim/optimizer.h>
 
+#include "sharding/src/optimizer/fused_update.h"
+
 namespace lockstep::detail {
 
 namespace optim = torch::optim;
-
-/// An optimizer's options, by their names in LibTorch. A flag is 0 or 1.
-using Hyperparameters = std::map<std::string, double>;
-
-/// What an optimizer remembers of one parameter, by the names in LibTorch.
-struct Moments {
-  /// Unset for an algorithm that does not count.
-  std::optional<std::int64_t> step{};
-  /// Each has an element for each of the parameter's.
-  std::map<std::string, at::Tensor> tensors{};
-};
 
 /// One of LibTorch's element-wise optimizers, whose options and state have no common interface.
 class Algorithm {
@@ -37,9 +25,9 @@ class Algorithm {
   virtual ~Algorithm() = default;
 
   [[nodiscard]] virtual std::string_view name() const = 0;
-  /// An optimizer without parameters. Throws if LibTorch rejects the options.
-  [[nodiscard]] virtual std::unique_ptr<optim::Optimizer> make(
-      const optim::OptimizerOptions& defaults) const = 0;
+  [[nodiscard]] virtual const UpdateRule& rule() const = 0;
+  /// Throws if LibTorch's optimizer rejects them.
+  virtual void validate(const optim::OptimizerOptions& defaults) const = 0;
 
   [[nodiscard]] virtual Hyperparameters settings_of(
       const optim::OptimizerOptions& options) const = 0;

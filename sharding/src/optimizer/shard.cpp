@@ -1,28 +1,15 @@
 #include "sharding/src/optimizer/shard.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 
 #include "comm/src/consensus.h"
 #include "comm/src/hash.h"
-#include "comm/src/transport/reduction.h"
-#include "sharding/src/optimizer/share_updates.h"
+#include "comm/src/route.h"
 #include "sharding/src/stepper.h"
 
 namespace lockstep::detail {
-namespace {
-
-/// A view if `tensor` is contiguous, and else a copy of the range alone.
-at::Tensor part_of(const at::Tensor& tensor, Range range) {
-  const at::Tensor part = tensor.detach().reshape(-1).slice(0, range.begin, range.end);
-  return tensor.is_contiguous() ? part : part.clone();
-}
-
-}  // namespace
 
 Shard::Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
              const optim::OptimizerOptions& defaults, const ShardedOptimizerOptions& options,
@@ -36,7 +23,7 @@ Shard::Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
   for (const Partition& partition : Partition::of_all(parameters_, group_->size())) {
     const at::Tensor& parameter = parameters_[pieces_.size()].tensor;
     indices_[parameter.unsafeGetTensorImpl()] = pieces_.size();
-    pieces_.push_back({.partition = partition, .proxy = at::empty({0}, parameter.options())});
+    pieces_.push_back({.partition = partition});
   }
 
   Signature call{.operation = "ShardedOptimizer", .site = site_};
@@ -48,7 +35,8 @@ Shard::Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
   }
   std::vector<std::string> facts{fmt::format("whole_gradients {}", options.whole_gradients)};
   call.attempt([&] {
-    inner_ = algorithm_->make(defaults);
+    algorithm_->validate(defaults);
+    defaults_ = algorithm_->settings_of(defaults);
     for (std::size_t number = 0; number < groups.size(); ++number) {
       facts.push_back(describe_options(groups, number));
       for (const at::Tensor& parameter : groups[number].params()) {
@@ -134,35 +122,31 @@ std::vector<std::string> Shard::check_step(const Groups& groups) const {
   return facts;
 }
 
-void Shard::attach(std::size_t index) {
-  Piece& piece = pieces_[index];
-  const at::Tensor& parameter = parameters_[index].tensor;
-  const Range own = piece.partition.of(group_->rank());
-  const at::ScalarType exact = accumulation_type(parameter.scalar_type());
-  at::Tensor weights = part_of(parameter, own);
-  if (exact == parameter.scalar_type()) {
-    piece.master.reset();
-  } else {
-    // A weight that no longer is its master's rounding was set by the user, and that must hold.
-    piece.master = piece.master.defined()
-                       ? at::where(piece.master.to(weights.scalar_type()).eq(weights), piece.master,
-                                   weights.to(exact))
-                       : weights.to(exact);
-    weights = piece.master;
-  }
-  piece.proxy.set_data(weights);
-  piece.proxy.mutable_grad() = part_of(parameter.grad(), own).to(exact);
-  algorithm_->admit(*inner_, piece.proxy);
-}
-
-void Shard::detach_all() {
-  for (const optim::OptimizerParamGroup& members : inner_->param_groups()) {
-    for (const at::Tensor& proxy : members.params()) {
-      proxy.mutable_grad().reset();
-      proxy.set_data(proxy.new_empty({0}));
+std::vector<Update> Shard::update_own_parts(const Groups& groups,
+                                            std::vector<at::Tensor>& stepped) {
+  std::vector<Update> updates;
+  // `Module::parameters()` lists a tied tensor once for each of its names.
+  std::vector<bool> is_taken(pieces_.size());
+  for (const optim::OptimizerParamGroup& members : groups) {
+    std::vector<Part> parts;
+    for (const at::Tensor& parameter : members.params()) {
+      const std::size_t index = index_of(parameter);
+      const at::Tensor& gradient = parameter.grad();
+      if (!gradient.defined() || is_taken[index]) continue;
+      is_taken[index] = true;
+      TORCH_CHECK(gradient.options().type_equal(parameter.options()) &&
+                      gradient.sizes() == parameter.sizes(),
+                  "expected a gradient with the dtype, device and shape of '",
+                  parameters_[index].name, "'. Call zero_grad() after converting the model.");
+      Piece& piece = pieces_[index];
+      stepped.push_back(parameter);
+      updates.push_back({parameter.contiguous(), piece.partition});
+      if (const Range own = piece.partition.of(group_->rank()); own.size() > 0)
+        parts.push_back({updates.back().weights, gradient.contiguous(), own, &piece.state});
     }
+    update_parts(algorithm_->rule(), algorithm_->settings_of(members.options()), defaults_, parts);
   }
-  inner_->param_groups().clear();
+  return updates;
 }
 
 void Shard::step(const Groups& groups) {
@@ -175,31 +159,12 @@ void Shard::step(const Groups& groups) {
       "Step schedulers, change options and call zero_grad() on every rank, idle ones too.");
   claim(groups);
 
-  const auto clean_up = c10::make_scope_exit([this] { detach_all(); });
+  std::vector<at::Tensor> stepped;
   std::vector<Update> updates;
-  // `Module::parameters()` lists a tied tensor once for each of its names.
-  std::vector<bool> is_taken(pieces_.size());
-  call.attempt([&] {
-    for (const optim::OptimizerParamGroup& members : groups) {
-      // Not by add_param_group, which would fill in the defaults a second time.
-      std::vector<at::Tensor>& proxies =
-          inner_->param_groups()
-              .emplace_back(std::vector<at::Tensor>(), members.options().clone())
-              .params();
-      for (const at::Tensor& parameter : members.params()) {
-        if (!parameter.grad().defined() || is_taken[index_of(parameter)]) continue;
-        is_taken[index_of(parameter)] = true;
-        const Piece& piece = piece_of(parameter);
-        updates.push_back({parameter, piece.partition, piece.proxy});
-        if (piece.partition.of(group_->rank()).size() == 0) continue;
-        proxies.push_back(piece.proxy);
-        attach(index_of(parameter));
-      }
-    }
-    inner_->step();
-  });
-  group_->agree(call);
-  share_updates(*group_, call, updates);
+  call.attempt([&] { updates = update_own_parts(groups, stepped); });
+  call.ballot.total = std::ranges::count_if(stepped, &at::Tensor::is_cpu);
+  share_updates(*group_, call, updates, /*on_host=*/group_->agree(call).total > 0);
+  for (std::size_t i = 0; i < stepped.size(); ++i) write_back(stepped[i], updates[i].weights);
 }
 
 }  // namespace lockstep::detail

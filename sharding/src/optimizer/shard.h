@@ -7,23 +7,19 @@
 #include <lockstep/sharded_optimizer.h>
 
 #include "sharding/src/optimizer/algorithm.h"
-#include "sharding/src/partition.h"
+#include "sharding/src/optimizer/share_updates.h"
 
 namespace lockstep::detail {
 
-/// One rank's share of a sharded optimizer: a stock optimizer over its part of each parameter.
+/// One rank's share of a sharded optimizer: the state and the update of its part of each parameter.
 class Shard {
  public:
   using Groups = std::vector<optim::OptimizerParamGroup>;
 
-  /// This rank's part of one parameter. Each is a tensor of its own, since Adam counts steps by
-  /// tensor, and a parameter may be unused in some.
+  /// This rank's part of one parameter.
   struct Piece {
     Partition partition;
-    /// Stands for the part in the inner optimizer. It has elements only during a step.
-    at::Tensor proxy;
-    /// The part in float, for a half or bfloat16 parameter that has been stepped.
-    at::Tensor master{};
+    PartState state{};
     bool is_claimed = false;
   };
 
@@ -40,7 +36,6 @@ class Shard {
 
   [[nodiscard]] Communicator& group() const { return *group_; }
   [[nodiscard]] const Algorithm& algorithm() const { return *algorithm_; }
-  [[nodiscard]] optim::Optimizer& inner() const { return *inner_; }
   [[nodiscard]] Piece& piece_of(const at::Tensor& parameter) {
     return pieces_[index_of(parameter)];
   }
@@ -53,9 +48,8 @@ class Shard {
   /// Throws unless a step can be taken. Returns what the ranks have to agree on.
   [[nodiscard]] std::vector<std::string> check_step(const Groups& groups) const;
   void claim(const Groups& groups);
-  /// Points a proxy at this rank's weights and gradient.
-  void attach(std::size_t index);
-  void detach_all();
+  /// Updates this rank's parts. Returns an entry for each parameter in `stepped`.
+  std::vector<Update> update_own_parts(const Groups& groups, std::vector<at::Tensor>& stepped);
 
   std::weak_ptr<Stepper> stepper_;
   std::shared_ptr<Communicator> group_;
@@ -63,7 +57,7 @@ class Shard {
   /// Where it was made, for the messages of `step`, which cannot take a call site.
   CallSite site_;
   const Algorithm* algorithm_;
-  std::unique_ptr<optim::Optimizer> inner_;
+  Hyperparameters defaults_;
   /// All the model's parameters, and a piece for each.
   std::vector<NamedTensor> parameters_;
   std::vector<Piece> pieces_;

@@ -7,13 +7,14 @@
 namespace lockstep::detail {
 
 struct Update {
-  at::Tensor parameter;
+  /// Contiguous, with new values in this rank's part.
+  at::Tensor weights;
   Partition partition;
-  /// The new values of this rank's part, as a vector of any floating-point type.
-  at::Tensor own;
 };
 
-/// Collective. Writes every rank's parts into the parameters, by all-gathers of bounded size.
-void share_updates(Communicator& group, const Signature& call, std::span<const Update> updates);
+/// Collective. Gives each rank the others' parts, by all-gathers of bounded size. `on_host` says
+/// whether any rank's weights are there.
+void share_updates(Communicator& group, const Signature& call, std::span<const Update> updates,
+                   bool on_host);
 
 }  // namespace lockstep::detail

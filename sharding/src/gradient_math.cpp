@@ -1,0 +1,74 @@
+#include "sharding/src/gradient_math.h"
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+
+#include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
+
+#include "comm/src/transport/reduction.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// The multi-tensor operators fall back to a launch for each tensor unless all have one dtype.
+std::map<at::ScalarType, std::vector<at::Tensor>> by_dtype(const std::vector<at::Tensor>& tensors) {
+  std::map<at::ScalarType, std::vector<at::Tensor>> groups;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() > 0) groups[tensor.scalar_type()].push_back(tensor);
+  }
+  return groups;
+}
+
+}  // namespace
+
+void scale_all(const std::vector<at::Tensor>& tensors, const at::Tensor& factor) {
+  for (const auto& [dtype, alike] : by_dtype(tensors)) at::_foreach_mul_(alike, factor);
+}
+
+bool unscale_and_check(const std::vector<at::Tensor>& tensors, double factor) {
+  if (tensors.empty()) return true;
+  const at::TensorOptions floats = tensors.front().options().dtype(at::kFloat);
+  at::Tensor overflows = at::zeros({1}, floats);
+  for (const auto& [dtype, alike] : by_dtype(tensors)) {
+    if (dtype == at::kFloat) {
+      at::_amp_foreach_non_finite_check_and_unscale_(alike, overflows,
+                                                     at::full({1}, factor, floats));
+      continue;
+    }
+    // That operator takes its factor as a float, and does not take every dtype.
+    for (const at::Tensor& tensor : alike) {
+      tensor.mul_(factor);
+      const auto [least, most] =
+          (tensor.is_complex() ? at::view_as_real(tensor) : tensor).aminmax();
+      overflows.add_(least.sub(least).add_(most).sub_(most).isnan());
+    }
+  }
+  return overflows.item<float>() == 0;
+}
+
+at::Tensor norm_of_all(const std::vector<at::Tensor>& tensors, at::Device device) {
+  std::vector<at::Tensor> pieces;
+  for (const at::Tensor& tensor : tensors) {
+    // The CPU adds up a tensor's squares in order, which loses digits over a long one.
+    const bool is_split = tensor.is_cpu() && tensor.dim() == 1 && tensor.layout() == at::kStrided;
+    std::ranges::copy(is_split ? tensor.split(1 << 16) : std::vector{tensor},
+                      std::back_inserter(pieces));
+  }
+  std::vector<at::Tensor> norms;
+  for (const auto& [dtype, alike] : by_dtype(pieces)) {
+    norms.push_back(
+        at::linalg_vector_norm(at::stack(at::_foreach_norm(alike, 2, accumulation_type(dtype)))));
+  }
+  if (norms.empty()) return at::zeros({}, at::device(device).dtype(at::kFloat));
+  return norms.size() == 1 ? norms.front() : at::linalg_vector_norm(at::stack(norms));
+}
+
+}  // namespace lockstep::detail

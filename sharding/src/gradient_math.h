@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+// Passes over all the gradients of a step, in multi-tensor operators. The tensors may differ in
+// dtype.
+
+namespace lockstep::detail {
+
+void scale_all(const std::vector<at::Tensor>& tensors, const at::Tensor& factor);
+
+/// Multiplies by `factor`, and returns whether all values are finite. Waits for the device.
+bool unscale_and_check(const std::vector<at::Tensor>& tensors, double factor);
+
+/// The 2-norm of them all, in float unless one is double.
+at::Tensor norm_of_all(const std::vector<at::Tensor>& tensors, at::Device device);
+
+}  // namespace lockstep::detail
