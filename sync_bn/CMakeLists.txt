@@ -2,6 +2,7 @@ lockstep_component(sync_bn
   SOURCES
     src/discovery.cpp
     src/interception.cpp
+    src/kernels.cpp
     src/layer.cpp
     src/module.cpp
     src/normalize.cpp

@@ -56,8 +56,7 @@ at::Tensor batch_norm(const at::Tensor& input, const std::optional<at::Tensor>& 
 void install_kernel() {
   using enum c10::DispatchKey;
   // The autograd keys are where a call normally arrives; in inference mode it skips them.
-  for (const c10::DispatchKey key :
-       {AutogradCPU, AutogradCUDA, AutogradPrivateUse1, CPU, CUDA, PrivateUse1}) {
+  for (const c10::DispatchKey key : {AutogradCPU, AutogradCUDA, CPU, CUDA}) {
     // Never destroyed, since that would remove the kernel.
     (new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__))
         ->impl("batch_norm", TORCH_FN(batch_norm));

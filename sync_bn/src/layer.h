@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include <ATen/core/Tensor.h>
 
 #include "comm/src/communicator.h"
+#include "sync_bn/src/kernels.h"
 
 namespace lockstep::detail {
 
@@ -36,13 +38,14 @@ struct NormTensors {
 
 /// One pass of the whole group's batch through a layer.
 struct Batch {
-  /// Per channel, in double; the variance is the biased one. NaN if `count` is 0.
-  at::Tensor mean;
-  at::Tensor variance;
+  /// Undefined if `count` is 0.
+  Statistics statistics{};
   /// Values per channel.
   std::int64_t count = 0;
   /// Pairs a backward with its forward, for a layer that is used several times.
   std::uint32_t number = 0;
+  /// What its statistics and sums travel as: float, or double.
+  at::ScalarType dtype = at::kFloat;
 };
 
 /// The communication of one synchronised layer: its two collectives, and the same two on behalf of
@@ -58,10 +61,10 @@ class NormLayer {
             const NormTensors& tensors);
 
   /// Collective. Merges the ranks' statistics of `input`, and updates the running ones.
-  Batch merge_statistics(const at::Tensor& input, double momentum);
+  Batch merge_statistics(const at::Tensor& input, const NormSettings& settings);
 
-  /// Collective. Adds up the ranks' `sums`, double [2, channels], for the batch `number`.
-  void merge_gradient_sums(const at::Tensor& sums, std::uint32_t number, std::string problem = {});
+  /// Collective. Adds up the ranks' `sums`, which are [2, channels] in the batch's dtype.
+  void merge_gradient_sums(const at::Tensor& sums, const Batch& batch, std::string problem = {});
 
   [[nodiscard]] Communicator& group() const { return *group_; }
   /// Whether the model that it belongs to is gone.
@@ -69,10 +72,11 @@ class NormLayer {
 
  private:
   [[nodiscard]] at::Tensor key() const;
-  [[nodiscard]] at::Tensor zeros(at::IntArrayRef shape) const;
+  [[nodiscard]] at::Tensor zeros(at::IntArrayRef shape, at::ScalarType dtype) const;
   [[nodiscard]] std::string problem_with(const at::Tensor& input) const;
-  Batch exchange(const at::Tensor& row, std::int64_t count, std::string problem);
-  void update_running_statistics(const Batch& batch, const at::Tensor& momentum) const;
+  /// A follower has no `settings` of its own.
+  Batch exchange(const at::Tensor& row, std::int64_t count, std::optional<NormSettings> settings,
+                 std::string problem = {});
   void follow(std::uint32_t argument, bool has_failed);
 
   std::shared_ptr<Communicator> group_;
