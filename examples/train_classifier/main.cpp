@@ -58,12 +58,18 @@ void add_flags(CLI::App& app, Flags& flags) {
       ->needs(checkpoint);
 }
 
+/// From pinned memory, a copy to the GPU does not hold up the host.
+at::Tensor send(const at::Tensor& batch, at::Device device) {
+  return device.is_cpu() ? batch : batch.pin_memory().to(device, /*non_blocking=*/true);
+}
+
 /// The model's logits for some rows of a set, and their labels.
 std::pair<at::Tensor, at::Tensor> predict(torch::nn::Sequential& model, const LabelledImages& set,
                                           const at::Tensor& rows) {
-  const at::TensorOptions like_model = model->parameters().front().options();
-  const at::Tensor pixels = set.images.index_select(0, rows).to(like_model).unsqueeze(1) / 255;
-  return {model->forward(pixels), set.labels.index_select(0, rows).to(like_model.device())};
+  const at::Tensor weight = model->parameters().front();
+  const at::Tensor bytes = send(set.images.index_select(0, rows), weight.device());
+  return {model->forward(bytes.to(weight.scalar_type()).unsqueeze(1) / 255),
+          send(set.labels.index_select(0, rows), weight.device())};
 }
 
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(torch::nn::Sequential& model,

@@ -18,8 +18,12 @@ constexpr std::int64_t kMostBins = 1'000'000;
 at::Tensor confidence_of(MetricState& state, const at::Tensor& scores, const Labels& labels,
                          bool probabilities) {
   if (!probabilities) {
-    at::Tensor confidence = scores.softmax(1, at::kDouble).amax(1);
-    state.flag(confidence.isnan().logical_and_(labels.counts), scores.amax(1),
+    // Consumer GPUs are some sixty times slower in double, so there only the sum is.
+    const at::Tensor exact = scores.to(
+        at::promoteTypes(scores.scalar_type(), scores.is_cpu() ? at::kDouble : at::kFloat));
+    const at::Tensor best = exact.amax(1, /*keepdim=*/true);
+    at::Tensor confidence = exact.sub(best).exp_().sum(1, false, at::kDouble).reciprocal_();
+    state.flag(confidence.isnan().logical_and_(labels.counts), best.squeeze(1),
                "a finite largest logit", "Look for an overflow in half precision.");
     return confidence;
   }

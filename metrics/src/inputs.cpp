@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include "comm/src/arguments.h"
+#include "comm/src/route.h"
 #include "metrics/src/ledger.h"
 #include "metrics/src/row_scores.h"
 
@@ -79,9 +80,7 @@ std::int64_t require_scores(MetricState& state, const at::Tensor& scores,
 }
 
 at::Tensor send_to(at::Device device, at::ScalarType dtype, const at::Tensor& tensor) {
-  // From pinned memory, a copy that is still under way could read the caller's next batch.
-  const bool may_defer = tensor.is_cpu() && !device.is_cpu() && !tensor.is_pinned();
-  return tensor.detach().to(device, tensor.scalar_type(), may_defer).to(dtype);
+  return send_to(device, tensor.detach()).to(dtype);
 }
 
 at::Tensor not_ignored(const at::Tensor& labels, std::optional<std::int64_t> ignore_index) {
@@ -122,7 +121,8 @@ void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Ten
 }
 
 std::int64_t tile_elements(const at::Tensor& scores) {
-  return scores.is_cpu() ? 1 << 19 : 1 << 24;
+  // No temporaries of a tile take more than 16 bytes an element, for scores in double twice that.
+  return scores.is_cpu() ? 1 << 19 : kGpuScratchBytes / (scores.element_size() > 4 ? 32 : 16);
 }
 
 void for_each_tile(const at::Tensor& scores, const Labels& labels, const TileVisitor& visit) {

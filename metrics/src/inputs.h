@@ -42,7 +42,7 @@ struct Labels {
   at::Tensor counts;
 };
 
-/// As `tensor.to(device, dtype)`, without waiting for the GPU where that is safe.
+/// As `tensor.to(device, dtype)`, without waiting for the GPU unless the host needs its values.
 at::Tensor send_to(at::Device device, at::ScalarType dtype, const at::Tensor& tensor);
 
 /// Whether each of the int64 `labels` differs from `ignore_index`.
@@ -57,6 +57,9 @@ at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, c
                             std::int64_t num_classes, int class_dim = -1);
 
 void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& counts);
+
+/// What an update may allocate on a GPU, beside a few copies of its labels.
+inline constexpr std::int64_t kGpuScratchBytes = 64 << 20;
 
 /// A CPU's tile should stay in its cache, and a GPU's should be worth a launch.
 std::int64_t tile_elements(const at::Tensor& scores);

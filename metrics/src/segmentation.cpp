@@ -73,6 +73,15 @@ void Segmentation::update(const at::Tensor& predictions, const at::Tensor& label
                       labels, classes, kClassDim);
   if (labels.numel() == 0) return;
   const at::Device device = predictions.device();
+  // Each pixel has some 64 bytes of temporaries, which must not grow with the batch.
+  constexpr std::int64_t kMostPixels = kGpuScratchBytes / 2 / 64;
+  if (!device.is_cpu() && labels.numel() > kMostPixels && labels.size(0) > 1) {
+    const std::int64_t step =
+        std::max<std::int64_t>(kMostPixels / (labels.numel() / labels.size(0)), 1);
+    for (std::int64_t first = 0; first < labels.size(0); first += step)
+      update(predictions.slice(0, first, first + step), labels.slice(0, first, first + step));
+    return;
+  }
   const Labels truth = options_.reduce_labels
                            ? take_reduced_labels(state(), labels, device, options_)
                            : take_labels(state(), labels, device, classes, options_.ignore_index);

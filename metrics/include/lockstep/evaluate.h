@@ -57,9 +57,10 @@ LOCKSTEP_API LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, 
 /// the CPU, and never empty. `forward` may return any movable type.
 ///
 /// Both run without gradients and with the model in evaluation mode; each module's own mode is
-/// restored afterwards. Neither may make a collective call. If `forward` runs out of memory, it is
-/// called again with half the rows, so it must have no effects but its result. Any other exception
-/// on one rank, or one row that does not fit, is thrown as an `Error` on all.
+/// restored afterwards. Neither may make a collective call. If `forward` runs out of memory, or
+/// leaves a GPU too little for a metric's update, it is called again with half the rows, so it must
+/// have no effects but its result. Any other exception on one rank, or one row that does not fit,
+/// is thrown as an `Error` on all.
 template <class Forward, class Consume>
 LoopResult evaluate(ModelRef model, std::int64_t num_samples, const Group& group,
                     const EvaluateOptions& options, Forward forward, Consume consume,
@@ -67,7 +68,10 @@ LoopResult evaluate(ModelRef model, std::int64_t num_samples, const Group& group
   std::optional<std::decay_t<std::invoke_result_t<Forward&, const at::Tensor&>>> output;
   return detail::evaluate_rows(
       model, num_samples, group, options,
-      [&](const at::Tensor& rows) { output.emplace(forward(rows)); },
+      [&](const at::Tensor& rows) {
+        output.reset();
+        output.emplace(forward(rows));
+      },
       [&](const at::Tensor& rows) {
         consume(rows, std::move(*output));
         output.reset();

@@ -5,6 +5,7 @@
 #include <new>
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
@@ -12,6 +13,7 @@
 
 #include "comm/src/consensus.h"
 #include "comm/src/text.h"
+#include "metrics/src/inputs.h"
 #include "metrics/src/loop/modes.h"
 
 namespace lockstep::detail {
@@ -27,17 +29,20 @@ bool is_out_of_memory(const std::exception& error) {
       dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
     return true;
   }
-  // The CPU allocator has no type for it, and TorchScript loses the type of any.
+  // The CPU allocator has no type for it, TorchScript loses the type of any, and cuDNN passes over
+  // the engines whose workspace does not fit.
   const std::string_view text = error.what();
   return std::ranges::any_of(
-      std::array{"DefaultCPUAllocator", "out of memory", "_ALLOC_FAILED"},
+      std::array{"DefaultCPUAllocator", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED",
+                 "unable to find an engine", "Unable to find a valid cuDNN algorithm"},
       [&](const char* words) { return text.find(words) != std::string_view::npos; });
 }
 
 /// This rank's run of samples.
 class Share {
  public:
-  Share(const Communicator& group, const Loop& loop) : loop_(loop), limit_(loop.max_rows) {
+  Share(const Communicator& group, const Loop& loop)
+      : loop_(loop), device_(group.job().device), limit_(loop.max_rows) {
     const auto start_of = [&](std::int64_t rank) {
       return rank * (loop.num_samples / group.size()) +
              std::min(rank, loop.num_samples % group.size());
@@ -57,6 +62,9 @@ class Share {
     const at::Tensor rows = at::arange(next_, next_ + count, at::kLong);
     try {
       loop_.forward(rows, limit_);
+      // `consume` has effects and cannot be repeated, so see now that its metrics will fit.
+      if (!device_.is_cpu() && pass_rows > 1)
+        std::ignore = at::empty({kGpuScratchBytes}, at::device(device_).dtype(at::kByte));
     } catch (const std::exception& error) {
       if (!is_out_of_memory(error)) throw;
       if (pass_rows == 1) {
@@ -69,13 +77,26 @@ class Share {
       ++report_.retries;
       return;
     }
-    loop_.consume(rows);
+    consume(rows);
     report_.largest_forward_rows = std::max(report_.largest_forward_rows, pass_rows);
     next_ += count;
   }
 
  private:
+  void consume(const at::Tensor& rows) const {
+    try {
+      loop_.consume(rows);
+    } catch (const std::exception& error) {
+      if (!is_out_of_memory(error)) throw;
+      throw Error(fmt::format(
+          "memory ran out in `consume`, on {} rows ({}). Lower max_rows, or move its large "
+          "temporaries into `forward`, which is tried again with fewer rows.",
+          rows.numel(), cause_of(error)));
+    }
+  }
+
   const Loop& loop_;
+  at::Device device_;
   std::int64_t limit_;
   std::int64_t first_;
   std::int64_t next_;

@@ -108,6 +108,7 @@ LoopResult mc_dropout(
 
   Uncertainty batch;
   const auto draw_batch = [&](const at::Tensor& rows, std::int64_t limit) {
+    batch = {};
     Fold fold;
     for (std::int64_t left = options.draws; left > 0;) {
       const std::int64_t stacked = std::min(left, limit / rows.numel());
