@@ -4,6 +4,8 @@ project(lockstep VERSION 0.1.0 DESCRIPTION "The multi-GPU layer for LibTorch" LA
 option(LOCKSTEP_BUILD_EXAMPLES "Build the example programs" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_INSTALL "Generate the rules to install and to pack" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_MOCK_GPU "Build the mock GPUs and their tests; needs LOCKSTEP_TORCH_WHEEL" OFF)
+set(LOCKSTEP_TORCH_WHEEL "" CACHE PATH "The folder of a CUDA PyTorch from pip, to build without the CUDA Toolkit")
 option(LOCKSTEP_UNITY_BUILD "Compile several files at a time, which is much faster" ON)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -33,6 +35,7 @@ add_library(lockstep::lockstep ALIAS lockstep)
 target_compile_features(lockstep PUBLIC cxx_std_20)
 target_sources(lockstep PUBLIC FILE_SET HEADERS BASE_DIRS include FILES include/lockstep/lockstep.h)
 target_link_libraries(lockstep PUBLIC torch)
+target_link_options(lockstep PUBLIC ${lockstep_libstdcxx_first})
 target_link_options(lockstep PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 set_target_properties(lockstep PROPERTIES VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
@@ -40,6 +43,7 @@ set_target_properties(lockstep PROPERTIES VERSION ${PROJECT_VERSION}
 # The same objects with their private symbols in reach, for the tests and the self-test.
 add_library(lockstep_internal STATIC)
 target_include_directories(lockstep_internal PUBLIC include)
+target_link_options(lockstep_internal INTERFACE ${lockstep_libstdcxx_first})
 
 add_subdirectory(comm)
 add_subdirectory(launch)

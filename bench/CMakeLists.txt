@@ -1,3 +1,7 @@
 # Lockstep's side of ./dev bench. It times the buckets' lane, which is private.
 add_executable(contender EXCLUDE_FROM_ALL buckets.cpp main.cpp metrics.cpp training.cpp)
 target_link_libraries(contender PRIVATE lockstep_internal)
+
+# For the GPU kit.
+add_executable(resnet EXCLUDE_FROM_ALL resnet.cpp)
+target_link_libraries(resnet PRIVATE lockstep lockstep_settings)

@@ -1,7 +1,11 @@
 # Finds what the library and the `lockstep` program are built on.
 
-include(${CMAKE_CURRENT_LIST_DIR}/FindLibTorch.cmake)
-lockstep_find_torch()
+if(LOCKSTEP_TORCH_WHEEL)
+  include(${CMAKE_CURRENT_LIST_DIR}/TorchWheel.cmake)
+else()
+  include(${CMAKE_CURRENT_LIST_DIR}/FindLibTorch.cmake)
+  lockstep_find_torch()
+endif()
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
@@ -24,9 +28,14 @@ if(TARGET torch_cuda)
   # A PyTorch from pip has it in a package next door.
   set(beside_torch ${TORCH_INSTALL_PREFIX}/../nvidia/nccl)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${beside_torch}/include REQUIRED)
-  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${beside_torch}/lib REQUIRED)
+  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR HINTS ${beside_torch}/lib REQUIRED)
   cmake_path(GET NCCL_LIBRARY PARENT_PATH NCCL_FOLDER)
   add_library(lockstep_nccl SHARED IMPORTED)
   set_target_properties(lockstep_nccl PROPERTIES
     IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
+  include(${CMAKE_CURRENT_LIST_DIR}/CheckNccl.cmake)
 endif()
+
+# PyTorch 2.11.0 exports a std::filesystem::remove_all that crashes. The first library to define a
+# symbol wins, so every program names the real one before LibTorch.
+set(lockstep_libstdcxx_first LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state)

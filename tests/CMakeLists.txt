@@ -1,3 +1,6 @@
+# Labels: `gpu` needs a GPU, real or mock; `mock` needs the mock; `full` is for ./dev test --full; and
+# `memory` measures memory. The GPU kit takes the `gpu` tests that are neither `mock` nor `full`.
+
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 
@@ -5,8 +8,18 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 # Tests spend their time in LibTorch, and would spend more being optimised.
 add_compile_options(-O0)
 
-# The pretended nodes, device and NCCL. See support/paths.h.
-add_library(test_paths STATIC support/paths.cpp support/test_backend.cpp support/test_device.cpp)
+set(mock_folder ${PROJECT_BINARY_DIR}/tests/mock_cuda/lib)
+set(two_hosts ${CMAKE_CURRENT_SOURCE_DIR}/support/two_hosts.sh)
+# Each suite's cases, for the count at the end of .ci/run.
+set(results ${PROJECT_BINARY_DIR}/tests/results)
+# Tests find these beside their programs, so that the GPU kit can take them along.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/tests/data)
+foreach(data metrics/references.json sharding/fixtures)
+  cmake_path(GET data FILENAME name)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${data} ${PROJECT_BINARY_DIR}/tests/data/${name} SYMBOLIC)
+endforeach()
+
+add_library(test_paths STATIC support/gpu_counts.cpp support/paths.cpp)
 target_link_libraries(test_paths PUBLIC lockstep_internal)
 
 add_library(test_ranks STATIC support/ranks.cpp)
@@ -15,83 +28,89 @@ target_precompile_headers(test_ranks PRIVATE <torch/torch.h> <gmock/gmock.h> <ra
 
 add_library(test_process STATIC support/process.cpp)
 target_link_libraries(test_process PUBLIC lockstep_settings GTest::gmock_main nlohmann_json::nlohmann_json)
-target_compile_definitions(test_process PRIVATE
-  LOCKSTEP_TEST_DRIVER="${PROJECT_BINARY_DIR}/tests/fake_driver"
+target_compile_definitions(test_process PUBLIC
+  LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}"
+  LOCKSTEP_TWO_HOSTS="${two_hosts}"
+  LOCKSTEP_TEST_DRIVER="${mock_folder}"
   LOCKSTEP_TEST_PROGRAMS="${PROJECT_BINARY_DIR}/bin:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+target_precompile_headers(test_process PRIVATE <fmt/format.h> <gmock/gmock.h> <nlohmann/json.hpp>)
 
-add_library(fake_nvml SHARED support/fake_nvml.cpp)
-target_link_libraries(fake_nvml PRIVATE lockstep_settings)
-set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
-  CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/fake_driver)
 # A CUDA Toolkit may come without NVML's header, which only this check needs.
 find_file(NVML_HEADER nvml.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 if(LOCKSTEP_HAS_CUDA AND NVML_HEADER)
   target_sources(test_paths PRIVATE support/nvml_declarations.cpp)
 endif()
 
-# What `ctest -L gpu` needs.
+# What `ctest -L gpu` needs, and what the GPU kit takes.
 add_custom_target(gpu_tests)
 add_dependencies(gpu_tests launcher launcher_probe)
+add_custom_target(gpu_kit)
+add_dependencies(gpu_kit launcher launcher_bench launcher_probe resnet)
 
-set(two_hosts ${CMAKE_CURRENT_SOURCE_DIR}/support/two_hosts.sh)
-set(host_paths window mpi nodes hosts)
-set(device_paths staging link cuda-staging cuda-nccl)
-
-# A program whose tests run on every rank of a real job. See support/ranks.h.
-function(lockstep_rank_suite name)
+function(lockstep_test_program name support)
   add_executable(${name}_test ${ARGN})
-  target_link_libraries(${name}_test PRIVATE test_ranks)
-  lockstep_reuse_precompiled_headers(${name}_test test_ranks)
+  target_link_libraries(${name}_test PRIVATE ${support})
+  lockstep_reuse_precompiled_headers(${name}_test ${support})
   # A precompiled header serves only code that is compiled as it was.
   target_compile_options(${name}_test PRIVATE -fPIC)
   set_target_properties(${name}_test PROPERTIES POSITION_INDEPENDENT_CODE OFF)
 endfunction()
 
-# Runs a suite as the tests <name>.<path>.<ranks>; at 1 to 4 ranks unless RANKS says otherwise.
+# A program whose tests run on every rank of a real job. See support/ranks.h.
+function(lockstep_rank_suite name)
+  lockstep_test_program(${name} test_ranks ${ARGN})
+endfunction()
+
+# Runs a suite as the tests <name>.<path>.<ranks>, for each <path>.<ranks> in QUICK and in FULL. The
+# paths are those of support/paths.h.
 function(lockstep_rank_tests name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "FILTER" "PATHS;RANKS")
-  if(NOT arg_RANKS)
-    set(arg_RANKS 1 2 3 4)
-  endif()
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "FILTER" "QUICK;FULL")
   if(NOT arg_FILTER)
     set(arg_FILTER *)
   endif()
-  foreach(path IN LISTS arg_PATHS)
-    foreach(ranks IN LISTS arg_RANKS)
-      # With fewer ranks, these paths are the same as others.
-      if((path MATCHES "mpi|link|nccl" AND ranks LESS 2) OR (path MATCHES "nodes|hosts" AND ranks LESS 3))
+  foreach(job IN LISTS arg_QUICK arg_FULL)
+    cmake_path(GET job STEM path)
+    string(REGEX MATCH "[0-9]+$" ranks ${job})
+    set(start $<TARGET_FILE:launcher> run -n ${ranks})
+    set(variables LOCKSTEP_TEST_PATH=${path})
+    set(labels "")
+    if(path STREQUAL hosts)
+      set(start ${two_hosts} ${start} --hosts node-a:2,node-b:2 -x "RC_PARAMS=seed=2 max_success=20")
+      set(variables LOCKSTEP_TEST_PATH=nodes)
+    elseif(path MATCHES cuda)
+      if(NOT LOCKSTEP_HAS_CUDA)
         continue()
       endif()
-      set(test ${name}.${path}.${ranks})
-      set(start $<TARGET_FILE:launcher> run -n ${ranks})
-      set(variables LOCKSTEP_TEST_PATH=${path})
-      if(path STREQUAL hosts)
-        set(start ${two_hosts} ${start} --hosts node-a:2,node-b:2 -x "RC_PARAMS=seed=2 max_success=20")
-        set(variables LOCKSTEP_TEST_PATH=nodes)
-      endif()
-      add_test(NAME ${test} COMMAND ${start} $<TARGET_FILE:${name}_test>
-        --gtest_brief=1 --gtest_filter=${arg_FILTER})
-      set_tests_properties(${test} PROPERTIES ENVIRONMENT ${variables} TIMEOUT 300 SKIP_RETURN_CODE 77)
-      if(path MATCHES cuda)
-        set_tests_properties(${test} PROPERTIES LABELS gpu)
-        add_dependencies(gpu_tests ${name}_test)
-      endif()
-    endforeach()
+      list(APPEND labels gpu)
+      add_dependencies(gpu_tests ${name}_test)
+      add_dependencies(gpu_kit ${name}_test)
+    endif()
+    if(job IN_LIST arg_FULL)
+      list(APPEND labels full)
+    endif()
+    if(LOCKSTEP_MOCK_GPU AND ranks LESS_EQUAL 8)
+      list(APPEND variables MOCK_CUDA_GPUS=${ranks} MOCK_CUDA_MEMORY_MB=512)
+    endif()
+    add_test(NAME ${name}.${job} COMMAND ${start} $<TARGET_FILE:${name}_test> --gtest_brief=1
+      --gtest_filter=${arg_FILTER} --gtest_output=json:${results}/${name}.${job}.json)
+    set_tests_properties(${name}.${job} PROPERTIES
+      ENVIRONMENT "${variables}" LABELS "${labels}" TIMEOUT 600 SKIP_RETURN_CODE 77)
   endforeach()
 endfunction()
 
 # A suite that runs in one process, and may start programs. See support/process.h.
 function(lockstep_process_suite name)
-  add_executable(${name}_test ${ARGN})
-  target_link_libraries(${name}_test PRIVATE test_process)
-  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  lockstep_test_program(${name} test_process ${ARGN})
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1 --gtest_output=json:${results}/${name}.json)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
+add_subdirectory(mock_cuda)
 add_subdirectory(comm)
 add_subdirectory(metrics)
 add_subdirectory(sharding)
 add_subdirectory(sync_bn)
 add_subdirectory(examples)
 add_subdirectory(launch)
+add_subdirectory(gpu)
 add_subdirectory(docs)

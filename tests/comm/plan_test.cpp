@@ -1,4 +1,4 @@
-// The link plan and the stored verdict, through the fake NVML.
+// The link plan and the stored verdict, through the mock's NVML.
 
 #include <cstdlib>
 #include <fstream>
@@ -27,8 +27,13 @@ class Plan : public ::testing::Test {
   }
 
   Inventory machine(const char* gpus) {
-    setenv("FAKE_GPUS", gpus, 1);
+    setenv("MOCK_CUDA_GPUS", gpus, 1);
     Inventory inventory = take_inventory(root.path());
+    for (std::size_t i = 0; i < inventory.gpus.size(); ++i)
+      inventory.gpus[i].uuid = "GPU-" + std::to_string(i) + "abc";
+    inventory.driver = "550.54";
+    inventory.driver_cuda = 12040;
+    inventory.has_numa_calls = true;
     inventory.nccl = 22903;
     inventory.free_shm_bytes = 8ULL << 30;
     return inventory;
@@ -48,6 +53,7 @@ class Plan : public ::testing::Test {
 
 TEST_F(Plan, TrustsOnlyLinksWithAGoodRecord) {
   EXPECT_EQ(plan_for(machine("4090,4090")).rung, Rung::no_p2p);
+  EXPECT_EQ(plan_for(machine("4090-p2p,4090-p2p")).rung, Rung::no_p2p);
   EXPECT_EQ(plan_for(machine("5090,5090")).rung, Rung::no_p2p);
   EXPECT_EQ(plan_for(machine("3090-nvlink,3090-nvlink")).rung, Rung::nvlink);
   EXPECT_EQ(plan_for(machine("6000-ada,6000-ada")).rung, Rung::no_p2p);
@@ -87,6 +93,29 @@ TEST_F(Plan, GoesRoundASmallDevShmOnlyWhereNcclNeedsIt) {
   EXPECT_THAT(plan_for(inventory).note, HasSubstr("--shm-size"));
   inventory.driver_cuda = 13000;
   EXPECT_EQ(plan_for(inventory).rung, Rung::no_p2p);
+  inventory.has_numa_calls = false;
+  EXPECT_EQ(plan_for(inventory).rung, Rung::sockets);
+}
+
+TEST_F(Plan, ARanksNeedOfDevShmGrowsWithItsPeers) {
+  const auto plan_with_128_mb_a_rank = [&](const char* count) {
+    Inventory inventory = machine(count);
+    inventory.free_shm_bytes = inventory.gpus.size() << 27;
+    return plan_for(inventory);
+  };
+  EXPECT_EQ(plan_with_128_mb_a_rank("2").rung, Rung::no_p2p);
+  EXPECT_EQ(plan_with_128_mb_a_rank("8").rung, Rung::sockets);
+  EXPECT_THAT(plan_with_128_mb_a_rank("8").note, HasSubstr("--shm-size=2g"));
+}
+
+TEST_F(Plan, TheLowerRungsTurnOffNvlsAndInfiniband) {
+  const auto settings = [](Rung rung) {
+    return settings_for(rung, /*has_infiniband=*/true, false);
+  };
+  EXPECT_THAT(settings(Rung::direct), IsEmpty());
+  EXPECT_EQ(settings(Rung::nvlink)["NCCL_NVLS_ENABLE"], "0");
+  EXPECT_FALSE(settings(Rung::no_cumem).contains("NCCL_IB_DISABLE"));
+  EXPECT_EQ(settings(Rung::sockets)["NCCL_IB_DISABLE"], "1");
 }
 
 TEST_F(Plan, SocketsStayOnLoopbackOnlyWithinOneNode) {

@@ -11,17 +11,12 @@
 #include <thread>
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/mm.h>
 #include <ATen/ops/ones.h>
 #include <fmt/format.h>
 #include <mpi.h>
 
 #include <lockstep/data_parallel.h>
 #include <lockstep/world.h>
-
-#include "comm/src/plan/ladder.h"
-#include "tests/support/paths.h"
-#include "tests/support/test_backend.h"
 
 namespace lockstep::testing {
 namespace {
@@ -42,13 +37,8 @@ void describe(const World& world) {
 void sum(const World& world) {
   const at::Tensor values = at::ones({2}, world.device()).mul(world.rank() + 1);
   world.all_reduce(values);
-  const bool used_link = !take_link_log().empty();
   world.all_reduce(values);
-  std::string settings;
-  for (const auto& [name, value] : detail::user_settings())
-    settings += fmt::format(" {}={}", name, value);
-  say(world, fmt::format("sum={} tried_link={} link={}{}", values[1].item<float>(), used_link,
-                         !take_link_log().empty(), settings));
+  say(world, fmt::format("sum={} ", values[1].item<float>()));
 }
 
 void report_failures(const World& world, const std::function<void()>& call) {
@@ -59,16 +49,6 @@ void report_failures(const World& world, const std::function<void()>& call) {
       say(world, fmt::format("caught {}", error.what()));
     }
   }
-}
-
-/// It ends in a barrier of MPI's, so that the first exit cannot cut the other rank short.
-void link_fails_later(LinkFault fault) {
-  const World world({.timeout = std::chrono::seconds(20)});
-  const at::Tensor values = at::ones({2}, world.device());
-  world.all_reduce(values);
-  if (world.rank() == 1 || fault == LinkFault::throws) set_link_fault(fault);
-  report_failures(world, [&] { world.all_reduce(values); });
-  MPI_Barrier(MPI_COMM_WORLD);
 }
 
 void with_own_mpi(int level) {
@@ -129,20 +109,12 @@ const std::map<std::string, void (*)()> scenarios{
        if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::minutes(1));
        report_failures(world, [&] { world.barrier(); });
      }},
-    {"input-on-the-host",
-     [] {
-       const World world;
-       at::mm(at::ones({2, 2}, world.device()), at::ones({2, 2}));
-     }},
-    {"link-times-out", [] { link_fails_later(LinkFault::times_out); }},
-    {"link-throws", [] { link_fails_later(LinkFault::throws); }},
 };
 
 }  // namespace
 }  // namespace lockstep::testing
 
 int main(int argc, char** argv) {
-  using namespace lockstep::testing;
-  if (argc != 2 || !enter_test_path()) return kSkipped;
-  scenarios.at(argv[1])();
+  if (argc != 2) return 2;
+  lockstep::testing::scenarios.at(argv[1])();
 }

@@ -1,6 +1,5 @@
-// `lockstep doctor` on machines that a fake NVML describes, with the real probe on the test device.
+// `lockstep doctor` where it moves no GPU data. tests/gpu has the rest.
 
-#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include "tests/support/process.h"
@@ -10,167 +9,26 @@ namespace {
 
 using ::testing::AllOf;
 using ::testing::ContainsRegex;
-using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-using ::testing::Not;
 
-class Doctor : public ::testing::Test {
- protected:
-  /// A copy of `lockstep` that finds the fake probe where the real one would be.
-  void SetUp() override {
-    ASSERT_EQ(
-        run(fmt::format(
-                R"sh(cd '{}' && mkdir -p bin libexec/lockstep && cp "$(command -v lockstep)" bin &&
-                                   ln -s "$(command -v fake_probe)" libexec/lockstep/probe)sh",
-                home.path()))
-            .status,
-        0);
-  }
-
-  Outcome examine(std::string_view gpus, std::string_view settings = "",
-                  std::string_view flags = "") {
-    return run(fmt::format("{}{} ~/bin/lockstep doctor --json {}",
-                           with_fake_gpus(gpus, home.path()), settings, flags),
-               300);
-  }
-
-  /// What a later job is told.
-  Outcome later_job(std::string_view gpus, const std::string& settings = "") {
-    return run(with_fake_gpus(gpus, home.path()) + settings + " lockstep run scenario sum");
-  }
-
-  static std::vector<std::string> checks(const Outcome& outcome) {
-    std::vector<std::string> names;
-    const nlohmann::json report = outcome.json();
-    for (const auto& check : report.at("checks")) {
-      names.push_back(check.at("name").get<std::string>() + (check.at("ok") ? "" : " failed"));
-      EXPECT_EQ(check.at("ok").get<bool>(), check.at("remedy").get<std::string>().empty());
-    }
-    return names;
-  }
-
-  ScratchFolder home;
-};
-
-TEST_F(Doctor, WithNoGpuChecksTheHostPath) {
+TEST(Doctor, WithNoGpuChecksTheHostPath) {
   const Outcome outcome = run("CUDA_VISIBLE_DEVICES= lockstep doctor --json");
   EXPECT_EQ(outcome.status, 0) << outcome.out;
-  EXPECT_EQ(outcome.json().at("ok"), true);
-  EXPECT_EQ(outcome.json().at("gpus").size(), 0);
-  EXPECT_THAT(checks(outcome), ElementsAre("host"));
+  const nlohmann::json report = outcome.json();
+  EXPECT_EQ(report.at("ok"), true);
+  EXPECT_EQ(report.at("gpus").size(), 0);
+  ASSERT_EQ(report.at("checks").size(), 1);
+  EXPECT_EQ(report.at("checks")[0].at("name"), "host");
   EXPECT_THAT(outcome.out, AllOf(ContainsRegex("MPI +Open MPI v"), ContainsRegex("LibTorch +2\\."),
                                  HasSubstr("/dev/shm")));
 }
 
-TEST_F(Doctor, WithOneGpuChecksStaging) {
-  const Outcome outcome = examine("4090");
-  EXPECT_THAT(checks(outcome), ElementsAre("host", "staging"));
-  EXPECT_THAT(outcome.out, HasSubstr("The one GPU works"));
-}
-
-TEST_F(Doctor, Two4090sWorkWithoutRiskingPeerToPeer) {
-  const Outcome outcome = examine("4090,4090");
-  EXPECT_EQ(outcome.status, 0);
-  EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies", "no-p2p"));
-  EXPECT_THAT(outcome.out,
-              AllOf(ContainsRegex("Multi-GPU works; syncing 100M parameters takes about [0-9]+ ms"),
-                    ContainsRegex("0 +- +P2P\n +1 +P2P +-"), HasSubstr("RTX 4090, 24 GB"),
-                    HasSubstr("export NCCL_P2P_DISABLE=1")));
-}
-
-TEST_F(Doctor, ProvedPeerToPeerIsUsedUntilTheDriverChanges) {
-  EXPECT_THAT(checks(examine("5090,5090", "", "--try-p2p")),
-              ElementsAre("host", "direct copies", "direct"));
-  EXPECT_THAT(later_job("5090,5090").out, AllOf(HasSubstr("link=true"), Not(HasSubstr("P2P"))));
-
-  const Outcome upgraded = later_job("5090,5090", "FAKE_DRIVER=580.1");
-  EXPECT_THAT(upgraded.out, HasSubstr("NCCL_P2P_DISABLE=1"));
-  EXPECT_EQ(occurrences(upgraded.err, "is for driver 550.54, not 580.1"), 1);
-}
-
-TEST_F(Doctor, NvlinkedCardsUseNvlink) {
-  const Outcome outcome = examine("3090-nvlink,3090-nvlink");
-  EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies", "nvlink"));
-  EXPECT_THAT(outcome.out, HasSubstr("export NCCL_P2P_LEVEL=NVL"));
-}
-
-TEST_F(Doctor, AProbeThatHangsIsEndedAndTheNextRungTried) {
+TEST(Doctor, AWedgedDriverCannotHangIt) {
+  const ScratchFolder home;
   const Outcome outcome =
-      examine("6000-ada,6000-ada", "LOCKSTEP_TEST_FAULT=hang LOCKSTEP_TEST_CURE=NCCL_P2P_DISABLE",
-              "--try-p2p --deadline 15");
-  EXPECT_EQ(outcome.status, 0);
-  EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies", "direct failed", "no-p2p"));
-  EXPECT_THAT(outcome.out, HasSubstr("the first exchange: hung, and was ended"));
-  EXPECT_EQ(run(fmt::format("grep -ls '{}/libexec' /proc/[0-9]*/cmdline | xargs -r grep -lsv grep",
-                            home.path()))
-                .out,
-            "");
-}
-
-TEST_F(Doctor, ALinkThatDeliversZerosIsPassedOver) {
-  const Outcome outcome =
-      examine("l40s,4090", "LOCKSTEP_TEST_FAULT=zeros LOCKSTEP_TEST_CURE=NCCL_CUMEM_HOST_ENABLE");
-  EXPECT_THAT(checks(outcome),
-              ElementsAre("host", "direct copies", "no-p2p failed", "no-cumem-host"));
-  EXPECT_THAT(outcome.out, HasSubstr("delivered wrong data"));
-  EXPECT_THAT(later_job("l40s,4090").out, HasSubstr("NCCL_CUMEM_HOST_ENABLE=0"));
-}
-
-TEST_F(Doctor, DirectCopiesThatDeliverZerosFailWithThePairNamed) {
-  const Outcome outcome = examine("l40s,l40s", "LOCKSTEP_TEST_ZEROS=on-device", "--try-p2p");
-  EXPECT_NE(outcome.status, 0);
-  EXPECT_EQ(outcome.json().at("ok"), false);
-  EXPECT_THAT(outcome.out, HasSubstr("wrong data from GPU 0 to GPU 1, GPU 1 to GPU 0"));
-  EXPECT_THAT(checks(outcome),
-              Not(::testing::Contains(::testing::AnyOf("direct", "direct failed"))));
-}
-
-TEST_F(Doctor, FailsWhenNoRungWorks) {
-  const Outcome outcome = examine("4090,4090", "LOCKSTEP_TEST_ZEROS=to-host");
+      run(with_mock_gpus("wedged", home.path()) + "lockstep doctor --json --deadline 1");
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_TRUE(outcome.json().at("plan").is_null());
-  EXPECT_THAT(checks(outcome),
-              ElementsAre("host", "direct copies failed", "no-p2p failed", "no-cumem-host failed",
-                          "no-cumem failed", "sockets failed", "staging failed"));
-}
-
-TEST_F(Doctor, AWedgedDriverCannotHangIt) {
-  const Outcome outcome = examine("wedged", "", "--deadline 1");
-  EXPECT_EQ(outcome.status, 1);
-  EXPECT_THAT(checks(outcome), ElementsAre("driver failed"));
-}
-
-TEST_F(Doctor, ASmallDevShmGetsItsOwnMessage) {
-  if (run(with_small_shm() + "true").status != 0) GTEST_SKIP() << "needs mount namespaces";
-  const Outcome outcome = examine("4090,4090", with_small_shm());
-  EXPECT_EQ(outcome.json().at("plan").at("rung"), "sockets");
-  EXPECT_THAT(outcome.out,
-              AllOf(HasSubstr("/dev/shm has only 64 MB free"), HasSubstr("--shm-size=1g")));
-}
-
-TEST_F(Doctor, StoresNoVerdictThatRestsOnTheUsersOwnSettings) {
-  EXPECT_THAT(examine("4090,4090", "NCCL_P2P_DISABLE=1", "--try-p2p").out,
-              HasSubstr("no verdict was stored"));
-  EXPECT_THAT(later_job("4090,4090").out, HasSubstr("NCCL_P2P_DISABLE=1"));
-}
-
-TEST_F(Doctor, EightH100sWithInfinibandKeepEverythingOn) {
-  home.write("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n");
-  home.write("dev/infiniband/uverbs0", "");
-  home.write("sys/kernel/iommu_groups/3/type", "DMA-FQ\n");
-  std::string config(4096, '\0');
-  config[0x100] = 0x0d;  // The ACS capability,
-  config[0x106] = 0x04;  // with request redirection on.
-  home.write("sys/bus/pci/devices/0000:17:00.0/config", config);
-  const Outcome outcome =
-      run(with_fake_gpus("h100,h100,h100,h100,h100,h100,h100,h100", home.path()) +
-              "doctor_under ~ ~/libexec/lockstep/probe",
-          300);
-  EXPECT_EQ(outcome.status, 0) << outcome.out;
-  EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies", "direct"));
-  EXPECT_THAT(outcome.out, AllOf(HasSubstr("on 8 ranks"), HasSubstr("a port is active"),
-                                 Not(HasSubstr("export")), HasSubstr("iommu=pt"),
-                                 HasSubstr("ACS: on at 0000:17:00.0")));
+  EXPECT_THAT(outcome.out, ContainsRegex("FAIL +driver +NVML hung"));
 }
 
 }  // namespace

@@ -42,6 +42,13 @@ TEST_F(TwoHosts, RanksKnowTheirPlacesAndTheChosenVariablesTravel) {
       << outcome.err;
 }
 
+TEST_F(TwoHosts, TheSettingsOfPyTorchAndItsLibrariesTravel) {
+  EXPECT_EQ(on_node_a("PYTORCH_A=p CUBLAS_A=c UCX_A=u lockstep run --hosts node-b:1 sh -c 'echo "
+                      "$(hostname) $PYTORCH_A $CUBLAS_A $UCX_A'")
+                .out,
+            "node-b p c u\n");
+}
+
 TEST_F(TwoHosts, AFaultOnTheOtherHostIsNamedOnce) {
   EXPECT_THAT(on_node_a(launch + "faulty is-killed").err,
               AllOf(HasSubstr("rank 2, on node-b, was killed by SIGKILL"),

@@ -144,12 +144,46 @@ TEST(Run, DoesNotLoadLibTorch) {
 TEST(Run, ExportsTheLinkPlanToAnyProgramWithARankForEachGpu) {
   const ScratchFolder home;
   const auto environment = [&](std::string_view gpus, const std::string& settings) {
-    return run(with_fake_gpus(gpus, home.path()) + settings + " lockstep run env").out;
+    return run(with_mock_gpus(gpus, home.path()) + settings + " lockstep run env").out;
   };
   EXPECT_EQ(occurrences(environment("4090,4090,4090", ""), "\nNCCL_P2P_DISABLE=1"), 3);
   EXPECT_EQ(occurrences(environment("3090-nvlink,3090-nvlink", ""), "\nNCCL_P2P_LEVEL=NVL"), 2);
   EXPECT_THAT(environment("4090,4090", "NCCL_P2P_LEVEL=SYS"), Not(HasSubstr("NCCL_P2P_DISABLE")));
   EXPECT_THAT(environment("", ""), Not(HasSubstr("\nNCCL_")));
+}
+
+TEST(Run, GivesEachMigInstanceARank) {
+  const ScratchFolder home;
+  EXPECT_EQ(run(with_mock_gpus("h100", home.path()) +
+                "CUDA_VISIBLE_DEVICES=MIG-a,MIG-b lockstep run sh -c 'echo $RANK "
+                "$CUDA_VISIBLE_DEVICES' | sort")
+                .out,
+            "0 MIG-a\n1 MIG-b\n");
+}
+
+TEST(Run, PinsARankToTheCoresNearItsGpu) {
+  const std::vector<int> own = launch::cores_in_order();
+  if (own.size() < 2) GTEST_SKIP() << "needs two cores";
+  const ScratchFolder home;
+  const auto cores_with = [&](int near_first, int near_second) {
+    return run(fmt::format("{}MOCK_CUDA_NEAR_CORES={},{} taskset -c {},{} lockstep run sh -c 'echo "
+                           "$RANK $(taskset -cp $$ | cut -d: -f2)' | sort",
+                           with_mock_gpus("2", home.path()), near_first, near_second, own[0],
+                           own[1]))
+        .out;
+  };
+  EXPECT_EQ(cores_with(own[1], own[0]), fmt::format("0 {}\n1 {}\n", own[1], own[0]));
+  // One core is too few for two ranks.
+  EXPECT_EQ(cores_with(own[1], own[1]), fmt::format("0 {}\n1 {}\n", own[0], own[1]));
+}
+
+TEST(Run, AWedgedDriverIsNamedAndNoObstacleToTheCpu) {
+  const ScratchFolder home;
+  const std::string wedged = with_mock_gpus("wedged", home.path());
+  const Outcome outcome = run(wedged + "lockstep run --timeout 1 true", 30);
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("did not answer within 1 s: a GPU may be wedged"));
+  EXPECT_EQ(run(wedged + "CUDA_VISIBLE_DEVICES= lockstep run -n 2 true", 30).status, 0);
 }
 
 TEST(Bench, ReportsEachCollectiveAsNcclTestsDefinesIt) {

@@ -6,7 +6,7 @@
 #include <lockstep/gather.h>
 
 #include "tests/metrics/support.h"
-#include "tests/support/test_device.h"
+#include "tests/support/gpu_counts.h"
 
 namespace lockstep::testing {
 namespace {

@@ -11,7 +11,7 @@
 #include "metrics/src/row_scores.h"
 #include "metrics/src/upsampled_counts.h"
 #include "tests/metrics/support.h"
-#include "tests/support/test_device.h"
+#include "tests/support/gpu_counts.h"
 
 namespace lockstep::testing {
 namespace {

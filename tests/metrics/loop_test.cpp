@@ -21,6 +21,8 @@ namespace nn = torch::nn;
 void run_out_of_memory(int kind) {
   if (kind == 0) throw std::bad_alloc();
   if (kind == 1) TORCH_CHECK_WITH(OutOfMemoryError, false, "tried to allocate 23.6 GB");
+  TORCH_CHECK(kind != 2, "GET was unable to find an engine to execute this computation");
+  TORCH_CHECK(kind != 3, "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED");
   at::empty({std::int64_t{1} << 60}, at::kByte);
 }
 
@@ -28,7 +30,7 @@ RC_GTEST_PROP(Evaluate, ConsumesEachRowOnceEvenWhenMemoryRunsOut, ()) {
   const std::int64_t samples = draw(0, 60);
   const std::int64_t limit = draw(1, 20);
   const std::int64_t fits = draw(1, 20) + rank();
-  const int kind = draw(0, 1);
+  const int kind = draw(0, 3);
   const at::Tensor seen = at::zeros({samples}, at::kLong);
   bool within_limits = true;
   const LoopResult report = evaluate(
@@ -49,7 +51,7 @@ RC_GTEST_PROP(Evaluate, ConsumesEachRowOnceEvenWhenMemoryRunsOut, ()) {
 
 TEST(Evaluate, SaysSoOnAllRanksWhenOneRowDoesNotFit) {
   const auto forward = [](const at::Tensor& rows) {
-    if (is_last()) run_out_of_memory(2);
+    if (is_last()) run_out_of_memory(4);
     return rows;
   };
   EXPECT_THAT(error_of([&] { evaluate(nullptr, 40, world(), {}, forward, [](auto&&...) {}); }),

@@ -7,7 +7,7 @@
 #include <lockstep/metrics.h>
 
 #include "tests/metrics/support.h"
-#include "tests/support/test_device.h"
+#include "tests/support/gpu_counts.h"
 
 namespace lockstep::testing {
 namespace {

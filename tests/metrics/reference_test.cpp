@@ -16,7 +16,7 @@ namespace {
 using Json = nlohmann::json;
 
 const Json& cases(const char* name) {
-  static const Json all = Json::parse(std::ifstream(LOCKSTEP_REFERENCES));
+  static const Json all = Json::parse(std::ifstream(test_data("references.json")));
   EXPECT_THAT(all.at(name).size(), ::testing::Gt(0));
   return all.at(name);
 }

@@ -1,14 +1,15 @@
 lockstep_rank_suite(sharding
   changes_test.cpp devices_test.cpp equivalence_test.cpp sampler_test.cpp uneven_test.cpp)
-lockstep_rank_tests(sharding PATHS ${host_paths} ${device_paths})
-lockstep_rank_tests(sharding PATHS window RANKS 5 8 FILTER Sampler.NoPaddingIsScored)
+lockstep_rank_tests(sharding
+  QUICK window.1 window.2 window.3 mpi.2 nodes.3 hosts.3 cuda-staging.2 cuda-nccl.2
+  FULL window.4 mpi.3 mpi.4 nodes.4 hosts.4 cuda-staging.1 cuda-staging.3 cuda-nccl.3 cuda-nccl.4)
+lockstep_rank_tests(sharding FULL window.5 window.8 FILTER Sampler.NoPaddingIsScored)
 
 lockstep_rank_suite(resumable checkpoint_faults_test.cpp checkpoint_format_test.cpp
   checkpoint_test.cpp memory_test.cpp optimizer_test.cpp)
-target_compile_definitions(resumable_test PRIVATE LOCKSTEP_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-lockstep_rank_tests(resumable PATHS window)
-lockstep_rank_tests(resumable PATHS nodes link RANKS 3)
-lockstep_rank_tests(resumable PATHS staging cuda-staging cuda-nccl RANKS 2)
+lockstep_rank_tests(resumable
+  QUICK window.1 window.2 window.3 cuda-nccl.2
+  FULL window.4 nodes.3 cuda-staging.1 cuda-staging.2 cuda-nccl.3)
 
 # A training program whose calls to the file system can be watched, and be its last.
 lockstep_rank_suite(doomed_training doomed_training.cpp)

@@ -13,7 +13,7 @@
 namespace lockstep::testing {
 namespace {
 
-const fs::path fixture = LOCKSTEP_FIXTURES "/version-1";
+const fs::path fixture = test_data("fixtures/version-1");
 
 /// The program that wrote the fixture, on two ranks, after three steps. It draws no random numbers.
 struct Original : torch::nn::Module {

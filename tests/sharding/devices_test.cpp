@@ -9,15 +9,14 @@
 #include <lockstep/autocast.h>
 #include <lockstep/data_parallel.h>
 
-#include "tests/support/test_backend.h"
-#include "tests/support/test_device.h"
+#include "tests/support/gpu_counts.h"
 #include "tests/support/training.h"
 
 namespace lockstep::testing {
 namespace {
 
 TEST(Overlap, BucketsLeaveDuringBackwardDespiteAnUnusedParameter) {
-  if (test_path() != "link") GTEST_SKIP() << "needs the test back end's log";
+  if (!on_mock_nccl()) GTEST_SKIP() << "needs the mock's NCCL";
   const std::vector leaves{parameter(1), parameter(1), parameter(1)};
   DataParallel parallel(leaves, world(), {.bucket_bytes = 1});
   std::vector<std::string> sent_by_then;
@@ -54,7 +53,7 @@ TEST(Overlap, HostBucketsAreSummedWhileBackwardRuns) {
 }
 
 TEST(Overlap, AStepOnTheDeviceLinkNeverWaitsForTheDevice) {
-  if (test_path() != "link") GTEST_SKIP() << "needs the test device's count";
+  if (!on_mock_nccl()) GTEST_SKIP() << "needs the mock's NCCL";
   torch::nn::Linear model(4, 4);
   model->to(device());
   DataParallel parallel(*model, world(), {.bucket_bytes = 1});
@@ -80,22 +79,17 @@ TEST(Bfloat16Transfer, HalvesTheTrafficAndKeepsReplicasIdentical) {
   if (ranks() > 1) {
     EXPECT_TRUE(same(w.grad(), w.grad().to(at::kBFloat16).to(at::kFloat)));
   }
-  if (test_path() == "link") {
-    EXPECT_THAT(take_link_log(), ElementsAre(HasSubstr("BFloat16[100]")));
+  if (on_mock_nccl()) {
+    EXPECT_THAT(take_link_log(), ElementsAre(HasSubstr("bfloat16[100]")));
   }
-}
-
-/// The test device has no autocast kernels.
-at::Device autocast_device() {
-  return device().is_cuda() ? device() : at::kCPU;
 }
 
 TEST(MixedPrecision, AutocastTrainsInBothTypes) {
   for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
     at::manual_seed(0);
-    const at::Tensor inputs = at::randn({ranks(), 6, 8}).to(autocast_device());
+    const at::Tensor inputs = at::randn({ranks(), 6, 8}).to(device());
     torch::nn::Linear model(8, 3);
-    model->to(autocast_device());
+    model->to(device());
     torch::nn::Linear reference(std::dynamic_pointer_cast<torch::nn::LinearImpl>(model->clone()));
     DataParallel parallel(*model, world(), {.loss_scaling = LossScaling{.initial_scale = 1024}});
     torch::optim::SGD optimizer(model->parameters(), 0.5);
@@ -103,7 +97,7 @@ TEST(MixedPrecision, AutocastTrainsInBothTypes) {
     // Several steps, since stale converted weights would show from the second.
     for (int step = 0; step < 3; ++step) {
       const auto loss = [&] {
-        const Autocast autocast(autocast_device(), dtype);
+        const Autocast autocast(device(), dtype);
         const at::Tensor output = model(inputs[rank()]);
         EXPECT_EQ(output.scalar_type(), dtype);
         return at::mse_loss(output, at::ones_like(output));
@@ -128,6 +122,31 @@ TEST(MixedPrecision, LossScalingRescuesGradientsThatHalfWouldFlush) {
     parallel.backward(w.to(at::kHalf).to(at::kFloat) * 1e-8, 1);
     EXPECT_NEAR(w.grad().item<double>(), scales ? 1e-8 : 0, 1e-10);
   }
+}
+
+TEST(MixedPrecision, AnInfinityOrANanOverflowsInEveryType) {
+  for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble}) {
+    const at::Tensor w = at::ones({3}, at::device(device()).dtype(dtype)).requires_grad_();
+    DataParallel parallel({w}, world(), {.loss_scaling = LossScaling{.initial_scale = 16}});
+    for (const float value : {INFINITY, -INFINITY, NAN, 2.0F}) {
+      w.mutable_grad().reset();
+      const at::Tensor factors = at::tensor({-1.0F, value, 1.0F}).to(w.options());
+      EXPECT_EQ(parallel.backward((w * factors).sum(), 1).overflowed, value != 2) << dtype << value;
+    }
+    EXPECT_TRUE(same(w.grad(), at::tensor({-1, 2, 1}).to(dtype), 0.02));
+  }
+}
+
+TEST(Clipping, ByANormOfNanLeavesLaterStepsAlone) {
+  const std::vector leaves{parameter(1), parameter(1)};
+  DataParallel parallel(leaves, world());
+  const auto norm_with = [&](double factor) {
+    for (const at::Tensor& leaf : leaves) leaf.mutable_grad().reset();
+    parallel.backward(leaves[0] * factor + leaves[1] * 4, 1);
+    return parallel.clip_grad_norm(1).item<double>();
+  };
+  EXPECT_TRUE(std::isnan(norm_with(NAN)));
+  EXPECT_NEAR(norm_with(3), 5, 1e-12);
 }
 
 TEST(MixedPrecision, AllRanksSkipAStepThatOverflowedOnOne) {

@@ -5,8 +5,7 @@
 #include <lockstep/stop_signal.h>
 
 #include "tests/sharding/trainer.h"
-#include "tests/support/test_backend.h"
-#include "tests/support/test_device.h"
+#include "tests/support/gpu_counts.h"
 
 namespace lockstep::testing {
 namespace {
@@ -87,10 +86,10 @@ TEST(ShardedOptimizer, LeavesEachRankItsPartOfTheGradientWhileItLives) {
     parallel.backward(w.sum() * ranks(), 1);
     parallel.clip_grad_norm(1e9);
     optimizer.step();
-    if (test_path() == "link") {
+    if (on_mock_nccl()) {
       EXPECT_EQ(host_synchronisations(), waits);
-      EXPECT_THAT(take_link_log(), ElementsAre(HasSubstr("reduce_scatter"), HasSubstr("allreduce"),
-                                               HasSubstr("allgather")));
+      EXPECT_THAT(take_link_log(), ElementsAre(HasSubstr("reduce_scatter"), HasSubstr("all_reduce"),
+                                               HasSubstr("all_gather")));
     }
     EXPECT_NEAR(w.grad().cpu().count_nonzero().item<double>(), 1.0 * kLarge / ranks(), ranks());
     const at::Tensor whole = w.grad().clone();
@@ -147,6 +146,77 @@ TEST(ShardedOptimizer, MasterWeightsKeepUpdatesThatBfloat16WouldLose) {
   take_steps(4);
   EXPECT_TRUE(same(w, at::full({5}, 0.75 - 4.0 / 1024, at::kBFloat16)))
       << "the user's edit was lost";
+}
+
+TEST(ShardedOptimizer, GivesLibTorchsWeightsForManyTensorsThatAreUsedIrregularly) {
+  const auto make = [](at::Device place) {
+    at::manual_seed(2);
+    std::vector<at::Tensor> leaves(40);
+    // On the CPU, some are packed and some updated in place, in several batches.
+    for (int i = 0; i < 40; ++i)
+      leaves[i] = at::randn({i % 4 == 0 ? 4001 * i : i}, at::kDouble).to(place).requires_grad_();
+    return leaves;
+  };
+  const auto loss = [](const std::vector<at::Tensor>& leaves, int step) {
+    std::vector<at::Tensor> used;
+    for (int i = 0; i < std::ssize(leaves); ++i) {
+      if ((step + 1) % (i % 3 + 1) == 0) used.push_back(leaves[i]);
+    }
+    return at::cat(used).pow(3).sum();
+  };
+  for (const Recipe& recipe :
+       {Recipe::all().front(),
+        Recipe::of<optim::SGD>(
+            "SGD", optim::SGDOptions(0.01).momentum(0.5).dampening(0.3).weight_decay(0.1)),
+        Recipe::of<optim::RMSprop>("RMSprop", optim::RMSpropOptions(0.01).weight_decay(0.1)),
+        Recipe::of<optim::Adagrad>("Adagrad", optim::AdagradOptions(0.01).weight_decay(0.1))}) {
+    const std::vector leaves = make(device());
+    const std::vector expected = make(at::kCPU);
+    DataParallel parallel(leaves, world());
+    ShardedOptimizer sharded(parallel, leaves, *recipe.options);
+    const auto plain = recipe.make_stock({optim::OptimizerParamGroup(expected)});
+    for (int step = 0; step < 4; ++step) {
+      sharded.zero_grad();
+      plain->zero_grad();
+      parallel.backward(loss(leaves, step), 1);
+      loss(expected, step).backward();
+      sharded.step();
+      plain->step();
+    }
+    EXPECT_TRUE(same(at::cat(leaves), at::cat(expected), 1e-10)) << recipe.name;
+  }
+}
+
+TEST(ShardedOptimizer, GivesLibTorchsWeightsForComplexParameters) {
+  for (const Recipe& recipe :
+       {Recipe::of<optim::AdamW>("AdamW", optim::AdamWOptions(0.01)),
+        Recipe::of<optim::Adam>("Adam", optim::AdamOptions(0.01).weight_decay(0.1))}) {
+    at::manual_seed(3);
+    const at::Tensor expected = at::randn({5}, at::kComplexDouble).requires_grad_();
+    const at::Tensor w = expected.detach().clone().requires_grad_();
+    DataParallel parallel({w}, world());
+    ShardedOptimizer sharded(parallel, {w}, *recipe.options);
+    const auto plain = recipe.make_stock({optim::OptimizerParamGroup({expected})});
+    for (int step = 0; step < 3; ++step) {
+      sharded.zero_grad();
+      plain->zero_grad();
+      parallel.backward(w.abs().square().sum(), 1);
+      expected.abs().square().sum().backward();
+      sharded.step();
+      plain->step();
+    }
+    EXPECT_TRUE(same(w, expected, 1e-12)) << recipe.name;
+  }
+}
+
+TEST(ShardedOptimizer, AStepSpoilsAGraphThatSavedTheOldWeights) {
+  const at::Tensor w = at::ones({3}, doubles()).requires_grad_();
+  DataParallel parallel({w}, world());
+  ShardedOptimizer optimizer(parallel, {w}, optim::AdamOptions());
+  parallel.backward(w.sum(), 1);
+  const at::Tensor stale = w.square().sum();
+  optimizer.step();
+  EXPECT_THAT(error_of<c10::Error>([&] { stale.backward(); }), HasSubstr("inplace operation"));
 }
 
 TEST(ShardedOptimizer, TakesUpAParameterThatIsUnfrozenLater) {

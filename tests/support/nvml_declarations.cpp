@@ -38,6 +38,7 @@ static_assert(kTakes<decltype(nvmlDeviceGetMemoryInfo), nvmlDevice_t, nvmlMemory
 static_assert(kTakes<decltype(nvmlDeviceGetCudaComputeCapability), nvmlDevice_t, int*, int*>);
 static_assert(kTakes<decltype(nvmlDeviceGetP2PStatus), nvmlDevice_t, nvmlDevice_t,
                      nvmlGpuP2PCapsIndex_t, nvmlGpuP2PStatus_t*>);
+static_assert(kTakes<decltype(nvmlDeviceGetCpuAffinity), nvmlDevice_t, unsigned, unsigned long*>);
 static_assert(std::is_same_v<decltype(ncclGetVersion), ncclResult_t(int*)>);
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string_view>
 
 // The ways in which tensors can travel. One suite runs on each, chosen by LOCKSTEP_TEST_PATH:
@@ -8,10 +9,8 @@
 //   mpi           host tensors, with no shared memory
 //   nodes         host tensors, on pretended nodes of two ranks each
 //                 (CTest's `hosts` is this, where each node is a host of two_hosts.sh)
-//   staging       the test device, through host memory
-//   link          the test device, through the c10d adapter and the test back end
-//   cuda-staging  a real GPU, through host memory
-//   cuda-nccl     real GPUs, through NCCL; ranks share one where there are too few
+//   cuda-staging  GPUs, real or mock, through host memory
+//   cuda-nccl     GPUs, through NCCL; ranks share one where there are too few
 
 namespace lockstep::testing {
 
@@ -19,6 +18,9 @@ namespace lockstep::testing {
 inline constexpr int kSkipped = 77;
 
 std::string_view test_path();
+
+/// A file or folder that tests read.
+std::filesystem::path test_data(std::string_view name);
 
 /// Prepares the process for a `World` on `test_path()`. False if this machine cannot take it.
 [[nodiscard]] bool enter_test_path();

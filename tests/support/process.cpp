@@ -29,11 +29,15 @@ Outcome run(const std::string& command, int deadline_seconds) {
   const ScratchFolder folder;
   const std::string script = folder.write("command", command);
   // NOLINTNEXTLINE(bugprone-command-processor): the tests are about what a user types in a shell.
-  const int status = std::system(fmt::format("PATH='{0}':$PATH timeout --kill-after=10 {1} bash "
-                                             "'{2}' </dev/null >'{2}.out' 2>'{2}.err'",
-                                             LOCKSTEP_TEST_PROGRAMS, deadline_seconds, script)
-                                     .c_str());
-  return {WEXITSTATUS(status), read(script + ".out"), read(script + ".err")};
+  const int status = std::system(
+      fmt::format("PATH='{0}':$PATH MOCK_CUDA_LOG='{2}.mock' timeout --kill-after=10 {1} bash "
+                  "'{2}' </dev/null >'{2}.out' 2>'{2}.err'",
+                  LOCKSTEP_TEST_PROGRAMS, deadline_seconds, script)
+          .c_str());
+  Outcome outcome{WEXITSTATUS(status), read(script + ".out"), read(script + ".err"),
+                  read(script + ".mock")};
+  EXPECT_EQ(occurrences(outcome.mock, "COMPLAINT"), 0) << command << '\n' << outcome.mock;
+  return outcome;
 }
 
 Outcome run_leaving_nothing(const std::string& command, int deadline_seconds) {
@@ -56,10 +60,10 @@ std::string host_name() {
   return line.substr(0, line.find('\n'));
 }
 
-std::string with_fake_gpus(std::string_view gpus, const std::string& home) {
+std::string with_mock_gpus(std::string_view gpus, const std::string& home) {
   return fmt::format(
       "unset CUDA_VISIBLE_DEVICES XDG_CACHE_HOME LOCKSTEP_LINK \"${{!NCCL_@}}\"; export "
-      "FAKE_GPUS='{}' HOME='{}' LD_LIBRARY_PATH='{}' LOCKSTEP_TEST_PATH=link; ",
+      "MOCK_CUDA_GPUS='{}' HOME='{}' LD_LIBRARY_PATH='{}'; ",
       gpus, home, LOCKSTEP_TEST_DRIVER);
 }
 

@@ -13,13 +13,15 @@ struct Outcome {
   int status;
   std::string out;
   std::string err;
+  /// What the mock GPUs printed.
+  std::string mock;
 
   /// The last line of standard output.
   [[nodiscard]] nlohmann::json json() const;
 };
 
 /// Runs a shell command with the built programs on its PATH. At the deadline it is ended, and its
-/// status is 124.
+/// status is 124. The test fails if the mock GPUs complain.
 Outcome run(const std::string& command, int deadline_seconds = 120);
 
 /// As `run`. The test fails unless the processes that the command started are gone soon after it,
@@ -28,9 +30,9 @@ Outcome run_leaving_nothing(const std::string& command, int deadline_seconds = 1
 
 std::string host_name();
 
-/// The start of a command that gives what follows a machine with these GPUs (see fake_nvml.cpp), on
-/// the test device and back end, with `home` for its verdict and no NCCL settings of the user's.
-std::string with_fake_gpus(std::string_view gpus, const std::string& home);
+/// The start of a command that gives what follows a machine with these GPUs (see MOCK_CUDA_GPUS),
+/// with `home` for its verdict and no NCCL settings of the user's. Every build has their NVML.
+std::string with_mock_gpus(std::string_view gpus, const std::string& home);
 
 /// The start of a command that runs what follows with a /dev/shm of 64 MB, as Docker gives.
 std::string with_small_shm();

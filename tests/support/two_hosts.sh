@@ -31,8 +31,9 @@ bring_up='ip link set lo up && ip link set wire up && ip address add dev wire'
 sh -c "$bring_up 192.0.2.1/24"
 nsenter --target "$holder" --net sh -c "$bring_up 192.0.2.2/24"
 
-# As ssh does, it starts with a bare environment, but for what a build with sanitizers needs.
-kept=$(env | grep -E '^(ASAN_OPTIONS|UBSAN_OPTIONS|UCX_MEM_EVENTS)=' | xargs || true)
+export MOCK_NCCL_SOCKETS=$folder
+# As ssh does, it starts with a bare environment, but for what the sanitizers and the mock GPUs need.
+kept=$(env | grep -E '^([A-Z]+SAN_OPTIONS|UCX_MEM_EVENTS|LD_PRELOAD|MOCK_[A-Z_]+)=' | xargs || true)
 export ON_NODE_B=$folder/remote-shell
 cat >"$ON_NODE_B" <<SCRIPT
 #!/bin/sh

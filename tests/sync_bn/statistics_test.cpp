@@ -9,8 +9,7 @@
 #include <lockstep/sync_batch_norm.h>
 #include <lockstep/synchronize_batch_norm.h>
 
-#include "tests/support/test_backend.h"
-#include "tests/support/test_device.h"
+#include "tests/support/gpu_counts.h"
 #include "tests/support/training.h"
 
 namespace lockstep::testing {
@@ -99,7 +98,7 @@ TEST(SyncBn, ALargeMeanDoesNotSwampASmallDeviation) {
 }
 
 TEST(SyncBn, CostsOneCollectiveEachWayAndNeverWaitsForTheDevice) {
-  if (test_path() != "link") GTEST_SKIP() << "needs the test device's counts";
+  if (!on_mock_nccl()) GTEST_SKIP() << "needs the mock's NCCL";
   nn::BatchNorm1d layer(3);
   layer->to(device());
   synchronize_batch_norm(*layer, world());
@@ -109,7 +108,7 @@ TEST(SyncBn, CostsOneCollectiveEachWayAndNeverWaitsForTheDevice) {
   const std::int64_t before = host_synchronisations();
   layer(input).sum().backward();
   EXPECT_EQ(host_synchronisations(), before);
-  EXPECT_THAT(take_link_log(), ElementsAre(HasSubstr("allgather"), HasSubstr("allreduce")));
+  EXPECT_THAT(take_link_log(), ElementsAre(HasSubstr("all_gather"), HasSubstr("all_reduce")));
 }
 
 class KnownAnswers : public ::testing::Test {

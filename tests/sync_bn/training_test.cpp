@@ -12,7 +12,7 @@
 #include <lockstep/data_parallel.h>
 #include <lockstep/synchronize_batch_norm.h>
 
-#include "tests/support/test_backend.h"
+#include "tests/support/gpu_counts.h"
 
 namespace lockstep::testing {
 namespace {
@@ -249,7 +249,7 @@ TEST_F(Step, StreamsOfDifferentLengths) {
 }
 
 TEST_F(Step, DeviceCollectivesHaveOneOrderWhateverEachRankUses) {
-  if (test_path() != "link") GTEST_SKIP() << "needs the test back end's log";
+  if (!on_mock_nccl()) GTEST_SKIP() << "needs the mock's NCCL";
   int overlapped = 0;
   // Each step's layout comes from a step in which the ranks used other parameters.
   for (int step = 0; step < 16; ++step) {
@@ -267,7 +267,7 @@ TEST_F(Step, DeviceCollectivesHaveOneOrderWhateverEachRankUses) {
         identical_on_all_ranks(at::tensor(std::vector<std::uint8_t>(order.begin(), order.end()))))
         << order;
     // Buckets have 3 or 9 elements, and the layers' sums have 6.
-    overlapped += order.find("Double[9]") < order.rfind("Double[6]") ? 1 : 0;
+    overlapped += order.find("float64[9]") < order.rfind("float64[6]") ? 1 : 0;
   }
   EXPECT_GT(overlapped, 0) << "no bucket left between the layers";
 }

@@ -1,0 +1,33 @@
+if(NOT LOCKSTEP_HAS_CUDA)
+  return()
+endif()
+
+# The machine's own GPUs, where it has some.
+add_test(NAME doctor.this_machine COMMAND launcher doctor)
+set_tests_properties(doctor.this_machine PROPERTIES LABELS gpu TIMEOUT 1200
+  ENVIRONMENT XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR})
+
+lockstep_rank_suite(gpu cost_test.cpp ordering_test.cpp)
+lockstep_rank_tests(gpu QUICK cuda-nccl.2 cuda-nccl.3 FULL cuda-nccl.4)
+lockstep_rank_tests(gpu QUICK cuda-staging.1 FILTER Cost.*)
+lockstep_rank_tests(gpu QUICK cuda-staging.2 FILTER Ordering.*)
+
+if(NOT LOCKSTEP_MOCK_GPU)
+  return()
+endif()
+
+add_executable(gpu_scenario scenario.cpp)
+target_link_libraries(gpu_scenario PRIVATE lockstep lockstep_settings MPI::MPI_CXX)
+target_compile_definitions(gpu_scenario PRIVATE AT_PER_OPERATOR_HEADERS)
+add_executable(doctor_under doctor_under.cpp)
+target_link_libraries(doctor_under PRIVATE lockstep_launch)
+add_dependencies(gpu_tests doctor_under eval_language_model gpu_scenario train_classifier)
+
+foreach(suite doctor faults programs setup)
+  lockstep_process_suite(gpu_${suite} ${suite}_test.cpp)
+  set_tests_properties(gpu_${suite} PROPERTIES LABELS "gpu;mock")
+  add_dependencies(gpu_tests gpu_${suite}_test)
+endforeach()
+
+add_test(NAME old_nccl_header COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/old_nccl_header.sh ${LOCKSTEP_TORCH_WHEEL})
+set_tests_properties(old_nccl_header PROPERTIES LABELS "gpu;mock" TIMEOUT 300)

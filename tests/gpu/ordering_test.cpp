@@ -1,0 +1,137 @@
+// Gradient buckets beside a model's own streams, its own collectives, and its need for memory.
+
+#include <c10/core/StreamGuard.h>
+
+#include <lockstep/data_parallel.h>
+
+#include "comm/src/device/streams.h"
+#include "tests/support/gpu_counts.h"
+#include "tests/support/training.h"
+
+namespace lockstep::testing {
+namespace {
+
+TEST(Ordering, ACollectiveWithinBackwardNeverPairsWithABucket) {
+  const std::vector leaves{parameter(1), parameter(1)};
+  const auto& [trunk, head] = std::tie(leaves[0], leaves[1]);
+  DataParallel parallel(leaves, world(), {.bucket_bytes = 1});
+  // The head's bucket has the size of the user's sum, and leaves before it where the head is used.
+  for (const bool last_skips_head : {false, true, false}) {
+    for (const at::Tensor& leaf : leaves) leaf.mutable_grad().reset();
+    const at::Tensor own = at::full({1}, 100, doubles());
+    at::Tensor loss = on_backward(trunk, [&] { world().all_reduce(own); });
+    if (!last_skips_head || !is_last()) loss = loss + head * 3;
+    parallel.backward(loss, 1);
+
+    EXPECT_TRUE(same(own, at::full({1}, 100.0 * ranks(), at::kDouble)));
+    EXPECT_TRUE(has_gradient(trunk, 1));
+    EXPECT_TRUE(has_gradient(head, 3.0 * (ranks() - (last_skips_head ? 1 : 0)) / ranks()));
+  }
+}
+
+TEST(Ordering, ABucketThatIsSentEarlyForACollectiveStillGetsItsGradient) {
+  const std::vector leaves{parameter(1), parameter(1)};
+  DataParallel parallel(leaves, world(), {.bucket_bytes = 1});
+  const at::Tensor own = at::ones({1}, doubles());
+  const auto sum = [&] { world().all_reduce(own); };
+  // Backward takes the later operations first, so the last rank meets the sum before either leaf.
+  const at::Tensor loss = [&] {
+    if (is_last()) return on_backward(leaves[0] * 2 + leaves[1] * 5, sum);
+    const at::Tensor first = on_backward(leaves[0] * 2, sum);
+    return first + leaves[1] * 5;
+  }();
+  parallel.backward(loss, 1);
+  EXPECT_TRUE(same(own, at::full({1}, 1.0 * ranks(), at::kDouble)));
+  EXPECT_TRUE(has_gradient(leaves[0], 2));
+  EXPECT_TRUE(has_gradient(leaves[1], 5));
+}
+
+TEST(Ordering, ACollectiveMayComeInOneRanksLastPassAndAnothersFirst) {
+  const std::vector leaves{parameter(1), parameter(1)};
+  DataParallel parallel(leaves, world(), {.bucket_bytes = 1});
+  const at::Tensor own = at::full({1}, 100, doubles());
+  const at::Tensor first = on_backward(leaves[0] * 2, [&] { world().all_reduce(own); });
+  const at::Tensor loss = first + leaves[1] * 5;
+  if (is_last()) parallel.accumulate(loss, 1);
+  is_last() ? parallel.idle() : parallel.backward(loss, 1);
+  EXPECT_TRUE(same(own, at::full({1}, 100.0 * ranks(), at::kDouble)));
+  EXPECT_TRUE(has_gradient(leaves[0], 2));
+  EXPECT_TRUE(has_gradient(leaves[1], 5));
+}
+
+TEST(Ordering, RanksOnTheCpuAndOnGpusClipAndAccumulateAlike) {
+  const auto make = [] {
+    return at::ones({1 << 17}, is_last() ? at::kCPU : device()).requires_grad_();
+  };
+  const std::vector leaves{make(), make()};
+  DataParallel parallel(leaves, world());
+  for (int step = 0; step < 2; ++step) {
+    parallel.backward((leaves[0].sum() + leaves[1].sum()) * ranks(), 1);
+    EXPECT_NEAR(parallel.clip_grad_norm(1e9).item<double>(), 512 * ranks() * (step + 1), 0.1);
+  }
+}
+
+TEST(Ordering, ABucketWaitsForEveryStreamThatFilledIt) {
+  const auto make = [] { return at::ones({1 << 16}, doubles()).requires_grad_(); };
+  const std::vector leaves{make(), make()};
+  DataParallel parallel(leaves, world());
+  const c10::Stream main = detail::current_stream(device());
+  const c10::Stream side =
+      c10::impl::VirtualGuardImpl(device().type()).getStreamFromGlobalPool(device());
+  const std::int64_t complaints = mock_count("complaints");
+  for (int step = 0; step < 2; ++step) {
+    for (const at::Tensor& leaf : leaves) leaf.mutable_grad().reset();
+    const at::Tensor first = (leaves[0] * (rank() + 1)).sum();
+    at::Tensor second;
+    {
+      const c10::StreamGuard aside(side);
+      detail::wait_for_stream(main);
+      second = (leaves[1] * (rank() + 1)).sum();
+    }
+    detail::wait_for_stream(side);
+    parallel.backward(first + second, 1);
+    for (const at::Tensor& leaf : leaves) EXPECT_TRUE(has_gradient(leaf, (ranks() + 1) / 2.0));
+  }
+  EXPECT_EQ(mock_count("complaints"), complaints);
+}
+
+/// Takes all the GPU's memory that is left in large blocks.
+std::vector<at::Tensor> fill_gpu() {
+  std::vector<at::Tensor> blocks;
+  for (std::int64_t bytes = 1 << 30; bytes >= 2 << 20;) {
+    try {
+      blocks.push_back(at::empty({bytes}, at::device(device()).dtype(at::kByte)));
+    } catch (const c10::OutOfMemoryError&) {
+      bytes /= 2;
+    }
+  }
+  return blocks;
+}
+
+TEST(Ordering, ABfloat16BucketLeavesEvenFromAFullGpu) {
+  // Ranks may share a real GPU.
+  if (!on_mock_nccl()) GTEST_SKIP() << "needs the mock's NCCL";
+  const std::vector leaves{at::ones({1 << 20}, device()).requires_grad_(),
+                           at::ones({1 << 20}, device()).requires_grad_()};
+  std::vector<at::Tensor> filler;
+  leaves[1].register_hook([&](const at::Tensor& /*gradient*/) {
+    if (is_last()) filler = fill_gpu();
+  });
+  DataParallel parallel(leaves, world(), {.bucket_bytes = 1, .bfloat16_transfer = true});
+  // Memory is short from the second leaf's gradient until just before the first's.
+  const at::Tensor first = on_backward((leaves[0] * 2).sum(), [&] { filler.clear(); });
+  parallel.backward((first + (leaves[1] * 4).sum()) * ranks(), 1);
+  EXPECT_TRUE(has_gradient(leaves[0], 2 * ranks()));
+  EXPECT_TRUE(has_gradient(leaves[1], 4 * ranks()));
+}
+
+TEST(Ordering, BucketsThatDoNotFitOnOneRankAreRefusedOnAll) {
+  if (!on_mock_nccl()) GTEST_SKIP() << "needs the mock's NCCL";
+  const at::Tensor weight = at::ones({1 << 20}, device()).requires_grad_();
+  const std::vector<at::Tensor> filler = is_last() ? fill_gpu() : std::vector<at::Tensor>();
+  EXPECT_THAT(error_of([&] { DataParallel({weight}, world()); }),
+              AllOf(HasSubstr(last_rank()), HasSubstr("out of memory")));
+}
+
+}  // namespace
+}  // namespace lockstep::testing
