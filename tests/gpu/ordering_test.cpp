@@ -111,18 +111,21 @@ std::vector<at::Tensor> fill_gpu() {
 TEST(Ordering, ABfloat16BucketLeavesEvenFromAFullGpu) {
   // Ranks may share a real GPU.
   if (!on_mock_nccl()) GTEST_SKIP() << "needs the mock's NCCL";
-  const std::vector leaves{at::ones({1 << 20}, device()).requires_grad_(),
+  const std::vector leaves{at::ones({}, device()).requires_grad_(),
+                           at::ones({1}, device()).requires_grad_(),
                            at::ones({1 << 20}, device()).requires_grad_()};
+  // The last two share a bucket. Memory is short from just before it is full, until the next one.
+  DataParallel parallel(leaves, world(),
+                        {.bucket_bytes = (4 << 20) + 1, .bfloat16_transfer = true});
   std::vector<at::Tensor> filler;
-  leaves[1].register_hook([&](const at::Tensor& /*gradient*/) {
+  const at::Tensor late = on_backward(leaves[0] * 2, [&] { filler.clear(); });
+  const at::Tensor small = on_backward(leaves[1].sum(), [&] {
     if (is_last()) filler = fill_gpu();
   });
-  DataParallel parallel(leaves, world(), {.bucket_bytes = 1, .bfloat16_transfer = true});
-  // Memory is short from the second leaf's gradient until just before the first's.
-  const at::Tensor first = on_backward((leaves[0] * 2).sum(), [&] { filler.clear(); });
-  parallel.backward((first + (leaves[1] * 4).sum()) * ranks(), 1);
+  parallel.backward((late + small + leaves[2].sum() * 4) * ranks(), 1);
   EXPECT_TRUE(has_gradient(leaves[0], 2 * ranks()));
-  EXPECT_TRUE(has_gradient(leaves[1], 4 * ranks()));
+  EXPECT_TRUE(has_gradient(leaves[1], ranks()));
+  EXPECT_TRUE(has_gradient(leaves[2], 4 * ranks()));
 }
 
 TEST(Ordering, BucketsThatDoNotFitOnOneRankAreRefusedOnAll) {

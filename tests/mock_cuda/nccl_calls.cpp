@@ -171,10 +171,11 @@ ncclResult_t launch_group() {
   if (comm->has_fault("refuse")) return ncclSystemError;
   if (comm->has_fault("kill")) raise(SIGKILL);
   if (comm->has_fault("stop")) raise(SIGSTOP);
-  ++comm->pending;
+  const int earlier = comm->launched++;
   enqueue(first.stream, first.name, accesses, [=, delivers_zeros = comm->has_fault("zeros")] {
+    comm->wait_for_calls(earlier);
     perform(batch, delivers_zeros);
-    --comm->pending;
+    ++comm->finished;
   });
   return ncclSuccess;
 }

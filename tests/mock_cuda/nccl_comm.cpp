@@ -70,6 +70,10 @@ bool ncclComm::has_fault(const std::string& kind) const {
          std::getenv(setting("MOCK_NCCL_CURE").c_str()) == nullptr;
 }
 
+void ncclComm::wait_for_calls(int count) const {
+  while (finished < count && !closed) usleep(kNapMicroseconds);
+}
+
 ncclResult_t ncclComm::connect() {
   if (has_fault("error")) return ncclSystemError;
   const int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -147,7 +151,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  while (comm->pending > 0 && !comm->closed) usleep(kNapMicroseconds);
+  comm->wait_for_calls(comm->launched);
   return ncclSuccess;
 }
 

@@ -22,6 +22,9 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   /// Every rank's `own`, which must be of one length.
   Messages all_gather(const std::string& own);
 
+  /// Returns once that many calls have finished, or the communicator has been aborted.
+  void wait_for_calls(int count) const;
+
   /// Whether MOCK_NCCL_FAULT, which is KIND[:RANK[:CALL]], asks for this kind now.
   [[nodiscard]] bool has_fault(const std::string& kind) const;
 
@@ -34,8 +37,9 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   int device;
   std::vector<int> sockets;
   int splits = 0;
-  /// Calls that are on a stream.
-  std::atomic<int> pending = 0;
+  /// NCCL runs a communicator's calls in the order of their launches, whatever their streams.
+  std::atomic<int> launched = 0;
+  std::atomic<int> finished = 0;
   std::atomic<bool> closed = false;
   std::atomic<ncclResult_t> error = ncclSuccess;
 };

@@ -62,7 +62,7 @@ class CudaPlatform final : public Platform {
                      {"TORCH_NCCL_ENABLE_MONITORING", "0"},
                      {"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"},
                      {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
-                     {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100"}});
+                     {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"}});
     return device;
   }
 
