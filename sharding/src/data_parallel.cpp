@@ -65,16 +65,14 @@ at::Tensor DataParallel::clip_grad_norm(double max_norm, CallSite site) {
   const std::vector<detail::NamedTensor>& parameters = stepper_->replica().parameters;
 
   std::vector<at::Tensor> sharded;
-  std::vector<at::Tensor> whole;
+  std::vector<at::Tensor> gradients;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& gradient = parameters[i].tensor.grad();
     if (!gradient.defined()) continue;
     call.object(claims.problem_with_gradient(i));
-    (claims.is_sharded(i) ? sharded : whole).push_back(gradient);
+    gradients.push_back(gradient);
+    if (claims.is_sharded(i)) sharded.push_back(gradient);
   }
-  sharded = stepper_->coalesce(sharded);
-  std::vector<at::Tensor> gradients = stepper_->coalesce(whole);
-  gradients.insert(gradients.end(), sharded.begin(), sharded.end());
   // Where the ranks' norms add up, a gradient that all of them hold must count once.
   const bool counts_all = !claims.any() || stepper_->group().rank() == 0;
   at::Tensor norm =
@@ -94,7 +92,7 @@ at::Tensor DataParallel::clip_grad_norm(double max_norm, CallSite site) {
 
   // The small term is the one in LibTorch's clip_grad_norm_, whose results these match.
   const at::Tensor factor = norm.add(1e-6).reciprocal_().mul_(max_norm).clamp_max_(1);
-  detail::scale_all(gradients, factor);
+  detail::scale_all(stepper_->coalesce(gradients), factor);
   claims.seal_gradients();
   return norm;
 }

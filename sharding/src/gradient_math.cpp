@@ -1,7 +1,5 @@
 #include "sharding/src/gradient_math.h"
 
-#include <algorithm>
-#include <iterator>
 #include <map>
 
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale.h>
@@ -14,6 +12,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "comm/src/transport/reduction.h"
+#include "sharding/src/optimizer/segments.h"
 
 namespace lockstep::detail {
 namespace {
@@ -25,6 +24,29 @@ std::map<at::ScalarType, std::vector<at::Tensor>> by_dtype(const std::vector<at:
     if (tensor.numel() > 0) groups[tensor.scalar_type()].push_back(tensor);
   }
   return groups;
+}
+
+/// The same values in fewer tensors, in an order that does not depend on where they lie in memory.
+std::vector<at::Tensor> with_small_ones_packed(const std::vector<at::Tensor>& tensors) {
+  constexpr std::int64_t kSmall = 1 << 16;
+  std::vector<at::Tensor> result;
+  std::vector<Segment> small;
+  std::int64_t count = 0;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() >= kSmall || tensor.layout() != at::kStrided ||
+        !tensor.is_non_overlapping_and_dense()) {
+      result.push_back(tensor);
+      continue;
+    }
+    small.push_back({&tensor, {0, tensor.numel()}});
+    count += tensor.numel();
+    // The CPU adds up a tensor's squares in order, which loses digits over a long one.
+    if (count < kSmall || !tensor.is_cpu()) continue;
+    result.push_back(pack(std::exchange(small, {})));
+    count = 0;
+  }
+  if (!small.empty()) result.push_back(pack(small));
+  return result;
 }
 
 }  // namespace
@@ -55,17 +77,10 @@ bool unscale_and_check(const std::vector<at::Tensor>& tensors, double factor) {
 }
 
 at::Tensor norm_of_all(const std::vector<at::Tensor>& tensors, at::Device device) {
-  std::vector<at::Tensor> pieces;
-  for (const at::Tensor& tensor : tensors) {
-    // The CPU adds up a tensor's squares in order, which loses digits over a long one.
-    const bool is_split = tensor.is_cpu() && tensor.dim() == 1 && tensor.layout() == at::kStrided;
-    std::ranges::copy(is_split ? tensor.split(1 << 16) : std::vector{tensor},
-                      std::back_inserter(pieces));
-  }
   std::vector<at::Tensor> norms;
-  for (const auto& [dtype, alike] : by_dtype(pieces)) {
-    norms.push_back(
-        at::linalg_vector_norm(at::stack(at::_foreach_norm(alike, 2, accumulation_type(dtype)))));
+  for (const auto& [dtype, alike] : by_dtype(tensors)) {
+    norms.push_back(at::linalg_vector_norm(
+        at::stack(at::_foreach_norm(with_small_ones_packed(alike), 2, accumulation_type(dtype)))));
   }
   if (norms.empty()) return at::zeros({}, at::device(device).dtype(at::kFloat));
   return norms.size() == 1 ? norms.front() : at::linalg_vector_norm(at::stack(norms));

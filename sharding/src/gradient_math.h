@@ -14,7 +14,8 @@ void scale_all(const std::vector<at::Tensor>& tensors, const at::Tensor& factor)
 /// Multiplies by `factor`, and returns whether all values are finite. Waits for the device.
 bool unscale_and_check(const std::vector<at::Tensor>& tensors, double factor);
 
-/// The 2-norm of them all, in float unless one is double.
+/// The 2-norm of them all, in float unless one is double. Its rounding depends on their order in
+/// the list and not on the buckets, which a resumed run arranges anew.
 at::Tensor norm_of_all(const std::vector<at::Tensor>& tensors, at::Device device);
 
 }  // namespace lockstep::detail

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/optim.h>
 

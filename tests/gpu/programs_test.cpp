@@ -38,6 +38,7 @@ TEST(TrainClassifierOnGpus, TakesNoMoreKernelsThanDdpAndNeverWaits) {
   const auto in_ten_steps = [&](const std::string& counter) {
     return count_of(longer, counter) - count_of(shorter, counter);
   };
+  fmt::print("a step of train_classifier: {} kernels\n", in_ten_steps("kernels") / 10);
   EXPECT_THAT(in_ten_steps("kernels"), ::testing::AllOf(::testing::Gt(0), ::testing::Le(950)));
   EXPECT_EQ(in_ten_steps("host_syncs"), 0);
   EXPECT_EQ(in_ten_steps("pageable_copies"), 0);

@@ -11,7 +11,8 @@
 
 namespace lockstep::detail {
 
-/// Some elements of a contiguous tensor. All the segments of a call have one dtype and device.
+/// Some elements of a dense tensor, in memory order. All the segments of a call have one dtype and
+/// device.
 struct Segment {
   /// Null for elements of the vector that `unpack` is to pass over.
   const at::Tensor* tensor;
