@@ -146,7 +146,7 @@ void Buckets::mark_foreign_parts(Bucket& bucket) const {
     own_parts.push_back({start - *first + own.begin, start - *first + own.end});
   }
   if (!first) return;
-  bucket.small_sharded = bucket.data.slice(0, *first, bucket.common.numel());
+  bucket.small_sharded = bucket.data.slice(0, first, bucket.common.numel());
   const at::Tensor mask = at::ones(bucket.small_sharded.sizes(), at::kBool);
   bool* const is_foreign = mask.data_ptr<bool>();
   for (const Range& own : own_parts) std::fill_n(is_foreign + own.begin, own.size(), false);
