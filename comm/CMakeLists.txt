@@ -24,6 +24,7 @@ lockstep_component(comm
     src/signature.cpp
     src/testimony.cpp
     src/text.cpp
+    src/torchscript.cpp
     src/worker.cpp
     src/world.cpp
     src/device/connect.cpp

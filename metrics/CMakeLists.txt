@@ -8,6 +8,7 @@ lockstep_component(metrics
     src/perplexity.cpp
     src/report.cpp
     src/row_scores.cpp
+    src/saved_state.cpp
     src/segmentation.cpp
     src/state.cpp
     src/summary.cpp

@@ -8,16 +8,44 @@
 
 namespace lockstep::detail {
 
-std::string broadcast_text(Communicator& group, const Signature& call, const std::string& text) {
-  Signature opening = call;
-  opening.ballot.total = group.rank() == 0 ? std::ssize(text) : 0;
-  const std::int64_t length = group.agree(opening).total;
+namespace {
+
+std::string text_from(int root, Communicator& group, Signature call, const std::string& text) {
+  call.ballot.total = group.rank() == root ? std::ssize(text) : 0;
+  const std::int64_t length = group.agree(call).total;
   if (length == 0) return {};
   const at::Tensor bytes = at::empty({length}, at::kByte);
   char* const characters = static_cast<char*>(bytes.data_ptr());
-  if (group.rank() == 0) text.copy(characters, length);
-  group.host().broadcast(bytes, 0);
+  if (group.rank() == root) text.copy(characters, length);
+  group.host().broadcast(bytes, root);
   return {characters, characters + length};
+}
+
+}  // namespace
+
+std::string broadcast_text(Communicator& group, const Signature& call, const std::string& text) {
+  return text_from(0, group, call, text);
+}
+
+std::optional<Statement> first_statement(Communicator& group, Signature call,
+                                         const std::string& text) {
+  call.ballot.least = text.empty() ? group.size() : group.rank();
+  const int first = group.agree(call).least;
+  if (first == group.size()) return std::nullopt;
+  return Statement{group.members()[first], text_from(first, group, std::move(call), text)};
+}
+
+void add_hash(Ballot& ballot, std::uint64_t hash) {
+  ballot.total = ballot.least = static_cast<std::int32_t>(hash >> 33);
+}
+
+bool has_one_hash(const Ballot& outcome, int ranks) {
+  return outcome.total == std::int64_t{outcome.least} * ranks;
+}
+
+bool have_same_hash(Communicator& group, Signature call, std::uint64_t hash) {
+  add_hash(call.ballot, hash);
+  return has_one_hash(group.agree(call), group.size());
 }
 
 void require_same(Communicator& group, Signature call, const std::vector<std::string>& facts,

@@ -1,10 +1,12 @@
 #include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
 #include <lockstep/group.h>
 
 #include "comm/src/arguments.h"
 #include "comm/src/collectives.h"
+#include "comm/src/text.h"
 
 namespace lockstep {
 
@@ -15,6 +17,20 @@ namespace {
 Signature on_users_data(Signature call) {
   call.is_users_data = true;
   return call;
+}
+
+/// Not an error, since the result may be only for a log, or the program may make up for it.
+void warn_if_in_graph(detail::Communicator& group, const at::Tensor& tensor, const CallSite& site) {
+  if (!tensor.defined() || !tensor.requires_grad() || !c10::GradMode::is_enabled() ||
+      group.size() == 1 || group.rank() != 0 ||
+      std::exchange(group.job().has_warned_of_gathered_graph, true)) {
+    return;
+  }
+  detail::notify(fmt::format(
+      "rank {}, in all_gather at {}: the tensor needs a gradient, but autograd does not see a "
+      "gather, so a loss of the result gets only a part of its gradient. Pass tensor.detach(). For "
+      "a loss over the global batch, see \"Losses across ranks\" in the manual's page on training.",
+      group.world_rank(), detail::describe(site.where)));
 }
 
 }  // namespace
@@ -84,6 +100,7 @@ void Group::reduce(const at::Tensor& tensor, Reduce op, int root, CallSite site)
 }
 
 at::Tensor Group::all_gather(const at::Tensor& tensor, CallSite site) const {
+  warn_if_in_graph(*communicator_, tensor, site);
   return detail::gather(*communicator_,
                         on_users_data({.operation = "all_gather", .site = std::move(site)}), tensor)
       .parts;
@@ -91,12 +108,14 @@ at::Tensor Group::all_gather(const at::Tensor& tensor, CallSite site) const {
 
 void Group::all_gather_into(const at::Tensor& parts, const at::Tensor& tensor,
                             CallSite site) const {
+  warn_if_in_graph(*communicator_, tensor, site);
   detail::all_gather_into(*communicator_,
                           on_users_data({.operation = "all_gather", .site = std::move(site)}),
                           parts, tensor);
 }
 
 std::vector<at::Tensor> Group::all_gather_ragged(const at::Tensor& tensor, CallSite site) const {
+  warn_if_in_graph(*communicator_, tensor, site);
   return detail::gather_ragged(
       *communicator_, on_users_data({.operation = "all_gather_ragged", .site = std::move(site)}),
       tensor);

@@ -30,6 +30,7 @@ struct Job {
   DeviceFailure device_failure;
   LinkSet links{*this};
   BackwardOrder backward_order;
+  bool has_warned_of_gathered_graph = false;
   /// Has `exit` end the job before it destroys the static objects made so far. A back end makes
   /// some when it connects, and needs them to close.
   std::function<void()> register_exit_hook;

@@ -27,6 +27,8 @@ void Signature::attempt(const std::function<void()>& work) {
       cause.remove_prefix(end + 2);
     }
     object(std::string(cause));
+  } catch (...) {
+    object(std::string(kNoMessage));
   }
 }
 

@@ -1,5 +1,6 @@
 #include "comm/src/text.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <vector>
 
@@ -29,6 +30,22 @@ std::string describe_ranks(std::span<const int> ranks) {
   return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(runs, ", "));
 }
 
+std::string quotable(std::string_view text) {
+  constexpr std::size_t kLongest = 300;
+  std::string quote(text.substr(0, kLongest));
+  std::ranges::replace_if(quote, [](unsigned char letter) { return letter < ' '; }, '?');
+  return quote;
+}
+
+std::string quote_names(std::span<const std::string> names, std::size_t most) {
+  std::vector<std::string> quoted;
+  for (const std::string& name : names.first(std::min(names.size(), most)))
+    quoted.push_back(fmt::format("'{}'", quotable(name)));
+  const std::size_t rest = names.size() - quoted.size();
+  return fmt::format("{}{}", fmt::join(quoted, ", "),
+                     rest > 0 ? fmt::format(" and {} more", rest) : "");
+}
+
 std::string_view file_name_of(const std::source_location& where) {
   const std::string_view path = where.file_name();
   return path.substr(path.rfind('/') + 1);
@@ -53,7 +70,8 @@ std::string_view cause_of(const std::exception& error) {
   constexpr std::string_view kPrefix = "lockstep: ";
   std::string_view text = error.what();
   if (text.starts_with(kPrefix)) text.remove_prefix(kPrefix.size());
-  return text.substr(0, text.find("\nException raised from"));
+  text = text.substr(0, text.find("\nException raised from"));
+  return text.empty() ? kNoMessage : text;
 }
 
 void notify(std::string_view message) {

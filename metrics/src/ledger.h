@@ -44,12 +44,18 @@ struct Ledger {
 
   /// What two ledgers must share to be merged, one line each.
   [[nodiscard]] std::vector<std::string> facts() const;
-  /// Why there can be no result; empty if there can. Waits for the device.
+  /// What was wrong with an update; empty if nothing was. Waits for the device.
+  [[nodiscard]] std::string fault() const;
+  /// The same, with the metric's name.
   [[nodiscard]] std::string objection() const;
 };
 
 /// Makes `compute` throw `problem`, for a bad value that the host has seen.
 void object(MetricState& state, std::string problem);
+
+/// Throws unless `saved` has these "settings".
+void require_saved_settings(std::string_view metric, const StateDict& saved,
+                            const std::string& settings);
 
 /// Throws for a call that does not communicate, with the rank if the process has one.
 [[noreturn]] void throw_locally(std::string_view operation, std::string_view problem);

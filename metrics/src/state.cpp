@@ -99,12 +99,17 @@ std::vector<std::string> Ledger::facts() const {
 }
 
 std::string Ledger::objection() const {
-  if (!problem.empty()) return fmt::format("in {}::update, {}", name, problem);
+  const std::string text = fault();
+  return text.empty() ? text : fmt::format("in {}::update, {}", name, text);
+}
+
+std::string Ledger::fault() const {
+  if (!problem.empty()) return problem;
   for (const Fault& fault : faults) {
     const auto count = fault.count.item<std::int64_t>();
     if (count == 0) continue;
     const auto example = fault.example.item<double>();
-    return fmt::format("in {}::update, expected {}, got {}{}. {}", name, fault.expected,
+    return fmt::format("expected {}, got {}{}. {}", fault.expected,
                        std::isnan(example) ? "NaN" : fmt::to_string(example),
                        count > 1 ? fmt::format(" and {} more bad values", count - 1) : "",
                        fault.remedy);

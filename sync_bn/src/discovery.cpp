@@ -3,7 +3,6 @@
 #include <optional>
 #include <unordered_set>
 
-#include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/instancenorm.h>
@@ -30,15 +29,63 @@ bool is_one_of(const nn::Module& module) {
 
 /// `lookup` gives a layer's tensor by name, or an undefined one.
 template <class Lookup>
-FoundLayer describe_layer(std::string name, Lookup lookup, std::function<bool()> is_training) {
-  NormTensors tensors{lookup("weight"), lookup("running_mean"), lookup("running_var"),
-                      lookup("num_batches_tracked")};
+NormTensors tensors_by_name(Lookup lookup) {
+  return {lookup("weight"), lookup("running_mean"), lookup("running_var"),
+          lookup("num_batches_tracked")};
+}
+
+/// The members are what `forward` uses, and an assignment to one does not register it.
+template <class Kind, class... Others>
+NormTensors tensors_as(const nn::Module& module) {
+  if (const auto* known = dynamic_cast<const Kind*>(&module))
+    return {known->weight, known->running_mean, known->running_var, known->num_batches_tracked};
+  if constexpr (sizeof...(Others) > 0) {
+    return tensors_as<Others...>(module);
+  } else {
+    const auto parameters = module.named_parameters(/*recurse=*/false);
+    const auto buffers = module.named_buffers(/*recurse=*/false);
+    return tensors_by_name([&](const char* key) {
+      return parameters.contains(key) ? parameters[key]
+             : buffers.contains(key)  ? buffers[key]
+                                      : at::Tensor();
+    });
+  }
+}
+
+NormTensors tensors_of(const nn::Module& module) {
+  return tensors_as<nn::BatchNorm2dImpl, nn::BatchNorm1dImpl, nn::BatchNorm3dImpl,
+                    SyncBatchNormImpl>(module);
+}
+
+NormTensors tensors_of(const torch::jit::Module& module) {
+  return tensors_by_name([&](const char* key) {
+    const c10::IValue value = module.attr(key, c10::IValue());
+    return value.isTensor() ? value.toTensor() : at::Tensor();
+  });
+}
+
+/// `lock` gives something that points to the module, or to nothing. A module on the stack has no
+/// weak pointer; it is then taken to be training whenever it says so to `aten::batch_norm`.
+template <class Module, class Lock>
+FoundLayer describe_layer(std::string name, const Module& module, Lock lock) {
+  NormTensors tensors = tensors_of(module);
   const std::int64_t channels = tensors.key().defined() ? tensors.key().numel() : 0;
-  return {std::move(name), std::move(tensors), channels, std::move(is_training)};
+  return {.name = std::move(name),
+          .tensors = std::move(tensors),
+          .channels = channels,
+          .read =
+              [lock] {
+                const auto alive = lock();
+                return alive ? std::optional(tensors_of(*alive)) : std::nullopt;
+              },
+          .is_training =
+              [lock] {
+                const auto alive = lock();
+                return !alive || alive->is_training();
+              }};
 }
 
 std::optional<FoundLayer> as_layer(std::string name, nn::Module& module) {
-  const auto parameters = module.named_parameters(/*recurse=*/false);
   const auto buffers = module.named_buffers(/*recurse=*/false);
   // A user's own layer need not derive from LibTorch's, but has their buffers.
   const bool looks_like_one =
@@ -49,17 +96,8 @@ std::optional<FoundLayer> as_layer(std::string name, nn::Module& module) {
           module)) {
     return std::nullopt;
   }
-  const auto lookup = [&](const char* key) {
-    return parameters.contains(key) ? parameters[key]
-           : buffers.contains(key)  ? buffers[key]
-                                    : at::Tensor();
-  };
-  // A module on the stack has no weak pointer; it is then taken to be training whenever it says so
-  // to `aten::batch_norm`.
-  FoundLayer layer = describe_layer(std::move(name), lookup, [weak = module.weak_from_this()] {
-    const auto alive = weak.lock();
-    return !alive || alive->is_training();
-  });
+  FoundLayer layer = describe_layer(std::move(name), module,
+                                    [weak = module.weak_from_this()] { return weak.lock(); });
   if (auto* own = dynamic_cast<SyncBatchNormImpl*>(&module)) {
     layer.channels = own->options.num_features();
     layer.rebind = [own](std::shared_ptr<NormLayer> bound) {
@@ -75,14 +113,10 @@ std::optional<FoundLayer> as_layer(std::string name, const torch::jit::Module& m
                               module.hasattr("num_batches_tracked") &&
                               type.find("InstanceNorm") == std::string::npos;
   if (!looks_like_one && !type.starts_with("BatchNorm")) return std::nullopt;
-  const auto lookup = [&](const char* key) {
-    const c10::IValue value = module.attr(key, c10::IValue());
-    return value.isTensor() ? value.toTensor() : at::Tensor();
-  };
   const c10::weak_intrusive_ptr<c10::ivalue::Object> weak(module._ivalue());
-  return describe_layer(std::move(name), lookup, [weak] {
+  return describe_layer(std::move(name), module, [weak] {
     const auto alive = weak.lock();
-    return !alive || torch::jit::Module(alive).is_training();
+    return alive ? std::optional(torch::jit::Module(alive)) : std::nullopt;
   });
 }
 
@@ -109,21 +143,26 @@ std::vector<FoundLayer> find_layers(torch::jit::Module& model) {
   return layers;
 }
 
-void keep_unoptimised(const torch::jit::Module& model) {
-  // With the optimiser off, the plan below would not be kept.
-  const torch::jit::GraphOptimizerEnabledGuard optimiser(true);
-  for (const torch::jit::Module& module : model.modules()) {
-    for (const torch::jit::Method& method : module.get_methods()) {
-      if (auto* function = torch::jit::tryToGraphFunction(method.function())) {
-        // One executor, with and without autocast, whose plan is settled without profiling.
-        function->_set_ignore_amp(true);
-        torch::jit::GraphExecutor& executor = function->get_executor();
-        executor = torch::jit::GraphExecutor(function->optimized_graph(), function->name());
-        torch::jit::Stack no_inputs;
-        executor.getPlanFor(no_inputs, /*remaining_bailout_depth=*/0);
+LayerFinder layer_finder_of(nn::Module& model) {
+  std::vector<std::pair<std::string, std::weak_ptr<nn::Module>>> roots;
+  if (!model.weak_from_this().expired()) {
+    roots.emplace_back("", model.weak_from_this());
+  } else {
+    for (const auto& child : model.named_children()) roots.emplace_back(child.key(), child.value());
+  }
+  return [roots] {
+    std::optional<std::vector<FoundLayer>> layers;
+    for (const auto& [path, weak] : roots) {
+      const auto root = weak.lock();
+      if (!root) continue;
+      if (!layers) layers.emplace();
+      for (FoundLayer& layer : find_layers(*root)) {
+        layer.name = path + (path.empty() || layer.name.empty() ? "" : ".") + layer.name;
+        layers->push_back(std::move(layer));
       }
     }
-  }
+    return layers;
+  };
 }
 
 }  // namespace lockstep::detail

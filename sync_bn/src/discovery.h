@@ -18,7 +18,8 @@ struct FoundLayer {
   NormTensors tensors;
   /// 0 where nothing tells.
   std::int64_t channels;
-  /// Does not keep the model alive.
+  /// These do not keep the model alive.
+  TensorReader read;
   std::function<bool()> is_training;
   /// Set for a `SyncBatchNorm` module, which needs no interception: hands it its new layer.
   std::function<void(std::shared_ptr<NormLayer>)> rebind{};
@@ -28,8 +29,9 @@ struct FoundLayer {
 std::vector<FoundLayer> find_layers(torch::nn::Module& model);
 std::vector<FoundLayer> find_layers(torch::jit::Module& model);
 
-/// Makes TorchScript run this model's methods as they are written. Its optimiser would otherwise
-/// swap `aten::batch_norm` for lower operators after a few runs, and the layers would turn local.
-void keep_unoptimised(const torch::jit::Module& model);
+/// Finds a model's layers anew; nothing once it is gone. Of a model on the stack, which cannot say
+/// when that is, it sees the children that it had.
+using LayerFinder = std::function<std::optional<std::vector<FoundLayer>>()>;
+LayerFinder layer_finder_of(torch::nn::Module& model);
 
 }  // namespace lockstep::detail

@@ -1,5 +1,6 @@
 #include "sync_bn/src/interception.h"
 
+#include <list>
 #include <mutex>
 #include <unordered_map>
 
@@ -12,14 +13,26 @@ namespace lockstep::detail {
 namespace {
 
 struct Entry {
-  /// Its weak reference to the key keeps the key's address from going to another tensor.
-  std::shared_ptr<NormLayer> layer;
-  std::function<bool()> is_training;
+  /// It keeps the key's address from going to another tensor.
+  WeakTensor key;
+  /// Null for a tensor that is known to be of no synchronised layer.
+  std::shared_ptr<NormLayer> layer{};
+  std::function<bool()> is_training{};
+};
+
+struct WatchedModel {
+  const void* address;
+  LayerFinder find;
+  std::weak_ptr<Communicator> group;
+  CallSite site;
 };
 
 struct Registry {
+  std::once_flag installed;
   std::mutex mutex;
   std::unordered_map<const c10::TensorImpl*, Entry> entries;
+  /// Newest first.
+  std::list<WatchedModel> models;
 };
 
 Registry& registry() {
@@ -28,11 +41,54 @@ Registry& registry() {
   return *instance;
 }
 
+void forget_what_is_gone() {
+  std::erase_if(registry().entries, [](const auto& item) {
+    const Entry& entry = item.second;
+    return entry.layer ? entry.layer->is_orphan() : !entry.key.lock().defined();
+  });
+}
+
+/// For a key that has not been seen: it has replaced a layer's, or is of a new layer, or of none.
+Entry identify(const at::Tensor& key) {
+  forget_what_is_gone();
+  for (auto& [address, entry] : registry().entries) {
+    if (!entry.layer) continue;
+    entry.layer->refresh();
+    if (entry.layer->key().is_same(key))
+      return {WeakTensor(key), std::exchange(entry.layer, nullptr), entry.is_training};
+  }
+  std::list<WatchedModel>& models = registry().models;
+  for (auto model = models.begin(); model != models.end();) {
+    const std::shared_ptr<Communicator> group = model->group.lock();
+    const auto layers = group ? model->find() : std::nullopt;
+    for (const FoundLayer& found : layers.value_or(std::vector<FoundLayer>())) {
+      if (found.rebind || !found.tensors.key().is_same(key)) continue;
+      // The ranks have agreed on no number for it, but have the same name.
+      constexpr std::uint32_t kByName = 1U << 30;
+      const std::uint32_t id = kByName | std::hash<std::string>{}(found.name) % kByName;
+      return {WeakTensor(key),
+              NormLayer::create(*group, id, {found.name, model->site.where}, found.channels,
+                                found.tensors, found.read),
+              found.is_training};
+    }
+    model = layers ? std::next(model) : models.erase(model);
+  }
+  return {WeakTensor(key)};
+}
+
 std::shared_ptr<NormLayer> training_layer_of(const at::Tensor& key) {
+  if (!key.defined()) return nullptr;
   const std::scoped_lock lock(registry().mutex);
-  const auto found = registry().entries.find(key.unsafeGetTensorImpl());
-  return found != registry().entries.end() && found->second.is_training() ? found->second.layer
-                                                                          : nullptr;
+  auto& entries = registry().entries;
+  auto found = entries.find(key.unsafeGetTensorImpl());
+  if (found == entries.end()) {
+    // A computed tensor, such as instance norm passes here, is no layer's own.
+    if (!key.is_leaf()) return nullptr;
+    Entry entry = identify(key);
+    found = entries.emplace(key.unsafeGetTensorImpl(), std::move(entry)).first;
+  }
+  const Entry& entry = found->second;
+  return entry.layer && entry.is_training() ? entry.layer : nullptr;
 }
 
 at::Tensor batch_norm(const at::Tensor& input, const std::optional<at::Tensor>& weight,
@@ -67,17 +123,28 @@ void install_kernel() {
 
 void intercept(const at::Tensor& key, std::shared_ptr<NormLayer> layer,
                std::function<bool()> is_training) {
-  static std::once_flag installed;
-  std::call_once(installed, install_kernel);
+  std::call_once(registry().installed, install_kernel);
   const std::scoped_lock lock(registry().mutex);
-  std::erase_if(registry().entries,
-                [](const auto& entry) { return entry.second.layer->is_orphan(); });
-  registry().entries[key.unsafeGetTensorImpl()] = {std::move(layer), std::move(is_training)};
+  forget_what_is_gone();
+  registry().entries[key.unsafeGetTensorImpl()] = {WeakTensor(key), std::move(layer),
+                                                   std::move(is_training)};
 }
 
 void stop_intercepting(const at::Tensor& key) {
   const std::scoped_lock lock(registry().mutex);
-  registry().entries.erase(key.unsafeGetTensorImpl());
+  registry().entries[key.unsafeGetTensorImpl()] = {WeakTensor(key)};
+}
+
+void watch_for_layers(const void* model, LayerFinder find, Communicator& group, CallSite site) {
+  stop_watching(model);
+  std::call_once(registry().installed, install_kernel);
+  const std::scoped_lock lock(registry().mutex);
+  registry().models.push_front({model, std::move(find), group.weak_from_this(), std::move(site)});
+}
+
+void stop_watching(const void* model) {
+  const std::scoped_lock lock(registry().mutex);
+  registry().models.remove_if([&](const WatchedModel& each) { return each.address == model; });
 }
 
 }  // namespace lockstep::detail

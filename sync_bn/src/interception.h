@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "sync_bn/src/layer.h"
+#include "sync_bn/src/discovery.h"
 
 // A C++ model cannot have its layers swapped: `forward` is not virtual, and `replace_module` does
 // not reach the members that hold them. So Lockstep steps in one level down, with a kernel for
@@ -18,5 +18,10 @@ void intercept(const at::Tensor& key, std::shared_ptr<NormLayer> layer,
                std::function<bool()> is_training);
 
 void stop_intercepting(const at::Tensor& key);
+
+/// Synchronises the layers that a model gains later, each when it first runs. `model` is its
+/// address.
+void watch_for_layers(const void* model, LayerFinder find, Communicator& group, CallSite site);
+void stop_watching(const void* model);
 
 }  // namespace lockstep::detail

@@ -37,8 +37,10 @@ NormSettings share_settings(Communicator& group, Signature call, std::optional<N
 }  // namespace
 
 std::shared_ptr<NormLayer> NormLayer::create(Communicator& group, std::uint32_t id, CallSite site,
-                                             std::int64_t channels, const NormTensors& tensors) {
-  auto layer = std::make_shared<NormLayer>(group, id, std::move(site), channels, tensors);
+                                             std::int64_t channels, const NormTensors& tensors,
+                                             TensorReader read) {
+  auto layer =
+      std::make_shared<NormLayer>(group, id, std::move(site), channels, tensors, std::move(read));
   if (group.size() == 1) return layer;
   const std::weak_ptr<NormLayer> weak = layer;
   add_handler(group, id,
@@ -53,16 +55,26 @@ std::shared_ptr<NormLayer> NormLayer::create(Communicator& group, std::uint32_t 
 }
 
 NormLayer::NormLayer(Communicator& group, std::uint32_t id, CallSite site, std::int64_t channels,
-                     const NormTensors& tensors)
+                     const NormTensors& tensors, TensorReader read)
     : group_(group.shared_from_this()),
       id_(id),
       site_(std::move(site)),
       channels_(channels),
       has_key_(tensors.key().defined()),
-      weight_(tensors.weight),
-      running_mean_(tensors.running_mean),
-      running_var_(tensors.running_var),
-      num_batches_tracked_(tensors.num_batches_tracked) {}
+      read_(std::move(read)) {
+  use(tensors);
+}
+
+void NormLayer::use(const NormTensors& tensors) {
+  weight_ = WeakTensor(tensors.weight);
+  running_mean_ = WeakTensor(tensors.running_mean);
+  running_var_ = WeakTensor(tensors.running_var);
+  num_batches_tracked_ = WeakTensor(tensors.num_batches_tracked);
+}
+
+void NormLayer::refresh() {
+  if (const auto now = read_ ? read_() : std::nullopt) use(*now);
+}
 
 at::Tensor NormLayer::key() const {
   const at::Tensor mean = running_mean_.lock();
@@ -90,6 +102,7 @@ std::string NormLayer::problem_with(const at::Tensor& input) const {
 }
 
 Batch NormLayer::merge_statistics(const at::Tensor& input, const NormSettings& settings) {
+  refresh();
   std::string problem = problem_with(input);
   const std::int64_t count = problem.empty() ? input.numel() / channels_ : 0;
   const at::Tensor own = key();
@@ -168,6 +181,7 @@ void NormLayer::follow(std::uint32_t argument, bool has_failed) {
   const Batch batch{.number = argument % kInDouble,
                     .dtype = (argument & kInDouble) != 0 ? at::kDouble : at::kFloat};
   if ((argument & kBackward) == 0) {
+    refresh();
     if (const at::Tensor tracked = num_batches_tracked_.lock(); tracked.defined()) tracked.add_(1);
     exchange(zeros({2 * channels_ + 1}, batch.dtype), 0, std::nullopt);
     return;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,7 +16,7 @@ namespace lockstep::detail {
 /// A tensor that a layer refers to without keeping it alive.
 class WeakTensor {
  public:
-  explicit WeakTensor(const at::Tensor& tensor) : impl_(tensor.getIntrusivePtr()) {}
+  explicit WeakTensor(const at::Tensor& tensor = {}) : impl_(tensor.getIntrusivePtr()) {}
   /// Undefined if the tensor is gone, or never was.
   [[nodiscard]] at::Tensor lock() const { return at::Tensor(impl_.lock()); }
 
@@ -36,6 +37,9 @@ struct NormTensors {
   }
 };
 
+/// Gives a layer's present tensors; nothing once its module is gone.
+using TensorReader = std::function<std::optional<NormTensors>()>;
+
 /// One pass of the whole group's batch through a layer.
 struct Batch {
   /// Undefined if `count` is 0.
@@ -55,10 +59,17 @@ class NormLayer {
   /// `id` names the layer among those of `group`, alike on every rank. The layer's name is the
   /// label of `site`.
   static std::shared_ptr<NormLayer> create(Communicator& group, std::uint32_t id, CallSite site,
-                                           std::int64_t channels, const NormTensors& tensors);
+                                           std::int64_t channels, const NormTensors& tensors,
+                                           TensorReader read = {});
 
   NormLayer(Communicator& group, std::uint32_t id, CallSite site, std::int64_t channels,
-            const NormTensors& tensors);
+            const NormTensors& tensors, TensorReader read);
+
+  /// Takes up tensors that have replaced the layer's: these, or those that its module has now.
+  void use(const NormTensors& tensors);
+  void refresh();
+  /// As `NormTensors::key`.
+  [[nodiscard]] at::Tensor key() const;
 
   /// Collective. Merges the ranks' statistics of `input`, and updates the running ones.
   Batch merge_statistics(const at::Tensor& input, const NormSettings& settings);
@@ -68,10 +79,11 @@ class NormLayer {
 
   [[nodiscard]] Communicator& group() const { return *group_; }
   /// Whether the model that it belongs to is gone.
-  [[nodiscard]] bool is_orphan() const { return has_key_ && !key().defined(); }
+  [[nodiscard]] bool is_orphan() const {
+    return has_key_ && !key().defined() && !(read_ && read_());
+  }
 
  private:
-  [[nodiscard]] at::Tensor key() const;
   [[nodiscard]] at::Tensor zeros(at::IntArrayRef shape, at::ScalarType dtype) const;
   [[nodiscard]] std::string problem_with(const at::Tensor& input) const;
   /// A follower has no `settings` of its own.
@@ -84,6 +96,7 @@ class NormLayer {
   CallSite site_;
   std::int64_t channels_;
   bool has_key_;
+  TensorReader read_;
   WeakTensor weight_;
   WeakTensor running_mean_;
   WeakTensor running_var_;

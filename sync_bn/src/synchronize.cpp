@@ -8,6 +8,7 @@
 
 #include "comm/src/collectives.h"
 #include "comm/src/consensus.h"
+#include "comm/src/torchscript.h"
 #include "sync_bn/src/discovery.h"
 #include "sync_bn/src/interception.h"
 
@@ -27,9 +28,11 @@ void require_same_layers(Communicator& group, Signature call,
 }
 
 std::vector<std::string> synchronize(const std::vector<FoundLayer>& layers, const Group& ranks,
-                                     CallSite site) {
+                                     CallSite site, std::string problem = {}) {
   Communicator& group = GroupAccess::state(ranks);
-  Signature call{.operation = "synchronize_batch_norm", .site = std::move(site)};
+  Signature call{.operation = "synchronize_batch_norm",
+                 .site = std::move(site),
+                 .problem = std::move(problem)};
   for (const FoundLayer& layer : layers) {
     if (layer.rebind || layer.tensors.key().defined()) continue;
     call.object(
@@ -42,7 +45,7 @@ std::vector<std::string> synchronize(const std::vector<FoundLayer>& layers, cons
   std::vector<std::string> names;
   for (const FoundLayer& found : layers) {
     auto layer = NormLayer::create(group, group.next_serial(), {found.name, call.site.where},
-                                   found.channels, found.tensors);
+                                   found.channels, found.tensors, found.read);
     if (found.rebind) {
       found.rebind(std::move(layer));
     } else {
@@ -87,16 +90,42 @@ void average(const std::vector<FoundLayer>& layers, const Group& ranks, CallSite
 
 std::vector<std::string> synchronize_batch_norm(torch::nn::Module& model, const Group& group,
                                                 CallSite site) {
-  return synchronize(find_layers(model), group, std::move(site));
+  std::vector<std::string> names = synchronize(find_layers(model), group, site);
+  if (group.size() > 1)
+    watch_for_layers(&model, layer_finder_of(model), GroupAccess::state(group), std::move(site));
+  return names;
 }
 
 std::vector<std::string> synchronize_batch_norm(torch::jit::Module& model, const Group& group,
                                                 CallSite site) {
   if (group.size() > 1) keep_unoptimised(model);
-  return synchronize(find_layers(model), group, std::move(site));
+  std::vector<FoundLayer> layers = find_layers(model);
+  std::string frozen;
+  for (const FixedMode& fixed : find_fixed_modes(model)) {
+    const auto layer = std::ranges::find(layers, fixed.module, &FoundLayer::name);
+    if (fixed.is_dropout || layer == layers.end()) continue;
+    if (fixed.is_training) {
+      // The module's flag says nothing of what its code does.
+      layer->is_training = [] { return true; };
+    } else if (fixed.is_traced) {
+      frozen = layer->name;
+      layers.erase(layer);
+    }
+  }
+  // Some frozen layers among others are a choice.
+  std::string problem;
+  if (layers.empty() && !frozen.empty()) {
+    problem = fmt::format(
+        "expected batch norm that can train, got '{}' and all others traced in evaluation mode, "
+        "which a trace keeps for good. Call model.train() before torch.jit.trace, or export with "
+        "torch.jit.script.",
+        frozen);
+  }
+  return synchronize(layers, group, std::move(site), std::move(problem));
 }
 
 void desynchronize_batch_norm(torch::nn::Module& model) {
+  stop_watching(&model);
   desynchronize(find_layers(model));
 }
 

@@ -1,6 +1,6 @@
 lockstep_rank_suite(metrics class_metrics_test.cpp detection_test.cpp gather_faults_test.cpp
   gather_test.cpp metric_test.cpp reference_test.cpp support.cpp
-  collector_test.cpp kernels_test.cpp loop_test.cpp)
+  collector_test.cpp kernels_test.cpp loop_test.cpp traces_test.cpp)
 target_link_libraries(metrics_test PRIVATE nlohmann_json::nlohmann_json)
 lockstep_rank_tests(metrics
   QUICK window.1 window.2 window.3 cuda-nccl.2

@@ -32,6 +32,26 @@ const World& world() {
   return *the_world;
 }
 
+std::string stderr_of(const std::function<void()>& action) {
+  ::testing::internal::CaptureStderr();
+  try {
+    action();
+  } catch (...) {
+    ::testing::internal::GetCapturedStderr();
+    throw;
+  }
+  return ::testing::internal::GetCapturedStderr();
+}
+
+void expect_notice(const std::function<void()>& action, const std::string& words) {
+  const std::string printed = stderr_of(action);
+  if (rank() == 0 && !words.empty()) {
+    EXPECT_THAT(printed, HasSubstr(words));
+  } else {
+    EXPECT_EQ(printed, "");
+  }
+}
+
 int draw(int low, int high) {
   return *rc::gen::resize(100, rc::gen::inRange(low, high + 1));
 }

@@ -67,6 +67,12 @@ std::string error_of(const std::function<void()>& action) {
   return "nothing was thrown";
 }
 
+/// What `action` prints on standard error.
+std::string stderr_of(const std::function<void()>& action);
+
+/// Expects rank 0 alone to print a message with these words; for no words, no rank to print any.
+void expect_notice(const std::function<void()>& action, const std::string& words);
+
 }  // namespace lockstep::testing
 
 /// For a case that is stated for one world size, or for a range of them.

@@ -32,7 +32,7 @@ concept Number = std::is_arithmetic_v<T> && sizeof(T) <= sizeof(double);
 ///
 /// Tensors may have any strides and be on any device, not necessarily the same kind on all ranks.
 /// A result is on the device of its argument, and has the same bits on every rank. Autograd does
-/// not see collectives.
+/// not see collectives, so an all-gather of a tensor that needs a gradient gets one warning.
 class LOCKSTEP_API Group {
  public:
   /// This process's place in the group, from 0. Ranks keep their order in every group.

@@ -51,6 +51,10 @@ class CudaPlatform final : public Platform {
     return fmt::format("{}.{}", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
   }
 
+  [[nodiscard]] std::string device_name(c10::Device device) const override {
+    return device.is_cuda() ? at::cuda::getDeviceProperties(device.index())->name : "";
+  }
+
   c10::Device activate(int index) override {
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
     // Pinned memory and the caching allocator need LibTorch's CUDA state, which it sets up lazily.

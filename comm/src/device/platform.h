@@ -34,6 +34,8 @@ class Platform {
   [[nodiscard]] virtual std::vector<std::string> device_uuids() const { return {}; }
   /// The CUDA Toolkit that this build was made with.
   [[nodiscard]] virtual std::string toolkit_version() const { return "none"; }
+  /// The model of a device, such as "NVIDIA GeForce RTX 4090".
+  [[nodiscard]] virtual std::string device_name(c10::Device /*device*/) const { return {}; }
   /// Makes a device the current one.
   virtual c10::Device activate(int index);
   /// Collective. A connected back end for a group's device tensors.

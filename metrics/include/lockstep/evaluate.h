@@ -60,7 +60,7 @@ LOCKSTEP_API LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, 
 /// restored afterwards. Neither may make a collective call. If `forward` runs out of memory, or
 /// leaves a GPU too little for a metric's update, it is called again with half the rows, so it must
 /// have no effects but its result. Any other exception on one rank, or one row that does not fit,
-/// is thrown as an `Error` on all.
+/// is thrown as an `Error` on all. So is a model that was traced in training mode.
 template <class Forward, class Consume>
 LoopResult evaluate(ModelRef model, std::int64_t num_samples, const Group& group,
                     const EvaluateOptions& options, Forward forward, Consume consume,

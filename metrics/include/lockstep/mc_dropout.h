@@ -33,6 +33,7 @@ struct Uncertainty {
 
 /// Collective. As `evaluate`, with each sample going through `forward` `draws` times. The model is
 /// in training mode, so that dropout is on however it is written, but for its normalisation layers.
+/// A trace keeps the modes that it was made in, and is refused unless they are these.
 ///
 /// `forward` returns `[rows, classes, ...]`. Where the limit has room, draws are stacked, so `rows`
 /// may hold an index several times. Draws are folded as they come, and none is kept.

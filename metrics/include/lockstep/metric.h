@@ -13,6 +13,7 @@
 
 #include <lockstep/group.h>
 #include <lockstep/report.h>
+#include <lockstep/state_dict.h>
 
 namespace lockstep {
 
@@ -90,6 +91,8 @@ struct MetricAccess {
 
 LOCKSTEP_API void merge_state(MetricState& into, const MetricState& from);
 LOCKSTEP_API void reset_state(MetricState& state);
+LOCKSTEP_API StateDict save_state(const MetricState& state, const Group& group);
+LOCKSTEP_API void load_state(MetricState& state, const StateDict& saved, const Group& group);
 LOCKSTEP_API Totals local_totals(const MetricState& state);
 LOCKSTEP_API std::vector<Totals> group_totals(const Group& group,
                                               std::span<const MetricState* const> states,
@@ -122,6 +125,16 @@ class Metric {
 
   /// Forgets all updates and their faults.
   void reset() { detail::reset_state(state_); }
+
+  /// Collective. What all ranks have seen, merged, for a checkpoint.
+  [[nodiscard]] StateDict state_dict(const Group& group) const {
+    return detail::save_state(state_, group);
+  }
+  /// Gives all of that to rank 0 and nothing to the others, so that `compute(group)` goes on from
+  /// it on any number of ranks. Throws unless the metric has the same options.
+  void load_state_dict(const StateDict& saved, const Group& group) {
+    detail::load_state(state_, saved, group);
+  }
 
  protected:
   /// `settings` spells out the options on which ranks must agree.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include <lockstep/group.h>
+#include <lockstep/state_dict.h>
 
 namespace lockstep {
 
@@ -30,6 +31,10 @@ class LOCKSTEP_API TopSamples {
 
   /// Collective. The same on every rank. Throws on all if a score was NaN.
   [[nodiscard]] RankedSamples compute(const Group& group, CallSite site = {}) const;
+
+  /// For a checkpoint, as a `Metric`'s.
+  [[nodiscard]] StateDict state_dict(const Group& group) const;
+  void load_state_dict(const StateDict& saved, const Group& group);
 
  private:
   TopSamplesOptions options_;

@@ -3,6 +3,7 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
 #include <lockstep/top_samples.h>
@@ -24,6 +25,10 @@ struct Candidates {
   at::Tensor ids;
   at::Tensor keys;
 };
+
+std::string describe_options(const TopSamplesOptions& options) {
+  return fmt::format("k {} and smallest {}", options.k, options.smallest);
+}
 
 /// NaN sorts first, so it is never dropped unseen.
 Candidates best_of(const std::vector<at::Tensor>& ids, const std::vector<at::Tensor>& keys,
@@ -73,8 +78,7 @@ RankedSamples TopSamples::compute(const Group& group, CallSite site) const {
                     "model that has diverged.",
                     own.ids[0].item<std::int64_t>()));
   }
-  require_same(ranks, call, {fmt::format("k {} and smallest {}", options_.k, options_.smallest)},
-               "Pass the same options on every rank.");
+  require_same(ranks, call, {describe_options(options_)}, "Pass the same options on every rank.");
 
   // One rank's list at a time, so that memory does not grow with the number of ranks.
   for (call.root = 0; *call.root < ranks.size(); ++*call.root) {
@@ -90,6 +94,22 @@ RankedSamples TopSamples::compute(const Group& group, CallSite site) const {
   const auto ids = elements<std::int64_t>(best.ids);
   const auto scores = elements<double>(best.keys.mul_(options_.smallest ? -1 : 1));
   return {{ids.begin(), ids.end()}, {scores.begin(), scores.end()}};
+}
+
+StateDict TopSamples::state_dict(const Group& group) const {
+  RankedSamples best = compute(group);
+  return {
+      {"settings", describe_options(options_)},
+      {"ids", at::from_blob(best.ids.data(), {std::ssize(best.ids)}, at::kLong).clone()},
+      {"scores", at::from_blob(best.scores.data(), {std::ssize(best.ids)}, at::kDouble).clone()}};
+}
+
+void TopSamples::load_state_dict(const StateDict& saved, const Group& group) {
+  require_saved_settings("TopSamples", saved, describe_options(options_));
+  TopSamples loaded(options_);
+  if (group.rank() == 0)
+    loaded.update(std::get<at::Tensor>(saved.at("ids")), std::get<at::Tensor>(saved.at("scores")));
+  *this = std::move(loaded);
 }
 
 }  // namespace lockstep

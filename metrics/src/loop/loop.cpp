@@ -137,8 +137,10 @@ LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& 
                          const EvaluateOptions& options, const RowVisitor& forward,
                          const RowVisitor& consume, CallSite site) {
   const ModeGuard modes(model, ModeGuard::Mode::evaluation);
+  Signature call{.operation = "evaluate", .site = std::move(site)};
+  modes.check_trace(GroupAccess::state(group), call);
   return run_loop(
-      GroupAccess::state(group), {.operation = "evaluate", .site = std::move(site)},
+      GroupAccess::state(group), std::move(call),
       {.num_samples = num_samples,
        .max_rows = options.max_rows,
        .draws = 1,

@@ -8,6 +8,7 @@
 #include <lockstep/mc_dropout.h>
 
 #include "comm/src/hash.h"
+#include "comm/src/text.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/loop/loop.h"
 #include "metrics/src/loop/modes.h"
@@ -27,21 +28,36 @@ class RandomStream {
   RandomStream(const RandomStream&) = delete;
   RandomStream& operator=(const RandomStream&) = delete;
   ~RandomStream() {
-    for (auto& [generator, state] : saved_) {
+    for (auto& [generator, before, seeded] : saved_) {
       const std::scoped_lock lock(generator.mutex());
-      generator.set_state(state);
+      generator.set_state(before);
     }
   }
 
+  /// Whether a number has been drawn from one of them.
+  [[nodiscard]] bool has_advanced() {
+    return std::ranges::any_of(saved_, [](Saved& each) {
+      const std::scoped_lock lock(each.generator.mutex());
+      return !each.generator.get_state().equal(each.seeded);
+    });
+  }
+
  private:
+  struct Saved {
+    at::Generator generator;
+    at::Tensor before;
+    at::Tensor seeded;
+  };
+
   void take(at::Device device, std::uint64_t seed) {
     at::Generator generator = at::globalContext().defaultGenerator(device);
     const std::scoped_lock lock(generator.mutex());
-    saved_.emplace_back(generator, generator.get_state());
+    const at::Tensor before = generator.get_state();
     generator.set_current_seed(seed);
+    saved_.push_back({generator, before, generator.get_state()});
   }
 
-  std::vector<std::pair<at::Generator, at::Tensor>> saved_;
+  std::vector<Saved> saved_;
 };
 
 /// The sums over draws for one batch.
@@ -103,10 +119,28 @@ LoopResult mc_dropout(
     const std::function<void(const at::Tensor& rows, const Uncertainty&)>& consume, CallSite site) {
   Communicator& ranks = GroupAccess::state(group);
   const ModeGuard modes(model, ModeGuard::Mode::dropout);
-  const RandomStream stream(group.device(),
-                            scramble(options.seed) + kGoldenStep * (ranks.world_rank() + 1));
+  RandomStream stream(group.device(),
+                      scramble(options.seed) + kGoldenStep * (ranks.world_rank() + 1));
+
+  Signature call{.operation = "mc_dropout", .site = std::move(site)};
+  modes.check_trace(ranks, call);
+  const auto require_randomness = [&] {
+    if (stream.has_advanced()) return;
+    if (const FixedMode* fixed = modes.dropout_fixed_off()) {
+      throw Error(
+          fmt::format("expected dropout, got that of '{}' fixed in evaluation mode, as a trace "
+                      "keeps it for good, so all draws are the same. {}",
+                      fixed->module, kTraceForDropout));
+    }
+    if (ranks.rank() != 0) return;
+    notify(fmt::format(
+        "in {}: the first batch drew no number from LibTorch's generators, so its draws may all be "
+        "the same. Pass the model that has the dropout, and do not freeze it.",
+        call.describe()));
+  };
 
   Uncertainty batch;
+  bool is_first = true;
   const auto draw_batch = [&](const at::Tensor& rows, std::int64_t limit) {
     batch = {};
     Fold fold;
@@ -117,10 +151,11 @@ LoopResult mc_dropout(
                    .unflatten(0, {stacked, rows.numel()}));
       left -= stacked;
     }
+    if (std::exchange(is_first, false) && options.draws > 1) require_randomness();
     batch = fold.finish();
   };
   return run_loop(
-      ranks, {.operation = "mc_dropout", .site = std::move(site)},
+      ranks, call,
       {.num_samples = num_samples,
        .max_rows = options.max_rows,
        .draws = options.draws,

@@ -1,7 +1,12 @@
 #include "metrics/src/loop/modes.h"
 
+#include <algorithm>
+
+#include <fmt/format.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
+
+#include "comm/src/text.h"
 
 namespace lockstep::detail {
 
@@ -13,6 +18,7 @@ void ModeGuard::add(torch::nn::Module& module) {
 }
 
 void ModeGuard::add(const torch::jit::Module& model) {
+  fixed_ = find_fixed_modes(model);
   for (torch::jit::Module module : model.modules()) {
     // A frozen module has no mode.
     if (!module.hasattr("training")) continue;
@@ -21,7 +27,7 @@ void ModeGuard::add(const torch::jit::Module& model) {
   }
 }
 
-ModeGuard::ModeGuard(ModelRef model, Mode mode) {
+ModeGuard::ModeGuard(ModelRef model, Mode mode) : mode_(mode) {
   if (model.module != nullptr) add(*model.module);
   if (model.script != nullptr) add(*model.script);
   for (const Switch& each : switches_) each.train(mode == Mode::dropout && !each.normalises);
@@ -29,6 +35,33 @@ ModeGuard::ModeGuard(ModelRef model, Mode mode) {
 
 ModeGuard::~ModeGuard() {
   for (const Switch& each : switches_) each.train(each.was_training);
+}
+
+void ModeGuard::check_trace(const Communicator& group, Signature& call) const {
+  const FixedMode* worst = nullptr;
+  for (const FixedMode& fixed : fixed_) {
+    if (!fixed.is_training || (fixed.is_dropout && mode_ == Mode::dropout)) continue;
+    if (worst == nullptr || (fixed.is_traced && !worst->is_traced)) worst = &fixed;
+  }
+  if (worst == nullptr) return;
+  const std::string text = fmt::format(
+      "expected {} in evaluation mode, got that of '{}' fixed in training mode, as a trace keeps "
+      "it for good. {}",
+      worst->is_dropout ? "dropout" : "normalisation", worst->module,
+      mode_ == Mode::dropout
+          ? kTraceForDropout
+          : "Call model.eval() before torch.jit.trace, or export with torch.jit.script.");
+  if (worst->is_traced) {
+    call.object(text);
+  } else if (group.rank() == 0) {
+    notify(fmt::format("in {}: {}", call.describe(), text));
+  }
+}
+
+const FixedMode* ModeGuard::dropout_fixed_off() const {
+  const auto found = std::ranges::find_if(
+      fixed_, [](const FixedMode& fixed) { return fixed.is_dropout && !fixed.is_training; });
+  return found == fixed_.end() ? nullptr : &*found;
 }
 
 }  // namespace lockstep::detail

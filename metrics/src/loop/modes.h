@@ -5,7 +5,15 @@
 
 #include <lockstep/evaluate.h>
 
+#include "comm/src/communicator.h"
+#include "comm/src/torchscript.h"
+
 namespace lockstep::detail {
+
+/// How to trace a model for `mc_dropout`.
+inline constexpr std::string_view kTraceForDropout =
+    "Before torch.jit.trace, call model.train() and then eval() on each normalisation layer; or "
+    "export with torch.jit.script.";
 
 /// Sets a model's mode for as long as it lives, and then gives each module its own mode back.
 class ModeGuard {
@@ -21,6 +29,12 @@ class ModeGuard {
   ModeGuard& operator=(const ModeGuard&) = delete;
   ~ModeGuard();
 
+  /// Objects to a layer that a trace keeps in training mode, where it should not be. If the model's
+  /// author may have meant it, rank 0 warns instead.
+  void check_trace(const Communicator& group, Signature& call) const;
+  /// A dropout that a trace keeps off; null if there is none.
+  [[nodiscard]] const FixedMode* dropout_fixed_off() const;
+
  private:
   struct Switch {
     /// Also sets the module's children, which therefore come after it.
@@ -32,7 +46,9 @@ class ModeGuard {
   void add(torch::nn::Module& module);
   void add(const torch::jit::Module& model);
 
+  Mode mode_;
   std::vector<Switch> switches_;
+  std::vector<FixedMode> fixed_;
 };
 
 }  // namespace lockstep::detail

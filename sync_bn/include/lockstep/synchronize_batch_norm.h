@@ -20,11 +20,12 @@ namespace lockstep {
 /// The model's modules, parameters and saved form do not change, and no other model is affected, a
 /// later clone included. In training mode each layer then makes one collective call forward and one
 /// backward, so the ranks must reach the same layers in the same order, or be in
-/// `DataParallel::idle`. A layer in evaluation mode never communicates.
+/// `DataParallel::idle`. A layer in evaluation mode never communicates. A layer stays synchronised
+/// if its tensors are replaced, and one that is added later is synchronised when it first runs.
 ///
 /// Throws for a layer that has neither parameters nor running statistics, which cannot be told from
 /// others when it runs. LibTorch itself rejects a local batch of one value per channel. Use
-/// `SyncBatchNorm` for both.
+/// `SyncBatchNorm` for both. Also throws for a model that was traced in evaluation mode.
 LOCKSTEP_API std::vector<std::string> synchronize_batch_norm(torch::nn::Module& model,
                                                              const Group& group,
                                                              CallSite site = {});

@@ -1,0 +1,56 @@
+// A metric's state in a checkpoint.
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "comm/src/consensus.h"
+#include "metrics/src/ledger.h"
+
+namespace lockstep::detail {
+namespace {
+
+std::string settings_of(const Ledger& ledger) {
+  return fmt::to_string(fmt::join(ledger.facts(), "; "));
+}
+
+}  // namespace
+
+void require_saved_settings(std::string_view metric, const StateDict& saved,
+                            const std::string& settings) {
+  const auto entry = saved.find("settings");
+  const auto* found = entry == saved.end() ? nullptr : std::get_if<std::string>(&entry->second);
+  if (found != nullptr && *found == settings) return;
+  throw_locally(fmt::format("{}::load_state_dict", metric),
+                fmt::format("expected the state of {:.400}, got that of {:.400}. Give the metric "
+                            "the options that it was saved with.",
+                            settings, found != nullptr ? *found : "something else"));
+}
+
+StateDict save_state(const MetricState& state, const Group& group) {
+  const Ledger& ledger = MetricAccess::ledger(state);
+  // Bad values must fail the resumed run's `compute`, and not this save.
+  MetricState sound(ledger.name, ledger.settings);
+  MetricAccess::ledger(sound).slots = ledger.slots;
+  const Totals totals = group_totals(group, std::array<const MetricState*, 1>{&sound}, {}).front();
+  const auto fault = first_statement(GroupAccess::state(group),
+                                     {.operation = "state_dict", .site = {}}, ledger.fault());
+
+  StateDict saved{{"settings", settings_of(ledger)}, {"fault", fault ? fault->text : ""}};
+  for (const Slot& slot : ledger.slots) saved["state/" + slot.name] = totals.at(slot.name);
+  return saved;
+}
+
+void load_state(MetricState& state, const StateDict& saved, const Group& group) {
+  const Ledger& ledger = MetricAccess::ledger(state);
+  require_saved_settings(ledger.name, saved, settings_of(ledger));
+  MetricState loaded = state;
+  reset_state(loaded);
+  if (group.rank() == 0) {
+    for (const Slot& slot : ledger.slots)
+      loaded.add(slot.name, std::get<at::Tensor>(saved.at("state/" + slot.name)));
+    object(loaded, std::get<std::string>(saved.at("fault")));
+  }
+  state = loaded;
+}
+
+}  // namespace lockstep::detail
