@@ -162,6 +162,22 @@ def contests(folder: str) -> dict[str, Contest]:
                 for n in (1, 2)
             ],
         ),
+        "drift": Contest(
+            [ours("drift")],
+            [
+                Row(f"drift check, {m} MLP", f"{m}_check", "a step", f"{m}_step", 100, False, False)
+                for m in ("large", "small")
+            ],
+        ),
+        "checkpoints": Contest(
+            [ours("resume"), ours("resume", 16), ours("keep")],
+            [
+                Row("resume on 16 ranks", "resume_on_16", "on 2", "resume_on_2", 0.8, True, False),
+                Row(
+                    "save, 2,000 kept", "save_keeping_2000", "2", "save_keeping_2", 0.8, True, False
+                ),
+            ],
+        ),
         "gather": Contest(
             [ours("gather"), on_ranks("gather")],
             [Row("gather of records", "gather", "all_gather_object", "gather_objects", 10)],

@@ -18,6 +18,8 @@ struct Entry {
 
 class Contest {
  public:
+  enum class Clock { wall, processor };
+
   Contest(const World& world, std::string folder) : world(world), folder_(std::move(folder)) {}
 
   /// Memory of its own, with the values of an input file. One extent may be -1.
@@ -25,7 +27,10 @@ class Contest {
                                 at::ScalarType dtype) const;
 
   /// Collective. Times the entries in turn, on the slowest rank, and prints a line for each.
-  void race(const std::vector<Entry>& entries, int rounds) const;
+  void race(const std::vector<Entry>& entries, int rounds, Clock clock = Clock::wall) const;
+
+  /// Collective. A name beside the inputs that nothing has yet.
+  [[nodiscard]] std::string new_folder() const;
 
   const World& world;
 
@@ -37,6 +42,9 @@ void sum_buckets(const Contest& contest);
 void train_mlp(const Contest& contest);
 void train_cnn(const Contest& contest);
 void step_optimizers(const Contest& contest);
+void check_drift(const Contest& contest);
+void resume_checkpoints(const Contest& contest);
+void keep_checkpoints(const Contest& contest);
 void gather_records(const Contest& contest);
 void score_detections(const Contest& contest);
 void score_logits(const Contest& contest);

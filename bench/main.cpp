@@ -1,10 +1,11 @@
 // contender WORK FOLDER
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
+#include <ctime>
 #include <filesystem>
 #include <map>
+#include <random>
 
 #include <ATen/ops/from_file.h>
 #include <fmt/format.h>
@@ -21,17 +22,26 @@ at::Tensor Contest::load(const std::string& name, at::IntArrayRef shape,
   return at::from_file(path, false, count, at::dtype(dtype)).view(shape).clone();
 }
 
-void Contest::race(const std::vector<Entry>& entries, int rounds) const {
+std::string Contest::new_folder() const {
+  return fmt::format("{}/run-{}", folder_, world.broadcast(std::int64_t{std::random_device{}()}));
+}
+
+void Contest::race(const std::vector<Entry>& entries, int rounds, Clock clock) const {
+  const auto now = [clock] {
+    timespec time{};
+    clock_gettime(clock == Clock::wall ? CLOCK_MONOTONIC : CLOCK_PROCESS_CPUTIME_ID, &time);
+    return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+  };
   constexpr int kWarmUps = 3;
   std::vector<std::vector<double>> seconds(entries.size());
   std::vector<double> answers(entries.size());
   for (int round = -kWarmUps; round < rounds; ++round) {
     for (std::size_t i = 0; i < entries.size(); ++i) {
       world.barrier();
-      const auto start = std::chrono::steady_clock::now();
+      const double start = now();
       answers[i] = entries[i].work();
-      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-      if (round >= 0) seconds[i].push_back(world.all_reduce(elapsed.count(), Reduce::max));
+      const double elapsed = now() - start;
+      if (round >= 0) seconds[i].push_back(world.all_reduce(elapsed, Reduce::max));
     }
   }
   for (std::size_t i = 0; i < entries.size() && world.rank() == 0; ++i) {
@@ -48,7 +58,8 @@ int main(int argc, char** argv) {
   const std::map<std::string, void (*)(const Contest&)> works{
       {"buckets", sum_buckets},       {"mlp", train_mlp},         {"cnn", train_cnn},
       {"optimizer", step_optimizers}, {"gather", gather_records}, {"coco", score_detections},
-      {"logits", score_logits}};
+      {"logits", score_logits},       {"drift", check_drift},     {"resume", resume_checkpoints},
+      {"keep", keep_checkpoints}};
   const lockstep::World world;
   works.at(argv[1])({world, argv[2]});
 }

@@ -10,6 +10,7 @@
 
 #include "bench/contest.h"
 #include "examples/train_classifier/classifier.h"
+#include "sharding/src/drift.h"
 
 namespace lockstep::bench {
 namespace {
@@ -75,6 +76,30 @@ void train_cnn(const Contest& contest) {
     return step_of(model, images, labels, &contest.world);
   };
   contest.race({{"cnn", step(true)}, {"cnn_plain", step(false)}}, 3 * kSteps);
+}
+
+void check_drift(const Contest& contest) {
+  const World& world = contest.world;
+  detail::Communicator& group = detail::GroupAccess::state(world);
+  const at::Tensor inputs = contest.load("inputs", {-1, kRows, 784}, at::kFloat)[world.rank()];
+  const at::Tensor labels = contest.load("classes", {-1, kRows}, at::kLong)[world.rank()];
+  // Alone, since its share of a step is less than the noise between two steps.
+  const auto race = [&](const std::string& name, const nn::Sequential& model) {
+    const detail::Signature call{.operation = "check", .site = {}};
+    const auto step = step_of(model, inputs, labels, &world);
+    const detail::Replica replica = detail::Replica::of(*model.ptr());
+    detail::DriftCheck drift(group, call, replica, /*includes_buffers=*/true);
+    const auto check = [&] {
+      detail::Ballot ballot;
+      const bool is_ready = drift.vote(ballot);
+      ballot.total *= world.size();
+      drift.apply(call, ballot, is_ready);
+      return 0.0;
+    };
+    contest.race({{name + "_step", step}, {name + "_check", check}}, 5 * kSteps);
+  };
+  race("large", load_mlp(contest));
+  race("small", nn::Sequential(nn::Linear(784, 16), nn::ReLU(), nn::Linear(16, 10)));
 }
 
 void step_optimizers(const Contest& contest) {

@@ -4,33 +4,48 @@ lockstep_component(sharding
   SOURCES
     src/autocast.cpp
     src/buckets.cpp
+    src/carried_gradients.cpp
+    src/checksum.cpp
     src/claims.cpp
     src/data_parallel.cpp
+    src/drift.cpp
     src/gradient_hook.cpp
     src/gradient_math.cpp
     src/gradients.cpp
     src/replica.cpp
     src/replica_of.cpp
     src/sampler.cpp
+    src/segments.cpp
+    src/share_buffers.cpp
+    src/step_weights.cpp
     src/stepper.cpp
     src/stop_signal.cpp
     src/usage.cpp
     src/checkpoint/checkpoints.cpp
     src/checkpoint/disk.cpp
+    src/checkpoint/folder_lock.cpp
     src/checkpoint/manifest.cpp
     src/checkpoint/model_state.cpp
+    src/checkpoint/optimizer_holder.cpp
+    src/checkpoint/optimizer_layout.cpp
     src/checkpoint/optimizer_state.cpp
-    src/checkpoint/rank_state.cpp
+    src/checkpoint/random_state.cpp
     src/checkpoint/resume.cpp
     src/checkpoint/safetensors.cpp
     src/checkpoint/save.cpp
+    src/checkpoint/schedulers.cpp
     src/checkpoint/shelf.cpp
-    src/checkpoint/weights.cpp
+    src/checkpoint/staged_weights.cpp
+    src/checkpoint/values.cpp
     src/optimizer/algorithm.cpp
     src/optimizer/fused_update.cpp
-    src/optimizer/segments.cpp
     src/optimizer/shard.cpp
     src/optimizer/sharded_optimizer.cpp
     src/optimizer/share_updates.cpp
     src/optimizer/update_rules.cpp
+    src/weights/load_weights.cpp
+    src/weights/matching.cpp
+    src/weights/names.cpp
+    src/weights/save_weights.cpp
+    src/weights/weight_files.cpp
   LIBRARIES lockstep_comm nlohmann_json::nlohmann_json ZLIB::ZLIB)

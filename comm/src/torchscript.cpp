@@ -1,6 +1,8 @@
 #include "comm/src/torchscript.h"
 
 #include <optional>
+#include <set>
+#include <span>
 
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/api/module.h>
@@ -26,16 +28,21 @@ std::optional<FixedMode> fixed_mode_of(const jit::Node& node) {
   };
   if (const auto train = constant_argument(node, "train"); train && train->isBool()) {
     if (is_zero("p") || is_zero("dropout")) return std::nullopt;
-    return FixedMode{{}, /*is_dropout=*/true, train->toBool(), false};
+    return FixedMode{{}, /*is_dropout=*/true, train->toBool()};
   }
-  if (constant_argument(node, "dropout_p") && !is_zero("dropout_p"))
-    return FixedMode{{}, /*is_dropout=*/true, /*is_training=*/true, false};
+  // Stochastic depth draws its mask with one of these.
+  const bool draws_mask =
+      std::ranges::count(
+          std::array<std::string_view, 4>{"bernoulli", "bernoulli_", "rand", "rand_like"},
+          node.kind().toUnqualString()) > 0;
+  if (draws_mask || (constant_argument(node, "dropout_p") && !is_zero("dropout_p")))
+    return FixedMode{{}, /*is_dropout=*/true, /*is_training=*/true};
   for (const char* flag : {"training", "use_input_stats"}) {
     const auto uses_batch = constant_argument(node, flag);
     if (!uses_batch || !node.schema().argumentIndexWithName("running_mean")) continue;
     // Without running statistics, a layer does the same in both modes.
     if (const auto mean = constant_argument(node, "running_mean"); mean && mean->isNone()) break;
-    return FixedMode{{}, /*is_dropout=*/false, uses_batch->toBool(), false};
+    return FixedMode{{}, /*is_dropout=*/false, uses_batch->toBool()};
   }
   return std::nullopt;
 }
@@ -49,20 +56,40 @@ void collect_fixed_modes(jit::Block& block, std::vector<FixedMode>& found) {
   }
 }
 
+using Functions = std::set<const jit::Function*>;
+
+/// Adds `function`, and the methods that it calls outside any branch.
+void collect_callees(jit::Function& function, Functions& found) {
+  auto* const code = jit::tryToGraphFunction(function);
+  if (!found.insert(&function).second || code == nullptr) return;
+  for (const jit::Node* node : code->graph()->nodes()) {
+    if (node->kind() != c10::prim::CallMethod) continue;
+    if (const auto type = node->input(0)->type()->cast<c10::ClassType>())
+      collect_callees(type->getMethod(node->s(c10::attr::name)), found);
+  }
+}
+
 }  // namespace
 
 std::vector<FixedMode> find_fixed_modes(const jit::Module& model) {
+  std::vector<Functions> reached;
+  for (const jit::Method& method : model.get_methods())
+    collect_callees(method.function(), reached.emplace_back());
   std::vector<FixedMode> found;
   for (const auto& [name, module] : model.named_modules()) {
-    const std::size_t first = found.size();
+    const bool is_traced =
+        module.type()->name()->qualifiedName().starts_with("__torch__.torch.nn.modules.") ||
+        module.hasattr("num_batches_tracked");
     for (const jit::Method& method : module.get_methods()) {
+      const std::size_t first = found.size();
       if (auto* function = jit::tryToGraphFunction(method.function()))
         collect_fixed_modes(*function->graph()->block(), found);
-    }
-    const std::string& type = module.type()->name()->qualifiedName();
-    for (std::size_t i = first; i < found.size(); ++i) {
-      found[i].module = name;
-      found[i].is_traced = type.starts_with("__torch__.torch.nn.modules.");
+      for (FixedMode& mode : std::span(found).subspan(first)) {
+        mode.module = name;
+        mode.is_traced = is_traced;
+        mode.always_runs = std::ranges::all_of(
+            reached, [&](const Functions& each) { return each.contains(&method.function()); });
+      }
     }
   }
   return found;

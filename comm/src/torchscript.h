@@ -15,9 +15,11 @@ struct FixedMode {
   std::string module;
   bool is_dropout;
   bool is_training;
-  /// The module is one of PyTorch's own layers, so only tracing can have fixed its mode. In other
-  /// code, the author may have.
-  bool is_traced;
+  /// The module is one of PyTorch's own layers, or a batch norm like theirs, so only tracing can
+  /// have fixed its mode. In other code, the author may have.
+  bool is_traced = false;
+  /// Each of the model's methods comes to it, whatever branches it takes.
+  bool always_runs = false;
 };
 
 std::vector<FixedMode> find_fixed_modes(const torch::jit::Module& model);

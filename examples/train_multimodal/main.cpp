@@ -56,7 +56,10 @@ int main(int argc, char** argv) {
   Tagger model;
   model.to(world.device(), dtype_named(flags.dtype));
   lockstep::synchronize_batch_norm(model, batch_norm_group(world, flags.sync_bn));
-  lockstep::DataParallel parallel(model, world);
+  // Each smaller group has running statistics of its own, which are averaged at the end.
+  lockstep::DataParallel parallel(model, world,
+                                  {.buffers = flags.sync_bn == "world" ? lockstep::Buffers::checked
+                                                                       : lockstep::Buffers::local});
   torch::optim::AdamW optimizer(model.parameters(), torch::optim::AdamWOptions(3e-3));
   const lockstep::Sampler sampler(
       kDocuments, world,

@@ -9,6 +9,7 @@
 
 #include "comm/src/device/streams.h"
 #include "comm/src/route.h"
+#include "comm/src/transport/reduction.h"
 #include "sharding/src/watched_tensor.h"
 
 namespace lockstep::detail {
@@ -167,11 +168,14 @@ const at::Tensor& Buckets::writable(int slot) {
   return view(slot);
 }
 
-void Buckets::begin_step() {
+void Buckets::begin_step(bool accumulates) {
+  accumulates_ = accumulates;
+  discard_.reset();
   // In every step, since clipping by a norm of NaN spreads that to the gaps too.
   for (const auto& [dtype, indices] : gaps_) arrays_.at(dtype).index_fill_(0, indices, 0);
   for (Slot& slot : slots_) {
     slot.filled = false;
+    slot.in_float.reset();
     if (slot.is_loose) slot.view.reset();
   }
   for (Bucket& bucket : buckets_) {
@@ -182,18 +186,33 @@ void Buckets::begin_step() {
   sent_count_ = 0;
 }
 
-void Buckets::add(int slot, at::Tensor gradient) {
+void Buckets::add(int slot, at::Tensor gradient, double factor) {
   if (!gradient.is_cpu()) {
     const c10::Stream stream = current_stream(gradient.device());
     std::vector<c10::Stream>& streams = buckets_[slots_[slot].bucket].streams;
     if (std::ranges::count(streams, stream) == 0) streams.push_back(stream);
   }
-  if (std::exchange(slots_[slot].filled, true)) {
-    writable(slot).add_(gradient);
-  } else if (slots_[slot].is_loose && gradient.strides() == slots_[slot].parameter.strides()) {
-    slots_[slot].view = std::move(gradient);
+  Slot& own = slots_[slot];
+  const at::ScalarType precision = accumulation_type(gradient.scalar_type());
+  const bool widens = accumulates_ && precision != gradient.scalar_type();
+  if (std::exchange(own.filled, true)) {
+    (widens ? own.in_float : writable(slot)).add_(gradient, factor);
+    return;
+  }
+  if (widens) {
+    own.in_float = gradient.to(precision);
+  } else if (own.is_loose && gradient.strides() == own.parameter.strides()) {
+    own.view = std::move(gradient);
   } else {
     view(slot).copy_(gradient);
+  }
+  if (factor != 1) (widens ? own.in_float : writable(slot)).mul_(factor);
+}
+
+void Buckets::scale(double factor) {
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    const Slot& own = slots_[slot];
+    if (own.filled) (own.in_float.defined() ? own.in_float : writable(slot)).mul_(factor);
   }
 }
 
@@ -213,7 +232,10 @@ void Buckets::send(int index) {
   for (const c10::Stream& stream : bucket.streams) wait_for_stream(stream);
   for (const int slot : bucket.slots) {
     if (!slots_[slot].filled) view(slot).zero_();
+    // Kept until the step's end, since it may belong to another stream than this one.
+    if (slots_[slot].in_float.defined()) view(slot).copy_(slots_[slot].in_float);
   }
+  if (discard_.defined()) bucket.data.masked_fill_(discard_, 0);
   if (!bucket.wire.is_same(bucket.data)) bucket.wire.copy_(bucket.data);
   if (!lane_.can_scatter()) return lane_.start_sum(bucket.wire);
   lane_.start_sum(bucket.common);
@@ -233,6 +255,7 @@ std::vector<at::Tensor> Buckets::finish() {
     }
   }
   lane_.finish();
+  for (Slot& slot : slots_) slot.in_float.reset();
   for (const Bucket& bucket : buckets_) {
     if (bucket.has_left && !bucket.wire.is_same(bucket.data)) bucket.data.copy_(bucket.wire);
   }

@@ -52,9 +52,14 @@ class Buckets {
   [[nodiscard]] bool has_left(int slot) const { return buckets_[slots_[slot].bucket].has_left; }
   [[nodiscard]] bool is_sharded(int slot) const { return slots_[slot].partition.has_value(); }
 
-  void begin_step();
-  /// Adds to what the slot has got in this step.
-  void add(int slot, at::Tensor gradient);
+  /// If the step `accumulates`, 16-bit gradients add up in float, beside the buckets.
+  void begin_step(bool accumulates);
+  /// Adds `factor` times the gradient to what the slot has got in this step.
+  void add(int slot, at::Tensor gradient, double factor);
+  /// Multiplies all that this rank has added. No bucket has left.
+  void scale(double factor);
+  /// Makes this step's buckets leave as zeros if `condition`, on their device, turns out true.
+  void discard_if(at::Tensor condition) { discard_ = std::move(condition); }
   /// Notes that the slot expects no more in this step.
   void complete(int slot) { --buckets_[slots_[slot].bucket].incomplete; }
 
@@ -89,6 +94,7 @@ class Buckets {
     bool is_loose = false;
     at::Tensor memory{};
     at::Tensor view{};
+    at::Tensor in_float{};
     int bucket = 0;
     bool filled = false;
   };
@@ -130,6 +136,8 @@ class Buckets {
   std::vector<Bucket> buckets_;
   std::vector<Place> order_;
   int regular_count_ = 0;
+  bool accumulates_ = false;
+  at::Tensor discard_;
   /// The leading buckets that have left.
   int sent_count_ = 0;
 };

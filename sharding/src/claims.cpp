@@ -12,8 +12,12 @@ Claims::Claims(std::span<const NamedTensor> parameters) {
   for (const NamedTensor& parameter : parameters) entries_.push_back({.parameter = parameter});
 }
 
-void Claims::remove(std::size_t index) {
+void Claims::remove(std::size_t index, bool keeps_whole) {
   Entry& entry = entries_[index];
+  if (keeps_whole) {
+    --entry.whole;
+    return;
+  }
   // The next optimizer would take the part that is left for a whole gradient.
   if (--entry.claims == 0 && entry.is_sharded) entry.parameter.tensor.mutable_grad().reset();
 }

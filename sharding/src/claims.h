@@ -15,14 +15,21 @@ class Claims {
   explicit Claims(std::span<const NamedTensor> parameters);
 
   /// These take effect at the start of the next step.
-  void add(std::size_t index) { ++entries_[index].claims; }
-  void remove(std::size_t index);
+  void add(std::size_t index, bool keeps_whole) {
+    ++(keeps_whole ? entries_[index].whole : entries_[index].claims);
+  }
+  void remove(std::size_t index, bool keeps_whole);
 
   [[nodiscard]] bool have_changed() const;
   /// Collective. Puts the claims into effect.
   void enact(Communicator& group, const Signature& call);
 
   [[nodiscard]] bool is_sharded(std::size_t index) const { return entries_[index].is_sharded; }
+  /// Whether each rank updates only its part, from a whole gradient or not. The replicas then stay
+  /// the same even if the ranks' gradients do not.
+  [[nodiscard]] bool is_updated_in_parts(std::size_t index) const {
+    return entries_[index].is_sharded || entries_[index].whole > 0;
+  }
   [[nodiscard]] bool any() const { return any_; }
 
   /// Notes the gradients as Lockstep leaves them.
@@ -34,6 +41,8 @@ class Claims {
   struct Entry {
     NamedTensor parameter;
     int claims = 0;
+    /// The optimizers that take whole gradients.
+    int whole = 0;
     bool is_sharded = false;
     const c10::TensorImpl* sealed_gradient = nullptr;
     std::int64_t sealed_version = 0;

@@ -6,6 +6,8 @@
 
 #include <lockstep/data_parallel.h>
 
+#include "comm/src/text.h"
+#include "comm/src/torchscript.h"
 #include "sharding/src/gradient_math.h"
 #include "sharding/src/stepper.h"
 
@@ -23,7 +25,18 @@ DataParallel::DataParallel(const torch::nn::Module& model, const Group& group,
 DataParallel::DataParallel(const torch::jit::Module& model, const Group& group,
                            const DataParallelOptions& options, CallSite site)
     : stepper_(std::make_shared<Stepper>(GroupAccess::state(group), Replica::of(model), options,
-                                         std::move(site))) {}
+                                         std::move(site))) {
+  for (const detail::FixedMode& fixed : detail::find_fixed_modes(model)) {
+    if (group.rank() != 0 || !fixed.is_dropout || fixed.is_training || !fixed.is_traced ||
+        !fixed.always_runs)
+      continue;
+    detail::notify(
+        fmt::format("the dropout of '{}' was traced in evaluation mode, so it stays off in "
+                    "training. To train with it, call model.train() before torch.jit.trace.",
+                    fixed.module));
+    break;
+  }
+}
 
 DataParallel::DataParallel(const std::vector<at::Tensor>& parameters, const Group& group,
                            const DataParallelOptions& options, CallSite site)
@@ -48,6 +61,27 @@ StepResult DataParallel::backward_sum(const at::Tensor& summed_loss, double weig
 
 void DataParallel::accumulate_sum(const at::Tensor& summed_loss, double weight, CallSite site) {
   stepper_->run({.loss = summed_loss, .weight = weight, .is_summed = true, .is_last = false}, site);
+}
+
+StepResult DataParallel::backward(const at::Tensor& mean_loss, const at::Tensor& weight,
+                                  CallSite site) {
+  return stepper_->run({.loss = mean_loss, .weight_tensor = weight}, site);
+}
+
+void DataParallel::accumulate(const at::Tensor& mean_loss, const at::Tensor& weight,
+                              CallSite site) {
+  stepper_->run({.loss = mean_loss, .weight_tensor = weight, .is_last = false}, site);
+}
+
+StepResult DataParallel::backward_sum(const at::Tensor& summed_loss, const at::Tensor& weight,
+                                      CallSite site) {
+  return stepper_->run({.loss = summed_loss, .weight_tensor = weight, .is_summed = true}, site);
+}
+
+void DataParallel::accumulate_sum(const at::Tensor& summed_loss, const at::Tensor& weight,
+                                  CallSite site) {
+  stepper_->run({.loss = summed_loss, .weight_tensor = weight, .is_summed = true, .is_last = false},
+                site);
 }
 
 StepResult DataParallel::idle(CallSite site) {
@@ -110,9 +144,10 @@ void DataParallel::verify_replicas(CallSite site) const {
 }
 
 void DataParallel::verify_replicas(const Group& buffer_group, CallSite site) const {
-  stepper_->replica().require_same_values(
-      stepper_->group(), GroupAccess::state(buffer_group),
-      {.operation = "verify_replicas", .site = std::move(site)});
+  std::ignore = stepper_->replica().refresh_buffers();
+  detail::require_same_values(stepper_->replica(), stepper_->group(),
+                              GroupAccess::state(buffer_group),
+                              {.operation = "verify_replicas", .site = std::move(site)});
 }
 
 }  // namespace lockstep

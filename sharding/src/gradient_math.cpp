@@ -12,7 +12,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "comm/src/transport/reduction.h"
-#include "sharding/src/optimizer/segments.h"
+#include "sharding/src/segments.h"
 
 namespace lockstep::detail {
 namespace {
@@ -84,6 +84,18 @@ at::Tensor norm_of_all(const std::vector<at::Tensor>& tensors, at::Device device
   }
   if (norms.empty()) return at::zeros({}, at::device(device).dtype(at::kFloat));
   return norms.size() == 1 ? norms.front() : at::linalg_vector_norm(at::stack(norms));
+}
+
+bool is_within_rounding(const at::Tensor& values, const at::Tensor& reference) {
+  const at::ScalarType real = c10::toRealValueType(values.scalar_type());
+  if (values.numel() == 0 || !at::isFloatingType(real)) return values.equal(reference);
+  // Two bfloat16 roundings are all that the 16-bit types can be allowed.
+  const double tolerance = real == at::kDouble ? 0x1p-42 : real == at::kFloat ? 0x1p-13 : 0x1p-6;
+  const auto largest = reference.abs().nan_to_num(0, 0, 0).max().item<double>();
+  // Those are so coarse that each element has to be held to its own size.
+  const bool is_coarse = c10::elementSize(real) == 2;
+  return values.allclose(reference, is_coarse ? tolerance : 0,
+                         tolerance * largest / (is_coarse ? 32 : 1), /*equal_nan=*/true);
 }
 
 }  // namespace lockstep::detail

@@ -18,4 +18,8 @@ bool unscale_and_check(const std::vector<at::Tensor>& tensors, double factor);
 /// the list and not on the buckets, which a resumed run arranges anew.
 at::Tensor norm_of_all(const std::vector<at::Tensor>& tensors, at::Device device);
 
+/// Whether `values` differ from `reference` by no more than some hundred roundings of its largest
+/// element. Waits for the device.
+bool is_within_rounding(const at::Tensor& values, const at::Tensor& reference);
+
 }  // namespace lockstep::detail

@@ -2,29 +2,17 @@
 
 #include <algorithm>
 #include <atomic>
-#include <iterator>
 
 #include <ATen/ops/full.h>
-#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
-#include "comm/src/text.h"
-
 namespace lockstep::detail {
 namespace {
 
 std::atomic<int> passes_under_way = 0;
-
-std::vector<NamedTensor> trainable_of(const Replica& replica) {
-  std::vector<NamedTensor> trainable;
-  std::ranges::copy_if(
-      replica.parameters, std::back_inserter(trainable),
-      [](const NamedTensor& parameter) { return parameter.tensor.requires_grad(); });
-  return trainable;
-}
 
 std::vector<Buckets::Member> members_of(const Replica& replica, const Claims& claims, int ranks) {
   const std::vector<Partition> partitions = Partition::of_all(replica.parameters, ranks);
@@ -38,10 +26,6 @@ std::vector<Buckets::Member> members_of(const Replica& replica, const Claims& cl
   return members;
 }
 
-at::Tensor take_gradient(const NamedTensor& parameter) {
-  return std::exchange(parameter.tensor.mutable_grad(), at::Tensor());
-}
-
 }  // namespace
 
 Gradients::Form::Form(const at::Tensor& parameter)
@@ -52,14 +36,19 @@ Gradients::Form::Form(const at::Tensor& parameter)
       strides(parameter.strides()) {}
 
 Gradients::Gradients(Communicator& group, const Signature& call, const Replica& replica,
-                     const Claims& claims, const DataParallelOptions& options)
+                     const Claims& claims, CarriedGradients& carried,
+                     const DataParallelOptions& options)
     : group_(group),
-      trainable_(trainable_of(replica)),
-      buckets_(group, call, members_of(replica, claims, group.size()), replica.device(), options),
-      extras_(trainable_.size()) {
-  for (const NamedTensor& parameter : replica.parameters) forms_.emplace_back(parameter.tensor);
-  for (int slot = 0; slot < std::ssize(trainable_); ++slot) {
-    hooks_.emplace_back(trainable_[slot].tensor, [this, slot] { on_gradient(slot); });
+      carried_(carried),
+      buckets_(group, call, members_of(replica, claims, group.size()), replica.device(), options) {
+  for (std::size_t index = 0; index < replica.parameters.size(); ++index) {
+    const NamedTensor& parameter = replica.parameters[index];
+    forms_.emplace_back(parameter.tensor);
+    if (!parameter.tensor.requires_grad()) continue;
+    hooks_.emplace_back(parameter.tensor,
+                        [this, slot = static_cast<int>(trainable_.size())] { on_gradient(slot); });
+    trainable_.push_back(parameter);
+    indices_.push_back(index);
   }
 }
 
@@ -70,41 +59,29 @@ const NamedTensor* Gradients::first_change(const Replica& replica) const {
   return nullptr;
 }
 
-void Gradients::begin_step() {
+void Gradients::begin_step(bool accumulates) {
   usage_.assign(trainable_.size(), {});
-  for (int slot = 0; slot < std::ssize(trainable_); ++slot) {
-    const at::Tensor gradient = take_gradient(trainable_[slot]);
-    const Extra since = std::exchange(extras_[slot], {});
-    if (!gradient.defined()) continue;
-    Usage& usage = usage_[slot];
-    usage.foreign = since.touched || !gradient.has_storage() ||
-                            gradient.const_data_ptr() != buckets_.view(slot).const_data_ptr()
-                        ? 1
-                        : 0;
-    const auto is_nonzero = [&] { return gradient.to_dense().any().item<bool>(); };
-    usage.crossed = since.crossed && is_nonzero() ? 1 : 0;
-    usage.stray = usage.foreign != 0 && buckets_.is_sharded(slot) && is_nonzero() ? 1 : 0;
-    usage.edits = static_cast<std::int32_t>(gradient._version() - since.version) + 1;
-    usage.negated_edits = -usage.edits;
-    extras_[slot].set_aside =
-        gradient.to_dense().to(buckets_.view(slot).options(), false, /*copy=*/true);
-  }
+  late_.assign(trainable_.size(), {});
   if (!next_order_.empty()) buckets_.arrange(std::exchange(next_order_, {}));
-  buckets_.begin_step();
+  buckets_.begin_step(accumulates);
   clear_ = false;
+  has_run_a_pass_ = false;
 }
 
-void Gradients::run_pass(const at::Tensor& loss, double seed, bool is_last, bool worthless) {
-  pass_ = Pass{is_last, worthless, std::vector<int>(trainable_.size())};
+void Gradients::run_pass(const at::Tensor& loss, PassScale scale, bool is_last) {
+  buckets_.discard_if(scale.is_worthless_on_device);
+  pass_ = Pass{is_last, std::move(scale), std::vector<int>(trainable_.size())};
+  has_run_a_pass_ = true;
   ++passes_under_way;
   const auto leave = c10::make_scope_exit([this] {
     pass_.reset();
     --passes_under_way;
   });
   if (loss.requires_grad()) {
-    // By way of double, so that a seed too large for half becomes infinity and not an exception.
-    const at::Scalar rounded = at::scalar_tensor(seed, at::kDouble).to(loss.scalar_type()).item();
-    loss.backward(at::full(loss.sizes(), rounded, loss.options()));
+    // Converted as a tensor, so that a seed too large for half is infinity and not an exception.
+    const at::Tensor seed = pass_->scale.seed.to(loss.scalar_type());
+    loss.backward(seed.is_cpu() ? at::full(loss.sizes(), seed.item(), loss.options())
+                                : seed.view(loss.sizes()));
   }
   for (std::size_t slot = 0; slot < usage_.size(); ++slot) {
     usage_[slot].missed = usage_[slot].arrival == 0 ? 1 : 0;
@@ -112,28 +89,15 @@ void Gradients::run_pass(const at::Tensor& loss, double seed, bool is_last, bool
   }
 }
 
-void Gradients::on_plain_gradient(int slot) {
-  Extra& extra = extras_[slot];
-  const at::Tensor& gradient = trainable_[slot].tensor.grad();
-  const std::int64_t version = gradient.defined() ? gradient._version() : 0;
-  const bool last_was_dropped =
-      extra.touched && !extra.crossed && version != extra.next_plain_version;
-  extra.touched = true;
-  extra.crossed = passes_under_way > 0;
-  extra.next_plain_version = version + 1;
-  if (!last_was_dropped || group_.size() == 1 || group_.rank() != 0 ||
-      std::exchange(has_warned_of_plain_, true))
-    return;
-  notify(fmt::format(
-      "'{}' got a gradient from a plain backward(), which was never shared with the other ranks. "
-      "If an "
-      "optimizer used it, the replicas have drifted: call DataParallel::backward in its place.",
-      trainable_[slot].name));
+std::span<const Usage> Gradients::usage() {
+  for (std::size_t slot = 0; slot < usage_.size(); ++slot)
+    carried_.describe(indices_[slot], usage_[slot]);
+  return usage_;
 }
 
 void Gradients::on_gradient(int slot) {
-  if (!pass_) return on_plain_gradient(slot);
-  at::Tensor gradient = take_gradient(trainable_[slot]);
+  if (!pass_) return carried_.note_plain(indices_[slot], passes_under_way > 0);
+  at::Tensor gradient = std::exchange(trainable_[slot].tensor.mutable_grad(), at::Tensor());
   if (!gradient.defined()) return;
   if (gradient.layout() != at::kStrided) {
     throw Error(
@@ -141,16 +105,17 @@ void Gradients::on_gradient(int slot) {
                     "layer's `sparse` option.",
                     trainable_[slot].name));
   }
-  if (pass_->worthless) gradient = at::zeros_like(gradient);
+  const PassScale& scale = pass_->scale;
+  if (scale.is_worthless) gradient = at::zeros_like(gradient);
   usage_[slot].arrival = ++pass_->arrival_count;
 
   if (buckets_.has_left(slot)) {
-    at::Tensor& late = extras_[slot].late;
-    // A copy, since backward may hand one piece of memory to several tensors.
-    late = late.defined() ? late.add_(gradient) : gradient.clone();
+    at::Tensor& late = late_[slot];
+    late = late.defined() ? late.add_(gradient, scale.factor) : gradient.mul(scale.factor);
+    if (scale.is_worthless_on_device.defined()) late.masked_fill_(scale.is_worthless_on_device, 0);
     usage_[slot].late = 1;
   } else {
-    buckets_.add(slot, std::move(gradient));
+    buckets_.add(slot, std::move(gradient), scale.factor);
   }
   if (++pass_->arrivals[slot] == 1 && pass_->is_last) {
     buckets_.complete(slot);
@@ -163,14 +128,6 @@ void Gradients::release(int count, bool clear) {
   buckets_.send_first(clear_ ? std::max(count, buckets_.count_full()) : count);
 }
 
-at::Tensor Gradients::reduce_apart(Signature call, int slot, const at::Tensor& own, Reduce op) {
-  const at::Tensor& like = buckets_.view(slot);
-  at::Tensor values = own.defined() ? own : at::zeros(like.sizes(), like.options());
-  call.op = op;
-  all_reduce(group_, std::move(call), values);
-  return values;
-}
-
 std::vector<at::Tensor> Gradients::finish_sums(const Signature& call,
                                                std::span<const Usage> merged) {
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
@@ -179,34 +136,28 @@ std::vector<at::Tensor> Gradients::finish_sums(const Signature& call,
   std::vector<at::Tensor> sums = buckets_.finish();
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
     if (merged[slot].late == 0) continue;
-    buckets_.view(slot).add_(reduce_apart(call, slot, extras_[slot].late, Reduce::sum));
+    const at::Tensor& view = buckets_.view(slot);
+    at::Tensor late = std::exchange(late_[slot], {});
+    if (!late.defined()) late = at::zeros(view.sizes(), view.options());
+    Signature sum = call;
+    sum.op = Reduce::sum;
+    all_reduce(group_, std::move(sum), late);
+    view.add_(late);
   }
   next_order_ = order_for(merged);
   return sums;
 }
 
 void Gradients::end_step(const Signature& call, std::span<const Usage> merged, bool keep_sums) {
+  const std::vector<at::Tensor> carried = carried_.settle(call, indices_, merged, has_run_a_pass_);
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
-    at::Tensor earlier = std::exchange(extras_[slot], {}).set_aside;
-    // A gradient from a plain backward() is this rank's own: averaged, it cannot make replicas
-    // drift.
-    if (merged[slot].foreign != 0) earlier = reduce_apart(call, slot, earlier, Reduce::mean);
-
     const at::Tensor& view = buckets_.writable(slot);
     const bool has_sum = keep_sums && merged[slot].arrival != 0;
-    if (earlier.defined()) has_sum ? view.add_(earlier) : view.copy_(earlier);
-    trainable_[slot].tensor.mutable_grad() = has_sum || earlier.defined() ? view : at::Tensor();
+    const bool carries = carried[slot].defined();
+    if (carries) has_sum ? view.add_(carried[slot]) : view.copy_(carried[slot]);
+    trainable_[slot].tensor.mutable_grad() = has_sum || carries ? view : at::Tensor();
   }
   if (keep_sums) buckets_.keep_own_parts();
-  // Afterwards, since the views of one array share a version.
-  for (int slot = 0; slot < std::ssize(merged); ++slot)
-    extras_[slot].version = buckets_.view(slot)._version();
-}
-
-void Gradients::abandon_step() {
-  for (std::size_t slot = 0; slot < trainable_.size(); ++slot) {
-    trainable_[slot].tensor.mutable_grad() = std::exchange(extras_[slot], {}).set_aside;
-  }
 }
 
 }  // namespace lockstep::detail

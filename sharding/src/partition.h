@@ -18,7 +18,8 @@ struct Range {
 };
 
 /// How one parameter is divided among the ranks, in their order. Every parameter is, so the shares
-/// are even whichever are huge, frozen or unused.
+/// are even whichever are huge, frozen or unused. Checkpoints rely on `of`, so it must never
+/// change.
 class Partition {
  public:
   /// The ranks take turns at the odd elements of small parameters, lest the first get them all.
@@ -32,6 +33,9 @@ class Partition {
     return partitions;
   }
 
+  Partition(std::int64_t numel, std::int64_t ranks, std::int64_t turn)
+      : numel_(numel), ranks_(ranks), turn_(turn) {}
+
   bool operator==(const Partition&) const = default;
 
   /// Whether it is worth a collective of its own. All its parts then start at multiples of
@@ -39,13 +43,11 @@ class Partition {
   [[nodiscard]] bool is_large() const { return numel_ >= kLarge; }
   [[nodiscard]] std::int64_t widest() const { return (numel_ + ranks_ - 1) / ranks_; }
   [[nodiscard]] std::int64_t padded_numel() const { return widest() * ranks_; }
+  [[nodiscard]] std::int64_t turn() const { return turn_; }
   [[nodiscard]] Range of(int rank) const { return {begin_of(rank), begin_of(rank + 1)}; }
 
  private:
   static constexpr std::int64_t kLarge = 1 << 16;
-
-  Partition(std::int64_t numel, std::int64_t ranks, std::int64_t turn)
-      : numel_(numel), ranks_(ranks), turn_(turn) {}
 
   [[nodiscard]] std::int64_t begin_of(std::int64_t rank) const {
     if (is_large()) return std::min(numel_, rank * widest());

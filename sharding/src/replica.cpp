@@ -40,27 +40,22 @@ void check_parameter(Signature& call, const NamedTensor& parameter, const NamedT
   }
 }
 
-std::vector<std::string> checksums(std::string_view kind, const std::vector<NamedTensor>& tensors) {
-  std::vector<std::string> facts;
-  for (const auto& [name, tensor] : tensors) {
-    const at::Tensor values = tensor.detach().cpu().contiguous();
-    const std::string_view bytes(static_cast<const char*>(values.const_data_ptr()),
-                                 values.nbytes());
-    facts.push_back(fmt::format("the {} '{}' with checksum {:016x}", kind, name,
-                                std::hash<std::string_view>{}(bytes)));
-  }
-  return facts;
-}
-
 }  // namespace
+
+std::string quote_names(std::span<const NamedTensor> tensors) {
+  std::vector<std::string> names(tensors.size());
+  std::ranges::transform(tensors, names.begin(), &NamedTensor::name);
+  return quote_names(names);
+}
 
 void Replica::refresh() {
   if (auto now = read_again ? read_again() : std::nullopt) *this = std::move(*now);
 }
 
-std::string Replica::first_newcomer() const {
-  const std::optional<Replica> model = read_again ? read_again() : std::nullopt;
+std::string Replica::refresh_buffers() {
+  std::optional<Replica> model = read_again ? read_again() : std::nullopt;
   if (!model) return {};
+  buffers = std::move(model->buffers);
   const std::vector<NamedTensor>& now = model->parameters;
   const auto newcomer = std::ranges::mismatch(now, parameters, &at::Tensor::is_same,
                                               &NamedTensor::tensor, &NamedTensor::tensor)
@@ -100,26 +95,6 @@ void Replica::broadcast(Communicator& group, const Signature& call) const {
           group, {.operation = call.operation, .site = {name, call.site.where}, .root = 0}, tensor);
     }
   }
-}
-
-void Replica::require_same_parameters(Communicator& group, const Signature& call) const {
-  require_same(group, call, checksums("parameter", parameters),
-               "The replicas have drifted. Every rank must step the same optimizer in every step, "
-               "idle ones too, and change parameters in no other way.");
-}
-
-void Replica::require_same_values(Communicator& group, Communicator& buffer_group,
-                                  Signature call) const {
-  require_same_parameters(group, call);
-  try {
-    require_same(buffer_group, call, checksums("buffer", buffers),
-                 "The replicas have drifted. For batch norm's statistics, call "
-                 "synchronize_batch_norm, and pass its group to verify_replicas.");
-  } catch (const Error& error) {
-    if (&buffer_group == &group) throw;
-    call.object(std::string(cause_of(error)));
-  }
-  group.agree(call);
 }
 
 }  // namespace lockstep::detail

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,9 @@ struct NamedTensor {
   std::string name;
   at::Tensor tensor;
 };
+
+/// "'a', 'b' and 3 more".
+std::string quote_names(std::span<const NamedTensor> tensors);
 
 /// One rank's copy of a model. A tied tensor appears once, under its first name.
 struct Replica {
@@ -32,8 +36,9 @@ struct Replica {
   /// Takes up the model's present tensors. TorchScript replaces a buffer when it assigns to one.
   void refresh();
 
-  /// The name of a parameter that the model has gained since; empty if it has none.
-  [[nodiscard]] std::string first_newcomer() const;
+  /// The same for its buffers alone. Returns the name of a parameter that the model has gained
+  /// since; empty if it has none.
+  [[nodiscard]] std::string refresh_buffers();
 
   /// The parameters' device; the CPU if there are none.
   [[nodiscard]] at::Device device() const;
@@ -44,13 +49,6 @@ struct Replica {
 
   /// Collective. Takes rank 0's values.
   void broadcast(Communicator& group, const Signature& call) const;
-
-  /// Collective. Throws on every rank if parameters differ.
-  void require_same_parameters(Communicator& group, const Signature& call) const;
-
-  /// Collective. Throws on every rank of `group` if parameters differ within it, or buffers within
-  /// `buffer_group`.
-  void require_same_values(Communicator& group, Communicator& buffer_group, Signature call) const;
 };
 
 }  // namespace lockstep::detail

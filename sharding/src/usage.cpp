@@ -25,23 +25,8 @@ std::vector<Usage> merge_usage(Communicator& group, Signature call, std::span<co
 
 std::string problem_with_leftovers(std::span<const NamedTensor> parameters,
                                    std::span<const Usage> merged) {
-  // A plain backward() also counts as an edit, and what it leaves is averaged.
-  const bool edits_tell = std::ranges::none_of(merged, &Usage::foreign);
   for (std::size_t slot = 0; slot < merged.size(); ++slot) {
-    if (merged[slot].crossed != 0) {
-      return fmt::format(
-          "'{}' has a gradient from the backward of another DataParallel. Wrap all that "
-          "one loss trains in one DataParallel, or call zero_grad() before this step.",
-          parameters[slot].name);
-    }
-    if (merged[slot].stray != 0) {
-      return fmt::format(
-          "'{}' has a gradient from outside the last step, which cannot be added to a sharded one. "
-          "Call zero_grad() before this step, or give the ShardedOptimizer `.whole_gradients = "
-          "true`.",
-          parameters[slot].name);
-    }
-    if (edits_tell && merged[slot].edits != -merged[slot].negated_edits) {
+    if (merged[slot].edits != -merged[slot].negated_edits) {
       return fmt::format(
           "the last step's gradient of '{}' was cleared or changed on some ranks only. "
           "Call zero_grad() on every rank, idle ones too.",

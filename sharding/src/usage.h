@@ -19,15 +19,12 @@ struct Usage {
   std::int32_t irregular = 0;
   /// A gradient came after its bucket had left.
   std::int32_t late = 0;
-  /// The step began with a gradient that the last step had not put there, so ranks may differ in
-  /// it.
+  /// The step began with a gradient that the last step had not put there.
   std::int32_t foreign = 0;
-  /// It began with one from the backward of another `DataParallel`, which is scaled for that one.
-  std::int32_t crossed = 0;
-  /// It began with a foreign one though it is sharded: that may be a part, a whole or a mixture.
-  std::int32_t stray = 0;
-  /// A count of what was done to the last step's gradient, 0 if it was dropped; and its negative,
-  /// so that the merge shows whether the ranks differ.
+  /// A plain `backward()` added to it within the step.
+  std::int32_t plain = 0;
+  /// A count of what was done to the last step's sharded gradient, 0 if it was dropped; and its
+  /// negative, so that the merge shows whether the ranks differ. Their parameters would not.
   std::int32_t edits = 0;
   std::int32_t negated_edits = 0;
 };

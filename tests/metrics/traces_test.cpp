@@ -38,6 +38,24 @@ torch::jit::Module scripted() {
   return make_script(device(), "self.training", "self.training");
 }
 
+TEST(Traces, ALayerThatMayNotRunOrMayBeMeantOnlyGetsAWarning) {
+  torch::jit::Module both("Both");
+  both.register_attribute("training", c10::BoolType::get(), true);
+  both.register_module("to_train", make_script(device(), "True", "True"));
+  both.register_module("to_test", make_script(device(), "False", "False"));
+  both.register_buffer("first", at::ones({1}, device()));
+  both.define(
+      "def forward(self, x):\n  return self.to_train.forward(x) if self.training else "
+      "self.to_test.forward(x)\n");
+  expect_notice([&] { EXPECT_TRUE(same(evaluated(both), evaluated(scripted()))); }, "'to_train.");
+
+  torch::jit::Module depth("StochasticDepth");
+  depth.register_buffer("first", at::ones({1}, device()));
+  depth.define(
+      "def forward(self, x):\n  return (x * torch.empty_like(x).bernoulli_(0.5))[:, :2]\n");
+  expect_notice([&] { evaluated(depth); }, "fixed in training mode");
+}
+
 TEST(Traces, EvaluateGivesTheScriptsNumbersOrSaysHowToExport) {
   EXPECT_TRUE(same(evaluated(make_script(device(), "False", "False")), evaluated(scripted())));
   const torch::jit::Module training = make_script(device(), "True", "True");

@@ -3,8 +3,9 @@
 #include <fmt/format.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/optim/sgd.h>
 
-#include <lockstep/data_parallel.h>
+#include <lockstep/sharded_optimizer.h>
 
 #include "tests/support/training.h"
 
@@ -151,10 +152,12 @@ TEST_F(Changes, VerifyReplicasNamesWhatHasDrifted) {
   EXPECT_THAT(error_of([&] { parallel.verify_replicas(); }), HasSubstr("parameter 'b'"));
 }
 
-TEST_F(Changes, AnIdleRankThatSkipsZeroGradIsCaught) {
+TEST_F(Changes, AnIdleRankThatSkipsZeroGradIsCaughtThoughShardedReplicasStayAlike) {
   LOCKSTEP_NEEDS_RANKS(> 1);
+  const ShardedOptimizer optimizer(parallel, model.parameters(), torch::optim::SGDOptions(1));
   for (const bool set_to_none : {true, false}) {
-    expect_a_sound_step();
+    model.zero_grad();
+    parallel.backward(model.loss(), 1);
     if (!is_last()) model.zero_grad(set_to_none);
     EXPECT_THAT(error_of([&] { is_last() ? parallel.idle() : parallel.backward(model.loss(), 1); }),
                 HasSubstr("gradient of 'a' was cleared or changed on some ranks only"));

@@ -103,8 +103,8 @@ TEST_F(Faults, NoSoundCheckpointIsAnErrorAndNotAFreshStart) {
 }
 
 TEST_F(Faults, ANewerFormatIsNeitherReadNorPassedOver) {
-  edit(newest / "manifest.json", "\"version\": 1", "\"version\": 2");
-  EXPECT_THAT(refusal(), AllOf(HasSubstr("got 2 in '" + (newest / "manifest.json").string()),
+  edit(newest / "manifest.json", "\"version\": 2", "\"version\": 3");
+  EXPECT_THAT(refusal(), AllOf(HasSubstr("got 3 in '" + (newest / "manifest.json").string()),
                                HasSubstr("newer Lockstep")));
 }
 

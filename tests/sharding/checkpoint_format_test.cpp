@@ -1,10 +1,11 @@
-// A checkpoint of format version 1, which every release must open, and damaged copies of it.
+// A checkpoint of each format version, which every release must open, and damaged copies of them.
 
 #include <random>
 #include <regex>
 
 #include <fmt/format.h>
 
+#include <lockstep/summary.h>
 #include <lockstep/weights.h>
 
 #include "sharding/src/checkpoint/disk.h"
@@ -13,9 +14,12 @@
 namespace lockstep::testing {
 namespace {
 
-const fs::path fixture = test_data("fixtures/version-1");
+fs::path fixture_of(int version) {
+  return test_data(fmt::format("fixtures/version-{}", version));
+}
 
-/// The program that wrote the fixture, on two ranks, after three steps. It draws no random numbers.
+/// The program that wrote the fixtures, on two ranks, after three steps. It draws no random
+/// numbers.
 struct Original : torch::nn::Module {
   explicit Original(const Group& group)
       : wide(register_parameter("tied",
@@ -56,14 +60,25 @@ struct Original : torch::nn::Module {
   CheckpointOptions options;
 };
 
-TEST(Format, Version1StillOpens) {
+class Format : public InFolder, public ::testing::WithParamInterface<int> {};
+
+INSTANTIATE_TEST_SUITE_P(Version, Format, ::testing::Values(1, 2),
+                         ::testing::PrintToStringParamName());
+
+TEST_P(Format, StillOpens) {
   Original resumed(world());
+  Summary losses;
+  if (GetParam() >= 2) resumed.options.objects.emplace("losses", &losses);
   const Progress progress =
-      Checkpoints(fixture, resumed, world(), resumed.options).resume().value();
+      Checkpoints(fixture_of(GetParam()), resumed, world(), resumed.options).resume().value();
+  if (GetParam() >= 2) {
+    EXPECT_EQ(losses.compute(world()).mean, 1.5);
+  }
   EXPECT_EQ(std::tuple(progress.step, progress.epoch, progress.batch), std::tuple(3, 1, 1));
   EXPECT_EQ(std::get<std::int64_t>(progress.values.at("seen")), 15);
   EXPECT_EQ(std::get<double>(progress.values.at("best")), 0.25);
-  EXPECT_EQ(std::get<std::string>(progress.values.at("note")), "version 1");
+  EXPECT_EQ(std::get<std::string>(progress.values.at("note")),
+            fmt::format("version {}", GetParam()));
   EXPECT_TRUE(same(std::get<at::Tensor>(progress.values.at("counts")), at::arange(3)));
   if (rank() < 2) {
     EXPECT_EQ(at::detail::getDefaultCPUGenerator().current_seed(), 7 + rank());
@@ -74,6 +89,17 @@ TEST(Format, Version1StillOpens) {
   resumed.take_steps(4);
   EXPECT_TRUE(same_state(resumed, replayed, 1e-6));
   EXPECT_EQ(resumed.parallel.loss_scale(), replayed.parallel.loss_scale());
+}
+
+TEST_P(Format, IsRemovedInTimeByTheRunThatResumesIt) {
+  once([&] { fs::copy(fixture_of(GetParam()), folder, fs::copy_options::recursive); });
+  Original resumed(world());
+  Checkpoints checkpoints(folder, resumed, world());
+  checkpoints.resume();
+  checkpoints.save({.step = 4});
+  EXPECT_THAT(listing(), ElementsAre("step-00000003", "step-00000004"));
+  checkpoints.save({.step = 5});
+  EXPECT_THAT(listing(), ElementsAre("step-00000004", "step-00000005"));
 }
 
 /// Seeded changes to a file, which favour the places that a reader has to distrust.
@@ -171,11 +197,9 @@ std::string forge(std::string manifest, const std::string& name, std::string_vie
   return manifest + fmt::format("{:08x}\"\n}}\n", fingerprint_of(manifest).crc32);
 }
 
-using Fuzz = InFolder;
-
-TEST_F(Fuzz, TheReaderLoadsAChangedCheckpointOrRefusesItAndChangesNothing) {
+TEST_P(Format, TheReaderLoadsAChangedCheckpointOrRefusesItAndChangesNothing) {
   LOCKSTEP_NEEDS_RANKS(== 1);
-  const fs::path source = fixture / "step-00000003";
+  const fs::path source = fixture_of(GetParam()) / "step-00000003";
   const fs::path copy = folder / "step-00000003";
   const std::vector<std::string> names{"manifest.json", "model.safetensors",
                                        "rank-00000.safetensors", "rank-00001.safetensors"};

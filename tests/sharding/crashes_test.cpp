@@ -40,13 +40,14 @@ constexpr std::array<Action, 10> kActions{{{0, "rename", 2},
 constexpr int kSteps = 160;
 
 /// Kills a run 25 times, and then lets it finish.
-void survive_kills(const std::string& folder, unsigned seed) {
+void survive_kills(const std::string& folder, unsigned seed, std::string_view variables) {
   std::mt19937 random(seed);
   int furthest = 0;
   for (int kill = 0; kill < 25; ++kill) {
     const Action& action = kActions[kill % kActions.size()];
-    const Outcome outcome = run(fmt::format("{} {} {} {} {} {}", kJob, folder, kSteps, action.rank,
-                                            action.name, random() % action.count));
+    const Outcome outcome =
+        run(fmt::format("env {} {} {} {} {} {} {}", variables, kJob, folder, kSteps, action.rank,
+                        action.name, random() % action.count));
     EXPECT_NE(outcome.status, 0);
     EXPECT_THAT(outcome.err, AllOf(HasSubstr(fmt::format("killed at {}", action.name)),
                                    Not(HasSubstr("cannot use"))));
@@ -65,8 +66,9 @@ void survive_kills(const std::string& folder, unsigned seed) {
 TEST(Crashes, FiftyKillsLeaveTheWeightsOfAnUninterruptedRun) {
   const ScratchFolder scratch;
   // Two runs at once, since a job spends most of its time in starting and ending.
-  auto first = std::async(std::launch::async, survive_kills, scratch.path() + "/first", 1);
-  auto second = std::async(std::launch::async, survive_kills, scratch.path() + "/second", 2);
+  auto first = std::async(std::launch::async, survive_kills, scratch.path() + "/first", 1, "");
+  auto second =
+      std::async(std::launch::async, survive_kills, scratch.path() + "/second", 2, "BACKGROUND=1");
   EXPECT_EQ(run(fmt::format("{} {}/whole {}", kJob, scratch.path(), kSteps)).status, 0);
   first.get();
   second.get();
@@ -76,7 +78,8 @@ TEST(Crashes, FiftyKillsLeaveTheWeightsOfAnUninterruptedRun) {
     const Outcome difference = run(fmt::format(
         "cd {0} && diff -r whole/step-{2:08} {1}/step-{2:08}", scratch.path(), name, kSteps));
     EXPECT_EQ(difference.status, 0) << difference.out << difference.err;
-    EXPECT_EQ(run(fmt::format("find {}/{} -type f | wc -l", scratch.path(), name)).out, "4\n");
+    EXPECT_EQ(run(fmt::format("find {}/{} -type f -size +0 | wc -l", scratch.path(), name)).out,
+              "4\n");
   }
 }
 
@@ -102,6 +105,23 @@ unlink model.safetensors
 unlink manifest.json
 rmdir step-00000002
 )");
+}
+
+TEST(Crashes, ASecondJobCannotSaveToAFolderInUse) {
+  const ScratchFolder scratch;
+  const std::string folder = scratch.path() + "/run";
+  auto first = std::async(std::launch::async, [&] {
+    return run(fmt::format("env HOLD={}/go {} {} 2", scratch.path(), kJob, folder));
+  });
+  const Outcome second = run(
+      fmt::format("until test -d {1}/step-00000002; do sleep 0.05; done; {0} {1} 4", kJob, folder));
+  EXPECT_NE(second.status, 0);
+  EXPECT_THAT(second.err,
+              AllOf(HasSubstr("another job is saving"), HasSubstr("locked by another job")));
+  scratch.write("go", "");
+  EXPECT_EQ(first.get().status, 0);
+  EXPECT_EQ(run(fmt::format("ls {}", folder)).out, "step-00000002\n");
+  EXPECT_EQ(run(fmt::format("{} {} 4", kJob, folder)).status, 0);
 }
 
 TEST(Crashes, AFullDiskStopsTheJobAndSparesTheLastCheckpoint) {

@@ -3,11 +3,13 @@
 //     doomed_training_test FOLDER STEPS [RANK ACTION COUNT]
 //
 // An action is "step", or a call that changes the file system. RANK is killed as it begins ACTION,
-// having done it COUNT times. With TRACE set, rank 0 prints each action.
+// having done it COUNT times. With TRACE set, rank 0 prints each action. With BACKGROUND set, it
+// saves in the background. With HOLD set, it ends only once the file of that name exists.
 
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
@@ -23,7 +25,7 @@
 namespace {
 
 std::string_view fatal_action;
-int times_spared = 0;
+std::atomic<int> times_spared = 0;
 bool is_tracing = false;
 
 void begin(std::string_view action, const std::filesystem::path& path = {}) {
@@ -80,8 +82,16 @@ int main(int argc, char** argv) {
     const at::Tensor inputs = at::dropout(at::randn({4, 9}, at::kDouble), 0.3, /*train=*/true);
     parallel.backward(inputs.mm(weight).sin().mean(), 4);
     optimizer.step();
-    if (++step % 2 == 0) checkpoints.save({.step = step});
+    if (++step % 2 != 0) continue;
+    if (std::getenv("BACKGROUND") != nullptr) {
+      checkpoints.save_async({.step = step});
+    } else {
+      checkpoints.save({.step = step});
+    }
   }
+  checkpoints.wait();
+  const char* const awaited = std::getenv("HOLD");
+  while (awaited != nullptr && !std::filesystem::exists(awaited)) usleep(10'000);
   fatal_action = {};
   is_tracing = false;
 }

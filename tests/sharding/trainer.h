@@ -213,6 +213,12 @@ inline void write_file(const fs::path& path, std::string_view bytes) {
   std::ofstream(path, std::ios::binary) << bytes;
 }
 
+/// Collective. It does not exist yet.
+inline fs::path shared_scratch_folder() {
+  return fs::temp_directory_path() /
+         ("lockstep-test-" + std::to_string(world().broadcast(getpid())));
+}
+
 /// Gives each test a folder that all ranks share.
 class InFolder : public ::testing::Test {
  protected:
@@ -225,12 +231,12 @@ class InFolder : public ::testing::Test {
     world().barrier();
     for (const auto& entry : fs::directory_iterator(folder / within))
       names.insert(entry.path().filename());
+    names.erase(".lockstep-lock");
     world().barrier();
     return names;
   }
 
-  const fs::path folder =
-      fs::temp_directory_path() / ("lockstep-test-" + std::to_string(world().broadcast(getpid())));
+  const fs::path folder = shared_scratch_folder();
 };
 
 }  // namespace lockstep::testing

@@ -37,6 +37,8 @@ class LOCKSTEP_API TopSamples {
   void load_state_dict(const StateDict& saved, const Group& group);
 
  private:
+  [[nodiscard]] RankedSamples merge(const Group& group, CallSite site, bool refuses_nan) const;
+
   TopSamplesOptions options_;
   /// The candidates, in pieces. A key is a score, negated where the smallest are wanted.
   std::vector<at::Tensor> ids_;

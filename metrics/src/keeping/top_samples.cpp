@@ -67,12 +67,16 @@ void TopSamples::update(const at::Tensor& ids, const at::Tensor& scores) {
 }
 
 RankedSamples TopSamples::compute(const Group& group, CallSite site) const {
+  return merge(group, std::move(site), /*refuses_nan=*/true);
+}
+
+RankedSamples TopSamples::merge(const Group& group, CallSite site, bool refuses_nan) const {
   Communicator& ranks = GroupAccess::state(group);
   Signature call{.operation = "TopSamples::compute", .site = std::move(site)};
   Candidates best{at::empty({0}, at::kLong), at::empty({0}, at::kDouble)};
   Candidates own = ids_.empty() ? best : best_of(ids_, keys_, options_.k);
   own = {own.ids.cpu(), own.keys.cpu()};
-  if (own.keys.isnan().any().item<bool>()) {
+  if (refuses_nan && own.keys.isnan().any().item<bool>()) {
     call.object(
         fmt::format("expected scores that are numbers, got NaN for sample {}. Look for a "
                     "model that has diverged.",
@@ -97,7 +101,8 @@ RankedSamples TopSamples::compute(const Group& group, CallSite site) const {
 }
 
 StateDict TopSamples::state_dict(const Group& group) const {
-  RankedSamples best = compute(group);
+  // A NaN must not keep the run from being saved. It is kept, so `compute` still throws.
+  RankedSamples best = merge(group, {}, /*refuses_nan=*/false);
   return {
       {"settings", describe_options(options_)},
       {"ids", at::from_blob(best.ids.data(), {std::ssize(best.ids)}, at::kLong).clone()},

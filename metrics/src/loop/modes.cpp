@@ -38,10 +38,13 @@ ModeGuard::~ModeGuard() {
 }
 
 void ModeGuard::check_trace(const Communicator& group, Signature& call) const {
+  const auto is_certain = [](const FixedMode& fixed) {
+    return fixed.is_traced && fixed.always_runs;
+  };
   const FixedMode* worst = nullptr;
   for (const FixedMode& fixed : fixed_) {
     if (!fixed.is_training || (fixed.is_dropout && mode_ == Mode::dropout)) continue;
-    if (worst == nullptr || (fixed.is_traced && !worst->is_traced)) worst = &fixed;
+    if (worst == nullptr || (is_certain(fixed) && !is_certain(*worst))) worst = &fixed;
   }
   if (worst == nullptr) return;
   const std::string text = fmt::format(
@@ -51,7 +54,7 @@ void ModeGuard::check_trace(const Communicator& group, Signature& call) const {
       mode_ == Mode::dropout
           ? kTraceForDropout
           : "Call model.eval() before torch.jit.trace, or export with torch.jit.script.");
-  if (worst->is_traced) {
+  if (is_certain(*worst)) {
     call.object(text);
   } else if (group.rank() == 0) {
     notify(fmt::format("in {}: {}", call.describe(), text));

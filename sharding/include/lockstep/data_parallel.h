@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include <lockstep/group.h>
@@ -29,6 +30,14 @@ struct LossScaling {
   std::int64_t growth_interval = 2000;
 };
 
+/// What becomes of a model's buffers, which each rank's forward passes may change.
+enum class Buffers {
+  checked,    ///< Each rank keeps its own, with one warning if they come to differ.
+  local,      ///< Each rank keeps its own, without a warning.
+  broadcast,  ///< Each step ends by giving all ranks those of rank 0.
+  average,    ///< It gives them the mean, by the ranks' weights; of integers, rank 0's.
+};
+
 struct DataParallelOptions {
   /// Gradients are summed in buckets of about this size, each as soon as backward has filled it.
   std::int64_t bucket_bytes = 16 << 20;
@@ -36,14 +45,30 @@ struct DataParallelOptions {
   /// stay identical, but a gradient is then exact to about two digits only.
   bool bfloat16_transfer = false;
   std::optional<LossScaling> loss_scaling{};
+  /// Compares the replicas, a slice in each step. If a parameter differs between ranks, a step
+  /// throws on all of them within 100 steps, or else the next `Checkpoints::save` does. Turn it off
+  /// only if replicas are meant to differ.
+  bool check_replicas = true;
+  Buffers buffers = Buffers::checked;
+  /// Fills in `StepResult::mean_loss`, at the cost of one more small sum in each step.
+  bool report_loss = false;
 };
 
 /// What a step came to. It is the same on every rank.
 struct StepResult {
-  /// The sum of the weights of all passes on all ranks.
+  /// The sum of the weights of all passes on all ranks. NaN if they stayed on the GPU.
   double total_weight = 0;
   /// With loss scaling: a gradient was not finite, so the step left none, and optimizers skip it.
   bool overflowed = false;
+  /// With `report_loss`: Σ weight·loss / Σ weight, as a double on the model's device, so that the
+  /// host does not wait for it.
+  at::Tensor mean_loss{};
+
+  /// For `auto [total_weight, overflowed] = ...`, which binds these two whatever else there is.
+  template <std::size_t kIndex>
+  [[nodiscard]] auto get() const {
+    return std::get<kIndex>(std::tuple(total_weight, overflowed));
+  }
 };
 
 struct UnusedParameter {
@@ -92,6 +117,17 @@ class LOCKSTEP_API DataParallel {
   StepResult backward_sum(const at::Tensor& summed_loss, double weight, CallSite site = {});
   void accumulate_sum(const at::Tensor& summed_loss, double weight, CallSite site = {});
 
+  /// The same four, with the weight as a tensor of one number, such as `mask.sum()`.
+  ///
+  /// The host does not wait for a weight on the GPU if each rank has one pass and there is no loss
+  /// scaling. Then a Σ weight of 0 gives gradients of zeros, and a bad weight is thrown by a later
+  /// step. In all other cases the host reads it.
+  StepResult backward(const at::Tensor& mean_loss, const at::Tensor& weight, CallSite site = {});
+  void accumulate(const at::Tensor& mean_loss, const at::Tensor& weight, CallSite site = {});
+  StepResult backward_sum(const at::Tensor& summed_loss, const at::Tensor& weight,
+                          CallSite site = {});
+  void accumulate_sum(const at::Tensor& summed_loss, const at::Tensor& weight, CallSite site = {});
+
   /// Collective. Ends the step on a rank that has no more data for it. Step the optimizer as usual.
   StepResult idle(CallSite site = {});
 
@@ -117,3 +153,9 @@ class LOCKSTEP_API DataParallel {
 };
 
 }  // namespace lockstep
+
+template <>
+struct std::tuple_size<lockstep::StepResult> : std::integral_constant<std::size_t, 2> {};
+template <std::size_t kIndex>
+struct std::tuple_element<kIndex, lockstep::StepResult>
+    : std::tuple_element<kIndex, std::tuple<double, bool>> {};

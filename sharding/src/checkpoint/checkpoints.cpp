@@ -6,9 +6,12 @@
 #include <lockstep/checkpoints.h>
 
 #include "comm/src/consensus.h"
-#include "sharding/src/checkpoint/model_state.h"
+#include "comm/src/text.h"
+#include "comm/src/torchscript.h"
 #include "sharding/src/checkpoint/optimizer_state.h"
 #include "sharding/src/checkpoint/run.h"
+#include "sharding/src/checkpoint/schedulers.h"
+#include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/sampler_plan.h"
 #include "sharding/src/stepper.h"
 
@@ -25,72 +28,92 @@ Manifest::Order order_of(const Sampler& sampler) {
           {"drop_last", plan.options.drop_last ? 1 : 0}};
 }
 
-std::unique_ptr<Run> start_run(fs::path folder, Replica model, const Group& group,
-                               const CheckpointOptions& options, CallSite site) {
-  Signature call{.operation = "Checkpoints", .site = std::move(site)};
-  call.require_at_least("keep", options.keep, 1);
-  if (folder.empty()) call.object("expected a folder, got an empty path. Name one.");
-  if (std::ranges::count(options.optimizers, nullptr) +
-          std::ranges::count(options.schedulers, nullptr) +
-          std::ranges::count(options.loss_scales, nullptr) >
-      0) {
-    call.object("expected objects to save, got a null pointer among them. Leave it out.");
-  }
-  auto run = std::make_unique<Run>(Run{GroupAccess::state(group).shared_from_this(),
-                                       std::move(model), options, Shelf(std::move(folder))});
-  std::ignore = run->describe(std::move(call));
-  return run;
+at::Tensor first_parameter(const Replica& model) {
+  return model.parameters.empty() ? at::Tensor() : model.parameters.front().tensor;
 }
 
 }  // namespace
+
+Run::Run(fs::path folder, Replica model, bool is_list, const Group& group,
+         const CheckpointOptions& options, CallSite site)
+    : group_(GroupAccess::state(group).shared_from_this()),
+      options_(options),
+      shelf_(std::move(folder), first_parameter(model)),
+      model_(std::move(model), options.trainable_only, is_list) {
+  Signature call{.operation = "Checkpoints", .site = std::move(site)};
+  call.require_at_least("keep", options.keep, 1);
+  if (shelf_.folder().empty()) call.object("expected a folder, got an empty path. Name one.");
+  if (std::ranges::count(options.optimizers, nullptr) > 0 ||
+      std::ranges::count(options.schedulers, nullptr) > 0 ||
+      std::ranges::count(options.loss_scales, nullptr) > 0 ||
+      std::ranges::any_of(options.objects, [](const auto& item) { return !item.second.save; })) {
+    call.object("expected objects to save, got a null pointer among them. Leave it out.");
+  }
+  call.attempt([&] { model_.take_baseline(); });
+  std::ignore = describe(std::move(call));
+}
+
+Run::~Run() {
+  try {
+    wait();
+  } catch (const std::exception& error) {
+    notify(fmt::format("the last checkpoint was not saved: {}", cause_of(error)));
+  }
+}
 
 Manifest Run::describe(Signature call) {
   Manifest manifest;
   std::vector<std::string> facts;
   call.attempt([&] {
-    model.refresh();
+    model_.refresh();
+    const Replica& model = model_.model();
     for (const auto& [name, tensor] : state_of(model)) {
       facts.push_back(
           fmt::format("'{}' of {}", name, detail::describe(tensor.scalar_type(), tensor.sizes())));
     }
-    for (torch::optim::Optimizer* optimizer : options.optimizers) {
+    for (torch::optim::Optimizer* optimizer : options_.optimizers) {
       const auto& described =
-          manifest.optimizers.emplace_back(describe_optimizer(*optimizer, model, *group));
+          manifest.optimizers.emplace_back(describe_optimizer(*optimizer, model, *group_));
       facts.push_back(
           fmt::format("{} with {} parameter groups", described.algorithm, described.groups.size()));
     }
-    for (torch::optim::LRScheduler* scheduler : options.schedulers) {
+    for (torch::optim::LRScheduler* scheduler : options_.schedulers) {
       manifest.scheduler_steps.push_back(step_count_of(*scheduler));
       facts.push_back(fmt::format("a scheduler at step {}", manifest.scheduler_steps.back()));
     }
-    for (const DataParallel* parallel : options.loss_scales) {
+    for (const DataParallel* parallel : options_.loss_scales) {
       manifest.loss_scales.push_back(DataParallelAccess::state(*parallel)->scaler().state());
       facts.push_back(fmt::format("a loss scale of {}", parallel->loss_scale()));
     }
-    if (options.sampler != nullptr) manifest.sampler = order_of(*options.sampler);
+    for (const auto& [name, object] : options_.objects)
+      facts.push_back(fmt::format("the object '{}'", name));
+    if (options_.sampler != nullptr) manifest.sampler = order_of(*options_.sampler);
   });
-  require_same(*group, std::move(call), facts, "Build and step the same objects on every rank.");
+  require_same(*group_, std::move(call), facts, "Build and step the same objects on every rank.");
   return manifest;
 }
 
 }  // namespace detail
 
 using detail::Replica;
+using detail::Run;
 
 Checkpoints::Checkpoints(std::filesystem::path folder, const torch::nn::Module& model,
                          const Group& group, const CheckpointOptions& options, CallSite site)
-    : run_(detail::start_run(std::move(folder), Replica::of(model), group, options,
-                             std::move(site))) {}
+    : run_(std::make_unique<Run>(std::move(folder), Replica::of(model), /*is_list=*/false, group,
+                                 options, std::move(site))) {}
 
 Checkpoints::Checkpoints(std::filesystem::path folder, const torch::jit::Module& model,
                          const Group& group, const CheckpointOptions& options, CallSite site)
-    : run_(detail::start_run(std::move(folder), Replica::of(model), group, options,
-                             std::move(site))) {}
+    : run_(std::make_unique<Run>(std::move(folder), Replica::of(model), /*is_list=*/false, group,
+                                 options, std::move(site))) {
+  detail::keep_unoptimised(model);
+}
 
 Checkpoints::Checkpoints(std::filesystem::path folder, const std::vector<at::Tensor>& parameters,
                          const Group& group, const CheckpointOptions& options, CallSite site)
-    : run_(detail::start_run(std::move(folder), Replica::of(parameters), group, options,
-                             std::move(site))) {}
+    : run_(std::make_unique<Run>(std::move(folder), Replica::of(parameters), /*is_list=*/true,
+                                 group, options, std::move(site))) {}
 
 Checkpoints::Checkpoints(Checkpoints&&) noexcept = default;
 Checkpoints& Checkpoints::operator=(Checkpoints&&) noexcept = default;
@@ -100,8 +123,22 @@ std::filesystem::path Checkpoints::save(const Progress& progress, CallSite site)
   return run_->save(progress, {.operation = "Checkpoints::save", .site = std::move(site)});
 }
 
+void Checkpoints::save_async(const Progress& progress, CallSite site) {
+  run_->save_async(progress, {.operation = "Checkpoints::save_async", .site = std::move(site)});
+}
+
+std::optional<std::filesystem::path> Checkpoints::wait() {
+  return run_->wait();
+}
+
 std::optional<Progress> Checkpoints::resume(CallSite site) {
-  return run_->resume({.operation = "Checkpoints::resume", .site = std::move(site)});
+  return run_->resume(Run::Which::newest,
+                      {.operation = "Checkpoints::resume", .site = std::move(site)});
+}
+
+std::optional<Progress> Checkpoints::resume_best(CallSite site) {
+  return run_->resume(Run::Which::best,
+                      {.operation = "Checkpoints::resume_best", .site = std::move(site)});
 }
 
 }  // namespace lockstep

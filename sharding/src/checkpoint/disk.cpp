@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <random>
 #include <system_error>
 
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <zlib.h>
 
@@ -19,14 +21,6 @@ constexpr std::int64_t kChunkBytes = 1 << 20;
 
 std::string words_for(int error) {
   return std::generic_category().message(error);
-}
-
-[[noreturn]] void fail_to(std::string_view action, const fs::path& path) {
-  const int error = errno;
-  const bool is_full = error == ENOSPC || error == EDQUOT || error == EFBIG;
-  throw Error(fmt::format("cannot {} '{}': {}. {}", action, path.string(), words_for(error),
-                          is_full ? "Free some space, or choose another disk."
-                                  : "Check the path, its permissions and the disk."));
 }
 
 /// A lack of permission or of resources says nothing against the file.
@@ -48,15 +42,16 @@ void sync_folder(const fs::path& folder) {
 
 }  // namespace
 
+void fail_to(std::string_view action, const fs::path& path) {
+  const int error = errno;
+  const bool is_full = error == ENOSPC || error == EDQUOT || error == EFBIG;
+  throw Error(fmt::format("cannot {} '{}': {}. {}", action, path.string(), words_for(error),
+                          is_full ? "Free some space, or choose another disk."
+                                  : "Check the path, its permissions and the disk."));
+}
+
 DamagedFile::DamagedFile(const fs::path& file, std::string_view finding)
     : Error(fmt::format("cannot use '{}': {}.", file.string(), quotable(finding))) {}
-
-std::string quotable(std::string_view text) {
-  constexpr std::size_t kLongest = 300;
-  std::string quote(text.substr(0, kLongest));
-  std::ranges::replace_if(quote, [](unsigned char letter) { return letter < ' '; }, '?');
-  return quote;
-}
 
 void Fingerprint::add(std::string_view data) {
   // To zlib, a null pointer asks for the initial value.
@@ -145,6 +140,20 @@ void rename_folder(const fs::path& from, const fs::path& to) {
   sync_folder(from);
   if (rename(from.c_str(), to.c_str()) != 0) fail_to("create", to);
   sync_folder(to.parent_path());
+}
+
+void replace_file(const fs::path& path, const std::function<void(const fs::path&)>& write) {
+  make_folder(path.parent_path());
+  const fs::path draft = path.parent_path() / (".lockstep-partial-" + unique_suffix());
+  const auto clean_up = c10::make_scope_exit([&] { unlink(draft.c_str()); });
+  write(draft);
+  if (rename(draft.c_str(), path.c_str()) != 0) fail_to("create", path);
+  sync_folder(path.parent_path());
+}
+
+std::string unique_suffix() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
 }
 
 }  // namespace lockstep::detail

@@ -2,10 +2,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 
 #include <lockstep/error.h>
+
+#include "comm/src/text.h"
 
 // Files that last through a power cut, and errors that say what the system refused.
 
@@ -18,9 +21,6 @@ class DamagedFile : public Error {
  public:
   DamagedFile(const fs::path& file, std::string_view finding);
 };
-
-/// Text from a file, fit for a message: short, and without control characters.
-std::string quotable(std::string_view text);
 
 /// What tells a file from a damaged copy.
 struct Fingerprint {
@@ -80,5 +80,13 @@ class ExistingFile {
 /// These return once the change is on disk. The first also makes missing parents.
 void make_folder(const fs::path& folder);
 void rename_folder(const fs::path& from, const fs::path& to);
+/// Has `write` make a file under a name of its own, which then takes the place of `path`.
+void replace_file(const fs::path& path, const std::function<void(const fs::path&)>& write);
+
+/// Sixteen hex digits, for a name that was never used.
+std::string unique_suffix();
+
+/// Throws for the system call that has just failed.
+[[noreturn]] void fail_to(std::string_view action, const fs::path& path);
 
 }  // namespace lockstep::detail

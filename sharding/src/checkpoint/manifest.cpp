@@ -11,15 +11,18 @@ using Json = nlohmann::json;
 using OrderedJson = nlohmann::ordered_json;
 
 constexpr std::string_view kFormat = "lockstep-checkpoint";
-constexpr std::int64_t kVersion = 1;
+constexpr std::int64_t kVersion = 2;
 constexpr std::int64_t kMostBytes = 100'000'000;
 
 /// The file ends with its own checksum, which covers all that comes before it.
 constexpr std::size_t kSealBytes = 12;
-std::string seal_for(std::string_view body) {
+std::uint32_t crc32_of(std::string_view body) {
   Fingerprint fingerprint;
   fingerprint.add(body);
-  return fmt::format("{:08x}\"\n}}\n", fingerprint.crc32);
+  return fingerprint.crc32;
+}
+std::string seal_for(std::uint32_t crc32) {
+  return fmt::format("{:08x}\"\n}}\n", crc32);
 }
 
 OrderedJson json_of(const Fingerprint& file) {
@@ -36,7 +39,7 @@ OrderedJson json_of(const Manifest::Optimizer& optimizer) {
   for (const Manifest::ParameterGroup& group : optimizer.groups) {
     groups.push_back({{"options", group.options}, {"parameters", group.parameters}});
   }
-  return {{"algorithm", optimizer.algorithm}, {"groups", groups}};
+  return {{"algorithm", optimizer.algorithm}, {"packed", optimizer.is_packed}, {"groups", groups}};
 }
 
 Manifest::Optimizer optimizer_in(const Json& json) {
@@ -51,8 +54,25 @@ Manifest::Optimizer optimizer_in(const Json& json) {
   return optimizer;
 }
 
+void read_version_2(const Json& json, Manifest& manifest) {
+  manifest.standing = {json.at("run").get<std::string>(), json.at("finite").get<bool>()};
+  if (const Json& score = json.at("score"); !score.is_null())
+    manifest.standing.score = {score.at("name").get<std::string>(),
+                               score.at("value").get<double>()};
+  for (std::size_t i = 0; i < manifest.optimizers.size(); ++i)
+    manifest.optimizers[i].is_packed = json.at("optimizers").at(i).at("packed").get<bool>();
+  for (const Json& item : array_in(json.at("objects")))
+    manifest.objects.push_back(
+        {item.at("name").get<std::string>(), item.at("per_rank").get<bool>()});
+  json.at("frozen").get_to(manifest.frozen);
+  json.at("toggled").get_to(manifest.toggled);
+  json.at("omitted").get_to(manifest.omitted);
+  json.at("initial").get_to(manifest.initial);
+}
+
 Manifest manifest_in(const Json& json) {
-  Manifest manifest{.step = count_in(json.at("step")),
+  Manifest manifest{.version = count_in(json.at("version")),
+                    .step = count_in(json.at("step")),
                     .epoch = count_in(json.at("epoch")),
                     .batch = count_in(json.at("batch"))};
   for (const auto& [name, value] : object_in(json.at("sampler"))) {
@@ -67,6 +87,7 @@ Manifest manifest_in(const Json& json) {
     auto& state = manifest.loss_scales.emplace_back();
     if (!item.is_null()) state = {item.at("scale").get<double>(), count_in(item.at("good_steps"))};
   }
+  if (manifest.version >= 2) read_version_2(json, manifest);
   const Json& files = json.at("files");
   manifest.model_file = fingerprint_in(files.at(std::string(Manifest::kModelFile)));
   const std::int64_t ranks = count_in(json.at("ranks"));
@@ -100,16 +121,21 @@ Manifest Manifest::read(const fs::path& checkpoint) {
                       kVersion, version, path.string()));
     }
     // A text with the two keys above is longer than a seal.
-    if (!text.ends_with(seal_for(std::string_view(text).substr(0, text.size() - kSealBytes)))) {
-      throw DamagedFile(path, "it does not match its checksum");
-    }
-    return manifest_in(json);
+    const std::uint32_t crc32 =
+        crc32_of(std::string_view(text).substr(0, text.size() - kSealBytes));
+    if (!text.ends_with(seal_for(crc32))) throw DamagedFile(path, "it does not match its checksum");
+    Manifest manifest = manifest_in(json);
+    manifest.crc32 = crc32;
+    return manifest;
   });
 }
 
 void Manifest::write(const fs::path& checkpoint) const {
   OrderedJson json{{"format", kFormat},
                    {"version", kVersion},
+                   {"run", standing.run},
+                   {"finite", standing.is_finite.value()},
+                   {"score", nullptr},
                    {"step", step},
                    {"epoch", epoch},
                    {"batch", batch},
@@ -117,7 +143,16 @@ void Manifest::write(const fs::path& checkpoint) const {
                    {"sampler", sampler},
                    {"optimizers", OrderedJson::array()},
                    {"scheduler_steps", scheduler_steps},
-                   {"loss_scales", OrderedJson::array()}};
+                   {"loss_scales", OrderedJson::array()},
+                   {"objects", OrderedJson::array()},
+                   {"frozen", frozen},
+                   {"toggled", toggled},
+                   {"omitted", OrderedJson::object_t(omitted.begin(), omitted.end())},
+                   {"initial", initial}};
+  if (standing.score)
+    json["score"] = {{"name", standing.score->name}, {"value", standing.score->value}};
+  for (const Object& object : objects)
+    json["objects"].push_back({{"name", object.name}, {"per_rank", object.is_per_rank}});
   for (const Optimizer& optimizer : optimizers) json["optimizers"].push_back(json_of(optimizer));
   for (const auto& state : loss_scales) {
     json["loss_scales"].push_back(
@@ -130,10 +165,15 @@ void Manifest::write(const fs::path& checkpoint) const {
   }
   json["checksum"] = "00000000";
 
-  std::string body = json.dump(2) + '\n';
+  std::string body;
+  try {
+    body = json.dump(2) + '\n';
+  } catch (const Json::type_error&) {
+    throw Error("expected names in UTF-8, got one that is not. Rename that object or parameter.");
+  }
   body.resize(body.size() - kSealBytes);
   NewFile file(checkpoint / kFile);
-  file.append(body + seal_for(body));
+  file.append(body + seal_for(crc32_of(body)));
   file.finish();
 }
 

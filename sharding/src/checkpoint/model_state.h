@@ -1,42 +1,54 @@
 #pragma once
 
-#include <span>
+#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "sharding/src/checkpoint/safetensors.h"
+#include "sharding/src/checkpoint/rank_files.h"
 
 namespace lockstep::detail {
 
-/// Every parameter and buffer under each of its names, as in Python's `state_dict`.
-std::vector<NamedTensor> state_of(const Replica& model);
-
-/// Values that have been read and checked, but not yet given to the model.
-class StagedWeights {
+/// A model's part of a checkpoint: its tensors, and what is frozen. It remembers how the model
+/// began, to tell what the run has changed from what the program sets up each time.
+class ModelState {
  public:
-  enum class Types { must_match, are_converted };
+  /// A model that `is_list` has positions for names.
+  ModelState(Replica model, bool trainable_only, bool is_list);
 
-  /// Throws, naming the tensor, unless the file and the model have the same ones.
-  StagedWeights(const TensorFile& file, const Replica& model, Types types,
-                std::span<const std::string> ignored = {});
+  [[nodiscard]] const Replica& model() const { return model_; }
+  void refresh() { model_.refresh(); }
+  /// Notes the values as they are now, if they are needed later.
+  void take_baseline();
 
-  /// Takes one tensor from another file instead.
-  void replace(const NamedTensor& target, const TensorFile& file, const TensorFile::Entry& entry);
+  /// Collective. Compares the replicas, and adds the buffers in which this rank differs from rank
+  /// 0. Fills in the manifest, and returns the tensors of the model's file.
+  std::vector<NamedTensor> add_to(RankContents& contents, Manifest& manifest, Communicator& group,
+                                  Signature call);
 
-  /// Copies in place, so ties, strides and an optimizer's references hold.
-  void commit() const;
+  /// Reads and checks the saved model. Adds to `notes` what is not restored; of what is frozen,
+  /// only if the program `trains`.
+  Commit stage(RankFiles& files, const Manifest& saved, const Communicator& group, bool trains,
+               std::vector<std::string>& notes);
 
  private:
-  struct Assignment {
-    NamedTensor target;
-    at::Tensor values;
-  };
+  void check_omitted(const Manifest& saved, const fs::path& checkpoint,
+                     std::vector<std::string>& notes) const;
+  void check_order(const Manifest& saved, const fs::path& checkpoint) const;
 
-  [[nodiscard]] at::Tensor read(const NamedTensor& target, const TensorFile& file,
-                                const TensorFile::Entry& entry) const;
-
-  Types types_;
-  std::map<const c10::TensorImpl*, Assignment> assignments_;
+  Replica model_;
+  bool trainable_only_;
+  bool is_list_;
+  /// By name: whether a parameter needed a gradient at first.
+  std::map<std::string, bool> was_trainable_;
+  /// For `trainable_only`: the checksums of the tensors that a checkpoint may leave out.
+  std::map<std::string, std::uint64_t> baseline_;
+  std::vector<std::uint64_t> initial_;
 };
+
+/// The first of `tensors` that shows training to have failed; null if none does. A buffer may hold
+/// infinities, as a mask does, but no NaN.
+const NamedTensor* first_not_finite(std::span<const NamedTensor> tensors,
+                                    const std::set<std::string>& buffers);
 
 }  // namespace lockstep::detail

@@ -1,10 +1,12 @@
 #include <fmt/format.h>
 
-#include "comm/src/collectives.h"
 #include "comm/src/consensus.h"
 #include "comm/src/text.h"
-#include "sharding/src/checkpoint/rank_state.h"
+#include "sharding/src/checkpoint/optimizer_state.h"
+#include "sharding/src/checkpoint/random_state.h"
 #include "sharding/src/checkpoint/run.h"
+#include "sharding/src/checkpoint/schedulers.h"
+#include "sharding/src/checkpoint/values.h"
 #include "sharding/src/stepper.h"
 
 namespace lockstep::detail {
@@ -21,22 +23,17 @@ std::string find_damage(Communicator& group, Signature call, const std::function
       damage = error.what();
     }
   });
-  call.ballot.least = damage.empty() ? group.size() : group.rank();
-  const int finder = group.agree(call).least;
-  if (finder == group.size()) return {};
-  const at::Tensor words = gather_ragged(group, std::move(call), tensor_of_text(damage))[finder];
-  return std::string(memory_of(words));
+  const std::optional<Statement> first = first_statement(group, std::move(call), damage);
+  return first ? first->text : "";
 }
 
-/// The ranks share the reading.
+/// The ranks share the reading of their files. Each checks the weights, since it reads them all.
 void verify_files(const fs::path& checkpoint, const Manifest& manifest, const Communicator& group) {
   for (std::int64_t rank = group.rank(); rank < std::ssize(manifest.rank_files);
        rank += group.size()) {
     ExistingFile(checkpoint / Manifest::rank_file(rank)).verify(manifest.rank_files[rank]);
   }
-  if (group.rank() == group.size() - 1) {
-    ExistingFile(checkpoint / Manifest::kModelFile).verify(manifest.model_file);
-  }
+  ExistingFile(checkpoint / Manifest::kModelFile).verify(manifest.model_file);
 }
 
 void require_same_parts(const Manifest& own, const Manifest& saved, const fs::path& file) {
@@ -57,45 +54,21 @@ void require_same_parts(const Manifest& own, const Manifest& saved, const fs::pa
   }
 }
 
-/// Reads and checks all that this rank needs, and changes nothing yet.
-std::vector<Commit> stage(const Run& run, const fs::path& checkpoint, const Manifest& saved,
-                          Progress& progress) {
-  const Communicator& group = *run.group;
-  std::vector<TensorFile> files;
-  files.reserve(saved.rank_files.size());
-  for (std::int64_t rank = 0; rank < std::ssize(saved.rank_files); ++rank) {
-    files.emplace_back(checkpoint / Manifest::rank_file(rank));
-  }
-  progress = {.step = saved.step, .epoch = saved.epoch, .batch = saved.batch};
-  read_values(files.front(), progress);
-
-  StagedWeights weights(TensorFile(checkpoint / Manifest::kModelFile), run.model,
-                        StagedWeights::Types::must_match);
-  if (group.size() == std::ssize(files)) stage_own_buffers(files[group.rank()], run.model, weights);
-  std::vector<Commit> commits{[weights] { weights.commit(); }};
-  for (std::size_t i = 0; i < run.options.optimizers.size(); ++i) {
-    commits.push_back(stage_optimizer_state(files, i, saved.optimizers[i],
-                                            *run.options.optimizers[i], run.model, group));
-  }
-  if (group.rank() < std::ssize(files)) {
-    commits.push_back(stage_random_states(files[group.rank()], group.job().device));
-  }
-  commits.emplace_back([&options = run.options, &saved] {
-    for (std::size_t i = 0; i < options.schedulers.size(); ++i) {
-      step_count_of(*options.schedulers[i]) = saved.scheduler_steps[i];
-    }
-    for (std::size_t i = 0; i < options.loss_scales.size(); ++i) {
-      if (!saved.loss_scales[i]) continue;
-      DataParallelAccess::state(*options.loss_scales[i])->scaler().restore(*saved.loss_scales[i]);
-    }
-  });
-  return commits;
-}
-
-/// Collective. The checkpoints, newest first, which every rank must see.
-std::vector<Shelf::Item> list_together(const Shelf& shelf, Communicator& group, Signature call) {
+/// Collective. The checkpoints, which every rank must see: the newest first, or with `best` the
+/// best.
+std::vector<Shelf::Item> list_together(const Shelf& shelf, const std::optional<KeepBest>& best,
+                                       Communicator& group, Signature call) {
   std::vector<Shelf::Item> items;
-  call.attempt([&] { items = shelf.list(); });
+  call.attempt([&] {
+    items = shelf.list();
+    if (!best || items.empty()) return;
+    items = shelf.list_by(*best);
+    if (!items.empty()) return;
+    throw Error(
+        fmt::format("expected a checkpoint with the score '{}' in '{}', got none. Save with "
+                    "that name in `.keep_best` and in the progress's values.",
+                    best->value, shelf.folder().string()));
+  });
   std::vector<std::string> facts;
   facts.reserve(items.size());
   for (const Shelf::Item& item : items) facts.push_back("the checkpoint " + item.name());
@@ -107,24 +80,79 @@ std::vector<Shelf::Item> list_together(const Shelf& shelf, Communicator& group, 
 
 }  // namespace
 
-std::optional<Progress> Run::resume(Signature call) {
+struct Run::Staged {
+  Progress progress;
+  ObjectStates objects;
+  std::vector<Commit> commits;
+  /// Where the resumed run may not be the uninterrupted one.
+  std::vector<std::string> notes;
+};
+
+void Run::stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_alike,
+                Staged& staged) {
+  const Communicator& group = *group_;
+  RankFiles files(checkpoint, saved);
+  staged.progress = {saved.step, saved.epoch, saved.batch, read_values(files[0], kProgressPrefix)};
+  // A program that only evaluates is expected to do without much.
+  const bool trains = !options_.optimizers.empty();
+  staged.commits.push_back(model_.stage(files, saved, group, trains, staged.notes));
+  for (std::size_t i = 0; i < options_.optimizers.size(); ++i) {
+    staged.commits.push_back(
+        stage_optimizer_state(files, saved, i, *options_.optimizers[i], model_.model(), group));
+  }
+  if (trains || !options_.objects.empty())
+    staged.objects = read_objects(files, saved, options_.objects, group, staged.notes);
+  staged.commits.push_back(stage_random_states(files, group, seeded_alike));
+  staged.commits.emplace_back([this, &saved] {
+    for (std::size_t i = 0; i < options_.schedulers.size(); ++i) {
+      step_count_of(*options_.schedulers[i]) = saved.scheduler_steps[i];
+    }
+    for (std::size_t i = 0; i < options_.loss_scales.size(); ++i) {
+      if (!saved.loss_scales[i]) continue;
+      DataParallelAccess::state(*options_.loss_scales[i])->scaler().restore(*saved.loss_scales[i]);
+    }
+  });
+  if (saved.standing.is_finite == false) {
+    staged.notes.emplace_back(
+        "its weights are not finite. To go back to the last checkpoint whose weights are, move the "
+        "later ones away.");
+  }
+  if (trains && group.rank() == 0 && FolderLock::is_taken_by_another(shelf_.folder()))
+    staged.notes.emplace_back("another job is saving to that folder, so this one cannot.");
+}
+
+std::optional<Progress> Run::resume(Which which, Signature call) {
+  wait();
+  Communicator& group = *group_;
+  if (which == Which::best && !options_.keep_best)
+    call.object("expected `.keep_best` among the options, to tell which is the best. Set it.");
   const Manifest own = describe(call);
-  const std::vector<Shelf::Item> items = list_together(shelf, *group, call);
+  const std::vector<Shelf::Item> items =
+      list_together(shelf_, which == Which::best ? options_.keep_best : std::nullopt, group, call);
+  // The best need not be the newest.
+  Shelf::Item newest = items.empty() ? Shelf::Item{} : items.front();
+  if (which == Which::best && !items.empty())
+    newest = list_together(shelf_, std::nullopt, group, call).at(0);
+  const bool seeded_alike = are_seeded_alike(group, call);
   std::vector<std::string> damages;
   for (const Shelf::Item& item : items) {
-    const fs::path checkpoint = shelf.folder() / item.name();
+    const fs::path checkpoint = shelf_.folder() / item.name();
     Manifest saved;
-    Progress progress;
-    std::vector<Commit> commits;
+    Staged staged;
     // Checksums come first, since damage could pass for a different model.
-    std::string damage = find_damage(*group, call, [&] {
+    std::string damage = find_damage(group, call, [&] {
       saved = Manifest::read(checkpoint);
-      verify_files(checkpoint, saved, *group);
+      verify_files(checkpoint, saved, group);
     });
     if (damage.empty()) {
-      damage = find_damage(*group, call, [&] {
+      require_same(group, call,
+                   {fmt::format("{} with the checksum {:08x}", item.name(), saved.crc32)},
+                   fmt::format("One of them has a stale copy of '{}'. Choose a folder that all "
+                               "nodes share.",
+                               shelf_.folder().string()));
+      damage = find_damage(group, call, [&] {
         require_same_parts(own, saved, checkpoint / Manifest::kFile);
-        commits = stage(*this, checkpoint, saved, progress);
+        stage(checkpoint, saved, seeded_alike, staged);
       });
     }
     if (!damage.empty()) {
@@ -132,21 +160,26 @@ std::optional<Progress> Run::resume(Signature call) {
       continue;
     }
 
-    for (const Commit& commit : commits) commit();
-    for (std::size_t i = 0; i < damages.size(); ++i) {
-      shelf.note_damaged(items[i]);
-      if (group->rank() != 0) continue;
-      notify(fmt::format("{} Resuming from '{}' instead.", damages[i], checkpoint.string()));
-    }
-    return progress;
+    load_objects(options_.objects, staged.objects, group, call);
+    for (const Commit& commit : staged.commits) commit();
+    shelf_.continue_run(saved.standing.run, newest);
+    has_had_score_ = true;
+    for (std::size_t i = 0; i < damages.size(); ++i) shelf_.note_damaged(items[i]);
+    if (group.rank() != 0) return staged.progress;
+    for (const std::string& passed_over : damages)
+      notify(fmt::format("{} Resuming from '{}' instead.", passed_over, checkpoint.string()));
+    for (const std::string& note : staged.notes)
+      notify(fmt::format("resuming from '{}': {}", checkpoint.string(), note));
+    return staged.progress;
   }
   if (!damages.empty()) {
     call.object(
         fmt::format("{} There is no sound checkpoint to fall back on. Restore one, or move '{}' "
                     "away to start afresh.",
-                    damages.front(), shelf.folder().string()));
+                    damages.front(), shelf_.folder().string()));
   }
-  group->agree(call);
+  call.attempt([&] { model_.take_baseline(); });
+  group.agree(call);
   return std::nullopt;
 }
 

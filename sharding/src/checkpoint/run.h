@@ -1,30 +1,66 @@
 #pragma once
 
+#include <future>
 #include <memory>
 #include <optional>
 
 #include <lockstep/checkpoints.h>
 
-#include "sharding/src/checkpoint/manifest.h"
+#include "sharding/src/checkpoint/model_state.h"
 #include "sharding/src/checkpoint/shelf.h"
-#include "sharding/src/replica.h"
 
 namespace lockstep::detail {
 
-/// The state behind `Checkpoints`: what a training run consists of, and where it is kept.
-struct Run {
-  /// Collective. Looks at the model afresh. Throws on every rank unless all have the same, and it
-  /// can be saved. Returns a manifest that lacks the progress and the files.
+/// The state behind `Checkpoints`: what a training run consists of, and where it is kept. All its
+/// calls are collective.
+class Run {
+ public:
+  enum class Which { newest, best };
+
+  Run(fs::path folder, Replica model, bool is_list, const Group& group,
+      const CheckpointOptions& options, CallSite site);
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  ~Run();
+
+  fs::path save(const Progress& progress, const Signature& call);
+  void save_async(const Progress& progress, Signature call);
+  std::optional<fs::path> wait();
+  std::optional<Progress> resume(Which which, Signature call);
+
+ private:
+  /// All that a save writes.
+  struct Snapshot {
+    Manifest manifest{};
+    /// Empty but on rank 0.
+    std::vector<NamedTensor> model{};
+    std::set<std::string> buffer_names{};
+    RankContents own{};
+  };
+  /// All that a resume has read and checked.
+  struct Staged;
+
+  /// Looks at the model afresh. Throws on every rank unless all have the same, and it can be saved.
+  /// Returns a manifest of the optimizers, schedulers, loss scales and sampler.
   [[nodiscard]] Manifest describe(Signature call);
+  /// Its tensors are those of the run, and not copies.
+  [[nodiscard]] Snapshot gather_snapshot(const Progress& progress, Signature call);
+  /// Uses nothing of the run but its shelf and options, so it may go on beside training.
+  fs::path write(Snapshot snapshot, Communicator& group, Signature call);
+  /// Changes nothing.
+  void stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_alike, Staged& staged);
 
-  /// Collective.
-  fs::path save(const Progress& progress, Signature call);
-  std::optional<Progress> resume(Signature call);
-
-  std::shared_ptr<Communicator> group;
-  Replica model;
-  CheckpointOptions options;
-  Shelf shelf;
+  std::shared_ptr<Communicator> group_;
+  CheckpointOptions options_;
+  Shelf shelf_;
+  ModelState model_;
+  /// The same ranks, for the calls of a save in the background.
+  std::shared_ptr<Communicator> background_;
+  std::shared_future<void> pending_;
+  fs::path saved_in_background_;
+  bool has_warned_of_weights_ = false;
+  bool has_had_score_ = false;
+  std::int64_t saves_ = 0;
 };
 
 }  // namespace lockstep::detail

@@ -47,10 +47,18 @@ std::int64_t width_of(at::ScalarType dtype) {
   return static_cast<std::int64_t>(c10::elementSize(dtype));
 }
 
-std::string header_for(const std::vector<NamedTensor>& tensors) {
+struct Outgoing {
+  const std::string* name;
+  std::span<const at::Tensor> parts;
+  std::vector<std::int64_t> shape;
+};
+
+std::string header_for(const std::vector<Outgoing>& tensors) {
   nlohmann::json header{{kMetadata, {{"format", "pt"}}}};
   std::size_t offset = 0;
-  for (const auto& [name, tensor] : tensors) {
+  for (const Outgoing& outgoing : tensors) {
+    const std::string& name = *outgoing.name;
+    const at::Tensor& tensor = outgoing.parts.front();
     const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &Type::dtype);
     if (type == kTypes.end() || tensor.layout() != at::kStrided) {
       throw Error(fmt::format(
@@ -58,10 +66,10 @@ std::string header_for(const std::vector<NamedTensor>& tensors) {
           name, describe(tensor.scalar_type(), tensor.sizes())));
     }
     if (header.contains(name)) throw Error(fmt::format("the name '{}' is taken. Rename it.", name));
-    header[name] = {{"dtype", type->name},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
-    offset += tensor.nbytes();
+    const std::size_t start = offset;
+    for (const at::Tensor& part : outgoing.parts) offset += part.nbytes();
+    header[name] = {
+        {"dtype", type->name}, {"shape", outgoing.shape}, {"data_offsets", {start, offset}}};
   }
   try {
     std::string text = header.dump();
@@ -123,17 +131,27 @@ void require_tiling(const fs::path& path, const std::map<std::string, TensorFile
 
 }  // namespace
 
-Fingerprint write_tensors(const fs::path& path, std::vector<NamedTensor> tensors) {
+Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
+                          const std::vector<JoinedTensor>& joined) {
+  std::vector<Outgoing> all;
+  all.reserve(tensors.size() + joined.size());
+  for (const auto& [name, tensor] : tensors)
+    all.push_back({&name, {&tensor, 1}, tensor.sizes().vec()});
+  for (const auto& [name, parts] : joined) {
+    Outgoing& vector = all.emplace_back(Outgoing{&name, parts, {0}});
+    for (const at::Tensor& part : parts) vector.shape[0] += part.numel();
+  }
   // Wide types first, so that every tensor is aligned for a reader that maps the file.
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const NamedTensor& named) { return named.tensor.element_size(); });
-  const std::string header = header_for(tensors);
+  std::ranges::stable_sort(all, std::greater(),
+                           [](const Outgoing& each) { return each.parts.front().element_size(); });
+  const std::string header = header_for(all);
   const std::uint64_t length = header.size();
   NewFile file(path);
   file.append({reinterpret_cast<const char*>(&length), kLengthBytes});
   file.append(header);
-  for (const auto& [name, tensor] : tensors) {
-    file.append(memory_of(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()));
+  for (const Outgoing& outgoing : all) {
+    for (const at::Tensor& part : outgoing.parts)
+      file.append(memory_of(part.detach().cpu().resolve_conj().resolve_neg().contiguous()));
   }
   return file.finish();
 }
@@ -149,6 +167,14 @@ TensorFile::TensorFile(fs::path path) : path_(std::move(path)) {
   std::int64_t length = 0;
   file.read(0, kLengthBytes, &length);
   if (length < 0 || length > std::min(kMostHeaderBytes, file.size() - kLengthBytes)) {
+    const std::string start = file.read(0, kLengthBytes);
+    if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) {
+      throw DamagedFile(path_,
+                        "expected safetensors, got a pickle from torch.save. Convert it in Python: "
+                        "safetensors.torch.save_model(model, 'model.safetensors')");
+    }
+    if (start == "version ")
+      throw DamagedFile(path_, "expected safetensors, got a Git LFS pointer. Run git lfs pull");
     throw DamagedFile(
         path_, fmt::format("expected a safetensors header within its {} bytes, got one of {}",
                            file.size(), static_cast<std::uint64_t>(length)));

@@ -9,8 +9,15 @@
 
 namespace lockstep::detail {
 
+/// Several tensors of one dtype, to be stored as one vector.
+struct JoinedTensor {
+  std::string name;
+  std::vector<at::Tensor> parts;
+};
+
 /// Writes a new safetensors file and syncs it. Tensors come to the host one at a time.
-Fingerprint write_tensors(const fs::path& path, std::vector<NamedTensor> tensors);
+Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
+                          const std::vector<JoinedTensor>& joined = {});
 
 /// The values of a contiguous host tensor.
 inline std::string_view memory_of(const at::Tensor& tensor) {

@@ -1,11 +1,15 @@
+#include <cmath>
+
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
 #include "comm/src/collectives.h"
 #include "comm/src/consensus.h"
 #include "comm/src/text.h"
-#include "sharding/src/checkpoint/rank_state.h"
+#include "sharding/src/checkpoint/optimizer_layout.h"
+#include "sharding/src/checkpoint/random_state.h"
 #include "sharding/src/checkpoint/run.h"
+#include "sharding/src/checkpoint/values.h"
 
 namespace lockstep::detail {
 namespace {
@@ -26,47 +30,6 @@ void require_visible(const fs::path& draft, const Communicator& group) {
       draft.string(), group.members().front()));
 }
 
-/// Collective. Writes and syncs all but the manifest, and enters the files in it.
-void write_files(const Run& run, const Progress& progress, const fs::path& draft, Signature call,
-                 Manifest& manifest) {
-  Communicator& group = *run.group;
-  std::vector<NamedTensor> tensors;
-  add_own_buffers(tensors, run.model, group, call);
-
-  const at::Tensor own = at::empty({2}, at::kLong);
-  call.attempt([&] {
-    require_visible(draft, group);
-    add_random_states(tensors, group.job().device);
-    for (std::size_t number = 0; number < run.options.optimizers.size(); ++number) {
-      add_optimizer_state(tensors, number, *run.options.optimizers[number], run.model, group);
-    }
-    if (group.rank() == 0) {
-      add_values(tensors, progress);
-      manifest.model_file = write_tensors(draft / Manifest::kModelFile, state_of(run.model));
-    }
-    const Fingerprint file = write_tensors(draft / Manifest::rank_file(group.rank()), tensors);
-    own.data_ptr<std::int64_t>()[0] = file.bytes;
-    own.data_ptr<std::int64_t>()[1] = file.crc32;
-  });
-  const at::Tensor files = gather(group, std::move(call), own).parts;
-  for (int rank = 0; rank < group.size(); ++rank) {
-    const std::int64_t* file = files.const_data_ptr<std::int64_t>() + rank * own.numel();
-    manifest.rank_files.push_back({file[0], static_cast<std::uint32_t>(file[1])});
-  }
-}
-
-/// Collective. Not an error, since that would lose rank 0's weights as well.
-void warn_of_drift(const Run& run, const Signature& call) {
-  try {
-    if (run.group->size() > 1) run.model.require_same_parameters(*run.group, call);
-  } catch (const CommunicationError&) {
-    throw;
-  } catch (const Error& drift) {
-    if (run.group->rank() == 0)
-      notify(fmt::format("{} Rank 0's weights are saved.", cause_of(drift)));
-  }
-}
-
 void check_position(const Progress& progress, const Sampler* sampler, Signature& call) {
   call.require_at_least("step", progress.step, 0);
   call.require_at_least("epoch", progress.epoch, 0);
@@ -80,37 +43,151 @@ void check_position(const Progress& progress, const Sampler* sampler, Signature&
   }
 }
 
+std::optional<Manifest::Score> score_in(const Progress& progress, const KeepBest& best) {
+  const auto found = progress.values.find(best.value);
+  if (found == progress.values.end()) return std::nullopt;
+  double score = 0;
+  if (const auto* real = std::get_if<double>(&found->second)) {
+    score = *real;
+  } else if (const auto* integer = std::get_if<std::int64_t>(&found->second)) {
+    score = static_cast<double>(*integer);
+  } else if (const auto* tensor = std::get_if<at::Tensor>(&found->second);
+             tensor != nullptr && tensor->numel() == 1) {
+    score = tensor->item<double>();
+  } else {
+    throw Error(fmt::format("expected one number as the score '{}', got text or several. Pass one.",
+                            best.value));
+  }
+  return std::isfinite(score) ? std::optional(Manifest::Score{best.value, score}) : std::nullopt;
+}
+
+/// Replaces tensors with copies on the host. A tied one is copied once.
+class HostCopier {
+ public:
+  void operator()(at::Tensor& tensor) {
+    auto& [original, copy] = copies_[tensor.unsafeGetTensorImpl()];
+    if (!copy.defined()) {
+      original = tensor;
+      copy = tensor.detach().to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true);
+    }
+    tensor = copy;
+  }
+
+ private:
+  /// The original is held, so that its address goes to no other.
+  std::map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> copies_;
+};
+
 }  // namespace
 
-fs::path Run::save(const Progress& progress, Signature call) {
+Run::Snapshot Run::gather_snapshot(const Progress& progress, Signature call) {
+  wait();
+  Communicator& group = *group_;
   // If the device link has failed, the weights may be wrong: the next check must know of it.
-  group->job().links.settle();
-  check_position(progress, options.sampler, call);
-  require_same(*group, call,
+  group.job().links.settle();
+  check_position(progress, options_.sampler, call);
+  require_same(group, call,
                {fmt::format("step {}, epoch {} and batch {}", progress.step, progress.epoch,
                             progress.batch)},
                "Save at the same point on every rank.");
-  Manifest manifest = describe(call);
-  warn_of_drift(*this, call);
+  Snapshot snapshot{describe(call)};
+  Manifest& manifest = snapshot.manifest;
   manifest.step = progress.step;
   manifest.epoch = progress.epoch;
   manifest.batch = progress.batch;
 
-  const std::string draft =
-      on_first_rank(*group, call, [&] { return shelf.begin_draft(progress.step); });
+  std::vector<NamedTensor> weights = model_.add_to(snapshot.own, manifest, group, call);
+  for (std::size_t number = 0; number < options_.optimizers.size(); ++number) {
+    add_optimizer_state(snapshot.own, number,
+                        Holder(*options_.optimizers[number], model_.model(), group), group, call);
+  }
+  add_objects(snapshot.own, manifest, states_of(options_.objects, group, call), group, call);
+  call.attempt([&] {
+    add_random_states(snapshot.own, group.job().device);
+    if (group.rank() != 0) return;
+    snapshot.model = std::move(weights);
+    for (const NamedTensor& buffer : model_.model().buffers)
+      snapshot.buffer_names.insert(buffer.name);
+    std::ranges::move(tensors_of_values(kProgressPrefix, progress.values),
+                      std::back_inserter(snapshot.own.tensors));
+    if (!options_.keep_best) return;
+    manifest.standing.score = score_in(progress, *options_.keep_best);
+    has_had_score_ = has_had_score_ || manifest.standing.score;
+    if (has_had_score_ || saves_++ != options_.keep) return;
+    notify(fmt::format(
+        "in {}: no save has had the score '{}' among its values yet, so none is kept as the best.",
+        call.describe(), options_.keep_best->value));
+  });
+  group.agree(call);
+  return snapshot;
+}
+
+fs::path Run::write(Snapshot snapshot, Communicator& group, Signature call) {
+  Manifest& manifest = snapshot.manifest;
+  const std::string name =
+      on_first_rank(group, call, [&] { return shelf_.begin_draft(manifest.step); });
+  const fs::path draft = shelf_.folder() / name;
   try {
-    write_files(*this, progress, shelf.folder() / draft, call, manifest);
-    return shelf.folder() / on_first_rank(*group, call, [&] {
-             manifest.write(shelf.folder() / draft);
-             std::string name = shelf.publish(draft, progress.step);
-             shelf.prune(progress.step, options.keep);
-             return name;
+    const at::Tensor own = at::empty({2}, at::kLong);
+    call.attempt([&] {
+      require_visible(draft, group);
+      if (group.rank() == 0)
+        manifest.model_file = write_tensors(draft / Manifest::kModelFile, snapshot.model);
+      const Fingerprint file = write_tensors(draft / Manifest::rank_file(group.rank()),
+                                             snapshot.own.tensors, snapshot.own.joined);
+      own.data_ptr<std::int64_t>()[0] = file.bytes;
+      own.data_ptr<std::int64_t>()[1] = file.crc32;
+    });
+    const at::Tensor files = gather(group, call, own).parts;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      const std::int64_t* file = files.const_data_ptr<std::int64_t>() + rank * own.numel();
+      manifest.rank_files.push_back({file[0], static_cast<std::uint32_t>(file[1])});
+    }
+    return shelf_.folder() / on_first_rank(group, call, [&] {
+             const NamedTensor* bad = first_not_finite(snapshot.model, snapshot.buffer_names);
+             manifest.standing.is_finite = bad == nullptr;
+             std::string published = shelf_.publish(name, manifest);
+             if (bad != nullptr && !std::exchange(has_warned_of_weights_, true)) {
+               notify(fmt::format(
+                   "in {}: '{}' is not finite in {}, so training has probably diverged. The last "
+                   "checkpoint with finite weights is kept too.",
+                   call.describe(), bad->name, published));
+             }
+             shelf_.prune(manifest.step, options_.keep, options_.keep_best);
+             return published;
            });
   } catch (const Error&) {
     // Attempted, so that a failure to clean up does not hide the cause.
-    if (group->rank() == 0) call.attempt([&] { shelf.discard_draft(draft); });
+    if (group.rank() == 0)
+      Signature{call.operation, call.site}.attempt([&] { shelf_.discard_draft(name); });
     throw;
   }
+}
+
+fs::path Run::save(const Progress& progress, const Signature& call) {
+  return write(gather_snapshot(progress, call), *group_, call);
+}
+
+void Run::save_async(const Progress& progress, Signature call) {
+  Snapshot snapshot = gather_snapshot(progress, call);
+  call.attempt([&] {
+    HostCopier copy;
+    for (NamedTensor& each : snapshot.model) copy(each.tensor);
+    for (NamedTensor& each : snapshot.own.tensors) copy(each.tensor);
+    for (JoinedTensor& each : snapshot.own.joined)
+      std::ranges::for_each(each.parts, std::ref(copy));
+  });
+  group_->agree(call);
+  if (!background_) background_ = group_->duplicate();
+  pending_ = background_->worker().submit([this, snapshot = std::move(snapshot), call]() mutable {
+    saved_in_background_ = write(std::move(snapshot), *background_, call);
+  });
+}
+
+std::optional<fs::path> Run::wait() {
+  if (!pending_.valid()) return std::nullopt;
+  std::exchange(pending_, {}).get();
+  return saved_in_background_;
 }
 
 }  // namespace lockstep::detail

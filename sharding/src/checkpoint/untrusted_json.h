@@ -9,14 +9,34 @@
 
 #include "sharding/src/checkpoint/disk.h"
 
-// For JSON from a file. Pass its values by reference only: a copy recurses as deep as they nest.
+// For JSON from a file.
 
 namespace lockstep::detail {
+
+/// The parser would take memory for each level, and has no limit of its own.
+inline void require_shallow(std::string_view text) {
+  constexpr int kMostLevels = 32;
+  int level = 0;
+  bool is_quoted = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') {
+      is_quoted = !is_quoted;
+    } else if (is_quoted) {
+      if (text[i] == '\\') ++i;
+    } else if (text[i] == ']' || text[i] == '}') {
+      --level;
+    } else if ((text[i] == '[' || text[i] == '{') && ++level > kMostLevels) {
+      throw std::invalid_argument("expected JSON nested at most " + std::to_string(kMostLevels) +
+                                  " deep, got more");
+    }
+  }
+}
 
 /// Runs `interpret` on what `text` holds. If that is not as it expects, `file` is damaged.
 template <class Interpret>
 auto interpret_json(const fs::path& file, std::string_view text, Interpret interpret) {
   try {
+    require_shallow(text);
     return interpret(nlohmann::json::parse(text));
   } catch (const nlohmann::json::exception& error) {
     std::string_view words = error.what();

@@ -5,7 +5,7 @@
 
 #include "comm/src/route.h"
 #include "comm/src/transport/reduction.h"
-#include "sharding/src/optimizer/segments.h"
+#include "sharding/src/segments.h"
 
 namespace lockstep::detail {
 namespace {

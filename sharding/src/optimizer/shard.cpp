@@ -1,5 +1,6 @@
 #include "sharding/src/optimizer/shard.h"
 
+#include <ATen/EmptyTensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/Type.h>
 #include <fmt/format.h>
@@ -7,6 +8,7 @@
 #include "comm/src/consensus.h"
 #include "comm/src/hash.h"
 #include "comm/src/route.h"
+#include "sharding/src/drift.h"
 #include "sharding/src/stepper.h"
 
 namespace lockstep::detail {
@@ -52,7 +54,7 @@ Shard::Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
 Shard::~Shard() {
   const std::shared_ptr<Stepper> stepper = stepper_.lock();
   for (std::size_t index = 0; stepper && index < pieces_.size(); ++index) {
-    if (pieces_[index].is_claimed) stepper->claims().remove(index);
+    if (pieces_[index].is_claimed) stepper->claims().remove(index, options_.whole_gradients);
   }
 }
 
@@ -80,17 +82,20 @@ std::string Shard::describe_options(const Groups& groups, std::size_t number) co
 }
 
 void Shard::claim(const Groups& groups) {
-  if (options_.whole_gradients) return;
-  Claims& claims = stepper_.lock()->claims();
+  const std::shared_ptr<Stepper> stepper = stepper_.lock();
+  if (!stepper) return;
+  Claims& claims = stepper->claims();
   for (const optim::OptimizerParamGroup& members : groups) {
     for (const at::Tensor& parameter : members.params()) {
       const std::size_t index = index_of(parameter);
-      if (!std::exchange(pieces_[index].is_claimed, true)) claims.add(index);
+      if (!std::exchange(pieces_[index].is_claimed, true))
+        claims.add(index, options_.whole_gradients);
     }
   }
 }
 
-std::vector<std::string> Shard::check_step(const Groups& groups) const {
+std::vector<std::string> Shard::check_step(const Groups& groups,
+                                           std::vector<NamedTensor>& plain) const {
   const std::shared_ptr<Stepper> stepper = stepper_.lock();
   if (!stepper) throw Error("its DataParallel is gone. Keep that alive until the last step.");
   if (const std::string problem = stepper->problem_with_gradients(); !problem.empty())
@@ -114,6 +119,11 @@ std::vector<std::string> Shard::check_step(const Groups& groups) const {
           !problem.empty()) {
         throw Error(problem);
       }
+      if (stepper->carried().has_plain(index)) {
+        plain.push_back({parameters_[index].name, parameter.grad()});
+        facts.push_back(
+            fmt::format("a gradient of '{}' from a plain backward()", plain.back().name));
+      }
       ++count;
       digest = hash_combine(digest, index);
     }
@@ -122,18 +132,46 @@ std::vector<std::string> Shard::check_step(const Groups& groups) const {
   return facts;
 }
 
-std::vector<Update> Shard::update_own_parts(const Groups& groups,
-                                            std::vector<at::Tensor>& stepped) {
-  std::vector<Update> updates;
+std::vector<int> Shard::plan_rounds(const Groups& groups) const {
+  struct Extent {
+    const char* begin;
+    const char* end;
+    int round;
+  };
+  std::unordered_map<const void*, std::vector<Extent>> by_storage;
   // `Module::parameters()` lists a tied tensor once for each of its names.
   std::vector<bool> is_taken(pieces_.size());
+  std::vector<int> rounds;
+  for (const optim::OptimizerParamGroup& members : groups) {
+    for (const at::Tensor& parameter : members.params()) {
+      const std::size_t index = index_of(parameter);
+      int& round = rounds.emplace_back(parameter.grad().defined() && !is_taken[index] ? 0 : -1);
+      is_taken[index] = true;
+      if (round < 0 || parameter.storage().use_count() == 1) continue;
+      const char* const begin = static_cast<const char*>(parameter.const_data_ptr());
+      const char* const end =
+          begin + at::detail::computeStorageNbytes(parameter.sizes(), parameter.strides(),
+                                                   parameter.itemsize());
+      std::vector<Extent>& neighbours = by_storage[parameter.storage().data()];
+      for (const Extent& other : neighbours) {
+        if (begin < other.end && other.begin < end) round = std::max(round, other.round + 1);
+      }
+      neighbours.push_back({begin, end, round});
+    }
+  }
+  return rounds;
+}
+
+std::vector<Update> Shard::update_own_parts(const Groups& groups, std::span<const int> rounds,
+                                            int round, std::vector<at::Tensor>& stepped) {
+  std::vector<Update> updates;
+  auto own_round = rounds.begin();
   for (const optim::OptimizerParamGroup& members : groups) {
     std::vector<Part> parts;
     for (const at::Tensor& parameter : members.params()) {
+      if (*own_round++ != round) continue;
       const std::size_t index = index_of(parameter);
       const at::Tensor& gradient = parameter.grad();
-      if (!gradient.defined() || is_taken[index]) continue;
-      is_taken[index] = true;
       TORCH_CHECK(gradient.options().type_equal(parameter.options()) &&
                       gradient.sizes() == parameter.sizes(),
                   "expected a gradient with the dtype, device and shape of '",
@@ -153,18 +191,35 @@ void Shard::step(const Groups& groups) {
   const c10::NoGradGuard no_grad;
   Signature call{.operation = "a step of the ShardedOptimizer", .site = site_};
   std::vector<std::string> facts;
-  call.attempt([&] { facts = check_step(groups); });
+  std::vector<NamedTensor> plain;
+  std::vector<int> rounds;
+  int last_round = 0;
+  call.attempt([&] {
+    facts = check_step(groups, plain);
+    rounds = plan_rounds(groups);
+    for (const int round : rounds) last_round = std::max(last_round, round);
+    facts.push_back(fmt::format("{} parameters in the same memory", last_round + 1));
+  });
   require_same(
       *group_, call, facts,
       "Step schedulers, change options and call zero_grad() on every rank, idle ones too.");
   claim(groups);
+  if (const auto unequal = take_rounding(*group_, call, plain); !unequal.empty()) {
+    call.object(fmt::format(
+        "expected the same gradients on every rank, got others in {} from a plain backward() after "
+        "the step. Add that term to the loss.",
+        quote_names(unequal)));
+  }
+  if (!plain.empty()) group_->agree(call);
 
-  std::vector<at::Tensor> stepped;
-  std::vector<Update> updates;
-  call.attempt([&] { updates = update_own_parts(groups, stepped); });
-  call.ballot.total = std::ranges::count_if(stepped, &at::Tensor::is_cpu);
-  share_updates(*group_, call, updates, /*on_host=*/group_->agree(call).total > 0);
-  for (std::size_t i = 0; i < stepped.size(); ++i) write_back(stepped[i], updates[i].weights);
+  for (int round = 0; round <= last_round; ++round) {
+    std::vector<at::Tensor> stepped;
+    std::vector<Update> updates;
+    call.attempt([&] { updates = update_own_parts(groups, rounds, round, stepped); });
+    call.ballot.total = std::ranges::count_if(stepped, &at::Tensor::is_cpu);
+    share_updates(*group_, call, updates, /*on_host=*/group_->agree(call).total > 0);
+    for (std::size_t i = 0; i < stepped.size(); ++i) write_back(stepped[i], updates[i].weights);
+  }
 }
 
 }  // namespace lockstep::detail

@@ -33,6 +33,8 @@ class Shard {
 
   /// Collective. The groups are passed anew, since schedulers and users change them at will.
   void step(const Groups& groups);
+  /// Has the next step of the `DataParallel` shard these parameters' gradients.
+  void claim(const Groups& groups);
 
   [[nodiscard]] Communicator& group() const { return *group_; }
   [[nodiscard]] const Algorithm& algorithm() const { return *algorithm_; }
@@ -46,10 +48,15 @@ class Shard {
   /// Throws unless a group's options suit the algorithm.
   [[nodiscard]] std::string describe_options(const Groups& groups, std::size_t number) const;
   /// Throws unless a step can be taken. Returns what the ranks have to agree on.
-  [[nodiscard]] std::vector<std::string> check_step(const Groups& groups) const;
-  void claim(const Groups& groups);
+  /// Adds to `plain` the gradients that a plain `backward()` has added to.
+  [[nodiscard]] std::vector<std::string> check_step(const Groups& groups,
+                                                    std::vector<NamedTensor>& plain) const;
+  /// For each listed parameter, the round in which it is updated, or -1 if it is not. Parameters
+  /// that share memory take turns, as they do in one process; all others are in round 0.
+  [[nodiscard]] std::vector<int> plan_rounds(const Groups& groups) const;
   /// Updates this rank's parts. Returns an entry for each parameter in `stepped`.
-  std::vector<Update> update_own_parts(const Groups& groups, std::vector<at::Tensor>& stepped);
+  std::vector<Update> update_own_parts(const Groups& groups, std::span<const int> rounds, int round,
+                                       std::vector<at::Tensor>& stepped);
 
   std::weak_ptr<Stepper> stepper_;
   std::shared_ptr<Communicator> group_;

@@ -5,7 +5,7 @@
 #include <ATen/ops/empty.h>
 
 #include "comm/src/collectives.h"
-#include "sharding/src/optimizer/segments.h"
+#include "sharding/src/segments.h"
 
 namespace lockstep::detail {
 namespace {

@@ -1,8 +1,8 @@
-#include "sharding/src/optimizer/segments.h"
+#include "sharding/src/segments.h"
 
 #include <cstring>
 
-#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
 #include <ATen/ops/_chunk_cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/split_with_sizes_copy.h>

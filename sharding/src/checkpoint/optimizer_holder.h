@@ -1,0 +1,37 @@
+#pragma once
+
+#include "sharding/src/checkpoint/manifest.h"
+#include "sharding/src/optimizer/shard.h"
+
+namespace lockstep::detail {
+
+/// A stock or a sharded optimizer, seen alike: as state for a range of each parameter.
+struct Holder {
+  struct Member {
+    std::string name;
+    at::Tensor parameter;
+    Range range;
+    /// Null unless it is sharded.
+    Shard::Piece* piece = nullptr;
+    /// Null unless it is sharded, and of a type that has master weights.
+    at::Tensor* master = nullptr;
+  };
+
+  /// Throws unless the optimizer is of a known kind, and is for `model` and `group`. `added` are
+  /// parameter groups that it is about to get.
+  Holder(optim::Optimizer& optimizer, const Replica& model, const Communicator& group,
+         const Shard::Groups& added = {});
+
+  /// Empty if it has none.
+  [[nodiscard]] Moments moments_of(const Member& member) const;
+  void set_moments(const Member& member, const Moments& moments) const;
+
+  optim::Optimizer& optimizer;
+  /// Null for a stock optimizer.
+  Shard* shard = nullptr;
+  const Algorithm* algorithm;
+  std::vector<Member> members;
+  Manifest::Optimizer description;
+};
+
+}  // namespace lockstep::detail

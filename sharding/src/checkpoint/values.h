@@ -1,0 +1,36 @@
+#pragma once
+
+#include <lockstep/checkpoints.h>
+
+#include "sharding/src/checkpoint/rank_files.h"
+
+// The user's values and objects in a checkpoint. They are kept as tensors, which unlike JSON can
+// hold any number and any bytes.
+
+namespace lockstep::detail {
+
+inline constexpr std::string_view kProgressPrefix = "value/";
+
+/// Their keys start with `prefix`.
+std::vector<NamedTensor> tensors_of_values(std::string_view prefix, const StateDict& values);
+StateDict read_values(const TensorFile& file, std::string_view prefix);
+
+using Objects = std::map<std::string, Stateful>;
+using ObjectStates = std::map<std::string, StateDict>;
+
+/// Collective. Asks each object for its state.
+ObjectStates states_of(const Objects& objects, Communicator& group, Signature call);
+
+/// Collective. Adds the states that this rank saves, and enters the objects in the manifest.
+void add_objects(RankContents& contents, Manifest& manifest, const ObjectStates& states,
+                 Communicator& group, Signature call);
+
+/// Reads this rank's states of the objects that were saved. Adds to `notes` what is not restored.
+ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects& objects,
+                          const Communicator& group, std::vector<std::string>& notes);
+
+/// Collective. If an object refuses its state on any rank, all get their own back, and it throws.
+void load_objects(const Objects& objects, const ObjectStates& states, Communicator& group,
+                  Signature call);
+
+}  // namespace lockstep::detail

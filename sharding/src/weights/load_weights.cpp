@@ -1,0 +1,203 @@
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <lockstep/weights.h>
+
+#include "comm/src/consensus.h"
+#include "comm/src/text.h"
+#include "sharding/src/checkpoint/staged_weights.h"
+#include "sharding/src/drift.h"
+#include "sharding/src/weights/matching.h"
+#include "sharding/src/weights/names.h"
+
+namespace lockstep {
+namespace {
+
+using namespace detail;
+
+/// More than any model has, and few enough for a terminal.
+constexpr std::size_t kMostNamesInError = 2000;
+
+/// The options with one more `rename`, if some rule matches more names. It is guessed from the
+/// first name that is missing, and the leftovers that end as it does.
+std::optional<LoadWeightsOptions> with_better_names(const Replica& model, const WeightFiles& files,
+                                                    const LoadWeightsOptions& options,
+                                                    const Matching& matching) {
+  if (matching.missing.empty()) return std::nullopt;
+  const std::string& wanted = matching.missing.front();
+  for (std::size_t start = 0; start != wanted.npos;) {
+    const std::string ending = wanted.substr(start);
+    const auto found = std::ranges::find_if(matching.leftover, [&](const std::string& name) {
+      return name == ending || name.ends_with('.' + ending);
+    });
+    if (found != matching.leftover.end()) {
+      LoadWeightsOptions better = options;
+      better.rename[found->substr(0, found->size() - ending.size())] = wanted.substr(0, start);
+      const Matching rest = match_names(model, files, better);
+      // One that fills only a part of the module is probably about another.
+      const auto is_within = [&](const std::string& name) {
+        return start > 0 && name.starts_with(wanted.substr(0, start));
+      };
+      if (rest.pairs.size() > matching.pairs.size() &&
+          std::ranges::none_of(rest.missing, is_within))
+        return better;
+      break;
+    }
+    const std::size_t dot = wanted.find('.', start);
+    start = dot == wanted.npos ? dot : dot + 1;
+  }
+  return std::nullopt;
+}
+
+/// The shortest starts that cover all that differs, and nothing that loads.
+std::set<std::string> starts_to_ignore(const Matching& matching, const WeightFiles& files,
+                                       const StagedWeights& weights) {
+  std::vector<std::string> bad = matching.missing;
+  bad.insert(bad.end(), matching.leftover.begin(), matching.leftover.end());
+  std::set<std::string> good;
+  for (const auto& [target, source] : matching.pairs) {
+    if (weights.misfit(target, *files.tensors().at(source).entry).empty()) {
+      good.insert({target.name, source});
+    } else {
+      bad.push_back(target.name);
+    }
+  }
+  std::set<std::string> starts;
+  for (const std::string& name : bad) {
+    const auto covers_good = [&](const std::string& start) {
+      const auto next = good.lower_bound(start);
+      return next != good.end() && next->starts_with(start);
+    };
+    std::size_t dot = name.find('.');
+    while (dot != name.npos && covers_good(name.substr(0, dot + 1))) dot = name.find('.', dot + 1);
+    starts.insert(quotable(dot == name.npos ? name : name.substr(0, dot + 1)));
+  }
+  return starts;
+}
+
+std::string explain_differences(const Replica& model, const WeightFiles& files,
+                                const LoadWeightsOptions& options, const Matching& matching,
+                                const std::vector<std::string>& misfits,
+                                const StagedWeights& weights) {
+  std::string text = fmt::format("expected the model's tensors in '{}', got these differences:",
+                                 files.path().string());
+  if (!matching.missing.empty()) {
+    text += fmt::format("\n  the model has {}, which the file lacks",
+                        quote_names(matching.missing, kMostNamesInError));
+  }
+  if (!matching.leftover.empty()) {
+    text += fmt::format("\n  the file has {}, which the model lacks",
+                        quote_names(matching.leftover, kMostNamesInError));
+  }
+  for (const std::string& misfit : misfits) text += "\n  " + misfit;
+
+  if (std::ranges::any_of(matching.leftover, [](const std::string& name) {
+        return adapted_module(name).has_value();
+      })) {
+    return text +
+           "\nThe file has a LoRA adapter. Give the model those layers, name the adapter that they "
+           "belong to in `.adapter`, or merge it in Python with merge_and_unload().";
+  }
+  const auto better = with_better_names(model, files, options, matching);
+  const Matching rest = better ? match_names(model, files, *better) : matching;
+  std::vector<std::string> remedies;
+  if (std::set<std::string> starts = starts_to_ignore(rest, files, weights);
+      !starts.empty() && !rest.pairs.empty()) {
+    starts.insert(options.ignore.begin(), options.ignore.end());
+    remedies.push_back(fmt::format(".ignore = {}", starts));
+  }
+  if (better) {
+    std::vector<std::string> rules;
+    for (const auto& [from, to] : better->rename)
+      rules.push_back(fmt::format("{{{:?}, {:?}}}", from, to));
+    remedies.push_back(fmt::format(".rename = {{{}}}", fmt::join(rules, ", ")));
+  }
+  text += "\nBuild the model that the file is for";
+  if (remedies.empty()) return text + '.';
+  return text + fmt::format(", or pass `{{{}}}`. What is ignored keeps the values that it has.",
+                            fmt::join(remedies, ", "));
+}
+
+/// Returns why the model cannot take the file; empty if it can.
+std::string stage_files(const fs::path& path, const Replica& model,
+                        const LoadWeightsOptions& options, StagedWeights& weights,
+                        std::string& note) {
+  const WeightFiles files(path);
+  const Matching matching = match_names(model, files, options);
+  std::vector<std::string> misfits;
+  for (const auto& [target, source] : matching.pairs)
+    misfits.push_back(weights.misfit(target, *files.tensors().at(source).entry));
+  std::erase(misfits, "");
+  if (misfits.empty() && matching.count_differences() == 0) {
+    for (const auto& [target, source] : matching.pairs) {
+      const auto [file, entry] = files.tensors().at(source);
+      misfits.push_back(weights.add(target, *file, *entry));
+    }
+    std::erase(misfits, "");
+  }
+  if (!misfits.empty() || matching.count_differences() > 0)
+    return explain_differences(model, files, options, matching, misfits, weights);
+  if (!matching.notes.empty()) {
+    note = fmt::format("loaded {} tensors from '{}'. {}", matching.pairs.size(),
+                       files.path().string(), fmt::join(matching.notes, " "));
+  }
+  return {};
+}
+
+void load(const fs::path& path, const Replica& model, const Group& ranks,
+          const LoadWeightsOptions& options, CallSite site) {
+  Communicator& group = GroupAccess::state(ranks);
+  Signature call{.operation = "load_weights", .site = std::move(site)};
+  StagedWeights weights(StagedWeights::Types::are_converted);
+  std::string differences;
+  std::string note;
+  call.attempt([&] {
+    try {
+      differences = stage_files(path, model, options, weights, note);
+    } catch (const DamagedFile& error) {
+      call.object(fmt::format("{} Give every rank whole safetensors files.", error.what()));
+    }
+  });
+  // Not as an objection, whose length is limited.
+  if (const auto first = first_statement(group, call, differences)) {
+    throw Error(
+        fmt::format("lockstep: rank {}, in {}: {}", first->rank, call.describe(), first->text));
+  }
+  const std::string difference =
+      describe_drift(group, "tensor", find_drifted(group, call, weights.values()));
+  if (!have_same_hash(group, call, std::hash<std::string>{}(path.string()))) {
+    // The ranks may be an ensemble.
+    if (const auto first = first_statement(group, call, difference); first && group.rank() == 0) {
+      notify(
+          fmt::format("rank {}, in {}: {} The ranks read different files. Unless that is meant, "
+                      "one is a stale copy; if it is, pass world.split_every(1).",
+                      first->rank, call.describe(), first->text));
+    }
+  } else if (!difference.empty()) {
+    call.object(fmt::format(
+        "{} This rank's '{}' is a stale copy, or another file. Give all ranks the same, or pass "
+        "world.split_every(1) if each is to load its own.",
+        difference, path.string()));
+  }
+  group.agree(call);
+  weights.commit();
+  if (!note.empty() && group.rank() == 0) notify(note);
+}
+
+}  // namespace
+
+void load_weights(const std::filesystem::path& file, const torch::nn::Module& model,
+                  const Group& group, const LoadWeightsOptions& options, CallSite site) {
+  load(file, Replica::of(model), group, options, std::move(site));
+}
+
+void load_weights(const std::filesystem::path& file, const torch::jit::Module& model,
+                  const Group& group, const LoadWeightsOptions& options, CallSite site) {
+  load(file, Replica::of(model), group, options, std::move(site));
+}
+
+}  // namespace lockstep

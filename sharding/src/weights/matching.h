@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <lockstep/weights.h>
+
+#include "sharding/src/weights/weight_files.h"
+
+namespace lockstep::detail {
+
+/// Which of a file's tensors goes into which of a model's.
+struct Matching {
+  struct Pair {
+    NamedTensor target;
+    std::string source;
+  };
+
+  std::vector<Pair> pairs{};
+  /// The names in the model that get no values, and those in the file that go nowhere, as far as
+  /// that is not harmless.
+  std::vector<std::string> missing{};
+  std::vector<std::string> leftover{};
+  /// What was done about the harmless differences, a sentence each.
+  std::vector<std::string> notes{};
+
+  [[nodiscard]] std::size_t count_differences() const { return missing.size() + leftover.size(); }
+};
+
+/// By the names as they are if that leaves no difference, and else by the closest reading of them.
+Matching match_names(const Replica& model, const WeightFiles& files,
+                     const LoadWeightsOptions& options);
+
+}  // namespace lockstep::detail
