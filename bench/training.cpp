@@ -10,7 +10,7 @@
 
 #include "bench/contest.h"
 #include "examples/train_classifier/classifier.h"
-#include "sharding/src/drift.h"
+#include "sharding/src/reducer/drift.h"
 
 namespace lockstep::bench {
 namespace {

@@ -1,10 +1,10 @@
 # All of the `lockstep` program but its command line. It must not link LibTorch.
 add_library(lockstep_launch STATIC
   src/hosts.cpp
-  src/open_mpi.cpp
+  src/mpi/mpirun.cpp
   src/processes.cpp
   src/run/environment.cpp
-  src/run/keeper.cpp
+  src/run/rank_agent.cpp
   src/run/protocol.cpp
   src/run/relay.cpp
   src/run/run.cpp

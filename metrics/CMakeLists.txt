@@ -21,12 +21,12 @@ lockstep_component(metrics
     src/coco/matching.cpp
     src/gather/concatenate.cpp
     src/gather/gather.cpp
-    src/gather/likeness.cpp
-    src/gather/parcel.cpp
-    src/keeping/collector.cpp
-    src/keeping/draft_file.cpp
-    src/keeping/npy_writer.cpp
-    src/keeping/top_samples.cpp
+    src/gather/schema_checker.cpp
+    src/gather/packed_buffer.cpp
+    src/predictions/collector.cpp
+    src/predictions/draft_file.cpp
+    src/predictions/npy_writer.cpp
+    src/predictions/top_samples.cpp
     src/kernels/scan_row.cpp
     src/kernels/threads.cpp
     src/kernels/upsample_strip.cpp

@@ -3,30 +3,30 @@ find_package(ZLIB REQUIRED)
 lockstep_component(sharding
   SOURCES
     src/autocast.cpp
-    src/buckets.cpp
-    src/carried_gradients.cpp
+    src/reducer/buckets.cpp
+    src/reducer/carried_gradients.cpp
     src/checksum.cpp
-    src/claims.cpp
-    src/data_parallel.cpp
-    src/drift.cpp
-    src/gradient_hook.cpp
-    src/gradient_math.cpp
-    src/gradients.cpp
-    src/replica.cpp
-    src/replica_of.cpp
-    src/sampler.cpp
+    src/reducer/sharded_params.cpp
+    src/reducer/data_parallel.cpp
+    src/reducer/drift.cpp
+    src/reducer/gradient_hook.cpp
+    src/reducer/gradient_math.cpp
+    src/reducer/reducer.cpp
+    src/model_view.cpp
+    src/model_view_of.cpp
+    src/sampler/sampler.cpp
     src/segments.cpp
-    src/share_buffers.cpp
-    src/step_weights.cpp
-    src/stepper.cpp
+    src/reducer/share_buffers.cpp
+    src/reducer/step_weights.cpp
+    src/reducer/data_parallel_impl.cpp
     src/stop_signal.cpp
-    src/usage.cpp
+    src/reducer/usage.cpp
     src/checkpoint/checkpoints.cpp
     src/checkpoint/disk.cpp
     src/checkpoint/folder_lock.cpp
     src/checkpoint/manifest.cpp
     src/checkpoint/model_state.cpp
-    src/checkpoint/optimizer_holder.cpp
+    src/checkpoint/optimizer_adapter.cpp
     src/checkpoint/optimizer_layout.cpp
     src/checkpoint/optimizer_state.cpp
     src/checkpoint/random_state.cpp
@@ -34,7 +34,7 @@ lockstep_component(sharding
     src/checkpoint/safetensors.cpp
     src/checkpoint/save.cpp
     src/checkpoint/schedulers.cpp
-    src/checkpoint/shelf.cpp
+    src/checkpoint/checkpoint_directory.cpp
     src/checkpoint/staged_weights.cpp
     src/checkpoint/values.cpp
     src/optimizer/algorithm.cpp

@@ -4,9 +4,9 @@
 
 #include <lockstep/group.h>
 
-#include "comm/src/arguments.h"
-#include "comm/src/collectives.h"
-#include "comm/src/text.h"
+#include "comm/src/collectives/arguments.h"
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/util/text.h"
 
 namespace lockstep {
 

@@ -12,13 +12,13 @@
 
 #include <lockstep/world.h>
 
-#include "comm/src/communicator.h"
-#include "comm/src/device/setup.h"
-#include "comm/src/hash.h"
-#include "comm/src/last_words.h"
-#include "comm/src/mpi_session.h"
-#include "comm/src/plan/cores.h"
-#include "comm/src/waits/start_alarm.h"
+#include "comm/src/bootstrap/mpi/session.h"
+#include "comm/src/collectives/group_impl.h"
+#include "comm/src/device_setup.h"
+#include "comm/src/diagnostics/fatal_error.h"
+#include "comm/src/diagnostics/startup_timer.h"
+#include "comm/src/topology/cores.h"
+#include "comm/src/util/hash.h"
 
 namespace lockstep {
 namespace {

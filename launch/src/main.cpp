@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 
 #include "launch/src/doctor/doctor.h"
-#include "launch/src/run/keeper.h"
+#include "launch/src/run/rank_agent.h"
 #include "launch/src/run/run.h"
 
 namespace lockstep::launch {

@@ -4,9 +4,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/src/arguments.h"
-#include "comm/src/route.h"
-#include "metrics/src/ledger.h"
+#include "comm/src/collectives/arguments.h"
+#include "comm/src/collectives/route.h"
+#include "metrics/src/metric_state_impl.h"
 #include "metrics/src/row_scores.h"
 
 namespace lockstep::detail {

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/src/consensus.h"
-#include "metrics/src/ledger.h"
+#include "comm/src/collectives/consensus.h"
+#include "metrics/src/metric_state_impl.h"
 
 namespace lockstep::detail {
 namespace {

@@ -10,8 +10,8 @@
 #include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
 
-#include "comm/src/signature.h"
-#include "metrics/src/ledger.h"
+#include "comm/src/util/collective_call.h"
+#include "metrics/src/metric_state_impl.h"
 
 namespace lockstep {
 namespace detail {

@@ -6,7 +6,7 @@
 #include <lockstep/tagging.h>
 
 #include "metrics/src/class_counts.h"
-#include "metrics/src/ledger.h"
+#include "metrics/src/metric_state_impl.h"
 #include "metrics/src/scoring.h"
 #include "metrics/src/tag_set.h"
 

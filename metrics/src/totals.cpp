@@ -4,11 +4,11 @@
 
 #include <ATen/ops/cat.h>
 
-#include "comm/src/collectives.h"
-#include "comm/src/consensus.h"
-#include "comm/src/text.h"
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/util/text.h"
 #include "metrics/src/gather/gather.h"
-#include "metrics/src/ledger.h"
+#include "metrics/src/metric_state_impl.h"
 
 namespace lockstep {
 

@@ -6,9 +6,9 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/sum.h>
 
-#include "comm/src/consensus.h"
-#include "comm/src/hash.h"
-#include "comm/src/route.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/collectives/route.h"
+#include "comm/src/util/hash.h"
 #include "sharding/src/segments.h"
 
 namespace lockstep::detail {

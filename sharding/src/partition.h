@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "sharding/src/replica.h"
+#include "sharding/src/model_view.h"
 
 namespace lockstep::detail {
 

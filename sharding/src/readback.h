@@ -4,7 +4,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include "comm/src/device/streams.h"
+#include "comm/src/util/streams.h"
 
 namespace lockstep::detail {
 

@@ -4,7 +4,7 @@
 
 #include <lockstep/stop_signal.h>
 
-#include "comm/src/communicator.h"
+#include "comm/src/collectives/group_impl.h"
 
 namespace lockstep {
 namespace {

@@ -7,7 +7,7 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives.h"
+#include "comm/src/collectives/collectives.h"
 
 namespace lockstep::detail {
 namespace {

@@ -8,7 +8,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "comm/src/communicator.h"
+#include "comm/src/collectives/group_impl.h"
 #include "sync_bn/src/kernels.h"
 
 namespace lockstep::detail {

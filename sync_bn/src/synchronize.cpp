@@ -6,9 +6,9 @@
 
 #include <lockstep/synchronize_batch_norm.h>
 
-#include "comm/src/collectives.h"
-#include "comm/src/consensus.h"
-#include "comm/src/torchscript.h"
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/frontends/torchscript.h"
 #include "sync_bn/src/discovery.h"
 #include "sync_bn/src/interception.h"
 

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 #include <rapidcheck/gtest.h>
 
-#include "comm/src/communicator.h"
+#include "comm/src/collectives/group_impl.h"
 #include "tests/comm/tensor_cases.h"
 #include "tests/support/ranks.h"
 

@@ -4,7 +4,7 @@
 
 #include <rapidcheck/gtest.h>
 
-#include "comm/src/waits/report.h"
+#include "comm/src/diagnostics/wait_graph.h"
 #include "tests/support/ranks.h"
 
 namespace lockstep::testing {

@@ -5,8 +5,8 @@
 
 #include <gmock/gmock.h>
 
-#include "comm/src/plan/link_plan.h"
-#include "comm/src/plan/verdict.h"
+#include "comm/src/topology/link_plan.h"
+#include "comm/src/topology/verdict.h"
 #include "tests/support/process.h"
 
 namespace lockstep::testing {

@@ -4,7 +4,7 @@
 
 #include <lockstep/data_parallel.h>
 
-#include "comm/src/device/streams.h"
+#include "comm/src/util/streams.h"
 #include "tests/support/gpu_counts.h"
 #include "tests/support/training.h"
 

@@ -1,6 +1,6 @@
 // libnvidia-ml.so.1. It needs nothing of CUDA's, so the link plan is tested with it in every build.
 
-#include "comm/src/plan/nvml.h"
+#include "comm/src/topology/nvml.h"
 
 #include <algorithm>
 #include <chrono>

@@ -6,7 +6,7 @@
 #include <nccl.h>
 #include <nvml.h>
 
-#include "comm/src/plan/nvml.h"
+#include "comm/src/topology/nvml.h"
 
 namespace lockstep::detail::nvml {
 namespace {

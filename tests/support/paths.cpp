@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "comm/src/device/platform.h"
+#include "comm/src/backends/platform.h"
 
 namespace lockstep::testing {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/src/plan/link_plan.h"
+#include "comm/src/topology/link_plan.h"
 
 namespace lockstep::launch {
 

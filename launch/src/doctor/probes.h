@@ -5,9 +5,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "comm/src/plan/ladder.h"
+#include "comm/src/topology/ladder.h"
 #include "launch/src/doctor/child.h"
-#include "launch/src/open_mpi.h"
+#include "launch/src/mpi/mpirun.h"
 
 namespace lockstep::launch {
 

@@ -8,7 +8,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/plan/cores.h"
+#include "comm/src/topology/cores.h"
 
 namespace lockstep::detail {
 

@@ -20,9 +20,9 @@
 #include <lockstep/sampler.h>
 #include <lockstep/world.h>
 
-#include "comm/src/communicator.h"
-#include "comm/src/plan/link_plan.h"
-#include "comm/src/route.h"
+#include "comm/src/collectives/group_impl.h"
+#include "comm/src/collectives/route.h"
+#include "comm/src/topology/link_plan.h"
 
 namespace lockstep::launch {
 namespace {

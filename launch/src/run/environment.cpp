@@ -8,8 +8,8 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/plan/cores.h"
-#include "comm/src/plan/link_plan.h"
+#include "comm/src/topology/cores.h"
+#include "comm/src/topology/link_plan.h"
 
 namespace lockstep::launch {
 

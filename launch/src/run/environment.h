@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "comm/src/plan/inventory.h"
-#include "comm/src/plan/ladder.h"
+#include "comm/src/topology/inventory.h"
+#include "comm/src/topology/ladder.h"
 #include "launch/src/run/protocol.h"
 
 // What a rank's program starts with.

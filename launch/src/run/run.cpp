@@ -13,7 +13,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "launch/src/open_mpi.h"
+#include "launch/src/mpi/mpirun.h"
 #include "launch/src/run/environment.h"
 #include "launch/src/run/supervisor.h"
 

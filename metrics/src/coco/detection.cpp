@@ -7,11 +7,11 @@
 
 #include <lockstep/detection.h>
 
-#include "comm/src/hash.h"
+#include "comm/src/util/hash.h"
 #include "metrics/src/coco/curves.h"
 #include "metrics/src/coco/matching.h"
 #include "metrics/src/inputs.h"
-#include "metrics/src/ledger.h"
+#include "metrics/src/metric_state_impl.h"
 #include "metrics/src/scoring.h"
 
 namespace lockstep {

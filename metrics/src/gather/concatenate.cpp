@@ -10,7 +10,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
-#include "comm/src/signature.h"
+#include "comm/src/util/collective_call.h"
 
 namespace lockstep::detail {
 namespace {

@@ -8,7 +8,7 @@
 
 #include <lockstep/gather.h>
 
-#include "metrics/src/gather/likeness.h"
+#include "metrics/src/gather/schema_checker.h"
 
 namespace lockstep::detail {
 

@@ -3,10 +3,10 @@
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 
-#include "comm/src/arguments.h"
-#include "comm/src/collectives.h"
+#include "comm/src/collectives/arguments.h"
+#include "comm/src/collectives/collectives.h"
 #include "metrics/src/gather/concatenate.h"
-#include "metrics/src/gather/parcel.h"
+#include "metrics/src/gather/packed_buffer.h"
 
 namespace lockstep::detail {
 namespace {

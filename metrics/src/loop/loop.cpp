@@ -11,8 +11,8 @@
 
 #include <lockstep/progress_bar.h>
 
-#include "comm/src/consensus.h"
-#include "comm/src/text.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/util/text.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/loop/modes.h"
 

@@ -5,7 +5,7 @@
 
 #include <lockstep/evaluate.h>
 
-#include "comm/src/communicator.h"
+#include "comm/src/collectives/group_impl.h"
 
 namespace lockstep::detail {
 

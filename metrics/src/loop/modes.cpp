@@ -6,7 +6,7 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
 
-#include "comm/src/text.h"
+#include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 

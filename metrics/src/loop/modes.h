@@ -5,8 +5,8 @@
 
 #include <lockstep/evaluate.h>
 
-#include "comm/src/communicator.h"
-#include "comm/src/torchscript.h"
+#include "comm/src/collectives/group_impl.h"
+#include "comm/src/frontends/torchscript.h"
 
 namespace lockstep::detail {
 

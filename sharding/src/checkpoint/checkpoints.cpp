@@ -5,15 +5,15 @@
 
 #include <lockstep/checkpoints.h>
 
-#include "comm/src/consensus.h"
-#include "comm/src/text.h"
-#include "comm/src/torchscript.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/frontends/torchscript.h"
+#include "comm/src/util/text.h"
 #include "sharding/src/checkpoint/optimizer_state.h"
 #include "sharding/src/checkpoint/run.h"
 #include "sharding/src/checkpoint/schedulers.h"
 #include "sharding/src/checkpoint/staged_weights.h"
-#include "sharding/src/sampler_plan.h"
-#include "sharding/src/stepper.h"
+#include "sharding/src/reducer/data_parallel_impl.h"
+#include "sharding/src/sampler/sampler_plan.h"
 
 namespace lockstep {
 namespace detail {

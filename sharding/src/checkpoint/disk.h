@@ -8,7 +8,7 @@
 
 #include <lockstep/error.h>
 
-#include "comm/src/text.h"
+#include "comm/src/util/text.h"
 
 // Files that last through a power cut, and errors that say what the system refused.
 

@@ -9,7 +9,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/text.h"
+#include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 namespace {

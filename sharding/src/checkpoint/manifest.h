@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "sharding/src/checkpoint/disk.h"
-#include "sharding/src/loss_scaler.h"
+#include "sharding/src/reducer/loss_scaler.h"
 
 namespace lockstep::detail {
 

@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 
 #include "sharding/src/checkpoint/staged_weights.h"
-#include "sharding/src/drift.h"
+#include "sharding/src/reducer/drift.h"
 
 namespace lockstep::detail {
 namespace {

@@ -6,8 +6,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives.h"
-#include "comm/src/transport/reduction.h"
+#include "comm/src/backends/reduction.h"
+#include "comm/src/collectives/collectives.h"
 
 namespace lockstep::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "sharding/src/checkpoint/optimizer_holder.h"
+#include "sharding/src/checkpoint/optimizer_adapter.h"
 #include "sharding/src/checkpoint/rank_files.h"
 
 // Where an optimizer's state lies in the ranks' files, as docs/checkpoints.md specifies. `number`

@@ -5,9 +5,9 @@
 #include <ATen/Context.h>
 #include <fmt/format.h>
 
-#include "comm/src/consensus.h"
-#include "comm/src/hash.h"
-#include "comm/src/text.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/util/hash.h"
+#include "comm/src/util/text.h"
 #include "sharding/src/checksum.h"
 
 namespace lockstep::detail {

@@ -1,13 +1,13 @@
 #include <fmt/format.h>
 
-#include "comm/src/consensus.h"
-#include "comm/src/text.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/util/text.h"
 #include "sharding/src/checkpoint/optimizer_state.h"
 #include "sharding/src/checkpoint/random_state.h"
 #include "sharding/src/checkpoint/run.h"
 #include "sharding/src/checkpoint/schedulers.h"
 #include "sharding/src/checkpoint/values.h"
-#include "sharding/src/stepper.h"
+#include "sharding/src/reducer/data_parallel_impl.h"
 
 namespace lockstep::detail {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <lockstep/checkpoints.h>
 
+#include "sharding/src/checkpoint/checkpoint_directory.h"
 #include "sharding/src/checkpoint/model_state.h"
-#include "sharding/src/checkpoint/shelf.h"
 
 namespace lockstep::detail {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "sharding/src/checkpoint/disk.h"
-#include "sharding/src/replica.h"
+#include "sharding/src/model_view.h"
 
 namespace lockstep::detail {
 

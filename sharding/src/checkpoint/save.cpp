@@ -3,9 +3,9 @@
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives.h"
-#include "comm/src/consensus.h"
-#include "comm/src/text.h"
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/util/text.h"
 #include "sharding/src/checkpoint/optimizer_layout.h"
 #include "sharding/src/checkpoint/random_state.h"
 #include "sharding/src/checkpoint/run.h"

@@ -3,8 +3,8 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/where.h>
 
-#include "comm/src/route.h"
-#include "comm/src/transport/reduction.h"
+#include "comm/src/backends/reduction.h"
+#include "comm/src/collectives/route.h"
 #include "sharding/src/segments.h"
 
 namespace lockstep::detail {

@@ -5,11 +5,11 @@
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 
-#include "comm/src/consensus.h"
-#include "comm/src/hash.h"
-#include "comm/src/route.h"
-#include "sharding/src/drift.h"
-#include "sharding/src/stepper.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/collectives/route.h"
+#include "comm/src/util/hash.h"
+#include "sharding/src/reducer/data_parallel_impl.h"
+#include "sharding/src/reducer/drift.h"
 
 namespace lockstep::detail {
 

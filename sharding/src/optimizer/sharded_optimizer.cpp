@@ -4,7 +4,7 @@
 #include <lockstep/sharded_optimizer.h>
 
 #include "sharding/src/optimizer/shard.h"
-#include "sharding/src/stepper.h"
+#include "sharding/src/reducer/data_parallel_impl.h"
 
 namespace lockstep {
 namespace {

@@ -7,10 +7,10 @@
 
 #include <lockstep/weights.h>
 
-#include "comm/src/consensus.h"
-#include "comm/src/text.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/util/text.h"
 #include "sharding/src/checkpoint/staged_weights.h"
-#include "sharding/src/drift.h"
+#include "sharding/src/reducer/drift.h"
 #include "sharding/src/weights/matching.h"
 #include "sharding/src/weights/names.h"
 

@@ -7,7 +7,7 @@
 #include <lockstep/weights.h>
 
 #include "sharding/src/checkpoint/staged_weights.h"
-#include "sharding/src/drift.h"
+#include "sharding/src/reducer/drift.h"
 #include "sharding/src/weights/names.h"
 #include "sharding/src/weights/weight_files.h"
 

@@ -1,0 +1,103 @@
+// The only file that knows CUDA and NCCL. A build without them has cpu_platform.cpp in its place.
+
+#include <span>
+
+#include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <nccl.h>
+
+#include "comm/src/backends/platform.h"
+#include "comm/src/topology/ladder.h"
+
+// LibTorch 2.16 has only the successor of the back end that earlier releases have.
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+#endif
+
+namespace lockstep::detail {
+namespace {
+
+/// As NVML and CUDA_VISIBLE_DEVICES write it.
+std::string describe_uuid(const cudaUUID_t& uuid) {
+  const std::span bytes(reinterpret_cast<const unsigned char*>(uuid.bytes), sizeof(uuid.bytes));
+  const auto group = [&](std::size_t first, std::size_t count) {
+    return fmt::format("{:02x}", fmt::join(bytes.subspan(first, count), ""));
+  };
+  return fmt::format("GPU-{}-{}-{}-{}-{}", group(0, 4), group(4, 2), group(6, 2), group(8, 2),
+                     group(10, 6));
+}
+
+class CudaPlatform final : public Platform {
+ public:
+  [[nodiscard]] bool supports_devices() const override { return true; }
+
+  [[nodiscard]] std::vector<std::string> device_uuids() const override {
+    std::vector<std::string> uuids;
+    uuids.reserve(c10::cuda::device_count());
+    for (c10::DeviceIndex index = 0; index < c10::cuda::device_count(); ++index) {
+      uuids.push_back(describe_uuid(at::cuda::getDeviceProperties(index)->uuid));
+    }
+    return uuids;
+  }
+
+  [[nodiscard]] std::string toolkit_version() const override {
+    return fmt::format("{}.{}", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  }
+
+  [[nodiscard]] std::string device_name(c10::Device device) const override {
+    return device.is_cuda() ? at::cuda::getDeviceProperties(device.index())->name : "";
+  }
+
+  c10::Device activate(int index) override {
+    const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+    // Pinned memory and the caching allocator need LibTorch's CUDA state, which it sets up lazily.
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    c10::cuda::set_device(device.index());
+    // By default c10d's watchdog kills the process on an error. These make it only record the
+    // error, and leave the rest to ours. See watchdog.h.
+    export_settings({{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"},
+                     {"TORCH_NCCL_ENABLE_MONITORING", "0"},
+                     {"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"},
+                     {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
+                     {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"}});
+    return device;
+  }
+
+  c10::intrusive_ptr<c10d::Backend> connect(const c10::intrusive_ptr<c10d::Store>& store,
+                                            const BackendSpec& spec) override {
+    auto options = NcclBackend::Options::create();
+    options->timeout = std::chrono::years(1);  // The deadline is our watchdog's.
+    options->config.blocking = 1;              // A call is on its stream when it returns.
+    options->global_ranks_in_group.assign(spec.members.begin(), spec.members.end());
+    auto backend = c10::make_intrusive<NcclBackend>(store, spec.rank,
+                                                    static_cast<int>(spec.members.size()), options);
+    backend->setBoundDeviceId(spec.device);
+    backend->eagerConnectSingleDevice(spec.device);
+    return backend;
+  }
+
+  /// Not by c10d's coalescing, which in nccl2 still launches each collective on its own.
+  void launch_together(const std::function<void()>& enqueue) const override {
+    ncclGroupStart();
+    auto end_on_error = c10::make_scope_exit([] { ncclGroupEnd(); });
+    enqueue();
+    end_on_error.release();
+    if (const ncclResult_t result = ncclGroupEnd(); result != ncclSuccess)
+      throw std::runtime_error(ncclGetErrorString(result));
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Platform> native_platform() {
+  return std::make_shared<CudaPlatform>();
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,172 @@
+#include "comm/src/backends/shm/shm_backend.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include <ATen/ops/from_blob.h>
+
+#include "comm/src/backends/reduction.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// Slices start on cache lines, so no two ranks write to one. Every element size divides it.
+constexpr std::size_t kCacheLine = 64;
+
+struct Slice {
+  std::size_t offset;
+  std::size_t bytes;
+};
+
+/// The part of `bytes` that `rank` reduces.
+Slice slice_of(std::size_t bytes, int rank, int size) {
+  const std::size_t each = ((bytes - 1) / (kCacheLine * size) + 1) * kCacheLine;
+  const std::size_t offset = std::min(each * rank, bytes);
+  return {offset, std::min(each, bytes - offset)};
+}
+
+template <class Visit>
+void for_each_chunk(std::size_t bytes, std::size_t chunk_bytes, Visit visit) {
+  for (std::size_t offset = 0; offset < bytes; offset += chunk_bytes) {
+    visit(offset, std::min(chunk_bytes, bytes - offset));
+  }
+}
+
+}  // namespace
+
+void WindowTransport::broadcast(const at::Tensor& data, int root) {
+  std::byte* const bytes = bytes_of(data);
+  for_each_chunk(data.nbytes(), Window::kOutboxBytes, [&](std::size_t offset, std::size_t count) {
+    if (rank_ == root) std::memcpy(window_->outbox(), bytes + offset, count);
+    window_->exchange();
+    if (rank_ != root) std::memcpy(bytes + offset, window_->inbox(root), count);
+  });
+}
+
+void WindowTransport::all_reduce(const at::Tensor& data, Reduce op) {
+  for (const auto& allocation : allocations_) {
+    const auto memory = allocation.lock();
+    if (memory && memory->share_holds(rank_, bytes_of(data))) {
+      return reduce_in_place(*memory, data, op);
+    }
+  }
+  reduce_in_chunks(data, op, std::nullopt);
+}
+
+void WindowTransport::reduce(const at::Tensor& data, Reduce op, int root) {
+  reduce_in_chunks(data, op, root);
+}
+
+void WindowTransport::reduce_in_chunks(const at::Tensor& data, Reduce op, std::optional<int> root) {
+  Sources sources;
+  Targets targets;
+  for_each_chunk(data.nbytes(), Window::kOutboxBytes, [&](std::size_t offset, std::size_t count) {
+    std::byte* const chunk = bytes_of(data) + offset;
+    std::byte* const box = window_->outbox();
+    const Slice own = slice_of(count, rank_, size_);
+    const auto copy_other_slices = [&](std::byte* to, const std::byte* from) {
+      const std::size_t own_end = own.offset + own.bytes;
+      std::memcpy(to, from, own.offset);
+      std::memcpy(to + own_end, from + own_end, count - own_end);
+    };
+
+    copy_other_slices(box, chunk);
+    window_->exchange();
+
+    // Results go back where the operands came from. Those cache lines are on this core already,
+    // which makes it twice as fast as handing them out through another outbox.
+    sources.clear();
+    targets.clear();
+    for (int rank = 0; rank < size_; ++rank) {
+      std::byte* const slice = (rank == rank_ ? chunk : window_->inbox(rank)) + own.offset;
+      sources.push_back(slice);
+      if (root.value_or(rank) == rank) targets.push_back(slice);
+    }
+    reduce_buffers(targets, sources, own.bytes, data.scalar_type(), op);
+    window_->exchange();
+
+    if (root.value_or(rank_) == rank_) copy_other_slices(chunk, box);
+  });
+}
+
+void WindowTransport::reduce_in_place(const SharedMemory& memory, const at::Tensor& data,
+                                      Reduce op) {
+  const Slice own = slice_of(data.nbytes(), rank_, size_);
+  const std::size_t offset = bytes_of(data) - memory.share(rank_) + own.offset;
+  Targets copies(size_);
+  for (int rank = 0; rank < size_; ++rank) copies[rank] = memory.share(rank) + offset;
+  window_->exchange();
+  reduce_buffers(copies, Sources(copies.begin(), copies.end()), own.bytes, data.scalar_type(), op);
+  window_->exchange();
+}
+
+template <class Receive>
+void WindowTransport::deal(const std::byte* parts, std::size_t part_bytes, Receive receive) {
+  const std::size_t pitch = Window::kOutboxBytes / (kCacheLine * size_) * kCacheLine;
+  Sources sources(size_);
+  for_each_chunk(part_bytes, pitch, [&](std::size_t offset, std::size_t count) {
+    for (int rank = 0; parts != nullptr && rank < size_; ++rank) {
+      const std::byte* chunk = parts + rank * part_bytes + offset;
+      if (rank == rank_) {
+        sources[rank] = chunk;
+      } else {
+        std::memcpy(window_->outbox() + rank * pitch, chunk, count);
+      }
+    }
+    window_->exchange();
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank != rank_) sources[rank] = window_->inbox(rank) + rank_ * pitch;
+    }
+    receive(offset, count, sources);
+  });
+}
+
+void WindowTransport::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
+  deal(bytes_of(parts), part.nbytes(), [&](std::size_t offset, std::size_t count, Sources& from) {
+    reduce_buffers({bytes_of(part) + offset}, from, count, part.scalar_type(), op);
+  });
+}
+
+void WindowTransport::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
+  deal(bytes_of(parts), part.nbytes(), [&](std::size_t offset, std::size_t count, Sources& from) {
+    std::memcpy(bytes_of(part) + offset, from[root], count);
+  });
+}
+
+void WindowTransport::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
+  const std::size_t part_bytes = sent.nbytes() / size_;
+  deal(bytes_of(sent), part_bytes, [&](std::size_t offset, std::size_t count, Sources& from) {
+    for (int rank = 0; rank < size_; ++rank) {
+      std::memcpy(bytes_of(received) + rank * part_bytes + offset, from[rank], count);
+    }
+  });
+}
+
+void WindowTransport::all_gather(const at::Tensor& parts, const at::Tensor& part) {
+  const std::size_t part_bytes = part.nbytes();
+  for_each_chunk(part_bytes, Window::kOutboxBytes, [&](std::size_t offset, std::size_t count) {
+    const std::byte* const chunk = bytes_of(part) + offset;
+    std::memcpy(window_->outbox(), chunk, count);
+    window_->exchange();
+    for (int rank = 0; parts.defined() && rank < size_; ++rank) {
+      std::memcpy(bytes_of(parts) + rank * part_bytes + offset,
+                  rank == rank_ ? chunk : window_->inbox(rank), count);
+    }
+  });
+}
+
+void WindowTransport::gather(const at::Tensor& parts, const at::Tensor& part, int /*root*/) {
+  all_gather(parts, part);  // The ranks that have no `parts` only send.
+}
+
+at::Tensor WindowTransport::allocate_shared(std::int64_t numel, at::ScalarType dtype) {
+  const auto memory = SharedMemory::create(machine_, numel * c10::elementSize(dtype));
+  if (!memory) return {};
+  std::erase_if(allocations_, [](const auto& allocation) { return allocation.expired(); });
+  allocations_.push_back(memory);
+  // The deleter owns the mapping, since gradients outlive their group.
+  return at::from_blob(memory->share(rank_), {numel}, [memory](void*) {}, at::dtype(dtype));
+}
+
+}  // namespace lockstep::detail

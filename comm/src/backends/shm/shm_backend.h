@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "comm/src/backends/backend.h"
+#include "comm/src/backends/shm/shm_channel.h"
+
+namespace lockstep::detail {
+
+/// Collectives among the ranks of one machine, in chunks through their shared window. Each element
+/// is reduced by one rank, in rank order, so results do not depend on timing.
+class WindowTransport final : public Transport {
+ public:
+  /// `machine` must outlive the transport.
+  WindowTransport(std::shared_ptr<Window> window, const MpiComm& machine)
+      : window_(std::move(window)),
+        machine_(machine),
+        rank_(machine.rank()),
+        size_(machine.size()) {}
+
+  [[nodiscard]] std::string_view name() const override { return "shared window"; }
+
+  void broadcast(const at::Tensor& data, int root) override;
+  void all_reduce(const at::Tensor& data, Reduce op) override;
+  void reduce(const at::Tensor& data, Reduce op, int root) override;
+  void reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) override;
+  void all_gather(const at::Tensor& parts, const at::Tensor& part) override;
+  void gather(const at::Tensor& parts, const at::Tensor& part, int root) override;
+  void scatter(const at::Tensor& part, const at::Tensor& parts, int root) override;
+  void all_to_all(const at::Tensor& received, const at::Tensor& sent) override;
+  at::Tensor allocate_shared(std::int64_t numel, at::ScalarType dtype) override;
+
+ private:
+  /// For every rank, or for `root` alone.
+  void reduce_in_chunks(const at::Tensor& data, Reduce op, std::optional<int> root);
+  void reduce_in_place(const SharedMemory& memory, const at::Tensor& data, Reduce op);
+  /// Calls `receive(offset, bytes, sources)` for each chunk of the parts addressed to this rank.
+  template <class Receive>
+  void deal(const std::byte* parts, std::size_t part_bytes, Receive receive);
+
+  std::shared_ptr<Window> window_;
+  const MpiComm& machine_;
+  int rank_;
+  int size_;
+  std::vector<std::weak_ptr<SharedMemory>> allocations_;
+};
+
+}  // namespace lockstep::detail

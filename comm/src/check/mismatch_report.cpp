@@ -1,0 +1,79 @@
+#include "comm/src/check/mismatch_report.h"
+
+#include <algorithm>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "comm/src/util/text.h"
+
+namespace lockstep::detail {
+namespace {
+
+constexpr std::size_t kMostSides = 4;
+
+/// The ranks that tell the same story.
+struct Side {
+  const Testimony* testimony;
+  std::vector<int> ranks;
+};
+
+std::vector<Side> sides_of(std::span<const Testimony> all, std::span<const int> members) {
+  std::vector<Side> sides;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const auto side = std::ranges::find_if(sides, [&](const Side& known) {
+      return known.testimony->call == all[i].call && known.testimony->problem == all[i].problem;
+    });
+    if (side == sides.end()) {
+      sides.push_back({&all[i], {members[i]}});
+    } else {
+      side->ranks.push_back(members[i]);
+    }
+  }
+  return sides;
+}
+
+template <class Line>
+std::string list(const std::vector<Side>& sides, Line line) {
+  std::string text;
+  for (std::size_t i = 0; i < std::min(sides.size(), kMostSides); ++i) text += line(sides[i]);
+  if (sides.size() > kMostSides) text += fmt::format("  and {} more\n", sides.size() - kMostSides);
+  return text;
+}
+
+}  // namespace
+
+Testimony::Testimony(const Signature& signature)
+    : finished(signature.ballot.has(Ballot::finished)) {
+  signature.describe().copy(call.data(), call.size() - 1);
+  signature.problem.copy(problem.data(), problem.size() - 1);
+}
+
+std::string explain_mismatch(std::span<const Testimony> all, std::span<const int> members) {
+  const std::vector<Side> sides = sides_of(all, members);
+  const auto has_finished = [](const Side& side) { return side.testimony->finished; };
+  const auto gone = std::ranges::find_if(sides, has_finished);
+  const auto waiting = std::ranges::find_if_not(sides, has_finished);
+  if (gone != sides.end() && waiting != sides.end()) {
+    return explain_departure(gone->ranks, waiting->ranks, waiting->testimony->call.data());
+  }
+  const auto line = [](const Side& side) {
+    return fmt::format("  {}: {}\n", describe_ranks(side.ranks), side.testimony->call.data());
+  };
+  return "lockstep: ranks made different calls:\n" + list(sides, line) +
+         "Every rank of a group must make the same calls in the same order, with the same shape, "
+         "dtype and root.";
+}
+
+std::string explain_objection(std::span<const Testimony> all, std::span<const int> members) {
+  std::vector<Side> sides = sides_of(all, members);
+  std::erase_if(sides, [](const Side& side) { return side.testimony->problem.front() == '\0'; });
+  std::string text = list(sides, [](const Side& side) {
+    return fmt::format("lockstep: {}, in {}: {}\n", describe_ranks(side.ranks),
+                       side.testimony->call.data(), side.testimony->problem.data());
+  });
+  text.pop_back();
+  return text;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "comm/src/util/collective_call.h"
+
+// Checks of a collective's arguments. They throw nothing: they record a problem in the signature,
+// which the agreement then throws on every rank.
+
+namespace lockstep::detail {
+
+/// Records the dtype and shape of a tensor that the call reads, and checks it against the call's
+/// reduction and the call's root against the group. Returns false if the call has a problem.
+bool take_input(Signature& call, const at::Tensor& tensor, int group_size);
+
+/// As `take_input`, for a tensor that the call overwrites.
+bool take_in_place(Signature& call, const at::Tensor& tensor, int group_size);
+
+/// As `take_input`, for a tensor with a part for each rank.
+bool take_parts(Signature& call, const at::Tensor& parts, int group_size);
+
+/// As `take_input`, where `parts` is to be overwritten with a `tensor` from each rank.
+bool take_result(Signature& call, const at::Tensor& parts, const at::Tensor& tensor,
+                 int group_size);
+
+void check_root(Signature& call, int group_size);
+
+/// Why `split_every(n)` cannot split `group_size` ranks; empty if it can.
+std::string split_every_problem(int group_size, int n);
+
+}  // namespace lockstep::detail

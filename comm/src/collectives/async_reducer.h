@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "comm/src/collectives/collectives.h"
+
+namespace lockstep::detail {
+
+/// Background sums among a group's ranks, beside the group's own calls. Starting one never waits
+/// for another rank or for the device, so the ranks must have agreed on the slices and their order.
+class Lane {
+ public:
+  /// Collective. `device` is where this rank's tensors are. `group` must outlive the lane.
+  Lane(Communicator& group, const Signature& call, at::Device device);
+
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+  ~Lane();
+
+  /// Whether the sums are work for the very cores that compute, so that overlap gains nothing.
+  [[nodiscard]] bool shares_cores() const { return shares_cores_; }
+
+  /// Collective. Zeroed memory whose slices `start_sum` takes; in the shared window, if possible.
+  at::Tensor allocate(std::int64_t numel, at::ScalarType dtype);
+
+  /// Starts to sum `slice` in place. If that fails, this rank is out of step with the others, so it
+  /// throws a `CommunicationError`.
+  void start_sum(const at::Tensor& slice);
+
+  /// Whether it sends less to give each rank only its own part of a sum.
+  [[nodiscard]] bool can_scatter() const { return link_ != nullptr; }
+  /// Where it does: as `start_sum`, for slices of one equal part for each rank. The other ranks'
+  /// parts are left unspecified.
+  void start_sum_of_parts(const std::vector<at::Tensor>& slices);
+
+  /// Makes every sum visible. On the device link this orders the stream, and does not block.
+  void finish();
+
+ private:
+  void start(const std::function<Completion()>& sum);
+
+  Communicator& group_;
+  Signature call_;
+  at::Device device_;
+  bool all_on_host_ = false;
+  bool shares_cores_ = false;
+  /// One of these carries the sums.
+  DeviceLink* link_ = nullptr;
+  std::shared_ptr<Communicator> host_group_;
+  std::vector<std::function<void()>> waits_;
+};
+
+}  // namespace lockstep::detail

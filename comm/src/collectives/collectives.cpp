@@ -1,0 +1,172 @@
+#include "comm/src/collectives/collectives.h"
+
+#include <cstring>
+
+#include <ATen/ops/empty.h>
+
+#include "comm/src/backends/reduction.h"
+#include "comm/src/collectives/arguments.h"
+#include "comm/src/collectives/route.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// For a call with a problem, `tensor` may be undefined; the agreement throws.
+Ballot agree_on_place(Communicator& group, Signature& call, const at::Tensor& tensor) {
+  if (tensor.defined()) Route::propose(group, call, tensor.device());
+  return group.agree(call);
+}
+
+Route agree_on_route(Communicator& group, Signature& call, const at::Tensor& tensor) {
+  const Ballot outcome = agree_on_place(group, call, tensor);
+  return {group, outcome, tensor.device()};
+}
+
+/// Agrees on a call whose data, if it is small and on the host, travels with the check. Unless the
+/// outcome has `Ballot::detached`, every rank's data is then in the rendezvous.
+Ballot agree_with_data(Communicator& group, Signature& call, const at::Tensor& tensor) {
+  if (!call.problem.empty()) return group.agree(call);
+  Route::propose(group, call, tensor.device());
+  const std::size_t bytes = tensor.nbytes();
+  if (tensor.is_cpu() && is_plain(tensor) && bytes > 0 &&
+      bytes <= group.rendezvous().payload_capacity()) {
+    return group.agree(call, {static_cast<const std::byte*>(tensor.const_data_ptr()), bytes});
+  }
+  call.ballot.flags |= Ballot::detached;
+  return group.agree(call);
+}
+
+}  // namespace
+
+void broadcast(Communicator& group, Signature call, const at::Tensor& tensor) {
+  const BelowAutograd guard;
+  const bool is_root = group.rank() == call.root;
+  (is_root ? take_input : take_in_place)(call, tensor, group.size());
+  const Route route = agree_on_route(group, call, tensor);
+  if (tensor.numel() == 0) return;
+  const at::Tensor data = is_root ? route.input(tensor) : route.output(tensor);
+  route->broadcast(data, *call.root);
+  if (!is_root) write_back(tensor, data);
+}
+
+Ballot all_reduce(Communicator& group, Signature call, const at::Tensor& tensor) {
+  const BelowAutograd guard;
+  take_in_place(call, tensor, group.size());
+  const Ballot outcome = agree_with_data(group, call, tensor);
+  if (!outcome.has(Ballot::detached)) {
+    Sources sources(group.size());
+    for (int rank = 0; rank < group.size(); ++rank)
+      sources[rank] = group.rendezvous().payload(rank);
+    reduce_buffers({bytes_of(tensor)}, sources, tensor.nbytes(), tensor.scalar_type(), *call.op);
+    write_back(tensor, tensor);
+  } else if (tensor.numel() > 0) {
+    const Route route(group, outcome, tensor.device());
+    const at::Tensor data = route.input(tensor);
+    route->all_reduce(data, *call.op);
+    write_back(tensor, data);
+  }
+  return outcome;
+}
+
+void reduce(Communicator& group, Signature call, const at::Tensor& tensor) {
+  const BelowAutograd guard;
+  const bool is_root = group.rank() == call.root;
+  (is_root ? take_in_place : take_input)(call, tensor, group.size());
+  const Route route = agree_on_route(group, call, tensor);
+  if (tensor.numel() == 0) return;
+  const at::Tensor data = route.input(tensor);
+  route->reduce(data, *call.op, *call.root);
+  if (is_root) write_back(tensor, data);
+}
+
+at::Tensor reduce_scatter(Communicator& group, Signature call, const at::Tensor& parts) {
+  const BelowAutograd guard;
+  take_parts(call, parts, group.size());
+  const Route route = agree_on_route(group, call, parts);
+  const at::Tensor part = route.output(parts.sizes().slice(1), parts.scalar_type());
+  if (part.numel() > 0) route->reduce_scatter(part, route.input(parts), *call.op);
+  return route.deliver(part);
+}
+
+at::Tensor all_to_all(Communicator& group, Signature call, const at::Tensor& parts) {
+  const BelowAutograd guard;
+  take_parts(call, parts, group.size());
+  const Ballot outcome = agree_on_place(group, call, parts);
+  const Route route = Route::point_to_point(group, outcome, parts.device(), std::nullopt);
+  const at::Tensor received = route.output(parts.sizes(), parts.scalar_type());
+  if (received.numel() > 0) route->all_to_all(received, route.input(parts));
+  return route.deliver(received);
+}
+
+Gathered gather(Communicator& group, Signature call, const at::Tensor& tensor) {
+  const BelowAutograd guard;
+  take_input(call, tensor, group.size());
+  const Ballot outcome = agree_with_data(group, call, tensor);
+  const Route route = call.root ? Route::point_to_point(group, outcome, tensor.device(), call.root)
+                                : Route(group, outcome, tensor.device());
+
+  at::Tensor parts;
+  if (call.root.value_or(group.rank()) == group.rank()) {
+    at::DimVector shape{group.size()};
+    shape.append(call.shape);
+    parts = route.output(shape, tensor.scalar_type());
+  }
+  if (!outcome.has(Ballot::detached)) {
+    const std::size_t bytes = tensor.nbytes();
+    for (int rank = 0; parts.defined() && rank < group.size(); ++rank) {
+      std::memcpy(bytes_of(parts) + rank * bytes, group.rendezvous().payload(rank), bytes);
+    }
+  } else if (tensor.numel() > 0 && call.root) {
+    route->gather(parts, route.input(tensor), *call.root);
+  } else if (tensor.numel() > 0) {
+    route->all_gather(parts, route.input(tensor));
+  }
+  return {route.deliver(parts), outcome};
+}
+
+void all_gather_into(Communicator& group, Signature call, const at::Tensor& parts,
+                     const at::Tensor& tensor) {
+  const BelowAutograd guard;
+  take_result(call, parts, tensor, group.size());
+  // The same check as that of `gather`, which other ranks may be calling.
+  call.ballot.flags |= Ballot::detached;
+  const Route route = agree_on_route(group, call, tensor);
+  if (tensor.numel() == 0) return;
+  const at::Tensor result = route.output(parts);
+  // MPI does not allow its input to lie in its output.
+  route->all_gather(result, route.input(tensor.is_alias_of(result) ? tensor.clone() : tensor));
+  write_back(parts, result);
+}
+
+at::Tensor scatter(Communicator& group, Signature call, const at::Tensor& parts) {
+  const BelowAutograd guard;
+  const bool is_root = group.rank() == call.root;
+
+  // Only the root knows what is coming, so it first tells the rest: dtype, place and shape.
+  Signature opening = call;
+  check_root(opening, group.size());
+  std::vector<std::int64_t> outline;
+  if (is_root && take_parts(opening, parts, group.size())) {
+    outline = {static_cast<std::int64_t>(parts.scalar_type()), parts.is_cpu() ? 1 : 0};
+    outline.insert(outline.end(), parts.sizes().begin() + 1, parts.sizes().end());
+    opening.dtype.reset();
+    opening.shape.clear();
+  }
+  opening.ballot.total = std::ssize(outline);
+  const at::Tensor told = at::empty({group.agree(opening).total}, at::kLong);
+  std::ranges::copy(outline, told.data_ptr<std::int64_t>());
+  group.host().broadcast(told, *call.root);
+  const at::IntArrayRef heard(told.const_data_ptr<std::int64_t>(), told.numel());
+
+  const at::Device default_device = heard[1] != 0 ? at::kCPU : group.job().device;
+  const at::Device device = parts.defined() ? parts.device() : default_device;
+  Route::propose(group, call, device);
+  const Route route = Route::point_to_point(group, group.agree(call), device, call.root);
+  const at::Tensor part = route.output(heard.slice(2), static_cast<at::ScalarType>(heard[0]));
+  if (part.numel() > 0) {
+    route->scatter(part, is_root ? route.input(parts) : at::Tensor(), *call.root);
+  }
+  return route.deliver(part);
+}
+
+}  // namespace lockstep::detail

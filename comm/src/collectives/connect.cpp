@@ -1,0 +1,179 @@
+#include "comm/src/collectives/connect.h"
+
+#include <future>
+
+#include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "comm/src/backends/c10d/c10d_backend.h"
+#include "comm/src/backends/c10d/relayed_store.h"
+#include "comm/src/backends/c10d/run_detached.h"
+#include "comm/src/collectives/group_impl.h"
+#include "comm/src/util/text.h"
+
+namespace lockstep::detail {
+namespace {
+
+using std::chrono::milliseconds;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+/// NCCL takes some tens of seconds to start on a large job.
+constexpr milliseconds kLongestStart = std::chrono::minutes(2);
+constexpr milliseconds kRoundInterval(2);
+
+/// One rank's part in starting a back end and testing it.
+class Attempt {
+ public:
+  /// Returns what went wrong; empty on success.
+  std::string run(Platform& platform, const BackendSpec& spec) {
+    try {
+      // A kernel that spins here must not hold up the program's own stream.
+      const c10::StreamGuard aside(
+          c10::impl::VirtualGuardImpl(spec.device.type()).getStreamFromGlobalPool(spec.device));
+      const BackendPtr connected = platform.connect(store, spec);
+      if (!keep(connected)) connected->abort();
+      // Some links fail only from 512 KiB up.
+      for (const std::int64_t count : {256, 1 << 20}) {
+        if (is_cancelled_ || !sums_correctly(*connected, count, spec.device))
+          return "delivered wrong data";
+      }
+      return {};
+    } catch (const std::exception& error) {
+      return fmt::format("failed ({})", cause_of(error));
+    }
+  }
+
+  /// Takes the back end, if it has connected by now. No more is tried on it.
+  BackendPtr finish() {
+    const std::scoped_lock lock(mutex_);
+    is_cancelled_ = true;
+    return std::move(backend_);
+  }
+
+  const c10::intrusive_ptr<RelayedStore> store = c10::make_intrusive<RelayedStore>();
+
+ private:
+  bool keep(const BackendPtr& connected) {
+    const std::scoped_lock lock(mutex_);
+    backend_ = connected;
+    return !is_cancelled_;
+  }
+
+  /// Some links deliver zeros, so no value here is zero.
+  static bool sums_correctly(c10d::Backend& backend, std::int64_t count, at::Device device) {
+    const std::int64_t ranks = backend.getSize();
+    const at::Tensor pattern = at::arange(count, at::kLong).add_(count);
+    std::vector<at::Tensor> data{pattern.mul(backend.getRank() + 1).to(device)};
+    c10d::AllreduceOptions on_this_stream;
+    on_this_stream.asyncOp = false;
+    backend.allreduce(data, on_this_stream);
+    return data.front().cpu().equal(pattern.mul(ranks * (ranks + 1) / 2));
+  }
+
+  std::mutex mutex_;
+  BackendPtr backend_;
+  std::atomic<bool> is_cancelled_ = false;
+};
+
+/// The ranks' states merge by their minimum.
+enum Progress : std::int32_t { failed, running, succeeded };
+
+/// Collective. Gives every rank's store the `changes` of all.
+void relay(Communicator& group, const Signature& call, RelayedStore& store,
+           const RelayedStore::Bytes& changes) {
+  for (const at::Tensor& part : gather_ragged(group, call, at::tensor(changes, at::kByte))) {
+    const auto* const bytes = part.const_data_ptr<std::uint8_t>();
+    store.apply({bytes, bytes + part.numel()});
+  }
+}
+
+/// Collective. The ranks compare their progress until all have succeeded or one has failed, since
+/// the peers of a rank that fails would wait for it in NCCL.
+bool succeeds_everywhere(Communicator& group, RelayedStore& store,
+                         const std::shared_future<std::string>& fault) {
+  const Signature call{.operation = "the first use of NCCL", .site = group.watch().call().site};
+  const milliseconds limit = std::min(group.job().patience.timeout / 2, kLongestStart);
+  const auto deadline = std::chrono::steady_clock::now() + limit;
+  while (true) {
+    const bool has_ended = fault.wait_for(kRoundInterval) == std::future_status::ready;
+    const Progress own = !has_ended ? running : fault.get().empty() ? succeeded : failed;
+    if (own == failed)
+      notify(fmt::format("rank {}: NCCL's first exchange {}.", group.world_rank(), fault.get()));
+    const RelayedStore::Bytes changes = store.take_changes();
+
+    Signature round = call;
+    round.ballot = {.total = std::ssize(changes), .least = own};
+    if (own == running && std::chrono::steady_clock::now() > deadline) {
+      round.object(fmt::format(
+          "the GPUs did not exchange data within {:g} s. Run `lockstep doctor`, which finds "
+          "settings that work and stores them, or set LOCKSTEP_LINK=staging to do without NCCL.",
+          std::chrono::duration<double>(limit).count()));
+      round.ballot.flags |= Ballot::broken;
+    }
+    const Ballot outcome = group.agree(round);
+    if (outcome.least != running) return outcome.least == succeeded;
+    if (outcome.total > 0) relay(group, call, store, changes);
+  }
+}
+
+void cancel(Attempt& attempt, const std::shared_future<std::string>& fault, c10::Device device) {
+  const BackendPtr backend = attempt.finish();
+  if (!backend) return;
+  run_detached(device, [backend, fault] {
+    backend->abort();
+    fault.wait();
+  }).wait_for(kLongestAbort);
+}
+
+}  // namespace
+
+DeviceLink* connect_devices(Communicator& group) {
+  Job& job = group.job();
+  const auto attempt = std::make_shared<Attempt>();
+  const BackendSpec spec{job.device, group.rank(), group.members()};
+  const std::shared_future<std::string> fault = run_detached(
+      job.device,
+      [attempt, platform = job.platform, spec] { return attempt->run(*platform, spec); });
+
+  const auto clean_up = c10::make_scope_exit([&] { cancel(*attempt, fault, job.device); });
+  if (succeeds_everywhere(group, *attempt->store, fault))
+    return job.links.add(std::make_shared<DeviceLink>(attempt->finish(), group));
+  if (group.rank() == 0) {
+    notify(
+        "GPU tensors will be staged through host memory, which is correct but slower. Run "
+        "`lockstep doctor` to look for a faster link.");
+  }
+  return nullptr;
+}
+
+bool sends_correctly(Communicator& group, DeviceLink& link, std::optional<int> root) {
+  const at::Device device = group.job().device;
+  const at::Tensor everyone = at::arange(1, group.size() + 1, at::kLong);
+  const at::Tensor sent = at::full_like(everyone, group.rank() + 1).to(device);
+  const at::Tensor received = at::zeros_like(sent);
+  bool is_right = false;
+  if (root) {
+    // To the root and back again.
+    const at::Tensor parts = root == group.rank() ? at::zeros_like(sent) : at::Tensor();
+    link.gather(parts, sent[0], *root);
+    link.scatter(received[0], parts, *root);
+    is_right = received[0].item<std::int64_t>() == group.rank() + 1;
+  } else {
+    link.all_to_all(received, sent);
+    is_right = received.cpu().equal(everyone);
+  }
+
+  Signature verdict{.operation = "the first use of NCCL", .site = group.watch().call().site};
+  verdict.ballot.total = is_right ? 0 : 1;
+  if (group.agree(verdict).total == 0) return true;
+  if (group.rank() == 0) {
+    notify(
+        "NCCL's sends between GPUs delivered wrong data, so gather, scatter and all_to_all will be "
+        "staged through host memory. Run `lockstep doctor` to look for a link that works.");
+  }
+  return false;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,68 @@
+#include "comm/src/collectives/consensus.h"
+
+#include <algorithm>
+#include <sstream>
+
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+
+namespace lockstep::detail {
+
+namespace {
+
+std::string text_from(int root, Communicator& group, Signature call, const std::string& text) {
+  call.ballot.total = group.rank() == root ? std::ssize(text) : 0;
+  const std::int64_t length = group.agree(call).total;
+  if (length == 0) return {};
+  const at::Tensor bytes = at::empty({length}, at::kByte);
+  char* const characters = static_cast<char*>(bytes.data_ptr());
+  if (group.rank() == root) text.copy(characters, length);
+  group.host().broadcast(bytes, root);
+  return {characters, characters + length};
+}
+
+}  // namespace
+
+std::string broadcast_text(Communicator& group, const Signature& call, const std::string& text) {
+  return text_from(0, group, call, text);
+}
+
+std::optional<Statement> first_statement(Communicator& group, Signature call,
+                                         const std::string& text) {
+  call.ballot.least = text.empty() ? group.size() : group.rank();
+  const int first = group.agree(call).least;
+  if (first == group.size()) return std::nullopt;
+  return Statement{group.members()[first], text_from(first, group, std::move(call), text)};
+}
+
+void add_hash(Ballot& ballot, std::uint64_t hash) {
+  ballot.total = ballot.least = static_cast<std::int32_t>(hash >> 33);
+}
+
+bool has_one_hash(const Ballot& outcome, int ranks) {
+  return outcome.total == std::int64_t{outcome.least} * ranks;
+}
+
+bool have_same_hash(Communicator& group, Signature call, std::uint64_t hash) {
+  add_hash(call.ballot, hash);
+  return has_one_hash(group.agree(call), group.size());
+}
+
+void require_same(Communicator& group, Signature call, const std::vector<std::string>& facts,
+                  std::string_view remedy) {
+  std::string joined;
+  for (const std::string& fact : facts) joined += fact + '\0';
+  std::istringstream stream(broadcast_text(group, call, joined));
+  std::vector<std::string> expected;
+  for (std::string fact; std::getline(stream, fact, '\0');) expected.push_back(fact);
+
+  const auto [ours, theirs] = std::ranges::mismatch(facts, expected);
+  if (ours != facts.end() || theirs != expected.end()) {
+    call.object(fmt::format("found {}, where rank {} has {}. {}",
+                            ours != facts.end() ? *ours : "nothing more", group.members().front(),
+                            theirs != expected.end() ? *theirs : "nothing more", remedy));
+  }
+  group.agree(call);
+}
+
+}  // namespace lockstep::detail

@@ -1,9 +1,0 @@
-#include "comm/src/device/platform.h"
-
-namespace lockstep::detail {
-
-std::shared_ptr<Platform> native_platform() {
-  return std::make_shared<Platform>();
-}
-
-}  // namespace lockstep::detail

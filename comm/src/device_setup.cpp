@@ -1,0 +1,109 @@
+#include "comm/src/device_setup.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <set>
+
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/topology/link_plan.h"
+#include "comm/src/util/text.h"
+
+namespace lockstep::detail {
+namespace {
+
+bool is_set(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value != '\0' && std::string_view(value) != "0";
+}
+
+/// Collective. The UUIDs of the GPUs that a node's ranks have taken.
+std::vector<std::string> gather_uuids(Communicator& node, const Signature& call,
+                                      const std::string& own) {
+  const at::Tensor text = at::empty({std::ssize(own)}, at::kByte);
+  own.copy(static_cast<char*>(text.data_ptr()), own.size());
+  std::vector<std::string> uuids;
+  for (const at::Tensor& uuid : gather_ragged(node, call, text)) {
+    if (uuid.numel() > 0)
+      uuids.emplace_back(static_cast<const char*>(uuid.const_data_ptr()), uuid.numel());
+  }
+  return uuids;
+}
+
+/// Collective. The largest `value` of any rank.
+int largest(Communicator& world, Signature call, int value) {
+  call.ballot.least = -value;
+  return -world.agree(call).least;
+}
+
+struct NodePlan {
+  Rung rung = Rung::direct;
+  bool has_infiniband = true;
+};
+
+NodePlan plan_node(Signature& call, const std::vector<std::string>& uuids, bool is_shared) {
+  try {
+    const Inventory inventory = take_inventory();
+    // NCCL refuses two ranks on one GPU.
+    if (is_shared) return {forced_rung().value_or(Rung::staging), inventory.has_infiniband};
+    const LinkPlan plan = plan_links(inventory, uuids);
+    if (!plan.note.empty() && !is_set("LOCKSTEP_PLAN_EXPLAINED")) notify(plan.note);
+    return {plan.rung, inventory.has_infiniband};
+  } catch (const std::exception& error) {
+    call.object(error.what());
+    return {};
+  }
+}
+
+}  // namespace
+
+void set_up_devices(Communicator& world, Signature call, const WorldOptions& options) {
+  Job& job = world.job();
+  Communicator& node = *world.node();
+
+  // The platform has applied CUDA_VISIBLE_DEVICES. A scheduler may show each rank just its own GPU,
+  // so only the UUIDs tell whether ranks would share one.
+  const std::vector<std::string> visible = job.platform->device_uuids();
+  const int index = visible.empty() ? 0 : node.rank() % static_cast<int>(visible.size());
+  const std::vector<std::string> taken =
+      gather_uuids(node, call, visible.empty() ? "" : visible[index]);
+  const std::size_t distinct = std::set(taken.begin(), taken.end()).size();
+  const bool is_shared = distinct < taken.size();
+  if (is_shared && !options.share_gpus && !is_set("LOCKSTEP_SHARE_GPUS")) {
+    call.object(
+        fmt::format("expected a GPU for each of this machine's {} ranks, got {}. Start fewer "
+                    "ranks, or let them "
+                    "share with `lockstep run --share-gpus` or WorldOptions::share_gpus, or run on "
+                    "the CPU with "
+                    "CUDA_VISIBLE_DEVICES set to nothing.",
+                    taken.size(), distinct));
+  }
+  const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+  const bool wants_cpu = chosen != nullptr && *chosen == '\0';
+  if (taken.empty() && !wants_cpu && job.platform->supports_devices() && world.rank() == 0 &&
+      !is_set("LOCKSTEP_PLAN_EXPLAINED")) {
+    notify("found no GPU; running on the CPU.");
+  }
+
+  // One rank plans for its node, and the job takes the most cautious plan.
+  const bool plans = node.rank() == 0 && !taken.empty() && world.size() > 1;
+  const NodePlan own = plans ? plan_node(call, taken, is_shared) : NodePlan{};
+  const auto rung = static_cast<Rung>(largest(world, call, static_cast<int>(own.rung)));
+  const bool has_infiniband = largest(world, call, own.has_infiniband ? 0 : 1) == 0;
+  if (visible.empty()) return;
+
+  job.device = job.platform->activate(index);
+  job.wants_device_link = rung != Rung::staging;
+  if (job.wants_device_link && world.size() > 1) {
+    export_settings(
+        without(settings_for(rung, has_infiniband, node.size() == world.size()), user_settings()));
+    // NCCL's ranks find each other over sockets, which only other machines need to reach.
+    if (node.size() == world.size())
+      export_settings(without({{"NCCL_SOCKET_IFNAME", "lo"}}, user_settings()));
+  }
+}
+
+}  // namespace lockstep::detail

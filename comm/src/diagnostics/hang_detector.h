@@ -1,0 +1,108 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <list>
+#include <map>
+#include <mutex>
+#include <set>
+#include <span>
+#include <string>
+
+#include "comm/src/bootstrap/mpi/mpi_mailbox.h"
+#include "comm/src/diagnostics/last_call_table.h"
+#include "comm/src/diagnostics/wait_graph.h"
+
+namespace lockstep::detail {
+
+/// Finds out what holds up a job. It costs nothing until a wait has lasted a good part of a second.
+///
+/// Then one of the waiting ranks asks all the others where they are, again and again. Only ranks
+/// that are waiting too read their mail, so the ones that do not answer are the ones that are
+/// missing. Each question carries what the last answers showed, so any rank can name the cause.
+class RollCall {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  /// How many checks this rank has entered in one group.
+  struct Tally {
+    GroupId group;
+    std::atomic<std::uint64_t> checks = 0;
+    bool is_retired = false;
+  };
+
+  /// A long wait, for as long as it lasts.
+  class Attendance {
+   public:
+    /// `members` are the ranks of its group, and `previous_call` is the last call that they made.
+    Attendance(RollCall& roll, Wait wait, std::span<const int> members, std::string previous_call);
+    Attendance(const Attendance&) = delete;
+    Attendance& operator=(const Attendance&) = delete;
+    ~Attendance();
+
+    /// Answers and asks, and prints a warning when one is due. Returns why the wait can never end,
+    /// once that has been proved; empty until then.
+    [[nodiscard]] std::string keep_up(Clock::duration waited, bool is_overdue);
+
+    /// Lines that say who waits where and who is missing, as far as is known.
+    [[nodiscard]] std::string overview() const;
+
+   private:
+    friend class RollCall;
+
+    RollCall& roll_;
+    Wait wait_;
+    std::span<const int> members_;
+    std::string previous_call_;
+  };
+
+  /// Collective. `machine` is this machine's part of `ranks`.
+  RollCall(const MpiComm& ranks, const MpiComm& machine);
+
+  Tally& enrol(GroupId group);
+  /// The tally of a group that is gone still shows that this rank will not come to it.
+  void retire(Tally& tally);
+
+  [[nodiscard]] int rank() const { return rank_; }
+  Whereabouts& whereabouts() { return whereabouts_; }
+
+ private:
+  struct Question;
+  struct Answer;
+
+  [[nodiscard]] RankReport own_report() const;
+  void read_mail();
+  void answer(int asker, const Question& question);
+  void ask_if_due(const Attendance& asker, Clock::duration waited);
+  [[nodiscard]] std::vector<int> missing_for(const Attendance& asker) const;
+  [[nodiscard]] std::string describe_missing(const Attendance& asker, std::vector<int> ranks) const;
+  void warn_if_due();
+
+  int rank_;
+  int size_;
+  Whereabouts whereabouts_;
+  Mailbox mailbox_;
+
+  /// Background threads wait too.
+  std::mutex mutex_;
+  std::list<Tally> tallies_;
+  std::list<Attendance*> attending_;
+  Clock::time_point next_mail_;
+
+  // What the rank that asks has found.
+  std::string overview_;
+  std::string deadlock_;
+  /// The check in each group that `deadlock_` is about.
+  std::set<std::pair<GroupId, std::uint64_t>> hopeless_checks_;
+
+  // For when this rank is the one that asks.
+  Clock::time_point next_question_;
+  bool is_asking_ = false;
+  /// When each open question was asked, by rank.
+  std::map<int, Clock::time_point> unanswered_;
+  RankReports reports_;
+  std::map<int, std::string> sightings_;
+  double next_warning_seconds_ = 0;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/src/bootstrap/shared_memory.h"
+#include "comm/src/util/collective_call.h"
+
+namespace lockstep::detail {
+
+/// Which host each rank is on, and the last call of each rank of this machine. Calls are noted in
+/// shared memory, where they can be read even if their rank is frozen.
+class Whereabouts {
+ public:
+  /// Collective. `machine` is this machine's part of `ranks`.
+  Whereabouts(const MpiComm& ranks, const MpiComm& machine);
+
+  /// Cheap enough for every call.
+  void note(const Signature& call);
+
+  [[nodiscard]] std::string host_of(int rank) const { return hosts_[rank].data(); }
+
+  /// "barrier at train.cpp:42", for a rank of this machine.
+  [[nodiscard]] std::optional<std::string> last_call_of(int rank) const;
+
+ private:
+  using Name = std::array<char, 64>;
+
+  struct Entry {
+    Name operation;
+    Name label;
+    Name file;
+    std::uint32_t line;
+  };
+
+  std::vector<Name> hosts_;
+  std::vector<int> neighbours_;
+  std::shared_ptr<SharedMemory> entries_;
+  Entry* own_ = nullptr;
+  const char* noted_file_ = nullptr;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,123 @@
+#include "comm/src/diagnostics/wait_graph.h"
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "comm/src/util/text.h"
+
+namespace lockstep::detail {
+namespace {
+
+bool has_finished(const RankReport& report) {
+  return std::ranges::any_of(report.waits, &Wait::is_final);
+}
+
+/// Whether a rank with these hopeless waits will never enter another check of `group`.
+bool never_comes(const RankReport& stuck, GroupId group) {
+  return std::ranges::any_of(stuck.waits, [&](const Wait& wait) {
+    // In the group where it waits it may be about to be let through.
+    return wait.blocks_rank && wait.group != group;
+  });
+}
+
+/// The ranks that wait in one call of one group.
+struct Party {
+  std::vector<int> ranks;
+  std::vector<int> absent;
+  const Wait* wait = nullptr;
+};
+
+std::vector<Party> parties_of(const RankReports& waiting, const RankReports& all) {
+  std::vector<Party> parties;
+  for (const auto& [rank, report] : waiting) {
+    for (const Wait& wait : report.waits) {
+      auto party = std::ranges::find_if(parties, [&](const Party& known) {
+        return known.wait->group == wait.group && known.wait->call == wait.call;
+      });
+      if (party == parties.end()) {
+        party = parties.insert(party, {{}, absent_from(wait, report, all), &wait});
+      }
+      party->ranks.push_back(rank);
+    }
+  }
+  return parties;
+}
+
+}  // namespace
+
+std::vector<int> absent_from(const Wait& wait, const RankReport& report, const RankReports& all) {
+  std::vector<int> absent;
+  if (!wait.is_check) return absent;
+  const std::uint64_t check = report.checks.at(wait.group);
+  for (const auto& [rank, other] : all) {
+    const auto entered = other.checks.find(wait.group);
+    if (entered != other.checks.end() && entered->second < check) absent.push_back(rank);
+  }
+  return absent;
+}
+
+RankReports hopeless(const RankReports& all) {
+  // Start from every wait, and strike out those that no remaining one holds up.
+  RankReports stuck = all;
+  for (bool changed = true; changed;) {
+    std::map<std::pair<GroupId, std::uint64_t>, bool> held_up;
+    const RankReports before = stuck;
+    changed = false;
+    for (auto& entry : stuck) {
+      RankReport& report = entry.second;
+      changed |= 0 < std::erase_if(report.waits, [&](const Wait& wait) {
+                   if (!wait.is_check) return true;
+                   const auto [known, is_new] =
+                       held_up.try_emplace({wait.group, report.checks.at(wait.group)});
+                   if (is_new) {
+                     known->second =
+                         std::ranges::any_of(absent_from(wait, report, all), [&](int rank) {
+                           // A rank that has finished is gone for good, whether or not its own wait
+                           // can end.
+                           const RankReport& other =
+                               has_finished(all.at(rank)) ? all.at(rank) : before.at(rank);
+                           return never_comes(other, wait.group);
+                         });
+                   }
+                   return !known->second;
+                 });
+    }
+  }
+  std::erase_if(stuck, [](const auto& entry) { return entry.second.waits.empty(); });
+  return stuck;
+}
+
+std::string describe_waits(const RankReports& waiting, const RankReports& all) {
+  constexpr std::size_t kMostLines = 6;
+  const std::vector<Party> parties = parties_of(waiting, all);
+  std::string text;
+  for (std::size_t i = 0; i < std::min(parties.size(), kMostLines); ++i) {
+    const Party& party = parties[i];
+    const bool is_one = party.ranks.size() == 1;
+    text += "  " + describe_ranks(party.ranks);
+    if (party.wait->is_final) {
+      text += is_one ? " has finished\n" : " have finished\n";
+      continue;
+    }
+    text += fmt::format(" {} in {}{}\n", is_one ? "waits" : "wait", party.wait->call,
+                        party.absent.empty() ? "" : ", for " + describe_ranks(party.absent));
+  }
+  if (parties.size() > kMostLines) {
+    text += fmt::format("  and {} more\n", parties.size() - kMostLines);
+  }
+  return text;
+}
+
+std::string explain_deadlock(const RankReports& stuck, const RankReports& all) {
+  for (Party& party : parties_of(stuck, all)) {
+    std::erase_if(party.absent, [&](int rank) { return !has_finished(all.at(rank)); });
+    if (!party.absent.empty())
+      return explain_departure(party.absent, party.ranks, party.wait->call);
+  }
+  return "lockstep: ranks wait for each other in different groups:\n" + describe_waits(stuck, all) +
+         "Ranks that share several groups must call them in the same order.";
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,114 @@
+#include "comm/src/ordering/watchdog.h"
+
+#include <fmt/format.h>
+
+#include <lockstep/error.h>
+
+#include "comm/src/backends/c10d/c10d_backend.h"
+#include "comm/src/collectives/job.h"
+#include "comm/src/diagnostics/fatal_error.h"
+#include "comm/src/util/text.h"
+
+namespace lockstep::detail {
+namespace {
+
+constexpr std::chrono::milliseconds kPollInterval(10);
+/// How long the program has to come into a call that throws the failure.
+constexpr std::chrono::seconds kTimeToThrow(2);
+
+}  // namespace
+
+Watchdog::Watchdog(Job& job)
+    : job_(job), thread_([this](const std::stop_token& stop) { run(stop); }) {}
+
+std::shared_ptr<c10::Event> Watchdog::track(
+    const DeviceLink& link, const Watch::Call& call,
+    const std::function<std::shared_ptr<c10::Event>()>& launch) {
+  const auto entry =
+      std::make_shared<Entry>(Entry{link, call, job_.patience.limit(), job_.patience.overdue()});
+  std::unique_lock lock(mutex_);
+  entries_.push_back(entry);
+  lock.unlock();
+  std::shared_ptr<c10::Event> end = launch();
+  lock.lock();
+  entry->end = end;
+  return end;
+}
+
+void Watchdog::wait_until_idle() {
+  const auto is_idle = [this] {
+    const std::scoped_lock lock(mutex_);
+    return entries_.empty();
+  };
+  while (!is_idle() && !job_.device_failure.has_occurred())
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+void Watchdog::run(const std::stop_token& stop) {
+  use_on_this_thread(job_.device);
+  while (!stop.stop_requested() && !job_.device_failure.has_occurred()) {
+    std::this_thread::sleep_for(kPollInterval);
+    try {
+      check_deadline(oldest_unfinished());
+      job_.links.check_health();
+    } catch (const std::exception& error) {
+      job_.device_failure.set(describe_link_failure(cause_of(error)));
+    }
+  }
+  if (job_.device_failure.has_occurred()) handle_failure(stop);
+  attendance_.reset();
+}
+
+std::shared_ptr<Watchdog::Entry> Watchdog::oldest_unfinished() {
+  const std::scoped_lock lock(mutex_);
+  while (!entries_.empty() && entries_.front()->end && entries_.front()->end->query())
+    entries_.pop_front();
+  return entries_.empty() ? nullptr : entries_.front();
+}
+
+void Watchdog::check_deadline(const std::shared_ptr<Entry>& entry) {
+  if (std::exchange(awaited_, entry) != entry) {
+    awaited_since_ = Clock::now();
+    attendance_.reset();
+  }
+  if (!entry) return;
+  // The host runs ahead, so a `LongWait` may end before the work that it was meant for.
+  entry->limit = std::max(entry->limit, job_.patience.limit());
+  entry->overdue = std::max(entry->overdue, job_.patience.overdue());
+  const Clock::duration waited = Clock::now() - awaited_since_;
+  // A busy device is some way behind in every step, which is no reason for a roll call.
+  if (waited < std::min(entry->overdue, entry->limit / 2) / 2) return;
+
+  if (!attendance_) {
+    attendance_.emplace(
+        *job_.roll_call,
+        Wait{.group = entry->link.group(), .call = entry->call.describe() + ", on the GPU"},
+        entry->link.members(), entry->call.describe());
+  }
+  std::ignore = attendance_->keep_up(waited, waited >= entry->overdue);
+  if (waited < entry->limit) return;
+  job_.device_failure.set(fmt::format(
+      "NCCL timed out: waited {:g} s for {} to end on the GPU.\n{}If no rank is missing, test the "
+      "GPUs' link with `lockstep doctor`. To allow more time, use lockstep::LongWait, "
+      "WorldOptions::timeout or `lockstep run --timeout`.",
+      std::chrono::duration<double>(entry->limit).count(), entry->call.describe(),
+      attendance_->overview()));
+}
+
+void Watchdog::handle_failure(const std::stop_token& stop) {
+  const DeviceFailure& failure = job_.device_failure;
+  const Clock::time_point start = Clock::now();
+  while (!failure.was_thrown()) {
+    if (stop.stop_requested()) return;
+    if (Clock::now() - start >= kTimeToThrow) {
+      die_of(CommunicationError(
+          fmt::format("lockstep: rank {}: {}", job_.roll_call->rank(), failure.reason())));
+    }
+    // The other ranks would otherwise report this one as missing.
+    if (attendance_) std::ignore = attendance_->keep_up(Clock::now() - awaited_since_, false);
+    std::this_thread::sleep_for(kPollInterval);
+  }
+  job_.links.abort();
+}
+
+}  // namespace lockstep::detail

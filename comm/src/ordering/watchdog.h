@@ -1,0 +1,67 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include <c10/core/Event.h>
+
+#include "comm/src/diagnostics/waiter.h"
+
+namespace lockstep::detail {
+
+struct Job;
+class DeviceLink;
+
+/// Holds the work on a job's device links to the job's deadline, from a thread of its own, since
+/// the program may be blocked on the device. It replaces c10d's timeout, which knows neither
+/// `LongWait` nor which rank is missing.
+///
+/// Cancelled work leaves wrong values behind. So after a failure the links are aborted only once
+/// the program has been thrown the error. If it makes no call in time, the process is ended.
+class Watchdog {
+ public:
+  /// One call on a link. It counts as under way from before its launch, which can block too.
+  struct Entry {
+    const DeviceLink& link;
+    Watch::Call call;
+    std::chrono::milliseconds limit;
+    std::chrono::milliseconds overdue;
+    /// Null until the launch has returned.
+    std::shared_ptr<c10::Event> end{};
+  };
+
+  /// `job` must outlive the watchdog.
+  explicit Watchdog(Job& job);
+
+  /// Runs `launch`, and returns its result: the event at the end of its work.
+  std::shared_ptr<c10::Event> track(const DeviceLink& link, const Watch::Call& call,
+                                    const std::function<std::shared_ptr<c10::Event>()>& launch);
+
+  /// Returns once all work has ended, or has failed.
+  void wait_until_idle();
+
+ private:
+  using Clock = RollCall::Clock;
+
+  void run(const std::stop_token& stop);
+  /// Drops the entries that have ended, and returns the oldest other one.
+  std::shared_ptr<Entry> oldest_unfinished();
+  void check_deadline(const std::shared_ptr<Entry>& entry);
+  void handle_failure(const std::stop_token& stop);
+
+  Job& job_;
+  std::mutex mutex_;
+  std::deque<std::shared_ptr<Entry>> entries_;
+  /// The entry that holds up the others, and since when.
+  std::shared_ptr<Entry> awaited_;
+  Clock::time_point awaited_since_;
+  std::optional<RollCall::Attendance> attendance_;
+  /// Last, so that it stops before the rest is destroyed.
+  std::jthread thread_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,107 @@
+#include "comm/src/topology/ladder.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <fstream>
+
+namespace lockstep::detail {
+namespace {
+
+struct RungText {
+  std::string_view name;
+  std::string_view meaning;
+};
+
+constexpr std::array<RungText, 7> kRungs{{
+    {"direct", "NCCL with its defaults, peer-to-peer included"},
+    {"nvlink", "NCCL, with peer-to-peer over NVLink only, and no sums in its switches"},
+    {"no-p2p", "NCCL through shared host memory, with peer-to-peer off"},
+    {"no-cumem-host", "NCCL through /dev/shm, with peer-to-peer and cuMem host memory off"},
+    {"no-cumem", "NCCL through /dev/shm, with peer-to-peer and all cuMem memory off"},
+    {"sockets", "NCCL through sockets, with peer-to-peer, shared memory and InfiniBand off"},
+    {"staging", "Lockstep's own copies through pinned host memory, with NCCL off"},
+}};
+
+/// The first value of a name wins, as it does in NCCL.
+void add_assignment(Settings& settings, std::string_view line) {
+  const std::size_t equals = line.find('=');
+  if (!line.starts_with("NCCL_") || equals == std::string_view::npos) return;
+  settings.emplace(line.substr(0, equals), line.substr(equals + 1));
+}
+
+void add_file(Settings& settings, const std::string& path) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) add_assignment(settings, line);
+}
+
+}  // namespace
+
+std::string_view name_of(Rung rung) {
+  return kRungs[static_cast<std::size_t>(rung)].name;
+}
+
+std::string_view meaning_of(Rung rung) {
+  return kRungs[static_cast<std::size_t>(rung)].meaning;
+}
+
+std::optional<Rung> rung_named(std::string_view name) {
+  const auto* const found = std::ranges::find(kRungs, name, &RungText::name);
+  if (found == kRungs.end()) return std::nullopt;
+  return static_cast<Rung>(found - kRungs.begin());
+}
+
+std::string rung_names() {
+  std::string names;
+  for (const RungText& rung : kRungs) names.append(names.empty() ? "" : ", ").append(rung.name);
+  return names;
+}
+
+Settings settings_for(Rung rung, bool has_infiniband, bool is_one_node) {
+  Settings settings;
+  if (!has_infiniband || rung >= Rung::sockets) settings["NCCL_IB_DISABLE"] = "1";
+  if (rung >= Rung::nvlink) settings["NCCL_NVLS_ENABLE"] = "0";
+  if (rung == Rung::nvlink) settings["NCCL_P2P_LEVEL"] = "NVL";
+  if (rung >= Rung::no_p2p) settings["NCCL_P2P_DISABLE"] = "1";
+  if (rung >= Rung::no_cumem_host) settings["NCCL_CUMEM_HOST_ENABLE"] = "0";
+  if (rung >= Rung::no_cumem) settings["NCCL_CUMEM_ENABLE"] = "0";
+  if (rung >= Rung::sockets) settings["NCCL_SHM_DISABLE"] = "1";
+  if (rung >= Rung::sockets && is_one_node) settings["NCCL_SOCKET_IFNAME"] = "lo";
+  return settings;
+}
+
+Settings user_settings() {
+  Settings settings;
+  for (char** entry = environ; *entry != nullptr; ++entry) add_assignment(settings, *entry);
+  if (const char* file = std::getenv("NCCL_CONF_FILE")) {
+    add_file(settings, file);
+  } else if (const char* home = std::getenv("HOME")) {
+    add_file(settings, std::string(home) + "/.nccl.conf");
+  }
+  add_file(settings, "/etc/nccl.conf");
+  return settings;
+}
+
+Settings without(Settings wanted, const Settings& users) {
+  // The two decide one thing, and ours for the one would overrule the user's for the other.
+  const bool decided_p2p = users.contains("NCCL_P2P_DISABLE") || users.contains("NCCL_P2P_LEVEL");
+  std::erase_if(wanted, [&](const auto& setting) {
+    return users.contains(setting.first) || (decided_p2p && setting.first.starts_with("NCCL_P2P_"));
+  });
+  return wanted;
+}
+
+bool overrides_ladder(const Settings& users) {
+  Settings lowest = settings_for(Rung::sockets, /*has_infiniband=*/true, /*is_one_node=*/false);
+  // A verdict is about one machine, where only the lowest rung could use InfiniBand.
+  lowest.erase("NCCL_IB_DISABLE");
+  return without(lowest, users) != lowest;
+}
+
+void export_settings(const Settings& settings) {
+  for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), /*overwrite=*/0);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,108 @@
+#include "comm/src/topology/link_plan.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <stdexcept>
+
+#include <fmt/format.h>
+
+#include "comm/src/topology/verdict.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// RTX 50 cards and their workstation kin, on which older NCCLs fail even without peer-to-peer.
+constexpr int kConsumerBlackwell = 12;
+constexpr int kFirstNcclForBlackwell = 22602;
+
+/// From these versions on, NCCL's shared-memory transport uses cuMem and not /dev/shm, as long as
+/// it may ask the kernel about NUMA.
+constexpr int kFirstNcclWithCumemHost = 22400;
+constexpr int kFirstCudaWithCumemHost = 12060;
+/// 9.2 MiB for each of two channels.
+constexpr std::uint64_t kShmBytesPerConnection = 19 << 20;
+
+/// A rank receives from its neighbours in the ring and in the tree, and from each peer that sends.
+std::uint64_t shm_bytes_for(std::size_t ranks) {
+  return ranks * (2 + ranks - 1) * kShmBytesPerConnection;
+}
+
+}  // namespace
+
+PeerPath best_path(const Inventory& inventory, const std::vector<std::string>& uuids) {
+  PeerPath best = PeerPath::none;
+  for (const std::string& one : uuids) {
+    for (const std::string& other : uuids) best = std::max(best, inventory.path(one, other));
+  }
+  return best;
+}
+
+LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string>& uuids) {
+  std::vector<int> chosen;
+  chosen.reserve(uuids.size());
+  for (const std::string& uuid : uuids) chosen.push_back(inventory.find(uuid));
+  if (std::ranges::count(chosen, -1) > 0) {
+    return {Rung::no_p2p,
+            "the driver does not describe these GPUs, so peer-to-peer is not trusted"};
+  }
+  const auto any_gpu = [&](auto holds) {
+    return std::ranges::any_of(chosen, [&](int index) { return holds(inventory.gpus[index]); });
+  };
+
+  if (inventory.nccl != 0 && inventory.nccl < kFirstNcclForBlackwell &&
+      any_gpu([](const Gpu& gpu) { return gpu.generation == kConsumerBlackwell; })) {
+    return {Rung::staging,
+            fmt::format("NCCL {} fails on these cards; {} is the first that works",
+                        describe_nccl(inventory.nccl), describe_nccl(kFirstNcclForBlackwell))};
+  }
+  if (chosen.size() < 2)
+    return {Rung::direct, "with one GPU there is no peer-to-peer link to distrust"};
+  if (!any_gpu([](const Gpu& gpu) { return !gpu.is_data_centre; })) {
+    return {Rung::direct, "these are data-centre GPUs"};
+  }
+  if (best_path(inventory, uuids) == PeerPath::nvlink)
+    return {Rung::nvlink,
+            "NVLink is trusted, and peer-to-peer over PCIe is not until it is proved"};
+  return {Rung::no_p2p,
+          "peer-to-peer over PCIe can hang these cards, so it is off until it is proved"};
+}
+
+bool lacks_shared_memory(const Inventory& inventory, Rung rung, std::size_t ranks) {
+  const bool has_cumem_host = rung == Rung::no_p2p && inventory.nccl >= kFirstNcclWithCumemHost &&
+                              inventory.driver_cuda >= kFirstCudaWithCumemHost &&
+                              inventory.has_numa_calls;
+  const bool uses_dev_shm = rung >= Rung::no_p2p && rung < Rung::sockets && !has_cumem_host;
+  return uses_dev_shm && ranks > 1 && inventory.free_shm_bytes < shm_bytes_for(ranks);
+}
+
+std::string shared_memory_remedy(std::size_t ranks) {
+  return fmt::format("Give /dev/shm {0} GB; in Docker, pass --shm-size={0}g.",
+                     (shm_bytes_for(ranks) >> 30) + 1);
+}
+
+std::optional<Rung> forced_rung() {
+  const char* name = std::getenv("LOCKSTEP_LINK");
+  if (name == nullptr || *name == '\0') return std::nullopt;
+  if (const auto rung = rung_named(name)) return rung;
+  throw std::invalid_argument(
+      fmt::format("expected LOCKSTEP_LINK to be one of {}; got '{}'. Correct or unset it.",
+                  rung_names(), name));
+}
+
+LinkPlan plan_links(const Inventory& inventory, const std::vector<std::string>& uuids) {
+  if (const auto rung = forced_rung()) return {*rung, "LOCKSTEP_LINK asks for it"};
+  StoredVerdict verdict = load_verdict(inventory, uuids);
+  LinkPlan plan = verdict.rung ? LinkPlan{*verdict.rung, "`lockstep doctor` proved it"}
+                               : cautious_plan(inventory, uuids);
+  plan.note = std::move(verdict.note);
+  if (lacks_shared_memory(inventory, plan.rung, uuids.size())) {
+    plan.rung = Rung::sockets;
+    plan.reason = fmt::format("/dev/shm has only {} MB free", inventory.free_shm_bytes >> 20);
+    plan.note +=
+        fmt::format("{}{}, so NCCL will use sockets, which are slower. {}",
+                    plan.note.empty() ? "" : " ", plan.reason, shared_memory_remedy(uuids.size()));
+  }
+  return plan;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,101 @@
+#include "comm/src/topology/verdict.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <system_error>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "comm/src/util/hash.h"
+
+namespace lockstep::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kFormat = 1;
+
+fs::path cache_folder() {
+  const char* cache = std::getenv("XDG_CACHE_HOME");
+  if (cache != nullptr && *cache != '\0') return fs::path(cache) / "lockstep";
+  const char* home = std::getenv("HOME");
+  return fs::path(home != nullptr ? home : ".") / ".cache/lockstep";
+}
+
+/// Why the verdict does not apply; empty if it does. Throws if it is damaged.
+std::string objection_to(const nlohmann::json& verdict, const Inventory& inventory,
+                         const std::vector<std::string>& uuids) {
+  if (const int format = verdict.at("format"); format != kFormat) {
+    return fmt::format("has format {}, which this release does not know", format);
+  }
+  if (const std::string driver = verdict.at("driver"); driver != inventory.driver) {
+    return fmt::format("is for driver {}, not {}", driver, inventory.driver);
+  }
+  if (const int nccl = verdict.at("nccl"); nccl != inventory.nccl) {
+    return fmt::format("is for NCCL {}, not {}", describe_nccl(nccl),
+                       describe_nccl(inventory.nccl));
+  }
+  const std::vector<std::string> proved = verdict.at("gpus");
+  for (const std::string& uuid : uuids) {
+    if (std::ranges::count(proved, uuid) == 0) return fmt::format("does not cover {}", uuid);
+  }
+  return rung_named(verdict.at("rung").get<std::string>()) ? "" : "is damaged";
+}
+
+}  // namespace
+
+fs::path verdict_path(const Inventory& inventory) {
+  std::uint64_t machine = 0;
+  for (const Gpu& gpu : inventory.gpus) {
+    std::uint64_t hash = 0;
+    for (const unsigned char character : gpu.uuid) hash = hash_combine(hash, character);
+    machine += hash;  // A sum, since the cards' order does not matter.
+  }
+  return cache_folder() / fmt::format("verdict-{:016x}.json", machine);
+}
+
+StoredVerdict load_verdict(const Inventory& inventory, const std::vector<std::string>& uuids) {
+  const fs::path path = verdict_path(inventory);
+  std::ifstream file(path);
+  if (!file) return {};
+  std::string objection;
+  try {
+    const auto verdict = nlohmann::json::parse(file);
+    objection = objection_to(verdict, inventory, uuids);
+    if (objection.empty()) return {.rung = rung_named(verdict.at("rung").get<std::string>())};
+  } catch (const std::exception&) {
+    objection = "is damaged";
+  }
+  return {.note = fmt::format(
+              "ignoring the verdict in {}, which {}. Run `lockstep doctor` for a new one.",
+              path.string(), objection)};
+}
+
+void store_verdict(const Inventory& inventory, const std::vector<std::string>& uuids, Rung rung) {
+  const nlohmann::ordered_json verdict{{"format", kFormat},
+                                       {"gpus", uuids},
+                                       {"driver", inventory.driver},
+                                       {"nccl", inventory.nccl},
+                                       {"rung", name_of(rung)}};
+  const std::string text = verdict.dump(2) + '\n';
+  const fs::path path = verdict_path(inventory);
+  fs::create_directories(path.parent_path());
+
+  std::string draft = path.string() + ".XXXXXX";
+  const int file = mkstemp(draft.data());
+  const bool stored = file >= 0 && write(file, text.data(), text.size()) == std::ssize(text) &&
+                      fsync(file) == 0 && std::rename(draft.c_str(), path.c_str()) == 0;
+  const int error = errno;
+  if (file >= 0) close(file);
+  if (stored) return;
+  if (file >= 0) unlink(draft.c_str());
+  throw std::system_error(error, std::generic_category(), "cannot write " + path.string());
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include <c10/core/ScalarType.h>
+#include <c10/util/ArrayRef.h>
+#include <c10/util/DimVector.h>
+
+#include <lockstep/call_site.h>
+#include <lockstep/reduce.h>
+
+#include "comm/src/util/check_header.h"
+
+namespace lockstep::detail {
+
+/// One rank's view of a collective call. Ranks must agree on all of it but the source line, the
+/// problem and the ballot's numbers.
+struct Signature {
+  /// Stands in a shape for an extent in which ranks may differ.
+  static constexpr std::int64_t kAnyExtent = -1;
+
+  std::string_view operation;
+  CallSite site;
+  std::optional<c10::ScalarType> dtype{};
+  c10::DimVector shape{};
+  std::optional<Reduce> op{};
+  std::optional<int> root{};
+  /// Why this rank cannot make the call, with the remedy. Every rank will throw it.
+  std::string problem{};
+  Ballot ballot{};
+  /// The dtype, shape, op and root are the caller's own, and not those of some step within the
+  /// call.
+  bool is_users_data = false;
+
+  /// Keeps the first problem found, which tends to be the cause of the others.
+  void object(std::string reason) {
+    if (problem.empty()) problem = std::move(reason);
+  }
+
+  /// Objects to an argument or option that is too small.
+  void require_at_least(std::string_view name, std::int64_t value, std::int64_t least);
+
+  /// Runs this rank's own `work`, unless there is a problem already. What it throws becomes the
+  /// problem, so that the other ranks hear of it and do not wait.
+  void attempt(const std::function<void()>& work);
+
+  [[nodiscard]] std::uint64_t digest() const;
+  /// "all_reduce(sum) of float32[2, 3] at train.cpp:42".
+  [[nodiscard]] std::string describe() const;
+};
+
+std::string_view name_of(Reduce op);
+/// "float32[2, 3]".
+std::string describe(c10::ScalarType dtype, c10::IntArrayRef shape);
+
+}  // namespace lockstep::detail

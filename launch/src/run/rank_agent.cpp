@@ -1,0 +1,208 @@
+#include "launch/src/run/rank_agent.h"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <thread>
+
+#include <fmt/format.h>
+
+#include "comm/src/bootstrap/agent_signals.h"
+#include "launch/src/run/environment.h"
+#include "launch/src/run/relay.h"
+
+namespace lockstep::launch {
+namespace {
+
+using namespace std::chrono_literals;
+using namespace detail;
+
+/// How long a process that got SIGKILL may take to go. One that is stuck in a driver never does.
+constexpr Clock::duration kTimeToDie = 1s;
+
+/// Open MPI ends a rank with this status when a rank on another host dies in mid-message. That
+/// one's notice has further to go, and must come first.
+constexpr int kLostPeerStatus = 14;
+constexpr Clock::duration kTimeForTheCause = 500ms;
+
+/// SIGPIPE is here to have no effect.
+const std::vector<int> heard_signals{SIGCHLD,     SIGTERM, SIGINT,         SIGHUP,
+                                     kStopSignal, SIGUSR1, SIGUSR2,        SIGTSTP,
+                                     SIGCONT,     SIGPIPE, kJoiningSignal, kExplainedSignal};
+
+std::string describe_end(int wait_status) {
+  if (!WIFSIGNALED(wait_status))
+    return fmt::format("exited with status {}.", WEXITSTATUS(wait_status));
+  const int signal = WTERMSIG(wait_status);
+  const char* name = sigabbrev_np(signal);
+  return fmt::format(
+      "was killed by {} ({}).{}",
+      name != nullptr ? fmt::format("SIG{}", name) : fmt::format("signal {}", signal),
+      strsignal(signal),
+      signal == SIGKILL ? " Unless somebody sent that, the host or its container ran "
+                          "out of memory: see dmesg, and use smaller batches or "
+                          "fewer ranks."
+                        : "");
+}
+
+Descriptor open_log(const std::filesystem::path& folder, int rank) {
+  if (folder.empty()) return {};
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  const std::string path = folder / fmt::format("rank-{}.log", rank);
+  return {open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666),
+          fmt::format("write {} on {}", path, own_host_name())};
+}
+
+class Keeper {
+ public:
+  Keeper(const Orders& orders, const Seat& seat)
+      : seat_(seat), grace_(orders.grace()), log_(open_log(orders.log_dir, seat.rank)) {
+    if (orders.tag_output || log_.get() >= 0) {
+      const std::string tag = orders.tag_output ? fmt::format("[rank {}] ", seat.rank) : "";
+      for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
+        relays_.emplace_back(stream, tag, log_.get());
+    }
+    adopt_orphans();
+    setenv(kKeeperVariable, std::to_string(getpid()).c_str(), /*overwrite=*/1);
+    program_ = start_child(SIGKILL, [&]() -> int {
+      setpgid(0, 0);
+      block_signals({});
+      for (const Relay& relay : relays_) relay.connect();
+      take_seat(orders, seat);
+      replace_process(orders.program);
+    });
+    for (Relay& relay : relays_) relay.release_writer();
+  }
+
+  int run() {
+    while (reap()) {
+      if (Clock::now() >= kill_time_) {
+        if (Clock::now() - kill_time_ > kTimeToDie) break;
+        signal_descendants(SIGKILL);
+      }
+      listen(std::max(kill_time_, Clock::now() + 10ms));
+    }
+    for (Relay& relay : relays_) relay.flush();
+    tell({.kind = Notice::Kind::done, .status = status_});
+
+    // A bad exit makes mpirun kill the other ranks at once, and bury the cause under a page of its
+    // own. So leave it to the supervisor to end the job, unless the supervisor is out of reach.
+    const Clock::time_point patience = Clock::now() + (is_stopping_ ? grace_ : 0s) + 2s;
+    while ((status_ != 0 || is_stopping_) && !is_orphan() && Clock::now() < patience)
+      listen(patience);
+    return status_;
+  }
+
+ private:
+  [[nodiscard]] bool is_orphan() const { return getppid() != stand_in_; }
+
+  void tell(Notice notice) const {
+    notice.rank = seat_.rank;
+    write_all(STDERR_FILENO, encode(notice));
+  }
+
+  /// Returns the signal that it acted on, or 0.
+  int listen(Clock::time_point deadline) {
+    std::vector<int> readers;
+    readers.reserve(relays_.size());
+    for (const Relay& relay : relays_) readers.push_back(relay.reader());
+    const int signal = signals_.wait(readers, deadline);
+    for (Relay& relay : relays_) relay.pump();
+
+    if (signal == kJoiningSignal) {
+      tell({.kind = Notice::Kind::joining});
+    } else if (signal == kExplainedSignal) {
+      is_explained_ = true;
+    } else if (signal == SIGUSR1 || signal == SIGUSR2 || signal == SIGTSTP || signal == SIGCONT) {
+      if (!has_ended_) kill(-program_, signal == SIGTSTP ? SIGSTOP : signal);
+    } else if (is_orphan()) {
+      terminate(std::min(grace_, is_stopping_ ? kGraceAfterFailure : kOrphanGrace));
+    } else if (signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == kStopSignal) {
+      is_stopping_ = is_stopping_ || signal == kStopSignal;
+      terminate(grace_);
+    }
+    return signal;
+  }
+
+  void terminate(Clock::duration grace) {
+    if (!term_time_) {
+      term_time_ = Clock::now();
+      signal_descendants(SIGTERM);
+      signal_descendants(SIGCONT);
+    }
+    kill_time_ = std::min(kill_time_, *term_time_ + grace);
+  }
+
+  /// Returns whether the program or any of its children is left.
+  bool reap() {
+    std::optional<int> wait_status;
+    const bool has_more = reap_children([&](pid_t child, int status) {
+      if (child == program_) wait_status = status;
+    });
+    if (wait_status) {
+      has_ended_ = true;
+      report_end(*wait_status);
+      if (has_more) terminate(grace_);
+    }
+    return has_more;
+  }
+
+  void report_end(int wait_status) {
+    // The program's last signals and words come before its end.
+    while (listen(Clock::now()) != 0) continue;
+    for (Relay& relay : relays_) relay.flush();
+    status_ = exit_code_of(wait_status);
+    // A program that this keeper has told to end is not the cause of anything.
+    if (term_time_ || (status_ == 0 && !is_explained_)) return;
+    if (status_ == kLostPeerStatus) std::this_thread::sleep_for(kTimeForTheCause);
+
+    status_ = std::max(status_, 1);
+    const std::string text =
+        fmt::format("rank {}, on {}, {}", seat_.rank, own_host_name(), describe_end(wait_status));
+    if (log_.get() >= 0) write_all(log_.get(), fmt::format("lockstep: {}\n", text));
+    const bool is_news = !is_explained_ || WIFSIGNALED(wait_status);
+    tell({.kind = Notice::Kind::failed, .status = status_, .text = is_news ? text : ""});
+  }
+
+  const pid_t stand_in_ = getppid();
+  Seat seat_;
+  Clock::duration grace_;
+  Signals signals_{heard_signals};
+  Descriptor log_;
+  std::vector<Relay> relays_;
+  pid_t program_ = 0;
+  bool has_ended_ = false;
+  bool is_explained_ = false;
+  bool is_stopping_ = false;
+  int status_ = 0;
+  std::optional<Clock::time_point> term_time_;
+  Clock::time_point kill_time_ = Clock::time_point::max();
+};
+
+}  // namespace
+
+int stand_in_for_rank(const Orders& orders) {
+  const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
+  if (rank == nullptr) throw std::runtime_error("this command is a part of `lockstep run`.");
+  const Seat seat = seat_of(std::stoi(rank), orders.placement);
+
+  Signals signals(heard_signals);
+  const pid_t keeper = start_child(SIGTERM, [&] {
+    setpgid(0, 0);
+    return Keeper(orders, seat).run();
+  });
+  int status = 0;
+  while (reap_children([&](pid_t, int wait_status) { status = exit_code_of(wait_status); })) {
+    const int signal = signals.wait();
+    if (signal != 0 && signal != kJoiningSignal) kill(keeper, signal);
+  }
+  return status;
+}
+
+}  // namespace lockstep::launch

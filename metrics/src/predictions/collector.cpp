@@ -1,0 +1,208 @@
+#include <ATen/ops/cat.h>
+#include <fmt/format.h>
+
+#include <lockstep/collector.h>
+#include <lockstep/gather.h>
+
+#include "comm/src/collectives/arguments.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/util/hash.h"
+#include "metrics/src/inputs.h"
+#include "metrics/src/metric_state_impl.h"
+#include "metrics/src/predictions/npy_writer.h"
+
+namespace lockstep {
+namespace {
+
+using namespace detail;
+
+/// What a tensor costs besides its values, which for short ragged rows is most of it.
+constexpr std::int64_t kTensorOverhead = 256;
+
+/// Ids in any order add up to the same mark, so completeness is checked in constant memory.
+std::uint64_t mark_of(std::int64_t id) {
+  return scramble(id + kGoldenStep);
+}
+
+at::Tensor copy_to_host(const at::Tensor& tensor) {
+  return tensor.detach().to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true,
+                            at::MemoryFormat::Contiguous);
+}
+
+}  // namespace
+
+struct Collector::State {
+  Group group;
+  std::int64_t num_samples;
+  CollectorOptions options;
+  std::optional<NpyWriter> file{};
+  std::optional<RowForm> form{};
+  std::int64_t count = 0;
+  std::uint64_t marks = 0;
+  std::int64_t bytes = 0;
+  std::vector<std::int64_t> ids{};
+  /// A batch each, or a ragged row each.
+  std::vector<at::Tensor> pieces{};
+  /// The first failure, after which rows are missing.
+  std::string problem{};
+
+  /// Runs `keep` on the checked ids. A failure is thrown, and remembered for `finish`.
+  template <class Keep>
+  void append(const at::Tensor& rows, std::int64_t given, Keep keep) {
+    Signature call{.operation = {}, .site = {}, .problem = problem};
+    call.attempt([&] {
+      if (!rows.defined() || rows.dim() != 1 || rows.is_floating_point() || rows.numel() != given) {
+        throw Error(fmt::format(
+            "expected 1-D integer rows for {} predictions, got {}. Pass one index for each.", given,
+            describe_input(rows)));
+      }
+      const at::Tensor host = rows.to(at::kCPU, at::kLong).contiguous();
+      const auto batch = elements<std::int64_t>(host);
+      for (const std::int64_t id : batch) {
+        if (id < 0 || id >= num_samples) {
+          throw Error(
+              fmt::format("expected rows from 0 to {}, got {}. Pass indices into the data set.",
+                          num_samples - 1, id));
+        }
+        marks += mark_of(id);
+      }
+      count += given;
+      if (given > 0) keep(batch);
+      if (!file) ids.insert(ids.end(), batch.begin(), batch.end());
+    });
+    problem = call.problem;
+    if (!problem.empty()) throw_locally("Collector::append", problem);
+  }
+
+  void require_form(const at::Tensor& tensor, bool is_ragged) {
+    Signature check{.operation = {}, .site = {}};
+    if (!take_input(check, tensor, 1)) throw Error(check.problem);
+    if (tensor.dim() == 0)
+      throw Error("expected a first dimension, got none. Add one with view({1}).");
+    const RowForm own{tensor.scalar_type(), tensor.sizes().slice(1).vec(), is_ragged};
+    if (form && own != *form) {
+      throw Error(
+          fmt::format("expected {}, as before, got {}. For rows of different lengths, append "
+                      "a vector of tensors each time.",
+                      form->describe(), own.describe()));
+    }
+    form = own;
+  }
+
+  /// Before the copy is made, since that may be what does not fit.
+  void charge(std::int64_t more_bytes) {
+    bytes += more_bytes;
+    const double projected =
+        static_cast<double>(bytes) / static_cast<double>(count) * static_cast<double>(num_samples);
+    if (file || projected <= static_cast<double>(options.max_bytes)) return;
+    throw Error(fmt::format(
+        "the predictions for {} samples would take {:.3g} GB, judging by the first {}, and the "
+        "budget "
+        "is {:.3g} GB. Keep less (the argmax, not the logits), use a metric, which keeps only "
+        "counts, "
+        "stream to a file with CollectorOptions::path, or raise max_bytes.",
+        num_samples, projected / 1e9, count, static_cast<double>(options.max_bytes) / 1e9));
+  }
+
+  /// Collective. Checks that each sample came once and in one form, and returns that form.
+  RowForm settle(Signature call) {
+    Communicator& ranks = GroupAccess::state(group);
+    call.problem = problem;
+    call.ballot.total = count;
+    call.ballot.least = form ? ranks.rank() : ranks.size();
+    const Ballot outcome = ranks.agree(call);
+    std::uint64_t missing_marks = -group.all_reduce(marks, Reduce::sum, call.site);
+    for (std::int64_t id = 0; id < num_samples; ++id) missing_marks += mark_of(id);
+    if (outcome.total != num_samples || missing_marks != 0) {
+      call.object(
+          fmt::format("expected each of {} samples once, got {} rows{}. Take the rows from "
+                      "evaluate or from a Sampler, which neither pad nor drop.",
+                      num_samples, outcome.total,
+                      outcome.total == num_samples ? " with repeats among them" : ""));
+    }
+    RowForm first = form.value_or(RowForm{at::kFloat, {}, false});
+    // A rank that had no rows learns the form from the first that had.
+    if (const int root = outcome.least; root < ranks.size()) {
+      const auto from_root = [&](auto value) { return group.broadcast(value, root, call.site); };
+      first.dtype = static_cast<at::ScalarType>(from_root(static_cast<int>(first.dtype)));
+      first.is_ragged = from_root(first.is_ragged);
+      first.shape.resize(from_root(first.shape.size()));
+      for (std::int64_t& extent : first.shape) extent = from_root(extent);
+      if (form && first != *form) {
+        call.object(
+            fmt::format("found {}, where rank {} has {}. Append the same kind on every rank.",
+                        form->describe(), ranks.members()[root], first.describe()));
+      }
+    }
+    ranks.agree(call);
+    return first;
+  }
+};
+
+Collector::Collector(std::int64_t num_samples, const Group& group, const CollectorOptions& options,
+                     CallSite site)
+    : state_(new State{group, num_samples, options}) {
+  Communicator& ranks = GroupAccess::state(group);
+  Signature call{.operation = "Collector", .site = std::move(site), .root = options.root};
+  check_root(call, ranks.size());
+  call.require_at_least("num_samples", num_samples, 0);
+  require_same(
+      ranks, call,
+      {fmt::format("{} samples", num_samples), fmt::format("the path '{}'", options.path.string())},
+      "Give every rank the size of the whole data set, and the same path.");
+  if (!options.path.empty()) state_->file.emplace(ranks, call, options.path, num_samples);
+}
+
+Collector::Collector(Collector&&) noexcept = default;
+Collector& Collector::operator=(Collector&&) noexcept = default;
+Collector::~Collector() = default;
+
+void Collector::append(const at::Tensor& rows, const at::Tensor& values) {
+  State& state = *state_;
+  state.append(rows, values.defined() && values.dim() > 0 ? values.size(0) : 0,
+               [&](std::span<const std::int64_t> ids) {
+                 state.require_form(values, /*is_ragged=*/false);
+                 state.charge(values.numel() * values.element_size());
+                 at::Tensor host = copy_to_host(values);
+                 state.file ? state.file->write(ids, host)
+                            : state.pieces.push_back(std::move(host));
+               });
+}
+
+void Collector::append(const at::Tensor& rows, const std::vector<at::Tensor>& ragged) {
+  State& state = *state_;
+  state.append(rows, std::ssize(ragged), [&](std::span<const std::int64_t> ids) {
+    std::int64_t bytes = 0;
+    for (const at::Tensor& row : ragged) {
+      state.require_form(row, /*is_ragged=*/true);
+      bytes += row.numel() * row.element_size() + kTensorOverhead;
+    }
+    state.charge(bytes);
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      at::Tensor host = copy_to_host(ragged[i]);
+      state.file ? state.file->write_ragged(ids[i], host) : state.pieces.push_back(std::move(host));
+    }
+  });
+}
+
+Collected Collector::finish(CallSite site) {
+  State& state = *state_;
+  const Signature call{.operation = "Collector::finish", .site = std::move(site)};
+  const RowForm form = state.settle(call);
+  state.problem = "the collector has finished. Make a new one for another pass.";
+  if (state.file) {
+    state.file->finish(call, form);
+    state.file.reset();
+    return {};
+  }
+  // The budget has been kept already, so the gather needs none of its own.
+  const GatherOptions options{.root = state.options.root,
+                              .to_host = true,
+                              .max_bytes = std::numeric_limits<std::int64_t>::max()};
+  std::vector<at::Tensor> pieces = std::exchange(state.pieces, {});
+  if (form.is_ragged) return {{}, gather_by_id(state.group, state.ids, pieces, options, call.site)};
+  const at::Tensor own = pieces.empty() ? at::Tensor() : at::cat(std::exchange(pieces, {}));
+  return {gather_by_id(state.group, state.ids, own, options, call.site), {}};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+
+#include <ATen/core/Tensor.h>
+
+#include "comm/src/collectives/group_impl.h"
+#include "metrics/src/predictions/draft_file.h"
+
+namespace lockstep::detail {
+
+/// What all of a collector's rows have in common.
+struct RowForm {
+  at::ScalarType dtype;
+  /// For ragged rows, without their first dimension.
+  std::vector<std::int64_t> shape;
+  bool is_ragged;
+
+  bool operator==(const RowForm&) const = default;
+  [[nodiscard]] std::string describe() const;
+};
+
+/// Writes rows to a NumPy file (format 1.0) in data-set order, in whatever order they come.
+///
+/// Rows of one size go straight to their places. A ragged row's place is known only at the end, so
+/// until then it waits in a file of its rank's own, and its length in the file of offsets.
+class NpyWriter {
+ public:
+  /// Collective.
+  NpyWriter(Communicator& group, Signature call, std::filesystem::path path,
+            std::int64_t num_samples);
+
+  /// The tensors are contiguous and on the CPU.
+  void write(std::span<const std::int64_t> ids, const at::Tensor& values);
+  void write_ragged(std::int64_t id, const at::Tensor& row);
+
+  /// Collective, once every sample has been written.
+  void finish(Signature call, const RowForm& form);
+
+ private:
+  /// Returns the total.
+  [[nodiscard]] std::int64_t turn_lengths_into_offsets() const;
+  void place_ragged_rows(std::int64_t item_bytes) const;
+
+  Communicator& group_;
+  std::filesystem::path path_;
+  std::int64_t num_samples_;
+  std::string draft_name_;
+  std::optional<DraftFile> values_;
+  std::optional<DraftFile> offsets_;
+  std::optional<DraftFile> waiting_;
+  std::int64_t waiting_bytes_ = 0;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,100 @@
+#include "sharding/src/model_view.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/util/text.h"
+
+namespace lockstep::detail {
+namespace {
+
+std::string describe_parameter(const NamedTensor& parameter) {
+  const at::Tensor& tensor = parameter.tensor;
+  std::string text =
+      fmt::format("the {}parameter '{}' of {}", tensor.requires_grad() ? "" : "frozen ",
+                  parameter.name, describe(tensor.scalar_type(), tensor.sizes()));
+  // Gradients are summed in memory order, which therefore has to be the same too.
+  if (tensor.layout() == at::kStrided && !tensor.is_contiguous()) {
+    text += fmt::format(" with strides [{}]", fmt::join(tensor.strides(), ", "));
+  }
+  return text;
+}
+
+void check_parameter(Signature& call, const NamedTensor& parameter, const NamedTensor& first) {
+  const auto& [name, tensor] = parameter;
+  if (tensor.device() != first.tensor.device()) {
+    call.object(
+        fmt::format("expected the model on one device, got '{}' on {} and '{}' on {}. Call "
+                    "model->to(world.device()).",
+                    first.name, first.tensor.device().str(), name, tensor.device().str()));
+  } else if (tensor.layout() != at::kStrided) {
+    call.object(
+        fmt::format("expected dense parameters, got the sparse '{}'. Make it dense.", name));
+  } else if (!tensor.is_leaf()) {
+    call.object(
+        fmt::format("expected leaf tensors, got '{}', which is computed from others. Move "
+                    "or convert it before requires_grad_().",
+                    name));
+  }
+}
+
+}  // namespace
+
+std::string quote_names(std::span<const NamedTensor> tensors) {
+  std::vector<std::string> names(tensors.size());
+  std::ranges::transform(tensors, names.begin(), &NamedTensor::name);
+  return quote_names(names);
+}
+
+void Replica::refresh() {
+  if (auto now = read_again ? read_again() : std::nullopt) *this = std::move(*now);
+}
+
+std::string Replica::refresh_buffers() {
+  std::optional<Replica> model = read_again ? read_again() : std::nullopt;
+  if (!model) return {};
+  buffers = std::move(model->buffers);
+  const std::vector<NamedTensor>& now = model->parameters;
+  const auto newcomer = std::ranges::mismatch(now, parameters, &at::Tensor::is_same,
+                                              &NamedTensor::tensor, &NamedTensor::tensor)
+                            .in1;
+  return newcomer == now.end() ? "" : newcomer->name;
+}
+
+at::Device Replica::device() const {
+  return parameters.empty() ? at::kCPU : parameters.front().tensor.device();
+}
+
+void Replica::require_same_structure(Communicator& group, Signature call) const {
+  std::vector<std::string> facts;
+  for (const NamedTensor& parameter : parameters) {
+    check_parameter(call, parameter, parameters.front());
+    facts.push_back(describe_parameter(parameter));
+  }
+  for (const auto& [name, tensor] : buffers) {
+    facts.push_back(
+        fmt::format("the buffer '{}' of {}", name, describe(tensor.scalar_type(), tensor.sizes())));
+  }
+  const at::Device own = group.job().device;
+  if (!own.is_cpu() && !device().is_cpu() && device() != own) {
+    call.object(
+        fmt::format("expected the model on this rank's device, {}, got '{}' on {}. Call "
+                    "model->to(world.device()).",
+                    own.str(), parameters.front().name, device().str()));
+  }
+  require_same(group, std::move(call), facts,
+               "Build, freeze and convert the model alike on every rank.");
+}
+
+void Replica::broadcast(Communicator& group, const Signature& call) const {
+  for (const auto* tensors : {&parameters, &buffers}) {
+    for (const auto& [name, tensor] : *tensors) {
+      detail::broadcast(
+          group, {.operation = call.operation, .site = {name, call.site.where}, .root = 0}, tensor);
+    }
+  }
+}
+
+}  // namespace lockstep::detail

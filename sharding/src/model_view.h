@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <lockstep/data_parallel.h>
+
+#include "comm/src/collectives/group_impl.h"
+
+namespace lockstep::detail {
+
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// "'a', 'b' and 3 more".
+std::string quote_names(std::span<const NamedTensor> tensors);
+
+/// One rank's copy of a model. A tied tensor appears once, under its first name.
+struct Replica {
+  std::vector<NamedTensor> parameters;
+  std::vector<NamedTensor> buffers;
+  /// The later names of tied tensors.
+  std::vector<NamedTensor> aliases;
+  /// Reads the model as it is now. Unset, or without a result, where it cannot be asked again.
+  std::function<std::optional<Replica>()> read_again;
+
+  static Replica of(const torch::nn::Module& model);
+  static Replica of(const torch::jit::Module& model);
+  static Replica of(const std::vector<at::Tensor>& parameters);
+
+  /// Takes up the model's present tensors. TorchScript replaces a buffer when it assigns to one.
+  void refresh();
+
+  /// The same for its buffers alone. Returns the name of a parameter that the model has gained
+  /// since; empty if it has none.
+  [[nodiscard]] std::string refresh_buffers();
+
+  /// The parameters' device; the CPU if there are none.
+  [[nodiscard]] at::Device device() const;
+
+  /// Collective. Throws on every rank unless each has the same tensors, in all but their values,
+  /// and has its parameters on one device that it may use.
+  void require_same_structure(Communicator& group, Signature call) const;
+
+  /// Collective. Takes rank 0's values.
+  void broadcast(Communicator& group, const Signature& call) const;
+};
+
+}  // namespace lockstep::detail

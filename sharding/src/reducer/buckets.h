@@ -1,0 +1,145 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include <lockstep/data_parallel.h>
+
+#include "comm/src/collectives/async_reducer.h"
+#include "sharding/src/partition.h"
+
+namespace lockstep::detail {
+
+/// The memory that gradients are summed in: one array for each dtype, cut into buckets that leave
+/// in the same order on every rank. A slot is one parameter's place in it. Slots are aligned for
+/// vector instructions, and the gaps between them hold zeros.
+///
+/// Among the CPUs of one machine, a step is bound by memory traffic and not by waiting. There a
+/// large gradient is loose: it stays where backward made it, and is summed at the end, with half
+/// the traffic.
+class Buckets {
+ public:
+  /// When a slot is expected to fill, which decides when its bucket can leave.
+  enum class Timing {
+    regular,    ///< Once in each last pass: it leaves during backward.
+    irregular,  ///< On some ranks only, or several times: it leaves when the step is over.
+    unused,     ///< Nowhere: it need not leave at all.
+  };
+  struct Place {
+    Timing timing;
+    int slot;
+    bool operator==(const Place&) const = default;
+  };
+
+  struct Member {
+    at::Tensor parameter;
+    /// Set where each rank needs only its own part of the sum.
+    std::optional<Partition> partition;
+  };
+
+  /// Collective. Lays the parameters out last to first, which is roughly backward's order.
+  Buckets(Communicator& group, const Signature& call, std::vector<Member> members,
+          at::Device device, const DataParallelOptions& options);
+
+  /// Between steps, and alike on every rank. `order` has every slot, regular ones first.
+  void arrange(std::vector<Place> order);
+
+  /// The slot's memory, in the shape and, unless it is sharded, the strides of its parameter.
+  [[nodiscard]] const at::Tensor& view(int slot);
+  /// The same, in memory that no other gradient uses.
+  const at::Tensor& writable(int slot);
+  [[nodiscard]] bool has_left(int slot) const { return buckets_[slots_[slot].bucket].has_left; }
+  [[nodiscard]] bool is_sharded(int slot) const { return slots_[slot].partition.has_value(); }
+
+  /// If the step `accumulates`, 16-bit gradients add up in float, beside the buckets.
+  void begin_step(bool accumulates);
+  /// Adds `factor` times the gradient to what the slot has got in this step.
+  void add(int slot, at::Tensor gradient, double factor);
+  /// Multiplies all that this rank has added. No bucket has left.
+  void scale(double factor);
+  /// Makes this step's buckets leave as zeros if `condition`, on their device, turns out true.
+  void discard_if(at::Tensor condition) { discard_ = std::move(condition); }
+  /// Notes that the slot expects no more in this step.
+  void complete(int slot) { --buckets_[slots_[slot].bucket].incomplete; }
+
+  /// The number of leading buckets that are complete.
+  [[nodiscard]] int count_full() const;
+  [[nodiscard]] int count_regular() const { return regular_count_; }
+  [[nodiscard]] int count_sent() const { return sent_count_; }
+  /// Starts the sums of the first `count` buckets, as far as they have not been.
+  void send_first(int count);
+  /// Starts the sum of the slot's bucket, unless it has been.
+  void send_bucket_of(int slot) { send(slots_[slot].bucket); }
+
+  /// Waits for the sums, and returns the memory that took part.
+  std::vector<at::Tensor> finish();
+  /// Zeroes the other ranks' parts of the sharded slots that were summed.
+  void keep_own_parts() const;
+
+  /// The same values in fewer tensors: gradients that are neighbours in an array become one.
+  [[nodiscard]] std::vector<at::Tensor> coalesce(const std::vector<at::Tensor>& gradients) const;
+
+ private:
+  struct Slot {
+    /// Whether it is reduce-scattered on its own, and so is padded to equal parts.
+    [[nodiscard]] bool travels_alone() const { return partition && partition->is_large(); }
+    [[nodiscard]] std::int64_t extent() const {
+      if (is_loose) return 0;
+      return travels_alone() ? partition->padded_numel() : parameter.numel();
+    }
+
+    at::Tensor parameter;
+    std::optional<Partition> partition;
+    bool is_loose = false;
+    at::Tensor memory{};
+    at::Tensor view{};
+    at::Tensor in_float{};
+    int bucket = 0;
+    bool filled = false;
+  };
+  struct Bucket {
+    std::vector<int> slots;
+    at::Tensor data{};
+    /// What travels: `data`, or its place in the bfloat16 array.
+    at::Tensor wire{};
+    /// The leading part of `wire`, and each of the slots that travel alone.
+    at::Tensor common{};
+    std::vector<at::Tensor> alone{};
+    /// The small sharded slots, which lie together, and which of their elements are not this
+    /// rank's.
+    at::Tensor small_sharded{};
+    at::Tensor is_foreign{};
+    /// The other ranks' parts of the large ones.
+    std::vector<at::Tensor> foreign{};
+    /// Those on which backward has filled its slots in this step.
+    std::vector<c10::Stream> streams{};
+    int incomplete = 0;
+    bool has_left = false;
+  };
+
+  void close_bucket(std::vector<int> slots, std::int64_t& offset);
+  void mark_foreign_parts(Bucket& bucket) const;
+  void find_gaps();
+  void send(int index);
+
+  DataParallelOptions options_;
+  int rank_;
+  int ranks_;
+  Lane lane_;
+  std::map<at::ScalarType, at::Tensor> arrays_;
+  /// For the arrays that travel as bfloat16. Made ahead, so that a send cannot run out of memory.
+  std::map<at::ScalarType, at::Tensor> wire_arrays_;
+  /// The indices of each array's elements that belong to no parameter.
+  std::map<at::ScalarType, at::Tensor> gaps_;
+  std::vector<Slot> slots_;
+  std::vector<Bucket> buckets_;
+  std::vector<Place> order_;
+  int regular_count_ = 0;
+  bool accumulates_ = false;
+  at::Tensor discard_;
+  /// The leading buckets that have left.
+  int sent_count_ = 0;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "sharding/src/reducer/sharded_params.h"
+#include "sharding/src/reducer/usage.h"
+
+namespace lockstep::detail {
+
+/// What the trainable parameters' `grad()` holds that is not from the step's own passes: what the
+/// last step left, and what a plain `backward()` added. It is set aside, and added at the end.
+///
+/// Parameters are known by their positions in the replica. The arguments must outlive it.
+class CarriedGradients {
+ public:
+  CarriedGradients(Communicator& group, const Replica& replica, const Claims& claims);
+
+  /// Autograd has added to a gradient outside this model's passes; if `in_another_pass`, within
+  /// those of another `DataParallel`.
+  void note_plain(std::size_t index, bool in_another_pass);
+
+  /// Whether that has happened since the last step.
+  [[nodiscard]] bool has_plain(std::size_t index) const { return histories_[index].has_plain; }
+
+  /// Before a step. Copies the gradients, and changes nothing, so it may fail.
+  void copy_aside();
+  /// Once the step is open. Leaves the parameters without gradients.
+  void begin_step();
+  /// Before each later call of the step. Takes what has come since the last.
+  void take_plain();
+
+  /// Enters what the ranks have to know of each other.
+  void describe(std::size_t index, Usage& usage) const;
+  /// Collective if there were plain gradients. Returns what to add to each slot's sum, which is the
+  /// same on every rank, or is this rank's part. `indices` are the slots' positions.
+  std::vector<at::Tensor> settle(Signature call, std::span<const std::size_t> indices,
+                                 std::span<const Usage> merged, bool ran_a_pass);
+  /// Notes the gradients as the step leaves them.
+  void end_step();
+  /// Gives each parameter the gradient that it had before the step, after an error.
+  void abandon_step();
+
+ private:
+  struct Entry {
+    at::Tensor earlier;
+    at::Tensor within_step;
+    /// `earlier` may differ between ranks.
+    bool is_foreign = false;
+    std::int64_t edits = 0;
+  };
+  /// What has become of `grad()` since Lockstep last set it.
+  struct History {
+    const void* data = nullptr;
+    std::int64_t version = 0;
+    bool has_plain = false;
+    bool is_from_another_pass = false;
+  };
+
+  void require_not_from_another_pass(std::size_t index) const;
+
+  Communicator& group_;
+  const Replica& replica_;
+  const Claims& claims_;
+  std::vector<Entry> entries_;
+  std::vector<History> histories_;
+  bool has_warned_of_unshared_ = false;
+  bool has_warned_of_unequal_ = false;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "sharding/src/reducer/drift.h"
+#include "sharding/src/reducer/loss_scaler.h"
+#include "sharding/src/reducer/step_weights.h"
+
+namespace lockstep::detail {
+
+/// The protocol of a training step: what ranks tell each other, and when.
+///
+/// The ranks meet before their first backward pass, to add up its weights, and again when all have
+/// finished. They also meet before each later pass while no pass has had weight, or while their
+/// layers exchange gradient. A rank that waits at a meeting follows the others' layers (see
+/// follower.h).
+class Stepper {
+ public:
+  /// Collective.
+  Stepper(Communicator& group, Replica replica, const DataParallelOptions& options, CallSite site);
+  Stepper(const Stepper&) = delete;
+  Stepper& operator=(const Stepper&) = delete;
+  ~Stepper();
+
+  /// Collective. The result is that of the step, if the pass ends it.
+  StepResult run(PassRequest request, const CallSite& site);
+
+  [[nodiscard]] Communicator& group() const { return *group_; }
+  [[nodiscard]] Replica& replica() { return replica_; }
+  [[nodiscard]] const Replica& replica() const { return replica_; }
+  [[nodiscard]] const std::vector<UnusedParameter>& unused() const { return unused_; }
+  [[nodiscard]] LossScaler& scaler() { return scaler_; }
+  [[nodiscard]] const CarriedGradients& carried() const { return carried_; }
+  [[nodiscard]] Claims& claims() { return claims_; }
+  /// Why the parameters' gradients are not those of a finished step; empty if they may be.
+  [[nodiscard]] std::string problem_with_gradients() const;
+  /// As `Buckets::coalesce`.
+  [[nodiscard]] std::vector<at::Tensor> coalesce(const std::vector<at::Tensor>& gradients) const;
+
+ private:
+  struct Step {
+    StepWeights weights{};
+    /// Some rank has several passes.
+    bool accumulates = false;
+    /// The buckets wait for Σ weight, since sums in another unit could overflow half precision.
+    bool holds_buckets = false;
+    /// As of the latest opening: some rank has another pass to come.
+    bool more_passes = false;
+    /// As of the latest opening: some rank's layers may communicate in this step yet.
+    bool layers_ahead = false;
+
+    [[nodiscard]] bool meets_again() const {
+      return more_passes && (!weights.any() || layers_ahead);
+    }
+    [[nodiscard]] bool may_send() const { return weights.any() && !holds_buckets; }
+  };
+
+  [[nodiscard]] Signature signature(std::string_view moment, const CallSite& site) const;
+  void check(const PassRequest& request, Signature& call);
+  /// Leaves the weight a tensor only if the step may be able to do without its value.
+  void take_weight(PassRequest& request, Signature& call);
+  void rebuild(const Signature& call);
+  void open(Signature call, PassRequest& request);
+  void run_pass(const PassRequest& request, Signature& call);
+  void offer_buckets(bool finished);
+  /// Collective. The ranks' merged usage, or the error of any rank's pass.
+  std::vector<Usage> meet_at_end(Signature& call);
+  StepResult close(Signature call);
+  void end_step();
+
+  std::shared_ptr<Communicator> group_;
+  Replica replica_;
+  DataParallelOptions options_;
+  int serial_;
+  Claims claims_;
+  CarriedGradients carried_;
+  /// Unset if it is turned off, and for a group of one.
+  std::optional<DriftCheck> drift_;
+  /// Null after an error that may have left the ranks' buckets out of step.
+  std::unique_ptr<Gradients> gradients_;
+  LossScaler scaler_;
+  std::optional<Step> step_;
+  /// Those that earlier steps took on a GPU, and that have yet to be checked.
+  std::deque<Readback> unchecked_weights_;
+  bool has_begun_ = false;
+  bool has_warned_of_scale_ = false;
+  std::vector<UnusedParameter> unused_;
+  UnusedHint hint_;
+};
+
+/// The door between the public handle and its state.
+struct DataParallelAccess {
+  static const std::shared_ptr<Stepper>& state(const DataParallel& parallel) {
+    return parallel.stepper_;
+  }
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,247 @@
+#include "sharding/src/reducer/drift.h"
+
+#include <mutex>
+#include <set>
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <fmt/format.h>
+
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/collectives/consensus.h"
+#include "comm/src/collectives/route.h"
+#include "comm/src/util/text.h"
+#include "sharding/src/reducer/gradient_math.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// The most steps between two checksums of one byte. The rest of the promised 100 is for a GPU that
+/// is behind its host.
+constexpr std::int64_t kCheckPeriod = 80;
+
+constexpr std::string_view kDriftRemedy =
+    "The replicas have drifted. Every rank must call zero_grad() and step the same optimizer in "
+    "every step, idle ones too, and nothing else may change a parameter on some ranks only, as "
+    "Embedding's max_norm does. If they are meant to differ, set `.check_replicas = false`.";
+
+struct LiveChecks {
+  std::mutex mutex;
+  std::set<const DriftCheck*> checks;
+};
+
+LiveChecks& live_checks() {
+  // Never destroyed, since a static DataParallel could outlive it.
+  static auto* const instance = new LiveChecks;
+  return *instance;
+}
+
+std::int64_t bytes_in(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided ? static_cast<std::int64_t>(tensor.nbytes()) : 0;
+}
+
+std::int64_t bytes_in(std::span<const NamedTensor> tensors) {
+  std::int64_t total = 0;
+  for (const NamedTensor& each : tensors) total += bytes_in(each.tensor);
+  return total;
+}
+
+/// Collective. Whether the same operator gives the same bits on every rank.
+bool compute_alike(Communicator& group, const Signature& call, at::Device device) {
+  const std::string arithmetic =
+      device.is_cpu() ? fmt::format("{} {}", at::get_cpu_capability(), at::get_num_threads())
+                      : group.job().platform->device_name(device);
+  return have_same_hash(group, call, std::hash<std::string>{}(arithmetic));
+}
+
+}  // namespace
+
+std::vector<NamedTensor> take_rounding(Communicator& group, Signature call,
+                                       std::span<const NamedTensor> parameters) {
+  // A forward pass may have saved the parameters for backward, which this must not spoil.
+  const BelowAutograd guard;
+  call.root = 0;
+  std::vector<NamedTensor> drifted;
+  for (const NamedTensor& parameter : parameters) {
+    const at::Tensor first = parameter.tensor.clone();
+    broadcast(group, call, first);
+    if (is_within_rounding(parameter.tensor, first)) {
+      parameter.tensor.copy_(first);
+    } else {
+      drifted.push_back(parameter);
+    }
+  }
+  return drifted;
+}
+
+std::vector<NamedTensor> find_drifted(Communicator& group, Signature call,
+                                      std::span<const NamedTensor> tensors) {
+  if (group.size() == 1) return {};
+  std::vector<std::uint64_t> checksums;
+  call.attempt([&] { checksums = checksums_of(tensors); });
+  std::vector<NamedTensor> drifted;
+  for (const std::size_t i : differing_from_first(group, call, checksums))
+    drifted.push_back(tensors[i]);
+  return drifted;
+}
+
+std::string describe_drift(const Communicator& group, std::string_view kind,
+                           std::span<const NamedTensor> drifted) {
+  if (drifted.empty()) return {};
+  return fmt::format("expected the values of rank {}, got others in the {} {}.",
+                     group.members().front(), kind, quote_names(drifted));
+}
+
+bool settle_drift(Communicator& group, Signature call, std::span<const NamedTensor> parameters,
+                  std::span<const NamedTensor> drifted) {
+  call.ballot.total = std::ssize(drifted);
+  if (group.agree(call).total == 0) return false;
+  std::vector<NamedTensor> beyond_rounding(drifted.begin(), drifted.end());
+  if (!compute_alike(group, call,
+                     parameters.empty() ? at::kCPU : parameters.front().tensor.device())) {
+    const std::vector<NamedTensor> far = take_rounding(group, call, parameters);
+    std::erase_if(beyond_rounding, [&](const NamedTensor& parameter) {
+      return std::ranges::count(far, parameter.name, &NamedTensor::name) == 0;
+    });
+  }
+  if (!beyond_rounding.empty()) {
+    call.object(
+        fmt::format("{} {}", describe_drift(group, "parameter", beyond_rounding), kDriftRemedy));
+  }
+  group.agree(call);
+  return true;
+}
+
+void settle_drift_to_save(Communicator& group, const Signature& call,
+                          std::span<const NamedTensor> parameters,
+                          std::span<const NamedTensor> drifted) {
+  const auto first = first_statement(group, call, describe_drift(group, "parameter", drifted));
+  if (!first) return;
+  const bool was_rounding = settle_drift(group, call, DriftCheck::guarded(parameters, group),
+                                         DriftCheck::guarded(drifted, group));
+  if (group.rank() != 0) return;
+  notify(fmt::format("rank {}, in {}: {} The replicas have drifted{}. Rank 0's weights are saved.",
+                     first->rank, call.describe(), first->text,
+                     was_rounding ? " by rounding" : ""));
+}
+
+void require_same_values(const Replica& replica, Communicator& group, Communicator& buffer_group,
+                         Signature call) {
+  const std::vector<NamedTensor> parameters = find_drifted(group, call, replica.parameters);
+  const std::vector<NamedTensor> buffers = find_drifted(buffer_group, call, replica.buffers);
+  if (!parameters.empty())
+    call.object(fmt::format("{} {}", describe_drift(group, "parameter", parameters), kDriftRemedy));
+  if (!buffers.empty()) {
+    call.object(describe_drift(buffer_group, "buffer", buffers) +
+                " The replicas have drifted. For batch norm's statistics, call "
+                "synchronize_batch_norm, and pass its group to verify_replicas.");
+  }
+  group.agree(call);
+}
+
+DriftCheck::DriftCheck(Communicator& group, const Signature& call, const Replica& replica,
+                       bool includes_buffers)
+    : group_(group), replica_(replica), includes_buffers_(includes_buffers) {
+  Signature census = call;
+  census.ballot.total = replica.device().is_cpu() ? 0 : 1;
+  const std::int64_t bytes = bytes_in(replica.parameters) + bytes_in(replica.buffers);
+  if (group.agree(census).total == 0) {
+    // The host's cost is the bytes, and a few thousand cost nothing.
+    slices_ = std::clamp<std::int64_t>(bytes >> 12, 1, kCheckPeriod);
+    steps_a_slice_ = 1;
+  } else {
+    // A GPU's is the launches, so its slices are few.
+    slices_ = std::clamp<std::int64_t>(bytes >> 23, 1, kCheckPeriod / 8);
+    steps_a_slice_ = kCheckPeriod / slices_;
+  }
+  const std::scoped_lock lock(live_checks().mutex);
+  live_checks().checks.insert(this);
+}
+
+DriftCheck::~DriftCheck() {
+  const std::scoped_lock lock(live_checks().mutex);
+  live_checks().checks.erase(this);
+}
+
+std::vector<NamedTensor> DriftCheck::guarded(std::span<const NamedTensor> parameters,
+                                             const Communicator& group) {
+  std::set<const c10::TensorImpl*> checked;
+  const std::scoped_lock lock(live_checks().mutex);
+  for (const DriftCheck* check : live_checks().checks) {
+    if (!std::ranges::includes(check->group_.members(), group.members())) continue;
+    for (const NamedTensor& parameter : check->replica_.parameters)
+      checked.insert(parameter.tensor.unsafeGetTensorImpl());
+  }
+  std::vector<NamedTensor> result;
+  std::ranges::copy_if(parameters, std::back_inserter(result), [&](const NamedTensor& parameter) {
+    return checked.contains(parameter.tensor.unsafeGetTensorImpl());
+  });
+  return result;
+}
+
+std::vector<Bytes> DriftCheck::slice(std::int64_t index) const {
+  std::vector<Bytes> pieces;
+  const auto add_slice_of = [&](std::span<const NamedTensor> tensors) {
+    const std::int64_t total = bytes_in(tensors);
+    // Counted from the start of the tensor at hand.
+    Range wanted{total * index / slices_, total * (index + 1) / slices_};
+    for (const auto& [name, tensor] : tensors) {
+      if (wanted.end <= 0) break;
+      const std::int64_t size = bytes_in(tensor);
+      const Range own{std::max<std::int64_t>(wanted.begin, 0), std::min(wanted.end, size)};
+      wanted = {wanted.begin - size, wanted.end - size};
+      if (own.size() <= 0) continue;
+      pieces.push_back(
+          {tensor.is_non_overlapping_and_dense() ? tensor : tensor.detach().contiguous(), own});
+    }
+  };
+  add_slice_of(replica_.parameters);
+  if (includes_buffers_) add_slice_of(replica_.buffers);
+  return pieces;
+}
+
+bool DriftCheck::vote(Ballot& ballot) {
+  if (!rounds_differently_ && step_ % steps_a_slice_ == 0 && !has_voted_)
+    pending_.emplace_back(slice(step_ / steps_a_slice_ % slices_));
+  has_voted_ = true;
+  const bool is_ready = !pending_.empty() && pending_.front().is_ready();
+  if (is_ready) add_hash(ballot, pending_.front().value());
+  return is_ready;
+}
+
+void DriftCheck::apply(const Signature& call, const Ballot& outcome, bool all_were_ready) {
+  has_voted_ = false;
+  ++step_;
+  if (all_were_ready) pending_.pop_front();
+  if (rounds_differently_ ? step_ % kCheckPeriod == 0
+                          : all_were_ready && !has_one_hash(outcome, group_.size())) {
+    pending_.clear();
+    compare_all(call);
+  }
+}
+
+void DriftCheck::compare_all(const Signature& call) {
+  const std::vector<NamedTensor> drifted = find_drifted(group_, call, replica_.parameters);
+  if (settle_drift(group_, call, replica_.parameters, drifted) &&
+      !std::exchange(rounds_differently_, true)) {
+    const auto first = first_statement(group_, call, describe_drift(group_, "parameter", drifted));
+    notify(fmt::format(
+        "rank {}, in {}: {} The ranks differ in hardware or in threads, and those differences are "
+        "within rounding, so all ranks take the values of rank {} every {} steps. If a rank skips "
+        "updates, that is the cause instead, and has to be mended.",
+        first->rank, call.describe(), first->text, group_.members().front(), kCheckPeriod));
+  }
+  if (!includes_buffers_) return;
+  const auto first = first_statement(
+      group_, call, describe_drift(group_, "buffer", find_drifted(group_, call, replica_.buffers)));
+  if (!first) return;
+  includes_buffers_ = false;
+  if (group_.rank() != 0) return;
+  notify(fmt::format(
+      "rank {}, in {}: {} What the model computes from them depends on the rank. For batch norm, "
+      "call synchronize_batch_norm. Otherwise set DataParallel's `.buffers` to Buffers::broadcast "
+      "or Buffers::average, or to Buffers::local if they are meant to differ.",
+      first->rank, call.describe(), first->text));
+}
+
+}  // namespace lockstep::detail

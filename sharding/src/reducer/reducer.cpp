@@ -1,0 +1,163 @@
+#include "sharding/src/reducer/reducer.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+
+namespace lockstep::detail {
+namespace {
+
+std::atomic<int> passes_under_way = 0;
+
+std::vector<Buckets::Member> members_of(const Replica& replica, const Claims& claims, int ranks) {
+  const std::vector<Partition> partitions = Partition::of_all(replica.parameters, ranks);
+  std::vector<Buckets::Member> members;
+  for (std::size_t i = 0; i < partitions.size(); ++i) {
+    const at::Tensor& parameter = replica.parameters[i].tensor;
+    if (!parameter.requires_grad()) continue;
+    members.push_back(
+        {parameter, claims.is_sharded(i) ? std::optional(partitions[i]) : std::nullopt});
+  }
+  return members;
+}
+
+}  // namespace
+
+Gradients::Form::Form(const at::Tensor& parameter)
+    : trainable(parameter.requires_grad()),
+      dtype(parameter.scalar_type()),
+      device(parameter.device()),
+      shape(parameter.sizes()),
+      strides(parameter.strides()) {}
+
+Gradients::Gradients(Communicator& group, const Signature& call, const Replica& replica,
+                     const Claims& claims, CarriedGradients& carried,
+                     const DataParallelOptions& options)
+    : group_(group),
+      carried_(carried),
+      buckets_(group, call, members_of(replica, claims, group.size()), replica.device(), options) {
+  for (std::size_t index = 0; index < replica.parameters.size(); ++index) {
+    const NamedTensor& parameter = replica.parameters[index];
+    forms_.emplace_back(parameter.tensor);
+    if (!parameter.tensor.requires_grad()) continue;
+    hooks_.emplace_back(parameter.tensor,
+                        [this, slot = static_cast<int>(trainable_.size())] { on_gradient(slot); });
+    trainable_.push_back(parameter);
+    indices_.push_back(index);
+  }
+}
+
+const NamedTensor* Gradients::first_change(const Replica& replica) const {
+  for (std::size_t i = 0; i < forms_.size(); ++i) {
+    if (Form(replica.parameters[i].tensor) != forms_[i]) return &replica.parameters[i];
+  }
+  return nullptr;
+}
+
+void Gradients::begin_step(bool accumulates) {
+  usage_.assign(trainable_.size(), {});
+  late_.assign(trainable_.size(), {});
+  if (!next_order_.empty()) buckets_.arrange(std::exchange(next_order_, {}));
+  buckets_.begin_step(accumulates);
+  clear_ = false;
+  has_run_a_pass_ = false;
+}
+
+void Gradients::run_pass(const at::Tensor& loss, PassScale scale, bool is_last) {
+  buckets_.discard_if(scale.is_worthless_on_device);
+  pass_ = Pass{is_last, std::move(scale), std::vector<int>(trainable_.size())};
+  has_run_a_pass_ = true;
+  ++passes_under_way;
+  const auto leave = c10::make_scope_exit([this] {
+    pass_.reset();
+    --passes_under_way;
+  });
+  if (loss.requires_grad()) {
+    // Converted as a tensor, so that a seed too large for half is infinity and not an exception.
+    const at::Tensor seed = pass_->scale.seed.to(loss.scalar_type());
+    loss.backward(seed.is_cpu() ? at::full(loss.sizes(), seed.item(), loss.options())
+                                : seed.view(loss.sizes()));
+  }
+  for (std::size_t slot = 0; slot < usage_.size(); ++slot) {
+    usage_[slot].missed = usage_[slot].arrival == 0 ? 1 : 0;
+    usage_[slot].irregular = is_last && pass_->arrivals[slot] != 1 ? 1 : 0;
+  }
+}
+
+std::span<const Usage> Gradients::usage() {
+  for (std::size_t slot = 0; slot < usage_.size(); ++slot)
+    carried_.describe(indices_[slot], usage_[slot]);
+  return usage_;
+}
+
+void Gradients::on_gradient(int slot) {
+  if (!pass_) return carried_.note_plain(indices_[slot], passes_under_way > 0);
+  at::Tensor gradient = std::exchange(trainable_[slot].tensor.mutable_grad(), at::Tensor());
+  if (!gradient.defined()) return;
+  if (gradient.layout() != at::kStrided) {
+    throw Error(
+        fmt::format("expected dense gradients, got a sparse one for '{}'. Turn off the "
+                    "layer's `sparse` option.",
+                    trainable_[slot].name));
+  }
+  const PassScale& scale = pass_->scale;
+  if (scale.is_worthless) gradient = at::zeros_like(gradient);
+  usage_[slot].arrival = ++pass_->arrival_count;
+
+  if (buckets_.has_left(slot)) {
+    at::Tensor& late = late_[slot];
+    late = late.defined() ? late.add_(gradient, scale.factor) : gradient.mul(scale.factor);
+    if (scale.is_worthless_on_device.defined()) late.masked_fill_(scale.is_worthless_on_device, 0);
+    usage_[slot].late = 1;
+  } else {
+    buckets_.add(slot, std::move(gradient), scale.factor);
+  }
+  if (++pass_->arrivals[slot] == 1 && pass_->is_last) {
+    buckets_.complete(slot);
+    if (clear_) buckets_.send_first(buckets_.count_full());
+  }
+}
+
+void Gradients::release(int count, bool clear) {
+  clear_ = clear_ || clear;
+  buckets_.send_first(clear_ ? std::max(count, buckets_.count_full()) : count);
+}
+
+std::vector<at::Tensor> Gradients::finish_sums(const Signature& call,
+                                               std::span<const Usage> merged) {
+  for (int slot = 0; slot < std::ssize(merged); ++slot) {
+    if (merged[slot].arrival != 0) buckets_.send_bucket_of(slot);
+  }
+  std::vector<at::Tensor> sums = buckets_.finish();
+  for (int slot = 0; slot < std::ssize(merged); ++slot) {
+    if (merged[slot].late == 0) continue;
+    const at::Tensor& view = buckets_.view(slot);
+    at::Tensor late = std::exchange(late_[slot], {});
+    if (!late.defined()) late = at::zeros(view.sizes(), view.options());
+    Signature sum = call;
+    sum.op = Reduce::sum;
+    all_reduce(group_, std::move(sum), late);
+    view.add_(late);
+  }
+  next_order_ = order_for(merged);
+  return sums;
+}
+
+void Gradients::end_step(const Signature& call, std::span<const Usage> merged, bool keep_sums) {
+  const std::vector<at::Tensor> carried = carried_.settle(call, indices_, merged, has_run_a_pass_);
+  for (int slot = 0; slot < std::ssize(merged); ++slot) {
+    const at::Tensor& view = buckets_.writable(slot);
+    const bool has_sum = keep_sums && merged[slot].arrival != 0;
+    const bool carries = carried[slot].defined();
+    if (carries) has_sum ? view.add_(carried[slot]) : view.copy_(carried[slot]);
+    trainable_[slot].tensor.mutable_grad() = has_sum || carries ? view : at::Tensor();
+  }
+  if (keep_sums) buckets_.keep_own_parts();
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "sharding/src/model_view.h"
+#include "sharding/src/reducer/buckets.h"
+#include "sharding/src/reducer/carried_gradients.h"
+#include "sharding/src/reducer/gradient_hook.h"
+#include "sharding/src/reducer/usage.h"
+
+namespace lockstep::detail {
+
+/// How one pass enters the step's sums.
+struct PassScale {
+  /// What backward starts from: a number on the host, or a tensor on the loss's device.
+  at::Tensor seed;
+  /// What its gradients are multiplied by as they are added.
+  double factor = 1;
+  /// The gradients count as zeros, whatever they are.
+  bool is_worthless = false;
+  /// The same, where only the device knows. For a step of one pass.
+  at::Tensor is_worthless_on_device{};
+};
+
+/// Takes the trainable parameters' gradients from autograd into buckets during a step, and gives
+/// the parameters the sums at its end. It is built anew when the parameters change.
+class Gradients {
+ public:
+  /// Collective.
+  Gradients(Communicator& group, const Signature& call, const Replica& replica,
+            const Claims& claims, CarriedGradients& carried, const DataParallelOptions& options);
+  Gradients(const Gradients&) = delete;
+  Gradients& operator=(const Gradients&) = delete;
+
+  /// The first parameter that was frozen, unfrozen, moved or reshaped since; null if none was.
+  [[nodiscard]] const NamedTensor* first_change(const Replica& replica) const;
+
+  /// A step `accumulates` if some rank has several passes.
+  void begin_step(bool accumulates);
+
+  /// Runs backward.
+  void run_pass(const at::Tensor& loss, PassScale scale, bool is_last);
+
+  /// Starts the first `count` buckets; if `clear`, also the later ones as they fill.
+  void release(int count, bool clear);
+
+  /// How many buckets have left as they filled, which other ranks' need not have yet.
+  [[nodiscard]] int count_sent_freely() const { return clear_ ? buckets_.count_sent() : 0; }
+
+  /// Collective. Completes the sums, and returns them in large pieces.
+  std::vector<at::Tensor> finish_sums(const Signature& call, std::span<const Usage> merged);
+
+  /// Collective. Gives each parameter what is carried, plus its sum if `keep_sums`.
+  void end_step(const Signature& call, std::span<const Usage> merged, bool keep_sums);
+
+  [[nodiscard]] Buckets& buckets() { return buckets_; }
+  [[nodiscard]] std::span<const NamedTensor> parameters() const { return trainable_; }
+  /// This rank's, once its passes are over.
+  [[nodiscard]] std::span<const Usage> usage();
+
+ private:
+  struct Form {
+    explicit Form(const at::Tensor& parameter);
+    bool operator==(const Form&) const = default;
+
+    bool trainable;
+    at::ScalarType dtype;
+    at::Device device;
+    at::DimVector shape;
+    at::DimVector strides;
+  };
+  struct Pass {
+    bool is_last;
+    PassScale scale;
+    std::vector<int> arrivals;
+    int arrival_count = 0;
+  };
+
+  void on_gradient(int slot);
+
+  Communicator& group_;
+  CarriedGradients& carried_;
+  std::vector<Form> forms_;
+  std::vector<NamedTensor> trainable_;
+  /// Their positions in the replica.
+  std::vector<std::size_t> indices_;
+  Buckets buckets_;
+  std::vector<Buckets::Place> next_order_;
+  std::vector<Usage> usage_;
+  /// For each slot, what came after its bucket had left.
+  std::vector<at::Tensor> late_;
+  std::optional<Pass> pass_;
+  bool clear_ = false;
+  bool has_run_a_pass_ = false;
+  std::vector<GradientHook> hooks_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "sharding/src/model_view.h"
+
+namespace lockstep::detail {
+
+/// Which of a model's parameters belong to a sharded optimizer, and so get only this rank's part of
+/// their gradient. They are known by their positions in the replica.
+class Claims {
+ public:
+  explicit Claims(std::span<const NamedTensor> parameters);
+
+  /// These take effect at the start of the next step.
+  void add(std::size_t index, bool keeps_whole) {
+    ++(keeps_whole ? entries_[index].whole : entries_[index].claims);
+  }
+  void remove(std::size_t index, bool keeps_whole);
+
+  [[nodiscard]] bool have_changed() const;
+  /// Collective. Puts the claims into effect.
+  void enact(Communicator& group, const Signature& call);
+
+  [[nodiscard]] bool is_sharded(std::size_t index) const { return entries_[index].is_sharded; }
+  /// Whether each rank updates only its part, from a whole gradient or not. The replicas then stay
+  /// the same even if the ranks' gradients do not.
+  [[nodiscard]] bool is_updated_in_parts(std::size_t index) const {
+    return entries_[index].is_sharded || entries_[index].whole > 0;
+  }
+  [[nodiscard]] bool any() const { return any_; }
+
+  /// Notes the gradients as Lockstep leaves them.
+  void seal_gradients();
+  /// Objects to a sharded gradient that was edited since: whoever did it saw only a part of it.
+  [[nodiscard]] std::string problem_with_gradient(std::size_t index) const;
+
+ private:
+  struct Entry {
+    NamedTensor parameter;
+    int claims = 0;
+    /// The optimizers that take whole gradients.
+    int whole = 0;
+    bool is_sharded = false;
+    const c10::TensorImpl* sealed_gradient = nullptr;
+    std::int64_t sealed_version = 0;
+  };
+
+  std::vector<Entry> entries_;
+  bool any_ = false;
+};
+
+}  // namespace lockstep::detail

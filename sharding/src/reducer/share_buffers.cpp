@@ -1,0 +1,50 @@
+#include "sharding/src/reducer/share_buffers.h"
+
+#include <map>
+
+#include "comm/src/backends/reduction.h"
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/collectives/route.h"
+#include "sharding/src/segments.h"
+
+namespace lockstep::detail {
+
+void share_buffers(Communicator& group, const Signature& call, const Replica& replica,
+                   const std::optional<at::Tensor>& share) {
+  // The next batch's forward pass may have saved a buffer already, which this must not spoil.
+  const BelowAutograd guard;
+  std::map<at::ScalarType, std::vector<at::Tensor>> by_dtype;
+  for (const auto& [name, tensor] : replica.buffers)
+    by_dtype[tensor.scalar_type()].push_back(tensor);
+
+  for (const auto& [dtype, buffers] : by_dtype) {
+    std::vector<at::Tensor> plain;
+    plain.reserve(buffers.size());
+    std::vector<Segment> segments;
+    for (const at::Tensor& buffer : buffers) {
+      plain.push_back(send_to(replica.device(), buffer.contiguous()));
+      segments.push_back({&plain.back(), {0, buffer.numel()}});
+    }
+    const bool averages = share && at::isFloatingType(dtype);
+    const at::Tensor own = pack(segments);
+    const at::Tensor values = averages ? own.clone() : own;
+    Signature from_first = call;
+    from_first.root = 0;
+    broadcast(group, std::move(from_first), values);
+    if (averages) {
+      // As distances from rank 0's, so that constants keep their bits, infinite ones too.
+      const at::Tensor distances =
+          own.to(accumulation_type(dtype)).sub(values).mul_(*share).masked_fill_(own.eq(values), 0);
+      Signature sum = call;
+      sum.op = Reduce::sum;
+      all_reduce(group, std::move(sum), distances);
+      own.copy_(distances.add_(values));
+    }
+    unpack(own, segments);
+    for (std::size_t i = 0; i < buffers.size(); ++i) {
+      if (!plain[i].is_same(buffers[i])) buffers[i].copy_(plain[i]);
+    }
+  }
+}
+
+}  // namespace lockstep::detail

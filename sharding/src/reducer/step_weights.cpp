@@ -1,0 +1,95 @@
+#include "sharding/src/reducer/step_weights.h"
+
+#include <cmath>
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/zeros.h>
+#include <fmt/format.h>
+
+namespace lockstep::detail {
+
+void check_weight(double weight, Signature& call) {
+  if (std::isfinite(weight) && weight >= 0) return;
+  call.object(fmt::format(
+      "expected a weight of 0 or more, got {}. Pass the number of rows or tokens in the loss.",
+      weight));
+}
+
+void StepWeights::raise_reference(double total_excess) {
+  if (total_excess == 0) return;
+  reference_ = total_excess;
+  if (!any()) total_ = unit_ = total_excess;
+}
+
+void StepWeights::add_on_device(Communicator& group, Signature call, const PassRequest& request,
+                                at::Device device) {
+  own_on_device_ = request.weight_tensor
+                       ? request.weight_tensor->detach().reshape({}).to(at::kDouble)
+                       : at::full({}, request.weight, at::device(device).dtype(at::kDouble));
+  total_on_device_ = own_on_device_.clone();
+  call.op = Reduce::sum;
+  all_reduce(group, std::move(call), total_on_device_);
+  total_ = unit_ = 1;
+}
+
+PassScale StepWeights::add_pass(const PassRequest& request, double loss_scale, bool exchanges) {
+  if (own_on_device_.defined()) {
+    const at::Tensor is_weightless = own_on_device_.eq(0);
+    const at::Tensor seed =
+        request.is_summed ? total_on_device_.reciprocal() : own_on_device_.div(total_on_device_);
+    PassScale scale{.seed = seed.masked_fill_(is_weightless, 0)};
+    if (exchanges) return scale;
+    if (request.weight_tensor) scale.is_worthless_on_device = is_weightless;
+    scale.is_worthless = !request.weight_tensor && request.weight == 0;
+    return scale;
+  }
+  own_ += request.weight;
+  const double reference = exchanges ? reference_ : std::max(reference_, request.weight);
+  const double share = request.is_summed ? 1 : request.weight;
+  // A loss without weight adds nothing, even if it is NaN.
+  return {.seed = at::scalar_tensor(request.weight == 0 ? 0 : loss_scale * share / reference,
+                                    at::kDouble),
+          .factor = any() ? reference / unit_ : 1,
+          .is_worthless = request.weight == 0 && !exchanges};
+}
+
+void StepWeights::add_loss(const PassRequest& request) {
+  at::Tensor term = request.loss->detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
+  if (own_on_device_.defined()) {
+    if (!request.is_summed) term.mul_(own_on_device_);
+    term.masked_fill_(own_on_device_.eq(0), 0);
+  } else if (request.weight == 0) {
+    return;
+  } else if (!request.is_summed) {
+    term.mul_(request.weight);
+  }
+  weighted_losses_ = weighted_losses_.defined() ? weighted_losses_.add(term) : term;
+}
+
+void StepWeights::add_up(Communicator& group, Signature call) {
+  const at::Tensor total = at::scalar_tensor(own_, at::kDouble);
+  call.op = Reduce::sum;
+  all_reduce(group, std::move(call), total);
+  total_ = total.item<double>();
+}
+
+double StepWeights::total() const {
+  return total_on_device_.defined() ? NAN : total_;
+}
+
+at::Tensor StepWeights::own_share() const {
+  return own_on_device_.defined() ? own_on_device_.div(total_on_device_).nan_to_num_()
+                                  : at::scalar_tensor(any() ? own_ / total_ : 0, at::kDouble);
+}
+
+at::Tensor StepWeights::mean_loss(Communicator& group, Signature call, at::Device device) const {
+  const at::Tensor sum = weighted_losses_.defined()
+                             ? weighted_losses_.to(device)
+                             : at::zeros({}, at::device(device).dtype(at::kDouble));
+  call.op = Reduce::sum;
+  all_reduce(group, std::move(call), sum);
+  return total_on_device_.defined() ? sum.div(total_on_device_) : sum.div(total_);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <optional>
+
+#include "sharding/src/reducer/reducer.h"
+
+namespace lockstep::detail {
+
+/// One call of `backward`, `accumulate` or `idle`.
+struct PassRequest {
+  /// Unset for `idle`.
+  std::optional<at::Tensor> loss{};
+  double weight = 0;
+  /// If set, it stands for `weight`.
+  std::optional<at::Tensor> weight_tensor{};
+  bool is_summed = false;
+  bool is_last = true;
+};
+
+/// Objects to a weight that is negative or not finite.
+void check_weight(double weight, Signature& call);
+
+/// The arithmetic that makes a step's sums Σ weight·∇loss / Σ weight.
+///
+/// A weight has to enter before backward, since synchronised batch norm carries gradient between
+/// ranks, and must not scale a pass up, which overflows half precision. So a pass is seeded with
+/// weight / reference. The reference starts as the step's first non-zero total, which is its unit,
+/// and grows for a pass that weighs more. Gradients are multiplied by reference / unit as they are
+/// added, and the sums by unit / Σ weight at the end. For one pass a rank, both factors are 1.
+class StepWeights {
+ public:
+  /// What this rank adds to a meeting, for the pass that follows it.
+  [[nodiscard]] double excess(double weight) const { return weight > reference_ ? weight : 0; }
+  /// Takes the ranks' sum of that.
+  void raise_reference(double total_excess);
+  /// Collective. In place of those two, in a step of one pass a rank, where a weight is on a GPU.
+  void add_on_device(Communicator& group, Signature call, const PassRequest& request,
+                     at::Device device);
+
+  /// Whether some pass may have had weight.
+  [[nodiscard]] bool any() const { return unit_ > 0; }
+  /// Whether the pass would be scaled up, if it kept to the other ranks' reference.
+  [[nodiscard]] bool is_heavy(const PassRequest& request) const {
+    return request.weight > reference_;
+  }
+
+  /// Counts a pass, which has a loss. One that `exchanges` gradient with other ranks' passes keeps
+  /// to their reference, and keeps what they hand it even if it has no weight.
+  PassScale add_pass(const PassRequest& request, double loss_scale, bool exchanges);
+  void add_loss(const PassRequest& request);
+
+  /// Collective, after the passes, unless there was only one a rank.
+  void add_up(Communicator& group, Signature call);
+  /// Σ weight; NaN if only the device knows it.
+  [[nodiscard]] double total() const;
+  /// What the sums have yet to be multiplied by.
+  [[nodiscard]] double final_factor() const { return any() ? unit_ / total_ : 1; }
+  /// This rank's part of Σ weight, as a tensor.
+  [[nodiscard]] at::Tensor own_share() const;
+  /// Collective. Σ weight·loss / Σ weight, over the passes that `add_loss` saw.
+  [[nodiscard]] at::Tensor mean_loss(Communicator& group, Signature call, at::Device device) const;
+
+ private:
+  double unit_ = 0;
+  double reference_ = 0;
+  double own_ = 0;
+  double total_ = 0;
+  at::Tensor own_on_device_;
+  at::Tensor total_on_device_;
+  at::Tensor weighted_losses_;
+};
+
+}  // namespace lockstep::detail

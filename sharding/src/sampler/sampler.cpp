@@ -1,0 +1,77 @@
+#include <algorithm>
+
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+
+#include <lockstep/sampler.h>
+
+#include "comm/src/collectives/consensus.h"
+#include "sharding/src/sampler/permutation.h"
+#include "sharding/src/sampler/sampler_plan.h"
+
+namespace lockstep {
+
+Sampler::Sampler(std::int64_t num_samples, const Group& group, const SamplerOptions& options,
+                 CallSite site) {
+  detail::Communicator& ranks = detail::GroupAccess::state(group);
+  detail::Signature call{.operation = "Sampler", .site = std::move(site)};
+  call.require_at_least("num_samples", num_samples, 0);
+  call.require_at_least("global_batch_size", options.global_batch_size, 1);
+  call.require_at_least("min_rows_per_rank", options.min_rows_per_rank, 1);
+  detail::require_same(
+      ranks, call,
+      {fmt::format("{} samples", num_samples),
+       fmt::format("global_batch_size {}", options.global_batch_size),
+       options.shuffle ? fmt::format("a shuffle with seed {}", options.seed) : "no shuffle",
+       fmt::format("drop_last {}", options.drop_last),
+       fmt::format("min_rows_per_rank {}", options.min_rows_per_rank)},
+      "Give every rank the whole data set's size and the same options, seed included.");
+  plan_ = std::make_shared<const detail::SamplerPlan>(
+      detail::SamplerPlan{num_samples, options, ranks.rank(), ranks.size(), ranks.world_rank()});
+}
+
+std::int64_t Sampler::num_batches() const {
+  return plan_->num_batches();
+}
+
+Sampler::Epoch Sampler::epoch(std::int64_t number, std::int64_t first_batch) const {
+  if (first_batch < 0 || first_batch > num_batches()) {
+    throw Error(
+        fmt::format("lockstep: rank {}, in Sampler::epoch: expected a first batch from 0 to "
+                    "{}, got {}. Count it from the start of the epoch.",
+                    plan_->world_rank, num_batches(), first_batch));
+  }
+  return {plan_, number, first_batch};
+}
+
+Sampler::Epoch::Epoch(std::shared_ptr<const detail::SamplerPlan> plan, std::int64_t number,
+                      std::int64_t first_batch)
+    : plan_(std::move(plan)), number_(number), first_batch_(first_batch) {}
+
+std::int64_t Sampler::Epoch::size() const {
+  return plan_->num_batches() - first_batch_;
+}
+
+at::Tensor Sampler::Epoch::operator[](std::int64_t index) const {
+  if (index < 0 || index >= size()) {
+    throw Error(
+        fmt::format("lockstep: rank {}, in Sampler::Epoch: expected a batch below {}, got "
+                    "{}. Go on to the next epoch.",
+                    plan_->world_rank, size(), index));
+  }
+  const SamplerOptions& options = plan_->options;
+  const std::int64_t start = (first_batch_ + index) * options.global_batch_size;
+  const auto [offset, count] =
+      plan_->share_of(std::min(options.global_batch_size, plan_->num_samples - start));
+
+  const detail::Permutation order(plan_->num_samples, detail::hash_combine(options.seed, number_));
+  at::Tensor rows = at::empty({count}, at::kLong);
+  auto* const row = rows.data_ptr<std::int64_t>();
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::int64_t position = start + offset + i;
+    row[i] = options.shuffle ? static_cast<std::int64_t>(order(position)) : position;
+  }
+  return rows;
+}
+
+}  // namespace lockstep
