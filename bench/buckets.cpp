@@ -8,20 +8,20 @@ namespace lockstep::bench {
 
 void sum_buckets(const Contest& contest) {
   constexpr int kCount = (16 << 20) / sizeof(float);
-  detail::Lane lane(detail::GroupAccess::state(contest.world), {.operation = "bench", .site = {}},
-                    at::kCPU);
-  const at::Tensor bucket = lane.allocate(kCount, at::kFloat).fill_(contest.world.rank() + 1);
+  detail::AsyncReducer sums(detail::GroupAccess::state(contest.world),
+                            {.operation = "bench", .site = {}}, at::kCPU);
+  const at::Tensor bucket = sums.allocate(kCount, at::kFloat).fill_(contest.world.rank() + 1);
   const at::Tensor buffer = bucket.clone();
-  const auto by_lane = [&] {
-    lane.start_sum(bucket);
-    lane.finish();
+  const auto by_lockstep = [&] {
+    sums.start_sum(bucket);
+    sums.finish();
     return bucket[-1].item<double>();
   };
   const auto by_mpi = [&] {
     MPI_Allreduce(MPI_IN_PLACE, buffer.data_ptr(), kCount, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     return buffer[-1].item<double>();
   };
-  contest.race({{"bucket", by_lane}, {"bucket_mpi", by_mpi}}, 31);
+  contest.race({{"bucket", by_lockstep}, {"bucket_mpi", by_mpi}}, 31);
 }
 
 }  // namespace lockstep::bench

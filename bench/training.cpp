@@ -80,20 +80,20 @@ void train_cnn(const Contest& contest) {
 
 void check_drift(const Contest& contest) {
   const World& world = contest.world;
-  detail::Communicator& group = detail::GroupAccess::state(world);
+  detail::GroupImpl& group = detail::GroupAccess::state(world);
   const at::Tensor inputs = contest.load("inputs", {-1, kRows, 784}, at::kFloat)[world.rank()];
   const at::Tensor labels = contest.load("classes", {-1, kRows}, at::kLong)[world.rank()];
   // Alone, since its share of a step is less than the noise between two steps.
   const auto race = [&](const std::string& name, const nn::Sequential& model) {
-    const detail::Signature call{.operation = "check", .site = {}};
+    const detail::CollectiveCall call{.operation = "check", .site = {}};
     const auto step = step_of(model, inputs, labels, &world);
-    const detail::Replica replica = detail::Replica::of(*model.ptr());
+    const detail::ModelView replica = detail::ModelView::of(*model.ptr());
     detail::DriftCheck drift(group, call, replica, /*includes_buffers=*/true);
     const auto check = [&] {
-      detail::Ballot ballot;
-      const bool is_ready = drift.vote(ballot);
-      ballot.total *= world.size();
-      drift.apply(call, ballot, is_ready);
+      detail::CheckHeader header;
+      const bool is_ready = drift.vote(header);
+      header.total *= world.size();
+      drift.apply(call, header, is_ready);
       return 0.0;
     };
     contest.race({{name + "_step", step}, {name + "_check", check}}, 5 * kSteps);

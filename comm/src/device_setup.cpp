@@ -21,7 +21,7 @@ bool is_set(const char* variable) {
 }
 
 /// Collective. The UUIDs of the GPUs that a node's ranks have taken.
-std::vector<std::string> gather_uuids(Communicator& node, const Signature& call,
+std::vector<std::string> gather_uuids(GroupImpl& node, const CollectiveCall& call,
                                       const std::string& own) {
   const at::Tensor text = at::empty({std::ssize(own)}, at::kByte);
   own.copy(static_cast<char*>(text.data_ptr()), own.size());
@@ -34,9 +34,9 @@ std::vector<std::string> gather_uuids(Communicator& node, const Signature& call,
 }
 
 /// Collective. The largest `value` of any rank.
-int largest(Communicator& world, Signature call, int value) {
-  call.ballot.least = -value;
-  return -world.agree(call).least;
+int largest(GroupImpl& world, CollectiveCall call, int value) {
+  call.header.least = -value;
+  return -world.check(call).least;
 }
 
 struct NodePlan {
@@ -44,7 +44,7 @@ struct NodePlan {
   bool has_infiniband = true;
 };
 
-NodePlan plan_node(Signature& call, const std::vector<std::string>& uuids, bool is_shared) {
+NodePlan plan_node(CollectiveCall& call, const std::vector<std::string>& uuids, bool is_shared) {
   try {
     const Inventory inventory = take_inventory();
     // NCCL refuses two ranks on one GPU.
@@ -53,16 +53,16 @@ NodePlan plan_node(Signature& call, const std::vector<std::string>& uuids, bool 
     if (!plan.note.empty() && !is_set("LOCKSTEP_PLAN_EXPLAINED")) notify(plan.note);
     return {plan.rung, inventory.has_infiniband};
   } catch (const std::exception& error) {
-    call.object(error.what());
+    call.set_error(error.what());
     return {};
   }
 }
 
 }  // namespace
 
-void set_up_devices(Communicator& world, Signature call, const WorldOptions& options) {
+void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& options) {
   Job& job = world.job();
-  Communicator& node = *world.node();
+  GroupImpl& node = *world.node();
 
   // The platform has applied CUDA_VISIBLE_DEVICES. A scheduler may show each rank just its own GPU,
   // so only the UUIDs tell whether ranks would share one.
@@ -73,7 +73,7 @@ void set_up_devices(Communicator& world, Signature call, const WorldOptions& opt
   const std::size_t distinct = std::set(taken.begin(), taken.end()).size();
   const bool is_shared = distinct < taken.size();
   if (is_shared && !options.share_gpus && !is_set("LOCKSTEP_SHARE_GPUS")) {
-    call.object(
+    call.set_error(
         fmt::format("expected a GPU for each of this machine's {} ranks, got {}. Start fewer "
                     "ranks, or let them "
                     "share with `lockstep run --share-gpus` or WorldOptions::share_gpus, or run on "

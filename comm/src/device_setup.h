@@ -7,6 +7,6 @@
 namespace lockstep::detail {
 
 /// Collective. Gives each rank its device, and settles how device tensors will travel.
-void set_up_devices(Communicator& world, Signature call, const WorldOptions& options);
+void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& options);
 
 }  // namespace lockstep::detail

@@ -10,17 +10,17 @@
 
 namespace lockstep {
 
-using detail::Signature;
+using detail::CollectiveCall;
 
 namespace {
 
-Signature on_users_data(Signature call) {
+CollectiveCall on_users_data(CollectiveCall call) {
   call.is_users_data = true;
   return call;
 }
 
 /// Not an error, since the result may be only for a log, or the program may make up for it.
-void warn_if_in_graph(detail::Communicator& group, const at::Tensor& tensor, const CallSite& site) {
+void warn_if_in_graph(detail::GroupImpl& group, const at::Tensor& tensor, const CallSite& site) {
   if (!tensor.defined() || !tensor.requires_grad() || !c10::GradMode::is_enabled() ||
       group.size() == 1 || group.rank() != 0 ||
       std::exchange(group.job().has_warned_of_gathered_graph, true)) {
@@ -35,121 +35,118 @@ void warn_if_in_graph(detail::Communicator& group, const at::Tensor& tensor, con
 
 }  // namespace
 
-Group::Group(std::shared_ptr<detail::Communicator> communicator)
-    : communicator_(std::move(communicator)) {}
+Group::Group(std::shared_ptr<detail::GroupImpl> impl) : impl_(std::move(impl)) {}
 
 int Group::rank() const {
-  return communicator_->rank();
+  return impl_->rank();
 }
 
 int Group::size() const {
-  return communicator_->size();
+  return impl_->size();
 }
 
 at::Device Group::device() const {
-  return communicator_->job().device;
+  return impl_->job().device;
 }
 
 Group Group::node() const {
-  return Group(communicator_->node());
+  return Group(impl_->node());
 }
 
 Group Group::split(int color, CallSite site) const {
-  Signature call{.operation = "split", .site = std::move(site)};
-  communicator_->agree(call);
-  return Group(communicator_->split(color));
+  CollectiveCall call{.operation = "split", .site = std::move(site)};
+  impl_->check(call);
+  return Group(impl_->split(color));
 }
 
 Group Group::split_every(int n, CallSite site) const {
   const std::string operation = fmt::format("split_every({})", n);
-  Signature call{.operation = operation,
-                 .site = std::move(site),
-                 .problem = detail::split_every_problem(size(), n)};
-  communicator_->agree(call);
-  return Group(communicator_->split_every(n));
+  CollectiveCall call{.operation = operation,
+                      .site = std::move(site),
+                      .error = detail::split_every_problem(size(), n)};
+  impl_->check(call);
+  return Group(impl_->split_every(n));
 }
 
 void Group::barrier(CallSite site) const {
-  Signature call{.operation = "barrier", .site = std::move(site)};
-  communicator_->agree(call);
+  CollectiveCall call{.operation = "barrier", .site = std::move(site)};
+  impl_->check(call);
 }
 
 void Group::broadcast(const at::Tensor& tensor, int root, CallSite site) const {
   detail::broadcast(
-      *communicator_,
-      on_users_data({.operation = "broadcast", .site = std::move(site), .root = root}), tensor);
+      *impl_, on_users_data({.operation = "broadcast", .site = std::move(site), .root = root}),
+      tensor);
 }
 
 void Group::all_reduce(const at::Tensor& tensor, Reduce op, CallSite site) const {
-  detail::all_reduce(*communicator_,
+  detail::all_reduce(*impl_,
                      on_users_data({.operation = "all_reduce", .site = std::move(site), .op = op}),
                      tensor);
 }
 
 Pending Group::all_reduce_async(const at::Tensor& tensor, Reduce op, CallSite site) const {
-  return Pending(std::make_shared<detail::Completion>(detail::start_all_reduce(
-      *communicator_, on_users_data({.operation = "all_reduce", .site = std::move(site), .op = op}),
+  return Pending(std::make_shared<detail::Work>(detail::start_all_reduce(
+      *impl_, on_users_data({.operation = "all_reduce", .site = std::move(site), .op = op}),
       tensor)));
 }
 
 void Group::reduce(const at::Tensor& tensor, Reduce op, int root, CallSite site) const {
   detail::reduce(
-      *communicator_,
+      *impl_,
       on_users_data({.operation = "reduce", .site = std::move(site), .op = op, .root = root}),
       tensor);
 }
 
 at::Tensor Group::all_gather(const at::Tensor& tensor, CallSite site) const {
-  warn_if_in_graph(*communicator_, tensor, site);
-  return detail::gather(*communicator_,
-                        on_users_data({.operation = "all_gather", .site = std::move(site)}), tensor)
+  warn_if_in_graph(*impl_, tensor, site);
+  return detail::gather(*impl_, on_users_data({.operation = "all_gather", .site = std::move(site)}),
+                        tensor)
       .parts;
 }
 
 void Group::all_gather_into(const at::Tensor& parts, const at::Tensor& tensor,
                             CallSite site) const {
-  warn_if_in_graph(*communicator_, tensor, site);
-  detail::all_gather_into(*communicator_,
-                          on_users_data({.operation = "all_gather", .site = std::move(site)}),
-                          parts, tensor);
+  warn_if_in_graph(*impl_, tensor, site);
+  detail::all_gather_into(
+      *impl_, on_users_data({.operation = "all_gather", .site = std::move(site)}), parts, tensor);
 }
 
 std::vector<at::Tensor> Group::all_gather_ragged(const at::Tensor& tensor, CallSite site) const {
-  warn_if_in_graph(*communicator_, tensor, site);
+  warn_if_in_graph(*impl_, tensor, site);
   return detail::gather_ragged(
-      *communicator_, on_users_data({.operation = "all_gather_ragged", .site = std::move(site)}),
-      tensor);
+      *impl_, on_users_data({.operation = "all_gather_ragged", .site = std::move(site)}), tensor);
 }
 
 at::Tensor Group::gather(const at::Tensor& tensor, int root, CallSite site) const {
   return detail::gather(
-             *communicator_,
-             on_users_data({.operation = "gather", .site = std::move(site), .root = root}), tensor)
+             *impl_, on_users_data({.operation = "gather", .site = std::move(site), .root = root}),
+             tensor)
       .parts;
 }
 
 std::vector<at::Tensor> Group::gather_ragged(const at::Tensor& tensor, int root,
                                              CallSite site) const {
   return detail::gather_ragged(
-      *communicator_,
-      on_users_data({.operation = "gather_ragged", .site = std::move(site), .root = root}), tensor);
+      *impl_, on_users_data({.operation = "gather_ragged", .site = std::move(site), .root = root}),
+      tensor);
 }
 
 at::Tensor Group::scatter(const at::Tensor& parts, int root, CallSite site) const {
   return detail::scatter(
-      *communicator_,
-      on_users_data({.operation = "scatter", .site = std::move(site), .root = root}), parts);
+      *impl_, on_users_data({.operation = "scatter", .site = std::move(site), .root = root}),
+      parts);
 }
 
 at::Tensor Group::reduce_scatter(const at::Tensor& parts, Reduce op, CallSite site) const {
   return detail::reduce_scatter(
-      *communicator_,
-      on_users_data({.operation = "reduce_scatter", .site = std::move(site), .op = op}), parts);
+      *impl_, on_users_data({.operation = "reduce_scatter", .site = std::move(site), .op = op}),
+      parts);
 }
 
 at::Tensor Group::all_to_all(const at::Tensor& parts, CallSite site) const {
   return detail::all_to_all(
-      *communicator_, on_users_data({.operation = "all_to_all", .site = std::move(site)}), parts);
+      *impl_, on_users_data({.operation = "all_to_all", .site = std::move(site)}), parts);
 }
 
 at::Tensor Group::tensor_of(const void* value, at::ScalarType dtype) {
@@ -158,15 +155,14 @@ at::Tensor Group::tensor_of(const void* value, at::ScalarType dtype) {
   return tensor;
 }
 
-Pending::Pending(std::shared_ptr<detail::Completion> completion)
-    : completion_(std::move(completion)) {}
+Pending::Pending(std::shared_ptr<detail::Work> work) : work_(std::move(work)) {}
 
 bool Pending::is_ready() const {
-  return completion_->is_ready();
+  return work_->is_ready();
 }
 
 void Pending::wait() {
-  completion_->wait();
+  work_->wait();
 }
 
 }  // namespace lockstep

@@ -29,12 +29,12 @@ using std::chrono::milliseconds;
 /// LibTorch cannot say whether its thread count was chosen, so note it before `main` can.
 const int threads_at_load = at::get_num_threads();
 
-void set_threads(Signature& call, std::optional<int> wanted, double share) {
+void set_threads(CollectiveCall& call, std::optional<int> wanted, double share) {
   const bool chosen = std::getenv("OMP_NUM_THREADS") != nullptr ||
                       std::getenv("MKL_NUM_THREADS") != nullptr ||
                       at::get_num_threads() != threads_at_load;
   if (wanted && *wanted < 1) {
-    call.object(
+    call.set_error(
         fmt::format("expected at least 1 thread, got {}. Correct WorldOptions::threads.", *wanted));
   } else if (wanted || !chosen) {
     at::set_num_threads(wanted.value_or(std::max(1, static_cast<int>(share))));
@@ -46,12 +46,12 @@ void set_threads(Signature& call, std::optional<int> wanted, double share) {
   }
 }
 
-milliseconds timeout_for(Signature& call, const WorldOptions& options) {
+milliseconds timeout_for(CollectiveCall& call, const WorldOptions& options) {
   constexpr milliseconds kDefault = std::chrono::minutes(10);
   constexpr double kLongestSeconds = 1e9;
   if (options.timeout) {
     if (options.timeout->count() > 0) return *options.timeout;
-    call.object(
+    call.set_error(
         fmt::format("expected a positive timeout, got {} ms. Correct WorldOptions::timeout.",
                     options.timeout->count()));
   } else if (const char* text = std::getenv("LOCKSTEP_TIMEOUT")) {
@@ -60,7 +60,7 @@ milliseconds timeout_for(Signature& call, const WorldOptions& options) {
     if (*end == '\0' && seconds > 0) {
       return milliseconds(std::llround(std::min(seconds, kLongestSeconds) * 1000));
     }
-    call.object(fmt::format(
+    call.set_error(fmt::format(
         "expected a positive number of seconds in LOCKSTEP_TIMEOUT, got '{}'. Correct or unset it.",
         text));
   }
@@ -79,33 +79,33 @@ std::vector<int> number_nodes(const MpiComm& ranks, const MpiComm& node) {
 
 Group start_world(const WorldOptions& options, CallSite site) {
   report_uncaught_exceptions();
-  Signature call{.operation = "World", .site = std::move(site)};
+  CollectiveCall call{.operation = "World", .site = std::move(site)};
   const auto job = std::make_shared<Job>();
   job->platform = current_platform();
-  job->patience.timeout = timeout_for(call, options);
+  job->timeouts.timeout = timeout_for(call, options);
 
-  std::jthread alarm = set_start_alarm(job->patience, call.site);
+  std::jthread alarm = start_startup_timer(job->timeouts, call.site);
   MpiComm ranks = join_job();
   const MpiComm machine = ranks.split_by_machine();
-  share_last_words(machine, ranks.rank(), machine.broadcast(ranks.rank()) == 0);
-  job->roll_call.emplace(ranks, machine);
+  share_fatal_errors(machine, ranks.rank(), machine.broadcast(ranks.rank()) == 0);
+  job->hang_detector.emplace(ranks, machine);
   job->node_of = number_nodes(ranks, machine.split(job->platform->partition_of(ranks.rank())));
   const cpu_set_t cores = allowed_cores();
   const double share = core_share(cores, machine.all_gather(cores), cpu_quota());
   set_threads(call, options.threads, share);
-  job->patience.may_spin = share >= 1;
+  job->timeouts.may_spin = share >= 1;
 
   std::vector<int> members(ranks.size());
   std::iota(members.begin(), members.end(), 0);
-  auto world = Communicator::create(job, /*id=*/0, std::move(ranks), std::move(members));
+  auto world = GroupImpl::create(job, /*id=*/0, std::move(ranks), std::move(members));
   alarm.request_stop();
-  world->agree(call);
+  world->check(call);
   set_up_devices(*world, call, options);
   return GroupAccess::wrap(std::move(world));
 }
 
-std::vector<std::shared_ptr<Communicator>> live_groups(const Job& job) {
-  std::vector<std::shared_ptr<Communicator>> groups;
+std::vector<std::shared_ptr<GroupImpl>> live_groups(const Job& job) {
+  std::vector<std::shared_ptr<GroupImpl>> groups;
   for (const auto& known : job.groups) {
     if (auto group = known.lock()) groups.push_back(std::move(group));
   }
@@ -113,40 +113,41 @@ std::vector<std::shared_ptr<Communicator>> live_groups(const Job& job) {
 }
 
 /// Whether every rank has come to its end as well.
-bool finish_together(Communicator& world) {
+bool finish_together(GroupImpl& world) {
   try {
     for (const auto& group : live_groups(world.job())) {
       group->worker().drain();
-      if (!group->watch().broken()) continue;
+      if (!group->waiter().broken()) continue;
       throw CommunicationError(fmt::format(
           "lockstep: rank {} ends after one of its groups has failed, so the job fails too.",
           world.rank()));
     }
     // Closing NCCL on a stuck kernel would hang out of the watchdog's reach.
-    world.job().links.settle();
-    Signature end{
-        .operation = "the end of the World", .site = {}, .ballot = {.flags = Ballot::finished}};
-    world.agree(end);
+    world.job().links.synchronize();
+    CollectiveCall end{.operation = "the end of the World",
+                       .site = {},
+                       .header = {.flags = CheckHeader::finished}};
+    world.check(end);
     return true;
   } catch (const std::exception& error) {
-    say_last_words(error);
+    print_fatal_error(error);
     return false;
   }
 }
 
-void end_world(Communicator& world, bool is_orderly) {
-  if (world.watch().closed()) return;
+void end_world(GroupImpl& world, bool is_orderly) {
+  if (world.waiter().closed()) return;
   const bool together = is_orderly && finish_together(world);
   for (const auto& group : live_groups(world.job())) group->close();
-  world.job().followed.clear();
+  world.job().joinable.clear();
   world.job().links.close(together);
   leave_job(together || world.size() == 1);
 }
 
 /// `exit(0)` destroys no `World`, but means what returning from `main` does.
-void end_at_exit(const std::weak_ptr<Communicator>& world) {
+void end_at_exit(const std::weak_ptr<GroupImpl>& world) {
   struct Hook {
-    std::weak_ptr<Communicator> world;
+    std::weak_ptr<GroupImpl> world;
     pid_t process = getpid();
   };
   const auto on_exit_with = [](int status, void* argument) {
@@ -165,7 +166,7 @@ World::World(const WorldOptions& options, CallSite site)
     : Group(start_world(options, std::move(site))),
       exceptions_at_start_(std::uncaught_exceptions()) {
   if (size() == 1) return;
-  Communicator& world = GroupAccess::state(*this);
+  GroupImpl& world = GroupAccess::state(*this);
   world.job().register_exit_hook = [weak = world.weak_from_this()] { end_at_exit(weak); };
   world.job().register_exit_hook();
 }

@@ -131,7 +131,7 @@ int program_index(const CLI::App& run_command, int argc, char** argv) {
 
 int run_command_line(int argc, char** argv) {
   if (argc > 1 && argv[1] == kRankCommand) {
-    return stand_in_for_rank(decode_orders({argv + 2, argv + argc}));
+    return stand_in_for_rank(decode_spec({argv + 2, argv + argc}));
   }
   CLI::App app("Runs, checks and measures jobs of several ranks.", "lockstep");
   app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);

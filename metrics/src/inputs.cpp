@@ -39,8 +39,8 @@ void require_option(std::string_view metric, std::string_view option, std::int64
 }
 
 void require_real(MetricState& state, const at::Tensor& tensor, std::string_view name) {
-  if (Signature check{.operation = {}, .site = {}}; !take_input(check, tensor, 1)) {
-    state.refuse(fmt::format("for the {}, {}", name, check.problem));
+  if (CollectiveCall check{.operation = {}, .site = {}}; !take_input(check, tensor, 1)) {
+    state.refuse(fmt::format("for the {}, {}", name, check.error));
   }
   if (tensor.is_complex()) {
     state.refuse(fmt::format("expected real {}, got {}. Pass their abs() or real part.", name,

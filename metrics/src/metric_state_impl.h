@@ -34,13 +34,13 @@ struct Fault {
 };
 
 /// What is behind a `MetricState`.
-struct Ledger {
+struct MetricStateImpl {
   std::string name;
   std::string settings;
   std::vector<Slot> slots{};
   std::vector<Fault> faults{};
   /// The first problem that the host found in an update.
-  std::string problem{};
+  std::string error{};
 
   /// What two ledgers must share to be merged, one line each.
   [[nodiscard]] std::vector<std::string> facts() const;
@@ -51,7 +51,7 @@ struct Ledger {
 };
 
 /// Makes `compute` throw `problem`, for a bad value that the host has seen.
-void object(MetricState& state, std::string problem);
+void set_error(MetricState& state, std::string problem);
 
 /// Throws unless `saved` has these "settings".
 void require_saved_settings(std::string_view metric, const StateDict& saved,

@@ -9,8 +9,8 @@
 namespace lockstep::detail {
 namespace {
 
-std::string settings_of(const Ledger& ledger) {
-  return fmt::to_string(fmt::join(ledger.facts(), "; "));
+std::string settings_of(const MetricStateImpl& impl) {
+  return fmt::to_string(fmt::join(impl.facts(), "; "));
 }
 
 }  // namespace
@@ -27,28 +27,28 @@ void require_saved_settings(std::string_view metric, const StateDict& saved,
 }
 
 StateDict save_state(const MetricState& state, const Group& group) {
-  const Ledger& ledger = MetricAccess::ledger(state);
+  const MetricStateImpl& impl = MetricAccess::impl(state);
   // Bad values must fail the resumed run's `compute`, and not this save.
-  MetricState sound(ledger.name, ledger.settings);
-  MetricAccess::ledger(sound).slots = ledger.slots;
+  MetricState sound(impl.name, impl.settings);
+  MetricAccess::impl(sound).slots = impl.slots;
   const Totals totals = group_totals(group, std::array<const MetricState*, 1>{&sound}, {}).front();
-  const auto fault = first_statement(GroupAccess::state(group),
-                                     {.operation = "state_dict", .site = {}}, ledger.fault());
+  const auto fault =
+      first_text(GroupAccess::state(group), {.operation = "state_dict", .site = {}}, impl.fault());
 
-  StateDict saved{{"settings", settings_of(ledger)}, {"fault", fault ? fault->text : ""}};
-  for (const Slot& slot : ledger.slots) saved["state/" + slot.name] = totals.at(slot.name);
+  StateDict saved{{"settings", settings_of(impl)}, {"fault", fault ? fault->text : ""}};
+  for (const Slot& slot : impl.slots) saved["state/" + slot.name] = totals.at(slot.name);
   return saved;
 }
 
 void load_state(MetricState& state, const StateDict& saved, const Group& group) {
-  const Ledger& ledger = MetricAccess::ledger(state);
-  require_saved_settings(ledger.name, saved, settings_of(ledger));
+  const MetricStateImpl& impl = MetricAccess::impl(state);
+  require_saved_settings(impl.name, saved, settings_of(impl));
   MetricState loaded = state;
   reset_state(loaded);
   if (group.rank() == 0) {
-    for (const Slot& slot : ledger.slots)
+    for (const Slot& slot : impl.slots)
       loaded.add(slot.name, std::get<at::Tensor>(saved.at("state/" + slot.name)));
-    object(loaded, std::get<std::string>(saved.at("fault")));
+    set_error(loaded, std::get<std::string>(saved.at("fault")));
   }
   state = loaded;
 }

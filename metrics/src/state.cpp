@@ -19,10 +19,10 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-Slot& slot_named(Ledger& ledger, std::string_view name) {
-  const auto slot = std::ranges::find(ledger.slots, name, &Slot::name);
-  if (slot != ledger.slots.end()) return *slot;
-  throw_locally(ledger.name, fmt::format("there is no state '{}'. Declare it first.", name));
+Slot& slot_named(MetricStateImpl& impl, std::string_view name) {
+  const auto slot = std::ranges::find(impl.slots, name, &Slot::name);
+  if (slot != impl.slots.end()) return *slot;
+  throw_locally(impl.name, fmt::format("there is no state '{}'. Declare it first.", name));
 }
 
 at::Tensor accumulator_on(Slot& slot, at::Device device) {
@@ -32,14 +32,14 @@ at::Tensor accumulator_on(Slot& slot, at::Device device) {
   return slot.parts.emplace_back(slot.neutral(device));
 }
 
-void record(Ledger& ledger, Fault fault) {
-  for (Fault& known : ledger.faults) {
+void record(MetricStateImpl& impl, Fault fault) {
+  for (Fault& known : impl.faults) {
     if (known.expected != fault.expected || known.count.device() != fault.count.device()) continue;
     known.count = known.count.add(fault.count);
     known.example = at::maximum(known.example, fault.example);
     return;
   }
-  ledger.faults.push_back(std::move(fault));
+  impl.faults.push_back(std::move(fault));
 }
 
 }  // namespace
@@ -88,7 +88,7 @@ at::Tensor Slot::total() const {
   return runs.size() == 1 ? runs.front() : at::cat(runs);
 }
 
-std::vector<std::string> Ledger::facts() const {
+std::vector<std::string> MetricStateImpl::facts() const {
   constexpr std::array kRules{"sum", "minimum", "maximum", "rows"};
   std::vector<std::string> lines{settings.empty() ? name : fmt::format("{}({})", name, settings)};
   for (const Slot& slot : slots) {
@@ -98,13 +98,13 @@ std::vector<std::string> Ledger::facts() const {
   return lines;
 }
 
-std::string Ledger::objection() const {
+std::string MetricStateImpl::objection() const {
   const std::string text = fault();
   return text.empty() ? text : fmt::format("in {}::update, {}", name, text);
 }
 
-std::string Ledger::fault() const {
-  if (!problem.empty()) return problem;
+std::string MetricStateImpl::fault() const {
+  if (!error.empty()) return error;
   for (const Fault& fault : faults) {
     const auto count = fault.count.item<std::int64_t>();
     if (count == 0) continue;
@@ -117,9 +117,9 @@ std::string Ledger::fault() const {
   return {};
 }
 
-void object(MetricState& state, std::string problem) {
-  Ledger& ledger = MetricAccess::ledger(state);
-  if (ledger.problem.empty()) ledger.problem = std::move(problem);
+void set_error(MetricState& state, std::string problem) {
+  MetricStateImpl& impl = MetricAccess::impl(state);
+  if (impl.error.empty()) impl.error = std::move(problem);
 }
 
 void throw_locally(std::string_view operation, std::string_view problem) {
@@ -130,19 +130,19 @@ void throw_locally(std::string_view operation, std::string_view problem) {
 }
 
 void merge_state(MetricState& into, const MetricState& from) {
-  Ledger& ledger = MetricAccess::ledger(into);
+  MetricStateImpl& impl = MetricAccess::impl(into);
   // A copy, since a metric may be merged into itself.
-  const Ledger other = MetricAccess::ledger(from);
-  const std::vector<std::string> ours = ledger.facts();
+  const MetricStateImpl other = MetricAccess::impl(from);
+  const std::vector<std::string> ours = impl.facts();
   const std::vector<std::string> theirs = other.facts();
   if (const auto [our, their] = std::ranges::mismatch(ours, theirs); ours != theirs) {
-    throw_locally(ledger.name + "::merge",
+    throw_locally(impl.name + "::merge",
                   fmt::format("expected {}, got {}. Merge only metrics with the same options.",
                               our != ours.end() ? *our : "nothing more",
                               their != theirs.end() ? *their : "nothing more"));
   }
-  for (std::size_t i = 0; i < ledger.slots.size(); ++i) {
-    Slot& slot = ledger.slots[i];
+  for (std::size_t i = 0; i < impl.slots.size(); ++i) {
+    Slot& slot = impl.slots[i];
     for (const at::Tensor& part : other.slots[i].parts) {
       if (slot.rule == Merge::concatenate) {
         slot.parts.push_back(part);
@@ -151,15 +151,15 @@ void merge_state(MetricState& into, const MetricState& from) {
       }
     }
   }
-  for (const Fault& fault : other.faults) record(ledger, fault);
-  object(into, other.problem);
+  for (const Fault& fault : other.faults) record(impl, fault);
+  set_error(into, other.error);
 }
 
 void reset_state(MetricState& state) {
-  Ledger& ledger = MetricAccess::ledger(state);
-  for (Slot& slot : ledger.slots) slot.parts.clear();
-  ledger.faults.clear();
-  ledger.problem.clear();
+  MetricStateImpl& impl = MetricAccess::impl(state);
+  for (Slot& slot : impl.slots) slot.parts.clear();
+  impl.faults.clear();
+  impl.error.clear();
 }
 
 }  // namespace detail
@@ -167,16 +167,17 @@ void reset_state(MetricState& state) {
 using namespace detail;
 
 MetricState::MetricState(std::string name, std::string settings)
-    : ledger_(std::make_unique<Ledger>(Ledger{std::move(name), std::move(settings)})) {}
+    : impl_(std::make_unique<MetricStateImpl>(
+          MetricStateImpl{std::move(name), std::move(settings)})) {}
 
 MetricState::MetricState(const MetricState& other)
-    : ledger_(std::make_unique<Ledger>(*other.ledger_)) {
+    : impl_(std::make_unique<MetricStateImpl>(*other.impl_)) {
   reset_state(*this);
   merge_state(*this, other);
 }
 
 MetricState& MetricState::operator=(const MetricState& other) {
-  if (this != &other) MetricState(other).ledger_.swap(ledger_);
+  if (this != &other) MetricState(other).impl_.swap(impl_);
   return *this;
 }
 
@@ -184,24 +185,24 @@ MetricState::~MetricState() = default;
 
 void MetricState::declare(std::string name, Merge rule, at::ScalarType dtype,
                           at::IntArrayRef shape) {
-  if (std::ranges::count(ledger_->slots, name, &Slot::name) > 0) {
-    throw_locally(ledger_->name, fmt::format("'{}' is declared twice. Rename one.", name));
+  if (std::ranges::count(impl_->slots, name, &Slot::name) > 0) {
+    throw_locally(impl_->name, fmt::format("'{}' is declared twice. Rename one.", name));
   }
   if (rule != Merge::concatenate && dtype != at::kLong && dtype != at::kDouble) {
     throw_locally(
-        ledger_->name,
+        impl_->name,
         fmt::format("expected '{}' to be int64 or double, got {}, which would overflow or "
                     "stop counting. Declare it as at::kLong or at::kDouble.",
                     name, describe(dtype, shape)));
   }
-  ledger_->slots.push_back({std::move(name), rule, dtype, at::DimVector(shape)});
+  impl_->slots.push_back({std::move(name), rule, dtype, at::DimVector(shape)});
 }
 
 void MetricState::add(std::string_view name, const at::Tensor& value) {
-  Slot& slot = slot_named(*ledger_, name);
+  Slot& slot = slot_named(*impl_, name);
   const bool is_rows = slot.rule == Merge::concatenate;
   at::DimVector shape = slot.shape;
-  if (is_rows) shape.insert(shape.begin(), Signature::kAnyExtent);
+  if (is_rows) shape.insert(shape.begin(), CollectiveCall::kAnyExtent);
   const int fixed_from = is_rows ? 1 : 0;
   if (!value.defined() || value.dim() != std::ssize(shape) ||
       value.sizes().slice(fixed_from) != at::IntArrayRef(slot.shape) ||
@@ -219,15 +220,15 @@ void MetricState::add(std::string_view name, const at::Tensor& value) {
 }
 
 void MetricState::add(std::string_view name, const at::Scalar& value) {
-  const Slot& slot = slot_named(*ledger_, name);
+  const Slot& slot = slot_named(*impl_, name);
   const at::Tensor tensor = at::scalar_tensor(value, value.type());
   add(name, slot.rule == Merge::concatenate ? tensor.view({1}) : tensor);
 }
 
 at::Tensor MetricState::accumulator(std::string_view name, at::Device device) {
-  Slot& slot = slot_named(*ledger_, name);
+  Slot& slot = slot_named(*impl_, name);
   if (slot.rule != Merge::concatenate) return accumulator_on(slot, device);
-  throw_locally(ledger_->name,
+  throw_locally(impl_->name,
                 fmt::format("'{}' is concatenated, and has no accumulator. Use add().", name));
 }
 
@@ -236,12 +237,12 @@ void MetricState::flag(const at::Tensor& bad, const at::Tensor& values, std::str
   if (bad.numel() == 0 || (bad.is_cpu() && !bad.any().item<bool>())) return;
   const at::Tensor example =
       values.detach().to(at::kDouble).masked_fill(bad.logical_not(), -kInfinity).max();
-  record(*ledger_, {std::string(expected), std::string(remedy), bad.sum(), example});
+  record(*impl_, {std::string(expected), std::string(remedy), bad.sum(), example});
 }
 
 void MetricState::refuse(const std::string& problem) {
-  object(*this, problem);
-  throw_locally(ledger_->name + "::update", problem);
+  set_error(*this, problem);
+  throw_locally(impl_->name + "::update", problem);
 }
 
 }  // namespace lockstep

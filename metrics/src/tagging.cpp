@@ -88,8 +88,8 @@ void Tagging::update(const std::vector<std::string>& predictions,
   const auto class_of = [&](const std::string& name) {
     const std::optional<std::int64_t> found = tags_->find(name);
     if (!found) {
-      object(state(),
-             fmt::format("expected one of the listed tags, got '{}'. Add it to `tags`.", name));
+      set_error(state(),
+                fmt::format("expected one of the listed tags, got '{}'. Add it to `tags`.", name));
     }
     return found.value_or(0);
   };

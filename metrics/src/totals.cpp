@@ -39,7 +39,7 @@ struct Entry {
 };
 
 /// Sums can be large, so they are reduced and never gathered: all of one dtype at once.
-void merge_sums(Communicator& group, Signature call, std::vector<Entry> entries,
+void merge_sums(GroupImpl& group, CollectiveCall call, std::vector<Entry> entries,
                 at::ScalarType dtype) {
   std::erase_if(entries, [&](Entry entry) {
     return entry.slot->rule != Merge::sum || entry.slot->dtype != dtype;
@@ -59,7 +59,7 @@ void merge_sums(Communicator& group, Signature call, std::vector<Entry> entries,
 }
 
 /// Rows, minima and maxima, in one gather.
-void merge_the_rest(Communicator& group, const Signature& call, std::vector<Entry> entries) {
+void merge_the_rest(GroupImpl& group, const CollectiveCall& call, std::vector<Entry> entries) {
   std::erase_if(entries, [](Entry entry) { return entry.slot->rule == Merge::sum; });
   if (entries.empty()) return;
   Value own{.kind = Value::Kind::fields};
@@ -79,49 +79,49 @@ void merge_the_rest(Communicator& group, const Signature& call, std::vector<Entr
   }
 }
 
-Totals totals_of(const Ledger& ledger) {
+Totals totals_of(const MetricStateImpl& impl) {
   Totals totals;
-  for (const Slot& slot : ledger.slots) TotalsAccess::entry(totals, slot.name) = slot.total();
+  for (const Slot& slot : impl.slots) TotalsAccess::entry(totals, slot.name) = slot.total();
   return totals;
 }
 
 }  // namespace
 
 Totals local_totals(const MetricState& state) {
-  const Ledger& ledger = MetricAccess::ledger(state);
-  if (const std::string problem = ledger.objection(); !problem.empty()) {
+  const MetricStateImpl& impl = MetricAccess::impl(state);
+  if (const std::string problem = impl.objection(); !problem.empty()) {
     throw_locally("compute", problem);
   }
-  return totals_of(ledger);
+  return totals_of(impl);
 }
 
 std::vector<Totals> group_totals(const Group& group, std::span<const MetricState* const> states,
                                  CallSite site) {
-  Communicator& communicator = GroupAccess::state(group);
-  Signature call{.operation = "compute", .site = std::move(site)};
+  GroupImpl& impl = GroupAccess::state(group);
+  CollectiveCall call{.operation = "compute", .site = std::move(site)};
   std::vector<Totals> totals(states.size());
   std::vector<Entry> entries;
   std::vector<std::string> facts;
   // This waits for the device, so the agreement that follows sees a failure there.
   try {
     for (std::size_t i = 0; i < states.size(); ++i) {
-      const Ledger& ledger = MetricAccess::ledger(*states[i]);
-      call.object(ledger.objection());
-      totals[i] = totals_of(ledger);
-      for (const Slot& slot : ledger.slots)
+      const MetricStateImpl& impl = MetricAccess::impl(*states[i]);
+      call.set_error(impl.objection());
+      totals[i] = totals_of(impl);
+      for (const Slot& slot : impl.slots)
         entries.push_back({&slot, &TotalsAccess::entry(totals[i], slot.name)});
-      std::ranges::move(ledger.facts(), std::back_inserter(facts));
+      std::ranges::move(impl.facts(), std::back_inserter(facts));
     }
   } catch (const std::exception& error) {
-    call.object(std::string(cause_of(error)));
+    call.set_error(std::string(cause_of(error)));
   }
-  require_same(communicator, call, facts,
+  require_same(impl, call, facts,
                "Every rank must compute the same metrics, with the same options.");
   if (group.size() == 1) return totals;
 
-  merge_sums(communicator, call, entries, at::kLong);
-  merge_sums(communicator, call, entries, at::kDouble);
-  merge_the_rest(communicator, call, entries);
+  merge_sums(impl, call, entries, at::kLong);
+  merge_sums(impl, call, entries, at::kDouble);
+  merge_the_rest(impl, call, entries);
   return totals;
 }
 

@@ -130,7 +130,7 @@ std::vector<std::uint64_t> checksums_of(std::span<const NamedTensor> tensors) {
   return checksums;
 }
 
-std::vector<std::size_t> differing_from_first(Communicator& group, const Signature& call,
+std::vector<std::size_t> differing_from_first(GroupImpl& group, const CollectiveCall& call,
                                               std::span<const std::uint64_t> checksums) {
   constexpr std::size_t kWidth = sizeof(std::uint64_t);
   const std::string own(reinterpret_cast<const char*>(checksums.data()), checksums.size_bytes());

@@ -37,7 +37,7 @@ class Checksum {
 std::vector<std::uint64_t> checksums_of(std::span<const NamedTensor> tensors);
 
 /// Collective. The positions of this rank's checksums that are not rank 0's.
-std::vector<std::size_t> differing_from_first(Communicator& group, const Signature& call,
+std::vector<std::size_t> differing_from_first(GroupImpl& group, const CollectiveCall& call,
                                               std::span<const std::uint64_t> checksums);
 
 }  // namespace lockstep::detail

@@ -22,18 +22,18 @@ std::string describe_parameter(const NamedTensor& parameter) {
   return text;
 }
 
-void check_parameter(Signature& call, const NamedTensor& parameter, const NamedTensor& first) {
+void check_parameter(CollectiveCall& call, const NamedTensor& parameter, const NamedTensor& first) {
   const auto& [name, tensor] = parameter;
   if (tensor.device() != first.tensor.device()) {
-    call.object(
+    call.set_error(
         fmt::format("expected the model on one device, got '{}' on {} and '{}' on {}. Call "
                     "model->to(world.device()).",
                     first.name, first.tensor.device().str(), name, tensor.device().str()));
   } else if (tensor.layout() != at::kStrided) {
-    call.object(
+    call.set_error(
         fmt::format("expected dense parameters, got the sparse '{}'. Make it dense.", name));
   } else if (!tensor.is_leaf()) {
-    call.object(
+    call.set_error(
         fmt::format("expected leaf tensors, got '{}', which is computed from others. Move "
                     "or convert it before requires_grad_().",
                     name));
@@ -48,26 +48,26 @@ std::string quote_names(std::span<const NamedTensor> tensors) {
   return quote_names(names);
 }
 
-void Replica::refresh() {
+void ModelView::refresh() {
   if (auto now = read_again ? read_again() : std::nullopt) *this = std::move(*now);
 }
 
-std::string Replica::refresh_buffers() {
-  std::optional<Replica> model = read_again ? read_again() : std::nullopt;
+std::string ModelView::refresh_buffers() {
+  std::optional<ModelView> model = read_again ? read_again() : std::nullopt;
   if (!model) return {};
   buffers = std::move(model->buffers);
   const std::vector<NamedTensor>& now = model->parameters;
-  const auto newcomer = std::ranges::mismatch(now, parameters, &at::Tensor::is_same,
-                                              &NamedTensor::tensor, &NamedTensor::tensor)
-                            .in1;
-  return newcomer == now.end() ? "" : newcomer->name;
+  const auto added = std::ranges::mismatch(now, parameters, &at::Tensor::is_same,
+                                           &NamedTensor::tensor, &NamedTensor::tensor)
+                         .in1;
+  return added == now.end() ? "" : added->name;
 }
 
-at::Device Replica::device() const {
+at::Device ModelView::device() const {
   return parameters.empty() ? at::kCPU : parameters.front().tensor.device();
 }
 
-void Replica::require_same_structure(Communicator& group, Signature call) const {
+void ModelView::require_same_structure(GroupImpl& group, CollectiveCall call) const {
   std::vector<std::string> facts;
   for (const NamedTensor& parameter : parameters) {
     check_parameter(call, parameter, parameters.front());
@@ -79,7 +79,7 @@ void Replica::require_same_structure(Communicator& group, Signature call) const 
   }
   const at::Device own = group.job().device;
   if (!own.is_cpu() && !device().is_cpu() && device() != own) {
-    call.object(
+    call.set_error(
         fmt::format("expected the model on this rank's device, {}, got '{}' on {}. Call "
                     "model->to(world.device()).",
                     own.str(), parameters.front().name, device().str()));
@@ -88,7 +88,7 @@ void Replica::require_same_structure(Communicator& group, Signature call) const 
                "Build, freeze and convert the model alike on every rank.");
 }
 
-void Replica::broadcast(Communicator& group, const Signature& call) const {
+void ModelView::broadcast(GroupImpl& group, const CollectiveCall& call) const {
   for (const auto* tensors : {&parameters, &buffers}) {
     for (const auto& [name, tensor] : *tensors) {
       detail::broadcast(

@@ -21,17 +21,17 @@ struct NamedTensor {
 std::string quote_names(std::span<const NamedTensor> tensors);
 
 /// One rank's copy of a model. A tied tensor appears once, under its first name.
-struct Replica {
+struct ModelView {
   std::vector<NamedTensor> parameters;
   std::vector<NamedTensor> buffers;
   /// The later names of tied tensors.
   std::vector<NamedTensor> aliases;
   /// Reads the model as it is now. Unset, or without a result, where it cannot be asked again.
-  std::function<std::optional<Replica>()> read_again;
+  std::function<std::optional<ModelView>()> read_again;
 
-  static Replica of(const torch::nn::Module& model);
-  static Replica of(const torch::jit::Module& model);
-  static Replica of(const std::vector<at::Tensor>& parameters);
+  static ModelView of(const torch::nn::Module& model);
+  static ModelView of(const torch::jit::Module& model);
+  static ModelView of(const std::vector<at::Tensor>& parameters);
 
   /// Takes up the model's present tensors. TorchScript replaces a buffer when it assigns to one.
   void refresh();
@@ -45,10 +45,10 @@ struct Replica {
 
   /// Collective. Throws on every rank unless each has the same tensors, in all but their values,
   /// and has its parameters on one device that it may use.
-  void require_same_structure(Communicator& group, Signature call) const;
+  void require_same_structure(GroupImpl& group, CollectiveCall call) const;
 
   /// Collective. Takes rank 0's values.
-  void broadcast(Communicator& group, const Signature& call) const;
+  void broadcast(GroupImpl& group, const CollectiveCall& call) const;
 };
 
 }  // namespace lockstep::detail

@@ -19,7 +19,7 @@ class Collector {
     add(replica.buffers, std::move(name), tensor);
   }
 
-  Replica replica;
+  ModelView replica;
 
  private:
   void add(std::vector<NamedTensor>& list, std::string name, const at::Tensor& tensor) {
@@ -33,7 +33,7 @@ class Collector {
 
 }  // namespace
 
-Replica Replica::of(const torch::nn::Module& model) {
+ModelView ModelView::of(const torch::nn::Module& model) {
   Collector found;
   for (const auto& item : model.named_parameters()) found.add_parameter(item.key(), item.value());
   for (const auto& item : model.named_buffers()) found.add_buffer(item.key(), item.value());
@@ -44,7 +44,7 @@ Replica Replica::of(const torch::nn::Module& model) {
   return found.replica;
 }
 
-Replica Replica::of(const torch::jit::Module& model) {
+ModelView ModelView::of(const torch::jit::Module& model) {
   Collector found;
   for (const auto& item : model.named_parameters()) found.add_parameter(item.name, item.value);
   for (const auto& item : model.named_buffers()) found.add_buffer(item.name, item.value);
@@ -52,7 +52,7 @@ Replica Replica::of(const torch::jit::Module& model) {
   return found.replica;
 }
 
-Replica Replica::of(const std::vector<at::Tensor>& parameters) {
+ModelView ModelView::of(const std::vector<at::Tensor>& parameters) {
   Collector found;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     found.add_parameter(std::to_string(i), parameters[i]);

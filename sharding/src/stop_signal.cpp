@@ -40,9 +40,9 @@ StopSignal::~StopSignal() {
 }
 
 bool StopSignal::requested(CallSite site) const {
-  detail::Signature call{.operation = "StopSignal::requested", .site = std::move(site)};
-  call.ballot.total = signals_received != state_->signals_at_start ? 1 : 0;
-  return detail::GroupAccess::state(state_->group).agree(call).total > 0;
+  detail::CollectiveCall call{.operation = "StopSignal::requested", .site = std::move(site)};
+  call.header.total = signals_received != state_->signals_at_start ? 1 : 0;
+  return detail::GroupAccess::state(state_->group).check(call).total > 0;
 }
 
 }  // namespace lockstep

@@ -23,7 +23,7 @@ struct Entry {
 struct WatchedModel {
   const void* address;
   LayerFinder find;
-  std::weak_ptr<Communicator> group;
+  std::weak_ptr<GroupImpl> group;
   CallSite site;
 };
 
@@ -59,7 +59,7 @@ Entry identify(const at::Tensor& key) {
   }
   std::list<WatchedModel>& models = registry().models;
   for (auto model = models.begin(); model != models.end();) {
-    const std::shared_ptr<Communicator> group = model->group.lock();
+    const std::shared_ptr<GroupImpl> group = model->group.lock();
     const auto layers = group ? model->find() : std::nullopt;
     for (const FoundLayer& found : layers.value_or(std::vector<FoundLayer>())) {
       if (found.rebind || !found.tensors.key().is_same(key)) continue;
@@ -135,7 +135,7 @@ void stop_intercepting(const at::Tensor& key) {
   registry().entries[key.unsafeGetTensorImpl()] = {WeakTensor(key)};
 }
 
-void watch_for_layers(const void* model, LayerFinder find, Communicator& group, CallSite site) {
+void watch_for_layers(const void* model, LayerFinder find, GroupImpl& group, CallSite site) {
   stop_watching(model);
   std::call_once(registry().installed, install_kernel);
   const std::scoped_lock lock(registry().mutex);

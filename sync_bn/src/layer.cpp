@@ -16,7 +16,7 @@ namespace {
 constexpr std::uint32_t kBackward = 1U << 31;
 constexpr std::uint32_t kInDouble = 1U << 30;
 
-std::uint32_t cue_argument(const Batch& batch) {
+std::uint32_t tag_argument(const Batch& batch) {
   return batch.number | (batch.dtype == at::kDouble ? kInDouble : 0);
 }
 
@@ -25,7 +25,8 @@ std::uint32_t cue_argument(const Batch& batch) {
 constexpr int kMostRanksToGather = 8;
 
 /// Collective. Tells followers the settings that the ranks with data were called with.
-NormSettings share_settings(Communicator& group, Signature call, std::optional<NormSettings> own) {
+NormSettings share_settings(GroupImpl& group, CollectiveCall call,
+                            std::optional<NormSettings> own) {
   const at::Tensor values = at::full({2}, std::numeric_limits<double>::lowest(), at::kDouble);
   auto& shared = *static_cast<NormSettings*>(values.data_ptr());
   if (own) shared = *own;
@@ -36,7 +37,7 @@ NormSettings share_settings(Communicator& group, Signature call, std::optional<N
 
 }  // namespace
 
-std::shared_ptr<NormLayer> NormLayer::create(Communicator& group, std::uint32_t id, CallSite site,
+std::shared_ptr<NormLayer> NormLayer::create(GroupImpl& group, std::uint32_t id, CallSite site,
                                              std::int64_t channels, const NormTensors& tensors,
                                              TensorReader read) {
   auto layer =
@@ -50,11 +51,11 @@ std::shared_ptr<NormLayer> NormLayer::create(Communicator& group, std::uint32_t 
                      return alive && !alive->is_orphan();
                    },
                .join = [weak](std::uint32_t argument,
-                              bool has_failed) { weak.lock()->follow(argument, has_failed); }});
+                              bool has_failed) { weak.lock()->join(argument, has_failed); }});
   return layer;
 }
 
-NormLayer::NormLayer(Communicator& group, std::uint32_t id, CallSite site, std::int64_t channels,
+NormLayer::NormLayer(GroupImpl& group, std::uint32_t id, CallSite site, std::int64_t channels,
                      const NormTensors& tensors, TensorReader read)
     : group_(group.shared_from_this()),
       id_(id),
@@ -118,13 +119,13 @@ Batch NormLayer::exchange(const at::Tensor& row, std::int64_t count,
                           std::optional<NormSettings> settings, std::string problem) {
   Batch batch{.number = (batches_ + 1) % kInDouble, .dtype = row.scalar_type()};
   // The check tells the host the total count and the first rank with rows, without asking the GPU.
-  Signature call{.operation = "batch_norm",
-                 .site = site_,
-                 .problem = std::move(problem),
-                 .ballot = {.cue = cue_for(id_, cue_argument(batch)),
-                            .total = count,
-                            .least = count > 0 ? group_->rank() : group_->size(),
-                            .flags = settings ? 0U : Ballot::stands_in}};
+  CollectiveCall call{.operation = "batch_norm",
+                      .site = site_,
+                      .error = std::move(problem),
+                      .header = {.join_tag = join_tag_for(id_, tag_argument(batch)),
+                                 .total = count,
+                                 .least = count > 0 ? group_->rank() : group_->size(),
+                                 .flags = settings ? 0U : CheckHeader::joined}};
   const bool gathers = group_->size() <= kMostRanksToGather;
   Gathered merged;
   if (gathers) {
@@ -141,10 +142,10 @@ Batch NormLayer::exchange(const at::Tensor& row, std::int64_t count,
     throw Error(
         fmt::format("lockstep: rank {}, in {}: expected more than one value per channel over "
                     "all ranks of the group, got 1. Use a larger batch, or drop_last.",
-                    group_->world_rank(), Signature{call.operation, site_}.describe()));
+                    group_->world_rank(), CollectiveCall{call.operation, site_}.describe()));
   }
 
-  if (merged.outcome.has(Ballot::stands_in)) settings = share_settings(*group_, call, settings);
+  if (merged.outcome.has(CheckHeader::joined)) settings = share_settings(*group_, call, settings);
   const RunningStatistics running{running_mean_.lock(), running_var_.lock()};
   if (gathers) {
     batch.statistics =
@@ -166,17 +167,17 @@ Batch NormLayer::exchange(const at::Tensor& row, std::int64_t count,
 
 void NormLayer::merge_gradient_sums(const at::Tensor& sums, const Batch& batch,
                                     std::string problem) {
-  Signature call{.operation = "batch_norm_backward",
-                 .site = site_,
-                 .op = Reduce::sum,
-                 .problem = std::move(problem),
-                 .ballot = {.cue = cue_for(id_, cue_argument(batch) | kBackward)}};
+  CollectiveCall call{.operation = "batch_norm_backward",
+                      .site = site_,
+                      .op = Reduce::sum,
+                      .error = std::move(problem),
+                      .header = {.join_tag = join_tag_for(id_, tag_argument(batch) | kBackward)}};
   const BackwardOrder& order = group_->job().backward_order;
-  order.vote(call.ballot);
+  order.vote(call.header);
   order.apply(all_reduce(*group_, std::move(call), sums));
 }
 
-void NormLayer::follow(std::uint32_t argument, bool has_failed) {
+void NormLayer::join(std::uint32_t argument, bool has_failed) {
   const c10::NoGradGuard no_grad;
   const Batch batch{.number = argument % kInDouble,
                     .dtype = (argument & kInDouble) != 0 ? at::kDouble : at::kFloat};

@@ -58,11 +58,11 @@ class NormLayer {
  public:
   /// `id` names the layer among those of `group`, alike on every rank. The layer's name is the
   /// label of `site`.
-  static std::shared_ptr<NormLayer> create(Communicator& group, std::uint32_t id, CallSite site,
+  static std::shared_ptr<NormLayer> create(GroupImpl& group, std::uint32_t id, CallSite site,
                                            std::int64_t channels, const NormTensors& tensors,
                                            TensorReader read = {});
 
-  NormLayer(Communicator& group, std::uint32_t id, CallSite site, std::int64_t channels,
+  NormLayer(GroupImpl& group, std::uint32_t id, CallSite site, std::int64_t channels,
             const NormTensors& tensors, TensorReader read);
 
   /// Takes up tensors that have replaced the layer's: these, or those that its module has now.
@@ -77,7 +77,7 @@ class NormLayer {
   /// Collective. Adds up the ranks' `sums`, which are [2, channels] in the batch's dtype.
   void merge_gradient_sums(const at::Tensor& sums, const Batch& batch, std::string problem = {});
 
-  [[nodiscard]] Communicator& group() const { return *group_; }
+  [[nodiscard]] GroupImpl& group() const { return *group_; }
   /// Whether the model that it belongs to is gone.
   [[nodiscard]] bool is_orphan() const {
     return has_key_ && !key().defined() && !(read_ && read_());
@@ -89,9 +89,9 @@ class NormLayer {
   /// A follower has no `settings` of its own.
   Batch exchange(const at::Tensor& row, std::int64_t count, std::optional<NormSettings> settings,
                  std::string problem = {});
-  void follow(std::uint32_t argument, bool has_failed);
+  void join(std::uint32_t argument, bool has_failed);
 
-  std::shared_ptr<Communicator> group_;
+  std::shared_ptr<GroupImpl> group_;
   std::uint32_t id_;
   CallSite site_;
   std::int64_t channels_;

@@ -29,7 +29,7 @@ void SyncBatchNormImpl::reset() {
 
   // Building a module is not collective, so its number must not disturb those that are agreed.
   constexpr std::uint32_t kUnagreed = 1U << 31;
-  detail::Communicator& group = detail::GroupAccess::state(group_);
+  detail::GroupImpl& group = detail::GroupAccess::state(group_);
   const int number = group.next_local_serial();
   const std::string name =
       site_.label.empty() ? fmt::format("SyncBatchNorm {}", number) : site_.label;

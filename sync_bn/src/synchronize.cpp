@@ -17,7 +17,7 @@ namespace {
 
 using namespace detail;
 
-void require_same_layers(Communicator& group, Signature call,
+void require_same_layers(GroupImpl& group, CollectiveCall call,
                          const std::vector<FoundLayer>& layers) {
   std::vector<std::string> facts;
   facts.reserve(layers.size());
@@ -29,13 +29,12 @@ void require_same_layers(Communicator& group, Signature call,
 
 std::vector<std::string> synchronize(const std::vector<FoundLayer>& layers, const Group& ranks,
                                      CallSite site, std::string problem = {}) {
-  Communicator& group = GroupAccess::state(ranks);
-  Signature call{.operation = "synchronize_batch_norm",
-                 .site = std::move(site),
-                 .problem = std::move(problem)};
+  GroupImpl& group = GroupAccess::state(ranks);
+  CollectiveCall call{
+      .operation = "synchronize_batch_norm", .site = std::move(site), .error = std::move(problem)};
   for (const FoundLayer& layer : layers) {
     if (layer.rebind || layer.tensors.key().defined()) continue;
-    call.object(
+    call.set_error(
         fmt::format("'{}' has neither parameters nor running statistics, so it cannot be "
                     "recognised when it runs. Make it a lockstep::SyncBatchNorm.",
                     layer.name));
@@ -64,8 +63,8 @@ void desynchronize(const std::vector<FoundLayer>& layers) {
 
 void average(const std::vector<FoundLayer>& layers, const Group& ranks, CallSite site) {
   const c10::NoGradGuard no_grad;
-  Communicator& group = GroupAccess::state(ranks);
-  Signature call{.operation = "average_running_statistics", .site = std::move(site)};
+  GroupImpl& group = GroupAccess::state(ranks);
+  CollectiveCall call{.operation = "average_running_statistics", .site = std::move(site)};
   require_same_layers(group, call, layers);
   for (const FoundLayer& layer : layers) {
     const auto& [weight, mean, variance, tracked] = layer.tensors;

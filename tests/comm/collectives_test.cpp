@@ -118,7 +118,7 @@ RC_GTEST_PROP(Collectives, AllToAll, ()) {
 
 TEST(Collectives, TakeThePathUnderTest) {
   LOCKSTEP_NEEDS_RANKS(> 1);
-  detail::Communicator& group = detail::GroupAccess::state(world());
+  detail::GroupImpl& group = detail::GroupAccess::state(world());
   EXPECT_EQ(group.host().name(), test_path() == "mpi"     ? "MPI"
                                  : test_path() == "nodes" ? "shared window + MPI"
                                                           : "shared window");

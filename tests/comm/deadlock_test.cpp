@@ -42,7 +42,7 @@ RC_GTEST_PROP(Deadlock, IsFoundExactlyWhereRanksCannotGoOn, ()) {
     }
   }
   std::map<int, int> found;
-  for (const auto& [rank, report] : detail::hopeless(reports)) {
+  for (const auto& [rank, report] : detail::deadlocked(reports)) {
     found[rank] = static_cast<int>(report.waits.at(0).group);
   }
   RC_ASSERT(found == waits_in);

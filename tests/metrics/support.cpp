@@ -5,10 +5,10 @@
 namespace lockstep::testing {
 
 int collectives_in(const std::function<void()>& action) {
-  const detail::Watch& watch = detail::GroupAccess::state(world()).watch();
-  const std::uint64_t before = watch.checks();
+  const detail::Waiter& waiter = detail::GroupAccess::state(world()).waiter();
+  const std::uint64_t before = waiter.checks();
   action();
-  return static_cast<int>(watch.checks() - before);
+  return static_cast<int>(waiter.checks() - before);
 }
 
 at::Tensor longs(const std::vector<std::int64_t>& values) {

@@ -16,7 +16,7 @@
 namespace lockstep {
 
 namespace detail {
-class Communicator;
+class GroupImpl;
 struct GroupAccess;
 
 /// A plain number that collectives take in place of a tensor.
@@ -144,7 +144,7 @@ class LOCKSTEP_API Group {
  private:
   friend struct detail::GroupAccess;
 
-  explicit Group(std::shared_ptr<detail::Communicator> communicator);
+  explicit Group(std::shared_ptr<detail::GroupImpl> impl);
 
   static at::Tensor tensor_of(const void* value, at::ScalarType dtype);
 
@@ -176,7 +176,7 @@ class LOCKSTEP_API Group {
     return std::vector<T>(first, first + tensor.numel());
   }
 
-  std::shared_ptr<detail::Communicator> communicator_;
+  std::shared_ptr<detail::GroupImpl> impl_;
 };
 
 }  // namespace lockstep

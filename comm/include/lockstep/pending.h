@@ -7,7 +7,7 @@
 namespace lockstep {
 
 namespace detail {
-struct Completion;
+struct Work;
 }
 
 /// A collective that is under way. Leave its tensor alone until `wait` has returned. Without
@@ -23,9 +23,9 @@ class LOCKSTEP_API Pending {
 
  private:
   friend class Group;
-  explicit Pending(std::shared_ptr<detail::Completion> completion);
+  explicit Pending(std::shared_ptr<detail::Work> work);
 
-  std::shared_ptr<detail::Completion> completion_;
+  std::shared_ptr<detail::Work> work_;
 };
 
 }  // namespace lockstep

@@ -15,9 +15,9 @@ namespace lockstep::detail {
 /// The ranks have agreed on the call. Tensors are contiguous and not empty, and only their element
 /// counts matter: `parts` holds one `part` for each rank. Where only the root needs `parts`, the
 /// others pass an undefined tensor.
-class Transport {
+class Backend {
  public:
-  virtual ~Transport() = default;
+  virtual ~Backend() = default;
 
   [[nodiscard]] virtual std::string_view name() const = 0;
 

@@ -11,15 +11,15 @@ namespace lockstep::detail {
 
 /// Merges one ballot from each rank of a group, round after round. Posting and polling are apart,
 /// so that a rank can wait on several groups at once.
-class Rendezvous {
+class ControlChannel {
  public:
-  virtual ~Rendezvous() = default;
+  virtual ~ControlChannel() = default;
 
   /// Enters the next round. `payload` is at most `payload_capacity()` bytes.
-  virtual void post(const Ballot& ballot, std::span<const std::byte> payload) = 0;
+  virtual void post(const CheckHeader& header, std::span<const std::byte> payload) = 0;
 
   /// The merged ballot, once every rank has posted.
-  virtual std::optional<Ballot> poll() = 0;
+  virtual std::optional<CheckHeader> poll() = 0;
 
   /// How much data can travel with a ballot.
   [[nodiscard]] virtual std::size_t payload_capacity() const { return 0; }

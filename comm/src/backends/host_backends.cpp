@@ -9,7 +9,7 @@ namespace lockstep::detail {
 namespace {
 
 /// A group of one, whose tensors may be on any device.
-class SoloTransport final : public Transport {
+class SingleBackend final : public Backend {
  public:
   [[nodiscard]] std::string_view name() const override { return "one rank"; }
 
@@ -36,15 +36,15 @@ class SoloTransport final : public Transport {
 
 /// Reduces within each machine first, so that an all_reduce crosses the network once a machine,
 /// not once a rank.
-class NodeAwareTransport final : public MpiTransport {
+class NodeAwareBackend final : public MpiBackend {
  public:
-  NodeAwareTransport(const MpiComm& comm, MpiComm machine, std::shared_ptr<Window> window,
-                     Watch& watch)
-      : MpiTransport(comm, watch),
+  NodeAwareBackend(const MpiComm& comm, MpiComm machine, std::shared_ptr<ShmChannel> channel,
+                   Waiter& waiter)
+      : MpiBackend(comm, waiter),
         machine_(std::move(machine)),
         leaders_(comm.split(machine_.rank() == 0 ? 0 : 1)),
-        within_(std::move(window), machine_),
-        between_(leaders_, watch) {}
+        within_(std::move(channel), machine_),
+        between_(leaders_, waiter) {}
 
   [[nodiscard]] std::string_view name() const override { return "shared window + MPI"; }
 
@@ -57,27 +57,29 @@ class NodeAwareTransport final : public MpiTransport {
 
   MpiComm machine_;
   MpiComm leaders_;
-  WindowTransport within_;
-  MpiTransport between_;
+  ShmBackend within_;
+  MpiBackend between_;
 };
 
 }  // namespace
 
-HostLink connect_hosts(const MpiComm& comm, int node_index, bool may_share_memory, Watch& watch) {
+HostBackends connect_hosts(const MpiComm& comm, int node_index, bool may_share_memory,
+                           Waiter& waiter) {
   if (comm.size() == 1) {
-    return {std::make_shared<MpiRendezvous>(comm), std::make_unique<SoloTransport>()};
+    return {std::make_shared<MpiControlChannel>(comm), std::make_unique<SingleBackend>()};
   }
   MpiComm machine = comm.split(node_index);
-  std::shared_ptr<Window> window = may_share_memory ? Window::create(machine, watch) : nullptr;
-  if (!comm.all(window != nullptr)) {
-    return {std::make_shared<MpiRendezvous>(comm), std::make_unique<MpiTransport>(comm, watch)};
+  std::shared_ptr<ShmChannel> channel =
+      may_share_memory ? ShmChannel::create(machine, waiter) : nullptr;
+  if (!comm.all(channel != nullptr)) {
+    return {std::make_shared<MpiControlChannel>(comm), std::make_unique<MpiBackend>(comm, waiter)};
   }
   if (machine.size() == comm.size()) {
-    return {window, std::make_unique<WindowTransport>(window, comm)};
+    return {channel, std::make_unique<ShmBackend>(channel, comm)};
   }
-  auto rendezvous = std::make_shared<NodeAwareRendezvous>(comm, window, machine.rank() == 0);
-  return {std::move(rendezvous),
-          std::make_unique<NodeAwareTransport>(comm, std::move(machine), std::move(window), watch)};
+  auto control = std::make_shared<NodeAwareControlChannel>(comm, channel, machine.rank() == 0);
+  return {std::move(control),
+          std::make_unique<NodeAwareBackend>(comm, std::move(machine), std::move(channel), waiter)};
 }
 
 }  // namespace lockstep::detail

@@ -10,13 +10,14 @@
 namespace lockstep::detail {
 
 /// How a group's ballots and host tensors travel.
-struct HostLink {
-  std::shared_ptr<Rendezvous> rendezvous;
-  std::unique_ptr<Transport> transport;
+struct HostBackends {
+  std::shared_ptr<ControlChannel> control;
+  std::unique_ptr<Backend> backend;
 };
 
 /// Collective. Picks the fastest link: a shared window on one machine, windows and MPI together
 /// on several, and MPI alone where memory cannot be shared. `comm` must outlive the link.
-HostLink connect_hosts(const MpiComm& comm, int node_index, bool may_share_memory, Watch& watch);
+HostBackends connect_hosts(const MpiComm& comm, int node_index, bool may_share_memory,
+                           Waiter& waiter);
 
 }  // namespace lockstep::detail

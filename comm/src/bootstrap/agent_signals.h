@@ -9,17 +9,17 @@
 namespace lockstep::detail {
 
 /// Holds the keeper's process id.
-inline constexpr const char* kKeeperVariable = "LOCKSTEP_KEEPER";
+inline constexpr const char* kAgentVariable = "LOCKSTEP_KEEPER";
 
 /// The rank is about to wait for all the others to start.
 inline constexpr int kJoiningSignal = SIGWINCH;
 /// The rank is about to fail, and the cause has been printed.
 inline constexpr int kExplainedSignal = SIGURG;
 
-inline void tell_keeper(int signal) {
-  const char* text = std::getenv(kKeeperVariable);
-  const auto keeper = static_cast<pid_t>(text != nullptr ? std::strtol(text, nullptr, 10) : 0);
-  if (keeper > 1) kill(keeper, signal);
+inline void signal_agent(int signal) {
+  const char* text = std::getenv(kAgentVariable);
+  const auto agent = static_cast<pid_t>(text != nullptr ? std::strtol(text, nullptr, 10) : 0);
+  if (agent > 1) kill(agent, signal);
 }
 
 }  // namespace lockstep::detail

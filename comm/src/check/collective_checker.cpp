@@ -10,64 +10,65 @@
 
 namespace lockstep::detail {
 
-Ballot Agreement::reach(const Signature& call, std::span<const std::byte> payload) {
+CheckHeader CollectiveChecker::reach(const CollectiveCall& call,
+                                     std::span<const std::byte> payload) {
   // An error can end a rank's listening in mid-round.
   if (listening_) finish_round(call);
 
-  Ballot ballot = call.ballot;
-  ballot.digest = call.digest();
-  ballot.flags |= Ballot::calling;
-  if (!call.problem.empty()) ballot.flags |= Ballot::objected;
+  CheckHeader header = call.header;
+  header.digest = call.digest();
+  header.flags |= CheckHeader::calling;
+  if (!call.error.empty()) header.flags |= CheckHeader::has_error;
   while (true) {
-    post(ballot, payload);
-    const Ballot outcome = finish_round(call);
-    if (!outcome.has(Ballot::following)) return outcome;
+    post(header, payload);
+    const CheckHeader outcome = finish_round(call);
+    if (!outcome.has(CheckHeader::listening)) return outcome;
   }
 }
 
-void Agreement::post(const Ballot& ballot, std::span<const std::byte> payload) {
-  watch_.count_check();
-  link_.rendezvous->post(ballot, payload);
+void CollectiveChecker::post(const CheckHeader& header, std::span<const std::byte> payload) {
+  waiter_.count_check();
+  link_.control->post(header, payload);
 }
 
-void Agreement::listen() {
-  if (!listening_) post({.flags = Ballot::following}, {});
+void CollectiveChecker::listen() {
+  if (!listening_) post({.flags = CheckHeader::listening}, {});
   listening_ = true;
 }
 
-std::optional<Ballot> Agreement::poll() {
-  std::optional<Ballot> outcome = link_.rendezvous->poll();
+std::optional<CheckHeader> CollectiveChecker::poll() {
+  std::optional<CheckHeader> outcome = link_.control->poll();
   if (outcome) listening_ = false;
   return outcome;
 }
 
-Ballot Agreement::finish_round(const Signature& own) {
-  std::optional<Ballot> outcome;
-  watch_.wait(
-      Watch::For::check, [&] { return (outcome = poll()).has_value(); },
-      [this] { return link_.rendezvous->absent(); });
+CheckHeader CollectiveChecker::finish_round(const CollectiveCall& own) {
+  std::optional<CheckHeader> outcome;
+  waiter_.wait(
+      Waiter::For::check, [&] { return (outcome = poll()).has_value(); },
+      [this] { return link_.control->absent(); });
   throw_if_failed(*outcome, own);
   return *outcome;
 }
 
-void Agreement::throw_if_failed(const Ballot& outcome, const Signature& own) {
-  if (!outcome.has(Ballot::disagreed | Ballot::objected)) return;
+void CollectiveChecker::throw_if_failed(const CheckHeader& outcome, const CollectiveCall& own) {
+  if (!outcome.has(CheckHeader::mismatch | CheckHeader::has_error)) return;
   ++failures_;
 
-  Testimony mine(own);
-  std::vector<Testimony> all(members_.size());
-  const auto as_bytes = [](std::span<Testimony> records) {
+  RankDiagnostic mine(own);
+  std::vector<RankDiagnostic> all(members_.size());
+  const auto as_bytes = [](std::span<RankDiagnostic> records) {
     return at::from_blob(records.data(), static_cast<std::int64_t>(records.size_bytes()),
                          at::kByte);
   };
   // Owning copies, since after a timeout MPI may touch its buffers later.
   const at::Tensor received = as_bytes(all).clone();
-  link_.transport->all_gather(received, as_bytes({&mine, 1}).clone());
+  link_.backend->all_gather(received, as_bytes({&mine, 1}).clone());
   as_bytes(all).copy_(received);
 
-  if (!outcome.has(Ballot::objected)) throw MismatchError(explain_mismatch(all, members_));
-  const std::string message = explain_objection(all, members_);
-  if (outcome.has(Ballot::broken)) watch_.break_links(message);
+  if (!outcome.has(CheckHeader::has_error)) throw MismatchError(explain_mismatch(all, members_));
+  const std::string message = explain_errors(all, members_);
+  if (outcome.has(CheckHeader::broken)) waiter_.break_links(message);
   throw Error(message);
 }
 

@@ -14,35 +14,35 @@ namespace lockstep::detail {
 ///
 /// A rank may also listen, where it does not know what the others will call. A round with listeners
 /// only announces the call, and the callers repeat it until the listeners have joined them.
-class Agreement {
+class CollectiveChecker {
  public:
   /// The arguments must outlive the agreement.
-  Agreement(const HostLink& link, Watch& watch, std::span<const int> members)
-      : link_(link), watch_(watch), members_(members) {}
+  CollectiveChecker(const HostBackends& link, Waiter& waiter, std::span<const int> members)
+      : link_(link), waiter_(waiter), members_(members) {}
 
   /// Returns the merged ballot once every rank has made the same call.
-  Ballot reach(const Signature& call, std::span<const std::byte> payload);
+  CheckHeader reach(const CollectiveCall& call, std::span<const std::byte> payload);
 
   /// Enters the next round as a listener, unless this rank has already.
   void listen();
 
-  /// The round that this rank listens to, once it has ended. Without `Ballot::calling`, every rank
-  /// was listening.
-  std::optional<Ballot> poll();
+  /// The round that this rank listens to, once it has ended. Without `CheckHeader::calling`, every
+  /// rank was listening.
+  std::optional<CheckHeader> poll();
 
   /// Throws if a round failed, as the other ranks do. `own` says what this rank was doing.
-  void throw_if_failed(const Ballot& outcome, const Signature& own);
+  void throw_if_failed(const CheckHeader& outcome, const CollectiveCall& own);
 
   /// Counts the rounds that failed. Since every rank saw them, an error that comes with a rise in
   /// this count needs no passing on.
   [[nodiscard]] int failures() const { return failures_; }
 
  private:
-  void post(const Ballot& ballot, std::span<const std::byte> payload);
-  Ballot finish_round(const Signature& own);
+  void post(const CheckHeader& header, std::span<const std::byte> payload);
+  CheckHeader finish_round(const CollectiveCall& own);
 
-  const HostLink& link_;
-  Watch& watch_;
+  const HostBackends& link_;
+  Waiter& waiter_;
   std::span<const int> members_;
   bool listening_ = false;
   int failures_ = 0;

@@ -14,15 +14,15 @@ constexpr std::size_t kMostSides = 4;
 
 /// The ranks that tell the same story.
 struct Side {
-  const Testimony* testimony;
+  const RankDiagnostic* diagnostic;
   std::vector<int> ranks;
 };
 
-std::vector<Side> sides_of(std::span<const Testimony> all, std::span<const int> members) {
+std::vector<Side> sides_of(std::span<const RankDiagnostic> all, std::span<const int> members) {
   std::vector<Side> sides;
   for (std::size_t i = 0; i < all.size(); ++i) {
     const auto side = std::ranges::find_if(sides, [&](const Side& known) {
-      return known.testimony->call == all[i].call && known.testimony->problem == all[i].problem;
+      return known.diagnostic->call == all[i].call && known.diagnostic->error == all[i].error;
     });
     if (side == sides.end()) {
       sides.push_back({&all[i], {members[i]}});
@@ -43,34 +43,34 @@ std::string list(const std::vector<Side>& sides, Line line) {
 
 }  // namespace
 
-Testimony::Testimony(const Signature& signature)
-    : finished(signature.ballot.has(Ballot::finished)) {
-  signature.describe().copy(call.data(), call.size() - 1);
-  signature.problem.copy(problem.data(), problem.size() - 1);
+RankDiagnostic::RankDiagnostic(const CollectiveCall& own)
+    : finished(own.header.has(CheckHeader::finished)) {
+  own.describe().copy(call.data(), call.size() - 1);
+  own.error.copy(error.data(), error.size() - 1);
 }
 
-std::string explain_mismatch(std::span<const Testimony> all, std::span<const int> members) {
+std::string explain_mismatch(std::span<const RankDiagnostic> all, std::span<const int> members) {
   const std::vector<Side> sides = sides_of(all, members);
-  const auto has_finished = [](const Side& side) { return side.testimony->finished; };
+  const auto has_finished = [](const Side& side) { return side.diagnostic->finished; };
   const auto gone = std::ranges::find_if(sides, has_finished);
   const auto waiting = std::ranges::find_if_not(sides, has_finished);
   if (gone != sides.end() && waiting != sides.end()) {
-    return explain_departure(gone->ranks, waiting->ranks, waiting->testimony->call.data());
+    return explain_departure(gone->ranks, waiting->ranks, waiting->diagnostic->call.data());
   }
   const auto line = [](const Side& side) {
-    return fmt::format("  {}: {}\n", describe_ranks(side.ranks), side.testimony->call.data());
+    return fmt::format("  {}: {}\n", describe_ranks(side.ranks), side.diagnostic->call.data());
   };
   return "lockstep: ranks made different calls:\n" + list(sides, line) +
          "Every rank of a group must make the same calls in the same order, with the same shape, "
          "dtype and root.";
 }
 
-std::string explain_objection(std::span<const Testimony> all, std::span<const int> members) {
+std::string explain_errors(std::span<const RankDiagnostic> all, std::span<const int> members) {
   std::vector<Side> sides = sides_of(all, members);
-  std::erase_if(sides, [](const Side& side) { return side.testimony->problem.front() == '\0'; });
+  std::erase_if(sides, [](const Side& side) { return side.diagnostic->error.front() == '\0'; });
   std::string text = list(sides, [](const Side& side) {
     return fmt::format("lockstep: {}, in {}: {}\n", describe_ranks(side.ranks),
-                       side.testimony->call.data(), side.testimony->problem.data());
+                       side.diagnostic->call.data(), side.diagnostic->error.data());
   });
   text.pop_back();
   return text;

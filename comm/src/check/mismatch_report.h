@@ -9,19 +9,19 @@
 namespace lockstep::detail {
 
 /// A rank's account of a check that failed. Its size is fixed, so one exchange gathers them all.
-struct Testimony {
-  Testimony() = default;
-  explicit Testimony(const Signature& signature);
+struct RankDiagnostic {
+  RankDiagnostic() = default;
+  explicit RankDiagnostic(const CollectiveCall& own);
 
   std::array<char, 511> call{};
-  std::array<char, 1536> problem{};
+  std::array<char, 1536> error{};
   bool finished = false;
 };
 
 /// The message for ranks that made different calls. `members` are their world ranks.
-std::string explain_mismatch(std::span<const Testimony> all, std::span<const int> members);
+std::string explain_mismatch(std::span<const RankDiagnostic> all, std::span<const int> members);
 
 /// The message for a call that some ranks had a problem with.
-std::string explain_objection(std::span<const Testimony> all, std::span<const int> members);
+std::string explain_errors(std::span<const RankDiagnostic> all, std::span<const int> members);
 
 }  // namespace lockstep::detail

@@ -11,19 +11,19 @@ namespace lockstep::detail {
 
 /// Records the dtype and shape of a tensor that the call reads, and checks it against the call's
 /// reduction and the call's root against the group. Returns false if the call has a problem.
-bool take_input(Signature& call, const at::Tensor& tensor, int group_size);
+bool take_input(CollectiveCall& call, const at::Tensor& tensor, int group_size);
 
 /// As `take_input`, for a tensor that the call overwrites.
-bool take_in_place(Signature& call, const at::Tensor& tensor, int group_size);
+bool take_in_place(CollectiveCall& call, const at::Tensor& tensor, int group_size);
 
 /// As `take_input`, for a tensor with a part for each rank.
-bool take_parts(Signature& call, const at::Tensor& parts, int group_size);
+bool take_parts(CollectiveCall& call, const at::Tensor& parts, int group_size);
 
 /// As `take_input`, where `parts` is to be overwritten with a `tensor` from each rank.
-bool take_result(Signature& call, const at::Tensor& parts, const at::Tensor& tensor,
+bool take_result(CollectiveCall& call, const at::Tensor& parts, const at::Tensor& tensor,
                  int group_size);
 
-void check_root(Signature& call, int group_size);
+void check_root(CollectiveCall& call, int group_size);
 
 /// Why `split_every(n)` cannot split `group_size` ranks; empty if it can.
 std::string split_every_problem(int group_size, int n);

@@ -9,8 +9,7 @@ namespace lockstep::detail {
 namespace {
 
 /// Runs `task` in the background, and `finish` in the first wait. The group lives until then.
-Completion in_background(Communicator& group, std::function<void()> task,
-                         std::function<void()> finish) {
+Work in_background(GroupImpl& group, std::function<void()> task, std::function<void()> finish) {
   const std::shared_future<void> done = group.worker().submit(std::move(task));
   return {
       .is_ready =
@@ -32,20 +31,20 @@ std::function<void()> deferred_write_back(const at::Tensor& tensor, const at::Te
 
 }  // namespace
 
-Completion start_all_reduce(Communicator& group, Signature call, const at::Tensor& tensor) {
+Work start_all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
   const BelowAutograd guard;
   if (!take_in_place(call, tensor, group.size()) || group.size() == 1) {
     // There is nothing to move, but the check has to take its turn.
-    return in_background(group, [&group, call]() mutable { group.agree(call); }, nullptr);
+    return in_background(group, [&group, call]() mutable { group.check(call); }, nullptr);
   }
 
   // The device link must be used from this thread, so that call is agreed here and now.
   const bool agreed = group.may_link(tensor.device()) && tensor.numel() > 0;
   if (agreed) {
     Route::propose(group, call, tensor.device());
-    call.ballot.flags |= Ballot::detached;
+    call.header.flags |= CheckHeader::detached;
   }
-  const Route route = agreed ? Route(group, group.agree(call), tensor.device())
+  const Route route = agreed ? Route(group, group.check(call), tensor.device())
                              : Route::by_host(group, tensor.device());
   const at::Tensor data = route.input(tensor, /*may_defer=*/true);
   std::function<void()> finish = deferred_write_back(tensor, data);

@@ -9,21 +9,21 @@
 
 namespace lockstep::detail {
 
-Lane::Lane(Communicator& group, const Signature& call, at::Device device)
+AsyncReducer::AsyncReducer(GroupImpl& group, const CollectiveCall& call, at::Device device)
     : group_(group),
       call_{.operation = "the sum of gradients", .site = call.site, .op = Reduce::sum},
       device_(device) {
-  Signature opening = call;
+  CollectiveCall opening = call;
   Route::propose(group, opening, device);
-  opening.ballot.total = device.is_cpu() ? 0 : 1;
-  const Ballot outcome = group.agree(opening);
+  opening.header.total = device.is_cpu() ? 0 : 1;
+  const CheckHeader outcome = group.check(opening);
   all_on_host_ = outcome.total == 0;
   shares_cores_ = all_on_host_ && group.node()->size() == group.size();
   link_ = Route(group, outcome, device).link();
   if (link_ == nullptr) host_group_ = group.duplicate();
 }
 
-Lane::~Lane() {
+AsyncReducer::~AsyncReducer() {
   if (link_ == nullptr || waits_.empty()) return;
   // Other ranks may never match this work, which would then pair with their next calls.
   DeviceFailure& failure = group_.job().device_failure;
@@ -33,17 +33,17 @@ Lane::~Lane() {
   failure.note_thrown();
 }
 
-at::Tensor Lane::allocate(std::int64_t numel, at::ScalarType dtype) {
+at::Tensor AsyncReducer::allocate(std::int64_t numel, at::ScalarType dtype) {
   at::Tensor memory =
       all_on_host_ ? host_group_->host().allocate_shared(numel, dtype) : at::Tensor();
-  Signature call{.operation = "the allocation of gradient buckets", .site = call_.site};
+  CollectiveCall call{.operation = "the allocation of gradient buckets", .site = call_.site};
   if (!memory.defined())
     call.attempt([&] { memory = at::zeros({numel}, at::device(device_).dtype(dtype)); });
-  group_.agree(call);
+  group_.check(call);
   return memory;
 }
 
-void Lane::start(const std::function<Completion()>& sum) {
+void AsyncReducer::start(const std::function<Work()>& sum) {
   try {
     if (link_ != nullptr)
       link_->enter({.operation = std::string(call_.operation), .site = call_.site});
@@ -51,12 +51,12 @@ void Lane::start(const std::function<Completion()>& sum) {
   } catch (const CommunicationError&) {
     throw;
   } catch (const std::exception& error) {
-    group_.watch().fail(
+    group_.waiter().fail(
         fmt::format("a bucket of gradients could not be sent: {}", cause_of(error)));
   }
 }
 
-void Lane::start_sum(const at::Tensor& slice) {
+void AsyncReducer::start_sum(const at::Tensor& slice) {
   if (slice.numel() == 0 || group_.size() == 1) return;
   start([&] {
     return link_ != nullptr ? link_->start_sum(slice)
@@ -64,11 +64,11 @@ void Lane::start_sum(const at::Tensor& slice) {
   });
 }
 
-void Lane::start_sum_of_parts(const std::vector<at::Tensor>& slices) {
+void AsyncReducer::start_sum_of_parts(const std::vector<at::Tensor>& slices) {
   if (!slices.empty()) start([&] { return link_->start_sum_of_parts(slices); });
 }
 
-void Lane::finish() {
+void AsyncReducer::finish() {
   for (const auto& wait : std::exchange(waits_, {})) wait();
 }
 

@@ -12,14 +12,14 @@ namespace lockstep::detail {
 
 /// Background sums among a group's ranks, beside the group's own calls. Starting one never waits
 /// for another rank or for the device, so the ranks must have agreed on the slices and their order.
-class Lane {
+class AsyncReducer {
  public:
   /// Collective. `device` is where this rank's tensors are. `group` must outlive the lane.
-  Lane(Communicator& group, const Signature& call, at::Device device);
+  AsyncReducer(GroupImpl& group, const CollectiveCall& call, at::Device device);
 
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
-  ~Lane();
+  AsyncReducer(const AsyncReducer&) = delete;
+  AsyncReducer& operator=(const AsyncReducer&) = delete;
+  ~AsyncReducer();
 
   /// Whether the sums are work for the very cores that compute, so that overlap gains nothing.
   [[nodiscard]] bool shares_cores() const { return shares_cores_; }
@@ -41,16 +41,16 @@ class Lane {
   void finish();
 
  private:
-  void start(const std::function<Completion()>& sum);
+  void start(const std::function<Work()>& sum);
 
-  Communicator& group_;
-  Signature call_;
+  GroupImpl& group_;
+  CollectiveCall call_;
   at::Device device_;
   bool all_on_host_ = false;
   bool shares_cores_ = false;
   /// One of these carries the sums.
-  DeviceLink* link_ = nullptr;
-  std::shared_ptr<Communicator> host_group_;
+  C10dBackend* link_ = nullptr;
+  std::shared_ptr<GroupImpl> host_group_;
   std::vector<std::function<void()>> waits_;
 };
 

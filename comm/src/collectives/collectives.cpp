@@ -12,51 +12,51 @@ namespace lockstep::detail {
 namespace {
 
 /// For a call with a problem, `tensor` may be undefined; the agreement throws.
-Ballot agree_on_place(Communicator& group, Signature& call, const at::Tensor& tensor) {
+CheckHeader check_with_route_flags(GroupImpl& group, CollectiveCall& call,
+                                   const at::Tensor& tensor) {
   if (tensor.defined()) Route::propose(group, call, tensor.device());
-  return group.agree(call);
+  return group.check(call);
 }
 
-Route agree_on_route(Communicator& group, Signature& call, const at::Tensor& tensor) {
-  const Ballot outcome = agree_on_place(group, call, tensor);
+Route check_and_route(GroupImpl& group, CollectiveCall& call, const at::Tensor& tensor) {
+  const CheckHeader outcome = check_with_route_flags(group, call, tensor);
   return {group, outcome, tensor.device()};
 }
 
 /// Agrees on a call whose data, if it is small and on the host, travels with the check. Unless the
-/// outcome has `Ballot::detached`, every rank's data is then in the rendezvous.
-Ballot agree_with_data(Communicator& group, Signature& call, const at::Tensor& tensor) {
-  if (!call.problem.empty()) return group.agree(call);
+/// outcome has `CheckHeader::detached`, every rank's data is then in the rendezvous.
+CheckHeader check_with_data(GroupImpl& group, CollectiveCall& call, const at::Tensor& tensor) {
+  if (!call.error.empty()) return group.check(call);
   Route::propose(group, call, tensor.device());
   const std::size_t bytes = tensor.nbytes();
   if (tensor.is_cpu() && is_plain(tensor) && bytes > 0 &&
-      bytes <= group.rendezvous().payload_capacity()) {
-    return group.agree(call, {static_cast<const std::byte*>(tensor.const_data_ptr()), bytes});
+      bytes <= group.control().payload_capacity()) {
+    return group.check(call, {static_cast<const std::byte*>(tensor.const_data_ptr()), bytes});
   }
-  call.ballot.flags |= Ballot::detached;
-  return group.agree(call);
+  call.header.flags |= CheckHeader::detached;
+  return group.check(call);
 }
 
 }  // namespace
 
-void broadcast(Communicator& group, Signature call, const at::Tensor& tensor) {
+void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
   const BelowAutograd guard;
   const bool is_root = group.rank() == call.root;
   (is_root ? take_input : take_in_place)(call, tensor, group.size());
-  const Route route = agree_on_route(group, call, tensor);
+  const Route route = check_and_route(group, call, tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor data = is_root ? route.input(tensor) : route.output(tensor);
   route->broadcast(data, *call.root);
   if (!is_root) write_back(tensor, data);
 }
 
-Ballot all_reduce(Communicator& group, Signature call, const at::Tensor& tensor) {
+CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
   const BelowAutograd guard;
   take_in_place(call, tensor, group.size());
-  const Ballot outcome = agree_with_data(group, call, tensor);
-  if (!outcome.has(Ballot::detached)) {
+  const CheckHeader outcome = check_with_data(group, call, tensor);
+  if (!outcome.has(CheckHeader::detached)) {
     Sources sources(group.size());
-    for (int rank = 0; rank < group.size(); ++rank)
-      sources[rank] = group.rendezvous().payload(rank);
+    for (int rank = 0; rank < group.size(); ++rank) sources[rank] = group.control().payload(rank);
     reduce_buffers({bytes_of(tensor)}, sources, tensor.nbytes(), tensor.scalar_type(), *call.op);
     write_back(tensor, tensor);
   } else if (tensor.numel() > 0) {
@@ -68,40 +68,40 @@ Ballot all_reduce(Communicator& group, Signature call, const at::Tensor& tensor)
   return outcome;
 }
 
-void reduce(Communicator& group, Signature call, const at::Tensor& tensor) {
+void reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
   const BelowAutograd guard;
   const bool is_root = group.rank() == call.root;
   (is_root ? take_in_place : take_input)(call, tensor, group.size());
-  const Route route = agree_on_route(group, call, tensor);
+  const Route route = check_and_route(group, call, tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor data = route.input(tensor);
   route->reduce(data, *call.op, *call.root);
   if (is_root) write_back(tensor, data);
 }
 
-at::Tensor reduce_scatter(Communicator& group, Signature call, const at::Tensor& parts) {
+at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts) {
   const BelowAutograd guard;
   take_parts(call, parts, group.size());
-  const Route route = agree_on_route(group, call, parts);
+  const Route route = check_and_route(group, call, parts);
   const at::Tensor part = route.output(parts.sizes().slice(1), parts.scalar_type());
   if (part.numel() > 0) route->reduce_scatter(part, route.input(parts), *call.op);
   return route.deliver(part);
 }
 
-at::Tensor all_to_all(Communicator& group, Signature call, const at::Tensor& parts) {
+at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& parts) {
   const BelowAutograd guard;
   take_parts(call, parts, group.size());
-  const Ballot outcome = agree_on_place(group, call, parts);
+  const CheckHeader outcome = check_with_route_flags(group, call, parts);
   const Route route = Route::point_to_point(group, outcome, parts.device(), std::nullopt);
   const at::Tensor received = route.output(parts.sizes(), parts.scalar_type());
   if (received.numel() > 0) route->all_to_all(received, route.input(parts));
   return route.deliver(received);
 }
 
-Gathered gather(Communicator& group, Signature call, const at::Tensor& tensor) {
+Gathered gather(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
   const BelowAutograd guard;
   take_input(call, tensor, group.size());
-  const Ballot outcome = agree_with_data(group, call, tensor);
+  const CheckHeader outcome = check_with_data(group, call, tensor);
   const Route route = call.root ? Route::point_to_point(group, outcome, tensor.device(), call.root)
                                 : Route(group, outcome, tensor.device());
 
@@ -111,10 +111,10 @@ Gathered gather(Communicator& group, Signature call, const at::Tensor& tensor) {
     shape.append(call.shape);
     parts = route.output(shape, tensor.scalar_type());
   }
-  if (!outcome.has(Ballot::detached)) {
+  if (!outcome.has(CheckHeader::detached)) {
     const std::size_t bytes = tensor.nbytes();
     for (int rank = 0; parts.defined() && rank < group.size(); ++rank) {
-      std::memcpy(bytes_of(parts) + rank * bytes, group.rendezvous().payload(rank), bytes);
+      std::memcpy(bytes_of(parts) + rank * bytes, group.control().payload(rank), bytes);
     }
   } else if (tensor.numel() > 0 && call.root) {
     route->gather(parts, route.input(tensor), *call.root);
@@ -124,13 +124,13 @@ Gathered gather(Communicator& group, Signature call, const at::Tensor& tensor) {
   return {route.deliver(parts), outcome};
 }
 
-void all_gather_into(Communicator& group, Signature call, const at::Tensor& parts,
+void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& parts,
                      const at::Tensor& tensor) {
   const BelowAutograd guard;
   take_result(call, parts, tensor, group.size());
   // The same check as that of `gather`, which other ranks may be calling.
-  call.ballot.flags |= Ballot::detached;
-  const Route route = agree_on_route(group, call, tensor);
+  call.header.flags |= CheckHeader::detached;
+  const Route route = check_and_route(group, call, tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor result = route.output(parts);
   // MPI does not allow its input to lie in its output.
@@ -138,12 +138,12 @@ void all_gather_into(Communicator& group, Signature call, const at::Tensor& part
   write_back(parts, result);
 }
 
-at::Tensor scatter(Communicator& group, Signature call, const at::Tensor& parts) {
+at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts) {
   const BelowAutograd guard;
   const bool is_root = group.rank() == call.root;
 
   // Only the root knows what is coming, so it first tells the rest: dtype, place and shape.
-  Signature opening = call;
+  CollectiveCall opening = call;
   check_root(opening, group.size());
   std::vector<std::int64_t> outline;
   if (is_root && take_parts(opening, parts, group.size())) {
@@ -152,8 +152,8 @@ at::Tensor scatter(Communicator& group, Signature call, const at::Tensor& parts)
     opening.dtype.reset();
     opening.shape.clear();
   }
-  opening.ballot.total = std::ssize(outline);
-  const at::Tensor told = at::empty({group.agree(opening).total}, at::kLong);
+  opening.header.total = std::ssize(outline);
+  const at::Tensor told = at::empty({group.check(opening).total}, at::kLong);
   std::ranges::copy(outline, told.data_ptr<std::int64_t>());
   group.host().broadcast(told, *call.root);
   const at::IntArrayRef heard(told.const_data_ptr<std::int64_t>(), told.numel());
@@ -161,7 +161,7 @@ at::Tensor scatter(Communicator& group, Signature call, const at::Tensor& parts)
   const at::Device default_device = heard[1] != 0 ? at::kCPU : group.job().device;
   const at::Device device = parts.defined() ? parts.device() : default_device;
   Route::propose(group, call, device);
-  const Route route = Route::point_to_point(group, group.agree(call), device, call.root);
+  const Route route = Route::point_to_point(group, group.check(call), device, call.root);
   const at::Tensor part = route.output(heard.slice(2), static_cast<at::ScalarType>(heard[0]));
   if (part.numel() > 0) {
     route->scatter(part, is_root ? route.input(parts) : at::Tensor(), *call.root);

@@ -15,31 +15,31 @@
 namespace lockstep::detail {
 
 /// The end of an asynchronous call.
-struct Completion {
+struct Work {
   std::function<bool()> is_ready;
   std::function<void()> wait;
 };
 
 struct Gathered {
   at::Tensor parts;
-  Ballot outcome;
+  CheckHeader outcome;
 };
 
-void broadcast(Communicator& group, Signature call, const at::Tensor& tensor);
+void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
 /// Returns the merged ballot.
-Ballot all_reduce(Communicator& group, Signature call, const at::Tensor& tensor);
-Completion start_all_reduce(Communicator& group, Signature call, const at::Tensor& tensor);
-void reduce(Communicator& group, Signature call, const at::Tensor& tensor);
-at::Tensor reduce_scatter(Communicator& group, Signature call, const at::Tensor& parts);
-at::Tensor scatter(Communicator& group, Signature call, const at::Tensor& parts);
-at::Tensor all_to_all(Communicator& group, Signature call, const at::Tensor& parts);
+CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
+Work start_all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
+void reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
+at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
+at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
+at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
 
-void all_gather_into(Communicator& group, Signature call, const at::Tensor& parts,
+void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& parts,
                      const at::Tensor& tensor);
 
 /// To `call.root`, or to every rank where that is unset.
-Gathered gather(Communicator& group, Signature call, const at::Tensor& tensor);
-std::vector<at::Tensor> gather_ragged(Communicator& group, Signature call,
+Gathered gather(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
+std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
                                       const at::Tensor& tensor);
 
 }  // namespace lockstep::detail

@@ -81,7 +81,7 @@ class Attempt {
 enum Progress : std::int32_t { failed, running, succeeded };
 
 /// Collective. Gives every rank's store the `changes` of all.
-void relay(Communicator& group, const Signature& call, RelayedStore& store,
+void relay(GroupImpl& group, const CollectiveCall& call, RelayedStore& store,
            const RelayedStore::Bytes& changes) {
   for (const at::Tensor& part : gather_ragged(group, call, at::tensor(changes, at::kByte))) {
     const auto* const bytes = part.const_data_ptr<std::uint8_t>();
@@ -91,10 +91,11 @@ void relay(Communicator& group, const Signature& call, RelayedStore& store,
 
 /// Collective. The ranks compare their progress until all have succeeded or one has failed, since
 /// the peers of a rank that fails would wait for it in NCCL.
-bool succeeds_everywhere(Communicator& group, RelayedStore& store,
+bool succeeds_everywhere(GroupImpl& group, RelayedStore& store,
                          const std::shared_future<std::string>& fault) {
-  const Signature call{.operation = "the first use of NCCL", .site = group.watch().call().site};
-  const milliseconds limit = std::min(group.job().patience.timeout / 2, kLongestStart);
+  const CollectiveCall call{.operation = "the first use of NCCL",
+                            .site = group.waiter().call().site};
+  const milliseconds limit = std::min(group.job().timeouts.timeout / 2, kLongestStart);
   const auto deadline = std::chrono::steady_clock::now() + limit;
   while (true) {
     const bool has_ended = fault.wait_for(kRoundInterval) == std::future_status::ready;
@@ -103,16 +104,16 @@ bool succeeds_everywhere(Communicator& group, RelayedStore& store,
       notify(fmt::format("rank {}: NCCL's first exchange {}.", group.world_rank(), fault.get()));
     const RelayedStore::Bytes changes = store.take_changes();
 
-    Signature round = call;
-    round.ballot = {.total = std::ssize(changes), .least = own};
+    CollectiveCall round = call;
+    round.header = {.total = std::ssize(changes), .least = own};
     if (own == running && std::chrono::steady_clock::now() > deadline) {
-      round.object(fmt::format(
+      round.set_error(fmt::format(
           "the GPUs did not exchange data within {:g} s. Run `lockstep doctor`, which finds "
           "settings that work and stores them, or set LOCKSTEP_LINK=staging to do without NCCL.",
           std::chrono::duration<double>(limit).count()));
-      round.ballot.flags |= Ballot::broken;
+      round.header.flags |= CheckHeader::broken;
     }
-    const Ballot outcome = group.agree(round);
+    const CheckHeader outcome = group.check(round);
     if (outcome.least != running) return outcome.least == succeeded;
     if (outcome.total > 0) relay(group, call, store, changes);
   }
@@ -129,7 +130,7 @@ void cancel(Attempt& attempt, const std::shared_future<std::string>& fault, c10:
 
 }  // namespace
 
-DeviceLink* connect_devices(Communicator& group) {
+C10dBackend* connect_devices(GroupImpl& group) {
   Job& job = group.job();
   const auto attempt = std::make_shared<Attempt>();
   const BackendSpec spec{job.device, group.rank(), group.members()};
@@ -139,7 +140,7 @@ DeviceLink* connect_devices(Communicator& group) {
 
   const auto clean_up = c10::make_scope_exit([&] { cancel(*attempt, fault, job.device); });
   if (succeeds_everywhere(group, *attempt->store, fault))
-    return job.links.add(std::make_shared<DeviceLink>(attempt->finish(), group));
+    return job.links.add(std::make_shared<C10dBackend>(attempt->finish(), group));
   if (group.rank() == 0) {
     notify(
         "GPU tensors will be staged through host memory, which is correct but slower. Run "
@@ -148,7 +149,7 @@ DeviceLink* connect_devices(Communicator& group) {
   return nullptr;
 }
 
-bool sends_correctly(Communicator& group, DeviceLink& link, std::optional<int> root) {
+bool sends_correctly(GroupImpl& group, C10dBackend& link, std::optional<int> root) {
   const at::Device device = group.job().device;
   const at::Tensor everyone = at::arange(1, group.size() + 1, at::kLong);
   const at::Tensor sent = at::full_like(everyone, group.rank() + 1).to(device);
@@ -165,9 +166,9 @@ bool sends_correctly(Communicator& group, DeviceLink& link, std::optional<int> r
     is_right = received.cpu().equal(everyone);
   }
 
-  Signature verdict{.operation = "the first use of NCCL", .site = group.watch().call().site};
-  verdict.ballot.total = is_right ? 0 : 1;
-  if (group.agree(verdict).total == 0) return true;
+  CollectiveCall verdict{.operation = "the first use of NCCL", .site = group.waiter().call().site};
+  verdict.header.total = is_right ? 0 : 1;
+  if (group.check(verdict).total == 0) return true;
   if (group.rank() == 0) {
     notify(
         "NCCL's sends between GPUs delivered wrong data, so gather, scatter and all_to_all will be "

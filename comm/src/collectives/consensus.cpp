@@ -10,9 +10,9 @@ namespace lockstep::detail {
 
 namespace {
 
-std::string text_from(int root, Communicator& group, Signature call, const std::string& text) {
-  call.ballot.total = group.rank() == root ? std::ssize(text) : 0;
-  const std::int64_t length = group.agree(call).total;
+std::string text_from(int root, GroupImpl& group, CollectiveCall call, const std::string& text) {
+  call.header.total = group.rank() == root ? std::ssize(text) : 0;
+  const std::int64_t length = group.check(call).total;
   if (length == 0) return {};
   const at::Tensor bytes = at::empty({length}, at::kByte);
   char* const characters = static_cast<char*>(bytes.data_ptr());
@@ -23,32 +23,31 @@ std::string text_from(int root, Communicator& group, Signature call, const std::
 
 }  // namespace
 
-std::string broadcast_text(Communicator& group, const Signature& call, const std::string& text) {
+std::string broadcast_text(GroupImpl& group, const CollectiveCall& call, const std::string& text) {
   return text_from(0, group, call, text);
 }
 
-std::optional<Statement> first_statement(Communicator& group, Signature call,
-                                         const std::string& text) {
-  call.ballot.least = text.empty() ? group.size() : group.rank();
-  const int first = group.agree(call).least;
+std::optional<RankText> first_text(GroupImpl& group, CollectiveCall call, const std::string& text) {
+  call.header.least = text.empty() ? group.size() : group.rank();
+  const int first = group.check(call).least;
   if (first == group.size()) return std::nullopt;
-  return Statement{group.members()[first], text_from(first, group, std::move(call), text)};
+  return RankText{group.members()[first], text_from(first, group, std::move(call), text)};
 }
 
-void add_hash(Ballot& ballot, std::uint64_t hash) {
-  ballot.total = ballot.least = static_cast<std::int32_t>(hash >> 33);
+void add_hash(CheckHeader& header, std::uint64_t hash) {
+  header.total = header.least = static_cast<std::int32_t>(hash >> 33);
 }
 
-bool has_one_hash(const Ballot& outcome, int ranks) {
+bool has_one_hash(const CheckHeader& outcome, int ranks) {
   return outcome.total == std::int64_t{outcome.least} * ranks;
 }
 
-bool have_same_hash(Communicator& group, Signature call, std::uint64_t hash) {
-  add_hash(call.ballot, hash);
-  return has_one_hash(group.agree(call), group.size());
+bool have_same_hash(GroupImpl& group, CollectiveCall call, std::uint64_t hash) {
+  add_hash(call.header, hash);
+  return has_one_hash(group.check(call), group.size());
 }
 
-void require_same(Communicator& group, Signature call, const std::vector<std::string>& facts,
+void require_same(GroupImpl& group, CollectiveCall call, const std::vector<std::string>& facts,
                   std::string_view remedy) {
   std::string joined;
   for (const std::string& fact : facts) joined += fact + '\0';
@@ -58,11 +57,11 @@ void require_same(Communicator& group, Signature call, const std::vector<std::st
 
   const auto [ours, theirs] = std::ranges::mismatch(facts, expected);
   if (ours != facts.end() || theirs != expected.end()) {
-    call.object(fmt::format("found {}, where rank {} has {}. {}",
-                            ours != facts.end() ? *ours : "nothing more", group.members().front(),
-                            theirs != expected.end() ? *theirs : "nothing more", remedy));
+    call.set_error(fmt::format(
+        "found {}, where rank {} has {}. {}", ours != facts.end() ? *ours : "nothing more",
+        group.members().front(), theirs != expected.end() ? *theirs : "nothing more", remedy));
   }
-  group.agree(call);
+  group.check(call);
 }
 
 }  // namespace lockstep::detail

@@ -8,29 +8,29 @@
 
 namespace lockstep::detail {
 
-Communicator::Communicator(std::shared_ptr<Job> job, GroupId id, MpiComm comm,
-                           std::vector<int> members)
+GroupImpl::GroupImpl(std::shared_ptr<Job> job, GroupId id, MpiComm comm, std::vector<int> members)
     : job_(std::move(job)),
       comm_(std::move(comm)),
       members_(std::move(members)),
-      watch_(job_->patience, *job_->roll_call, job_->device_failure, id, members_, comm_.rank()),
-      host_link_(connect_hosts(comm_, node_index(), job_->platform->may_share_memory(), watch_)),
-      agreement_(host_link_, watch_, members_) {}
+      waiter_(job_->timeouts, *job_->hang_detector, job_->device_failure, id, members_,
+              comm_.rank()),
+      host_link_(connect_hosts(comm_, node_index(), job_->platform->may_share_memory(), waiter_)),
+      checker_(host_link_, waiter_, members_) {}
 
-Communicator::~Communicator() {
+GroupImpl::~GroupImpl() {
   close();
 }
 
-std::shared_ptr<Communicator> Communicator::enlist(const std::shared_ptr<Job>& job, GroupId id,
-                                                   MpiComm comm, std::vector<int> members) {
-  auto group = std::make_shared<Communicator>(job, id, std::move(comm), std::move(members));
+std::shared_ptr<GroupImpl> GroupImpl::enlist(const std::shared_ptr<Job>& job, GroupId id,
+                                             MpiComm comm, std::vector<int> members) {
+  auto group = std::make_shared<GroupImpl>(job, id, std::move(comm), std::move(members));
   std::erase_if(job->groups, [](const auto& known) { return known.expired(); });
   job->groups.push_back(group);
   return group;
 }
 
-std::shared_ptr<Communicator> Communicator::create(const std::shared_ptr<Job>& job, GroupId id,
-                                                   MpiComm comm, std::vector<int> members) {
+std::shared_ptr<GroupImpl> GroupImpl::create(const std::shared_ptr<Job>& job, GroupId id,
+                                             MpiComm comm, std::vector<int> members) {
   auto group = enlist(job, id, std::move(comm), std::move(members));
   // Made now, so that one machine's ranks can ask for their node without the others.
   std::vector<int> neighbours;
@@ -44,29 +44,29 @@ std::shared_ptr<Communicator> Communicator::create(const std::shared_ptr<Job>& j
   return group;
 }
 
-GroupId Communicator::next_child(int first_member) {
-  return hash_combine(hash_combine(watch_.group(), ++children_), first_member);
+GroupId GroupImpl::next_child(int first_member) {
+  return hash_combine(hash_combine(waiter_.group(), ++children_), first_member);
 }
 
-void Communicator::enter(const Signature& call) {
+void GroupImpl::enter(const CollectiveCall& call) {
   worker_.drain();
-  watch_.enter(call);
+  waiter_.enter(call);
 }
 
-Ballot Communicator::agree(Signature& call, std::span<const std::byte> payload) {
+CheckHeader GroupImpl::check(CollectiveCall& call, std::span<const std::byte> payload) {
   enter(call);
   if (job_->device_failure.has_occurred()) {
-    call.problem = job_->device_failure.reason();
-    call.ballot.flags |= Ballot::broken;
+    call.error = job_->device_failure.reason();
+    call.header.flags |= CheckHeader::broken;
   }
-  return agreement_.reach(call, payload);
+  return checker_.reach(call, payload);
 }
 
-std::shared_ptr<Communicator> Communicator::node() {
+std::shared_ptr<GroupImpl> GroupImpl::node() {
   return node_ ? node_ : shared_from_this();
 }
 
-std::shared_ptr<Communicator> Communicator::split(int color) {
+std::shared_ptr<GroupImpl> GroupImpl::split(int color) {
   const std::vector<int> colors = comm_.all_gather(color);
   std::vector<int> alike;
   for (int rank = 0; rank < size(); ++rank) {
@@ -78,35 +78,35 @@ std::shared_ptr<Communicator> Communicator::split(int color) {
   return create(job_, id, std::move(part), std::move(alike));
 }
 
-std::shared_ptr<Communicator> Communicator::split_every(int n) {
+std::shared_ptr<GroupImpl> GroupImpl::split_every(int n) {
   if (n == size()) return shared_from_this();
-  std::shared_ptr<Communicator>& run = runs_[n];
+  std::shared_ptr<GroupImpl>& run = runs_[n];
   if (!run) run = split(rank() / n);
   return run;
 }
 
-std::shared_ptr<Communicator> Communicator::duplicate() {
+std::shared_ptr<GroupImpl> GroupImpl::duplicate() {
   auto copy = enlist(job_, next_child(members_.front()), comm_.split(0), members_);
   copy->device_link_ = nullptr;
   return copy;
 }
 
-bool Communicator::may_link(c10::Device device) const {
+bool GroupImpl::may_link(c10::Device device) const {
   return job_->wants_device_link && device == job_->device && size() > 1 && device_link_ != nullptr;
 }
 
-DeviceLink* Communicator::device_link() {
+C10dBackend* GroupImpl::device_link() {
   if (!device_link_.has_value()) device_link_ = connect_devices(*this);
   return *device_link_;
 }
 
-bool Communicator::link_sends_correctly(std::optional<int> root) {
+bool GroupImpl::link_sends_correctly(std::optional<int> root) {
   if (!sends_.contains(root)) sends_[root] = sends_correctly(*this, **device_link_, root);
   return sends_.at(root);
 }
 
-void Communicator::close() {
-  watch_.close();
+void GroupImpl::close() {
+  waiter_.close();
   worker_.drain();
   handlers_.clear();
 }

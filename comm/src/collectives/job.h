@@ -14,15 +14,15 @@
 
 namespace lockstep::detail {
 
-class Communicator;
+class GroupImpl;
 
 /// What all the groups of one `World` share.
 struct Job {
   std::shared_ptr<Platform> platform;
   /// The node index of each world rank.
   std::vector<int> node_of;
-  Patience patience;
-  std::optional<RollCall> roll_call;
+  TimeoutPolicy timeouts;
+  std::optional<HangDetector> hang_detector;
 
   c10::Device device = c10::kCPU;
   /// False where device tensors are staged through the host.
@@ -36,10 +36,10 @@ struct Job {
   std::function<void()> register_exit_hook;
 
   /// Every group, so that the end of the world can close them.
-  std::vector<std::weak_ptr<Communicator>> groups;
+  std::vector<std::weak_ptr<GroupImpl>> groups;
   /// The groups that have ever had a follower's handler. They stay to the end, since ranks have to
   /// agree on this list, and models need not die at the same moment on all of them.
-  std::vector<std::shared_ptr<Communicator>> followed;
+  std::vector<std::shared_ptr<GroupImpl>> joinable;
 };
 
 }  // namespace lockstep::detail

@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kRoundBytes = 32 << 20;
 
 /// Every rank's shape, as the rows of a matrix.
-at::Tensor gather_shapes(Communicator& group, const at::Tensor& tensor) {
+at::Tensor gather_shapes(GroupImpl& group, const at::Tensor& tensor) {
   const at::Tensor own = at::empty({tensor.dim()}, at::kLong);
   std::ranges::copy(tensor.sizes(), own.data_ptr<std::int64_t>());
   at::Tensor shapes = at::empty({group.size(), tensor.dim()}, at::kLong);
@@ -24,12 +24,12 @@ at::Tensor gather_shapes(Communicator& group, const at::Tensor& tensor) {
 
 }  // namespace
 
-std::vector<at::Tensor> gather_ragged(Communicator& group, Signature call,
+std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
                                       const at::Tensor& tensor) {
   const BelowAutograd guard;
   if (take_input(call, tensor, group.size())) Route::propose(group, call, tensor.device());
-  std::ranges::fill(call.shape, Signature::kAnyExtent);
-  const Ballot outcome = group.agree(call);
+  std::ranges::fill(call.shape, CollectiveCall::kAnyExtent);
+  const CheckHeader outcome = group.check(call);
   const Route route = call.root ? Route::point_to_point(group, outcome, tensor.device(), call.root)
                                 : Route(group, outcome, tensor.device());
   const bool receives = call.root.value_or(group.rank()) == group.rank();

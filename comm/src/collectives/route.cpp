@@ -8,38 +8,38 @@ namespace lockstep::detail {
 namespace {
 
 /// Collective. The group's link, with the agreed call as the next on it on every rank.
-DeviceLink* prepare_link(Communicator& group, const Ballot& outcome) {
-  const Watch::Call call = group.watch().call();
-  if (outcome.has(Ballot::overlapping)) {
+C10dBackend* prepare_link(GroupImpl& group, const CheckHeader& outcome) {
+  const Waiter::Call call = group.waiter().call();
+  if (outcome.has(CheckHeader::overlapping)) {
     const BackwardOrder& order = group.job().backward_order;
-    Signature count{.operation = call.operation, .site = call.site};
-    count.ballot.least = -order.count_sent();
-    order.catch_up(-group.agree(count).least);
+    CollectiveCall count{.operation = call.operation, .site = call.site};
+    count.header.least = -order.count_sent();
+    order.catch_up(-group.check(count).least);
   }
-  DeviceLink* const link = group.device_link();
+  C10dBackend* const link = group.device_link();
   if (link != nullptr) link->enter(call);
   return link;
 }
 
 }  // namespace
 
-void Route::propose(const Communicator& group, Signature& call, at::Device device) {
+void Route::propose(const GroupImpl& group, CollectiveCall& call, at::Device device) {
   const bool can_link = group.may_link(device) &&
-                        (!call.op || !call.dtype || DeviceLink::can_reduce(*call.dtype, *call.op));
+                        (!call.op || !call.dtype || C10dBackend::can_reduce(*call.dtype, *call.op));
   if (!can_link) {
-    call.ballot.flags |= Ballot::off_link;
+    call.header.flags |= CheckHeader::off_link;
   } else if (group.job().backward_order.count_sent() > 0) {
-    call.ballot.flags |= Ballot::overlapping;
+    call.header.flags |= CheckHeader::overlapping;
   }
 }
 
-Route::Route(Communicator& group, const Ballot& outcome, at::Device device)
-    : link_(outcome.has(Ballot::off_link) ? nullptr : prepare_link(group, outcome)),
-      transport_(link_ != nullptr ? link_ : &group.host()),
+Route::Route(GroupImpl& group, const CheckHeader& outcome, at::Device device)
+    : link_(outcome.has(CheckHeader::off_link) ? nullptr : prepare_link(group, outcome)),
+      backend_(link_ != nullptr ? link_ : &group.host()),
       origin_(device),
       place_(link_ != nullptr || group.size() == 1 ? device : at::Device(at::kCPU)) {}
 
-Route Route::point_to_point(Communicator& group, const Ballot& outcome, at::Device device,
+Route Route::point_to_point(GroupImpl& group, const CheckHeader& outcome, at::Device device,
                             std::optional<int> root) {
   const Route route(group, outcome, device);
   const bool is_sound = route.link_ == nullptr || group.link_sends_correctly(root);

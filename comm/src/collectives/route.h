@@ -12,24 +12,24 @@ namespace lockstep::detail {
 class Route {
  public:
   /// Notes in `call` whether this rank's tensor, on `device`, could take the device link.
-  static void propose(const Communicator& group, Signature& call, at::Device device);
+  static void propose(const GroupImpl& group, CollectiveCall& call, at::Device device);
 
   /// Collective. `outcome` is the merged ballot of the proposals.
-  Route(Communicator& group, const Ballot& outcome, at::Device device);
+  Route(GroupImpl& group, const CheckHeader& outcome, at::Device device);
 
   /// The route through the host, for a call that has yet to be agreed.
-  static Route by_host(Communicator& group, at::Device device) {
-    return {group, {.flags = Ballot::off_link}, device};
+  static Route by_host(GroupImpl& group, at::Device device) {
+    return {group, {.flags = CheckHeader::off_link}, device};
   }
 
   /// Collective. The route for a call that NCCL makes of sends: between `root` and each rank, or
   /// without one between all pairs.
-  static Route point_to_point(Communicator& group, const Ballot& outcome, at::Device device,
+  static Route point_to_point(GroupImpl& group, const CheckHeader& outcome, at::Device device,
                               std::optional<int> root);
 
-  Transport* operator->() const { return transport_; }
+  Backend* operator->() const { return backend_; }
   /// Null on a route through the host.
-  [[nodiscard]] DeviceLink* link() const { return link_; }
+  [[nodiscard]] C10dBackend* link() const { return link_; }
 
   /// `tensor` itself if the transport can take it, and else a copy. If `may_defer`, a staged copy
   /// is complete only once the device's current stream has got that far.
@@ -43,8 +43,8 @@ class Route {
   [[nodiscard]] at::Tensor deliver(const at::Tensor& result) const;
 
  private:
-  DeviceLink* link_;
-  Transport* transport_;
+  C10dBackend* link_;
+  Backend* backend_;
   at::Device origin_;
   at::Device place_;
 };

@@ -43,7 +43,7 @@ bool say(const std::exception& error) {
   const bool is_ours = dynamic_cast<const Error*>(&error) != nullptr;
   const bool prints = is_news(message, is_ours);
   if (prints) notify(is_ours ? message : fmt::format("rank {} failed: {}", own_rank, message));
-  tell_keeper(kExplainedSignal);
+  signal_agent(kExplainedSignal);
   return prints;
 }
 
@@ -51,7 +51,7 @@ bool say(const std::exception& error) {
   try {
     if (const std::exception_ptr thrown = std::current_exception()) std::rethrow_exception(thrown);
   } catch (const std::exception& error) {
-    die_of(error);
+    exit_with_error(error);
   } catch (...) {
     notify(
         fmt::format("rank {} failed: it threw something that is not a std::exception.", own_rank));
@@ -65,18 +65,18 @@ void report_uncaught_exceptions() {
   if (std::get_terminate() == handler_at_load) std::set_terminate(on_terminate);
 }
 
-void share_last_words(const MpiComm& machine, int world_rank, bool is_first_machine) {
+void share_fatal_errors(const MpiComm& machine, int world_rank, bool is_first_machine) {
   own_rank = world_rank;
   on_first_machine = is_first_machine;
   if (machine.size() > 1) first_message = SharedMemory::create(machine, sizeof(std::size_t));
 }
 
-void say_last_words(const std::exception& error) {
+void print_fatal_error(const std::exception& error) {
   // The first exit ends the job, so let it be that of the rank that is printing.
   if (!say(error)) std::this_thread::sleep_for(50ms);
 }
 
-void die_of(const std::exception& error) {
+void exit_with_error(const std::exception& error) {
   std::fflush(nullptr);
   // Each pause lets another rank's end, which ends the job, come first: that of a rank that has
   // returned from main, whose status is the one that matters; that of a rank that speaks for all

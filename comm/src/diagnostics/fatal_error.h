@@ -6,18 +6,18 @@
 
 namespace lockstep::detail {
 
-/// From now on, an exception that nothing catches goes to `die_of`. A handler that the program has
-/// set is left in place.
+/// From now on, an exception that nothing catches goes to `exit_with_error`. A handler that the
+/// program has set is left in place.
 void report_uncaught_exceptions();
 
 /// Collective among a machine's ranks. Lets them tell whether another has already spoken.
-void share_last_words(const MpiComm& machine, int world_rank, bool is_first_machine);
+void share_fatal_errors(const MpiComm& machine, int world_rank, bool is_first_machine);
 
 /// Prints an error that this rank is about to end on, unless it follows from one that another rank
 /// has printed.
-void say_last_words(const std::exception& error);
+void print_fatal_error(const std::exception& error);
 
 /// Says the last words, and ends the process with status 1.
-[[noreturn]] void die_of(const std::exception& error);
+[[noreturn]] void exit_with_error(const std::exception& error);
 
 }  // namespace lockstep::detail

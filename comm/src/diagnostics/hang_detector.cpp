@@ -16,21 +16,21 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Wait, group, call, is_check, blocks_rank, is_
                                    seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankReport, checks, waits)
 
-struct RollCall::Question {
+struct HangDetector::Question {
   static constexpr int kSubject = 0;
   std::string overview;
   std::string deadlock;
-  std::set<std::pair<GroupId, std::uint64_t>> hopeless_checks;
+  std::set<std::pair<GroupId, std::uint64_t>> deadlocked_checks;
   /// The ranks whose last calls are wanted.
   std::vector<int> missing;
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Question, overview, deadlock, hopeless_checks, missing)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Question, overview, deadlock, deadlocked_checks, missing)
 };
 
-struct RollCall::Answer {
+struct HangDetector::Answer {
   static constexpr int kSubject = 1;
   RankReport report;
-  std::map<int, std::string> sightings;
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Answer, report, sightings)
+  std::map<int, std::string> reported_calls;
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Answer, report, reported_calls)
 };
 
 namespace {
@@ -41,7 +41,7 @@ constexpr auto kQuestionInterval = 250ms;
 constexpr auto kAnswerTime = 700ms;
 /// Ranks that start to wait together do not start to ask together.
 constexpr auto kHeadStart = 10ms;
-constexpr std::size_t kMostRetired = 64;
+constexpr std::size_t kMostRemoved = 64;
 constexpr std::size_t kMostMissingLines = 4;
 
 template <class Message>
@@ -51,98 +51,99 @@ void post(Mailbox& mailbox, int rank, const Message& message) {
 
 }  // namespace
 
-RollCall::Attendance::Attendance(RollCall& roll, Wait wait, std::span<const int> members,
-                                 std::string previous_call)
-    : roll_(roll),
+HangDetector::ActiveWait::ActiveWait(HangDetector& detector, Wait wait,
+                                     std::span<const int> members, std::string previous_call)
+    : detector_(detector),
       wait_(std::move(wait)),
       members_(members),
       previous_call_(std::move(previous_call)) {
-  const std::scoped_lock lock(roll_.mutex_);
-  roll_.attending_.push_back(this);
+  const std::scoped_lock lock(detector_.mutex_);
+  detector_.active_waits_.push_back(this);
 }
 
-RollCall::Attendance::~Attendance() {
-  const std::scoped_lock lock(roll_.mutex_);
-  roll_.attending_.remove(this);
-  if (!roll_.attending_.empty()) return;
-  roll_.is_asking_ = false;
-  roll_.overview_.clear();
-  roll_.reports_.clear();
-  roll_.sightings_.clear();
-  roll_.next_warning_seconds_ = 0;
+HangDetector::ActiveWait::~ActiveWait() {
+  const std::scoped_lock lock(detector_.mutex_);
+  detector_.active_waits_.remove(this);
+  if (!detector_.active_waits_.empty()) return;
+  detector_.is_asking_ = false;
+  detector_.overview_.clear();
+  detector_.reports_.clear();
+  detector_.reported_calls_.clear();
+  detector_.next_warning_seconds_ = 0;
 }
 
-std::string RollCall::Attendance::keep_up(Clock::duration waited, bool is_overdue) {
-  const std::scoped_lock lock(roll_.mutex_);
+std::string HangDetector::ActiveWait::poll(Clock::duration waited, bool is_overdue) {
+  const std::scoped_lock lock(detector_.mutex_);
   wait_.seconds = std::chrono::duration<double>(waited).count();
   wait_.is_overdue = is_overdue;
-  if (Clock::now() >= roll_.next_mail_) {
-    roll_.next_mail_ = Clock::now() + kMailInterval;
-    roll_.read_mail();
-    roll_.ask_if_due(*this, waited);
+  if (Clock::now() >= detector_.next_mail_) {
+    detector_.next_mail_ = Clock::now() + kMailInterval;
+    detector_.read_mail();
+    detector_.ask_if_due(*this, waited);
   }
-  if (roll_.deadlock_.empty() || !wait_.is_check) return {};
-  const std::uint64_t check = std::ranges::find(roll_.tallies_, wait_.group, &Tally::group)->checks;
-  return roll_.hopeless_checks_.contains({wait_.group, check}) ? roll_.deadlock_ : "";
+  if (detector_.deadlock_.empty() || !wait_.is_check) return {};
+  const std::uint64_t check =
+      std::ranges::find(detector_.counters_, wait_.group, &CheckCounter::group)->checks;
+  return detector_.deadlocked_checks_.contains({wait_.group, check}) ? detector_.deadlock_ : "";
 }
 
-std::string RollCall::Attendance::overview() const {
-  const std::scoped_lock lock(roll_.mutex_);
-  return roll_.overview_;
+std::string HangDetector::ActiveWait::overview() const {
+  const std::scoped_lock lock(detector_.mutex_);
+  return detector_.overview_;
 }
 
-RollCall::RollCall(const MpiComm& ranks, const MpiComm& machine)
-    : rank_(ranks.rank()), size_(ranks.size()), whereabouts_(ranks, machine), mailbox_(ranks) {}
+HangDetector::HangDetector(const MpiComm& ranks, const MpiComm& machine)
+    : rank_(ranks.rank()), size_(ranks.size()), last_calls_(ranks, machine), mailbox_(ranks) {}
 
-RollCall::Tally& RollCall::enrol(GroupId group) {
+HangDetector::CheckCounter& HangDetector::add_group(GroupId group) {
   const std::scoped_lock lock(mutex_);
-  return tallies_.emplace_back(group);
+  return counters_.emplace_back(group);
 }
 
-void RollCall::retire(Tally& tally) {
+void HangDetector::remove_group(CheckCounter& counter) {
   const std::scoped_lock lock(mutex_);
-  tally.is_retired = true;
-  if (std::cmp_greater(std::ranges::count_if(tallies_, &Tally::is_retired), kMostRetired)) {
-    tallies_.erase(std::ranges::find_if(tallies_, &Tally::is_retired));
+  counter.is_removed = true;
+  if (std::cmp_greater(std::ranges::count_if(counters_, &CheckCounter::is_removed), kMostRemoved)) {
+    counters_.erase(std::ranges::find_if(counters_, &CheckCounter::is_removed));
   }
 }
 
-RankReport RollCall::own_report() const {
+RankReport HangDetector::own_report() const {
   // First, since a background task that is over by now has raised its tally by now.
   const bool has_background_work = Worker::any_busy();
   RankReport report;
-  for (const Tally& tally : tallies_) report.checks[tally.group] = tally.checks;
-  for (const Attendance* attendance : attending_) {
-    report.waits.push_back(attendance->wait_);
+  for (const CheckCounter& counter : counters_) report.checks[counter.group] = counter.checks;
+  for (const ActiveWait* active_wait : active_waits_) {
+    report.waits.push_back(active_wait->wait_);
     if (has_background_work) report.waits.back().blocks_rank = false;
   }
   return report;
 }
 
-void RollCall::read_mail() {
-  while (const std::optional<Mailbox::Letter> letter = mailbox_.receive()) {
-    const auto message = nlohmann::json::from_msgpack(letter->bytes);
-    if (letter->subject == Question::kSubject) {
-      answer(letter->sender, message.get<Question>());
+void HangDetector::read_mail() {
+  while (const std::optional<Mailbox::Message> received = mailbox_.receive()) {
+    const auto message = nlohmann::json::from_msgpack(received->bytes);
+    if (received->subject == Question::kSubject) {
+      answer(received->sender, message.get<Question>());
       continue;
     }
-    auto [report, sightings] = message.get<Answer>();
-    unanswered_.erase(letter->sender);
+    auto [report, reported_calls] = message.get<Answer>();
+    unanswered_.erase(received->sender);
     if (!is_asking_) continue;
-    reports_[letter->sender] = std::move(report);
-    for (auto& [rank, call] : sightings) sightings_[rank] = std::move(call);
+    reports_[received->sender] = std::move(report);
+    for (auto& [rank, call] : reported_calls) reported_calls_[rank] = std::move(call);
   }
 }
 
-void RollCall::answer(int asker, const Question& question) {
-  Answer reply{.report = own_report(), .sightings = {}};
+void HangDetector::answer(int asker, const Question& question) {
+  Answer reply{.report = own_report(), .reported_calls = {}};
   for (const int rank : question.missing) {
-    if (const auto call = whereabouts_.last_call_of(rank)) reply.sightings[rank] = *call;
+    if (const auto call = last_calls_.last_call_of(rank)) reply.reported_calls[rank] = *call;
   }
   post(mailbox_, asker, reply);
   if (!question.deadlock.empty()) {
     deadlock_ = question.deadlock;
-    hopeless_checks_ = question.hopeless_checks;
+    deadlocked_checks_ = question.deadlocked_checks;
   }
   // Of two ranks that ask, the higher gives way.
   if (is_asking_ && rank_ < asker) return;
@@ -152,7 +153,7 @@ void RollCall::answer(int asker, const Question& question) {
   overview_ = question.overview;
 }
 
-void RollCall::ask_if_due(const Attendance& asker, Clock::duration waited) {
+void HangDetector::ask_if_due(const ActiveWait& asker, Clock::duration waited) {
   const auto place = std::ranges::find(asker.members_, rank_) - asker.members_.begin();
   const Clock::duration turn = place * kHeadStart;
   if (waited < kQuestionInterval + turn ||
@@ -167,14 +168,14 @@ void RollCall::ask_if_due(const Attendance& asker, Clock::duration waited) {
       if (Clock::now() - asked > kAnswerTime) reports_.erase(rank);
     }
     reports_[rank_] = own_report();
-    if (const RankReports stuck = hopeless(reports_); !stuck.empty()) {
+    if (const RankReports stuck = deadlocked(reports_); !stuck.empty()) {
       question.deadlock = deadlock_ = explain_deadlock(stuck, reports_);
       for (const auto& [rank, report] : stuck) {
         for (const Wait& wait : report.waits) {
-          hopeless_checks_.emplace(wait.group, report.checks.at(wait.group));
+          deadlocked_checks_.emplace(wait.group, report.checks.at(wait.group));
         }
       }
-      question.hopeless_checks = hopeless_checks_;
+      question.deadlocked_checks = deadlocked_checks_;
     }
     question.missing = missing_for(asker);
     overview_ = describe_waits(reports_, reports_) + describe_missing(asker, question.missing);
@@ -189,7 +190,7 @@ void RollCall::ask_if_due(const Attendance& asker, Clock::duration waited) {
   }
 }
 
-std::vector<int> RollCall::missing_for(const Attendance& asker) const {
+std::vector<int> HangDetector::missing_for(const ActiveWait& asker) const {
   const bool in_one_group = std::ranges::all_of(reports_, [&](const auto& entry) {
     return std::ranges::all_of(entry.second.waits,
                                [&](const Wait& wait) { return wait.group == asker.wait_.group; });
@@ -202,22 +203,22 @@ std::vector<int> RollCall::missing_for(const Attendance& asker) const {
   return missing;
 }
 
-std::string RollCall::describe_missing(const Attendance& asker, std::vector<int> ranks) const {
+std::string HangDetector::describe_missing(const ActiveWait& asker, std::vector<int> ranks) const {
   std::string text;
   for (std::size_t line = 0; line < kMostMissingLines && !ranks.empty(); ++line) {
     const int rank = ranks.front();
     ranks.erase(ranks.begin());
-    std::string seen = whereabouts_.last_call_of(rank).value_or("");
-    if (seen.empty() && sightings_.contains(rank)) seen = sightings_.at(rank);
+    std::string seen = last_calls_.last_call_of(rank).value_or("");
+    if (seen.empty() && reported_calls_.contains(rank)) seen = reported_calls_.at(rank);
     if (seen.empty() && std::ranges::binary_search(asker.members_, rank))
       seen = asker.previous_call_;
-    text += fmt::format("  rank {}, on {}, is missing{}\n", rank, whereabouts_.host_of(rank),
+    text += fmt::format("  rank {}, on {}, is missing{}\n", rank, last_calls_.host_of(rank),
                         seen.empty() ? "" : "; it was last seen in " + seen);
   }
   return ranks.empty() ? text : text + fmt::format("  also missing: {}\n", describe_ranks(ranks));
 }
 
-void RollCall::warn_if_due() {
+void HangDetector::warn_if_due() {
   double longest = 0;
   for (const auto& [rank, report] : reports_) {
     for (const Wait& wait : report.waits) {

@@ -20,51 +20,52 @@ namespace lockstep::detail {
 /// Then one of the waiting ranks asks all the others where they are, again and again. Only ranks
 /// that are waiting too read their mail, so the ones that do not answer are the ones that are
 /// missing. Each question carries what the last answers showed, so any rank can name the cause.
-class RollCall {
+class HangDetector {
  public:
   using Clock = std::chrono::steady_clock;
 
   /// How many checks this rank has entered in one group.
-  struct Tally {
+  struct CheckCounter {
     GroupId group;
     std::atomic<std::uint64_t> checks = 0;
-    bool is_retired = false;
+    bool is_removed = false;
   };
 
   /// A long wait, for as long as it lasts.
-  class Attendance {
+  class ActiveWait {
    public:
     /// `members` are the ranks of its group, and `previous_call` is the last call that they made.
-    Attendance(RollCall& roll, Wait wait, std::span<const int> members, std::string previous_call);
-    Attendance(const Attendance&) = delete;
-    Attendance& operator=(const Attendance&) = delete;
-    ~Attendance();
+    ActiveWait(HangDetector& detector, Wait wait, std::span<const int> members,
+               std::string previous_call);
+    ActiveWait(const ActiveWait&) = delete;
+    ActiveWait& operator=(const ActiveWait&) = delete;
+    ~ActiveWait();
 
     /// Answers and asks, and prints a warning when one is due. Returns why the wait can never end,
     /// once that has been proved; empty until then.
-    [[nodiscard]] std::string keep_up(Clock::duration waited, bool is_overdue);
+    [[nodiscard]] std::string poll(Clock::duration waited, bool is_overdue);
 
     /// Lines that say who waits where and who is missing, as far as is known.
     [[nodiscard]] std::string overview() const;
 
    private:
-    friend class RollCall;
+    friend class HangDetector;
 
-    RollCall& roll_;
+    HangDetector& detector_;
     Wait wait_;
     std::span<const int> members_;
     std::string previous_call_;
   };
 
   /// Collective. `machine` is this machine's part of `ranks`.
-  RollCall(const MpiComm& ranks, const MpiComm& machine);
+  HangDetector(const MpiComm& ranks, const MpiComm& machine);
 
-  Tally& enrol(GroupId group);
+  CheckCounter& add_group(GroupId group);
   /// The tally of a group that is gone still shows that this rank will not come to it.
-  void retire(Tally& tally);
+  void remove_group(CheckCounter& counter);
 
   [[nodiscard]] int rank() const { return rank_; }
-  Whereabouts& whereabouts() { return whereabouts_; }
+  LastCallTable& last_calls() { return last_calls_; }
 
  private:
   struct Question;
@@ -73,27 +74,27 @@ class RollCall {
   [[nodiscard]] RankReport own_report() const;
   void read_mail();
   void answer(int asker, const Question& question);
-  void ask_if_due(const Attendance& asker, Clock::duration waited);
-  [[nodiscard]] std::vector<int> missing_for(const Attendance& asker) const;
-  [[nodiscard]] std::string describe_missing(const Attendance& asker, std::vector<int> ranks) const;
+  void ask_if_due(const ActiveWait& asker, Clock::duration waited);
+  [[nodiscard]] std::vector<int> missing_for(const ActiveWait& asker) const;
+  [[nodiscard]] std::string describe_missing(const ActiveWait& asker, std::vector<int> ranks) const;
   void warn_if_due();
 
   int rank_;
   int size_;
-  Whereabouts whereabouts_;
+  LastCallTable last_calls_;
   Mailbox mailbox_;
 
   /// Background threads wait too.
   std::mutex mutex_;
-  std::list<Tally> tallies_;
-  std::list<Attendance*> attending_;
+  std::list<CheckCounter> counters_;
+  std::list<ActiveWait*> active_waits_;
   Clock::time_point next_mail_;
 
   // What the rank that asks has found.
   std::string overview_;
   std::string deadlock_;
   /// The check in each group that `deadlock_` is about.
-  std::set<std::pair<GroupId, std::uint64_t>> hopeless_checks_;
+  std::set<std::pair<GroupId, std::uint64_t>> deadlocked_checks_;
 
   // For when this rank is the one that asks.
   Clock::time_point next_question_;
@@ -101,7 +102,7 @@ class RollCall {
   /// When each open question was asked, by rank.
   std::map<int, Clock::time_point> unanswered_;
   RankReports reports_;
-  std::map<int, std::string> sightings_;
+  std::map<int, std::string> reported_calls_;
   double next_warning_seconds_ = 0;
 };
 

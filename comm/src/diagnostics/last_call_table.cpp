@@ -19,7 +19,7 @@ void assign(std::array<char, N>& name, std::string_view text) {
 
 }  // namespace
 
-Whereabouts::Whereabouts(const MpiComm& ranks, const MpiComm& machine)
+LastCallTable::LastCallTable(const MpiComm& ranks, const MpiComm& machine)
     : neighbours_(machine.all_gather(ranks.rank())),
       entries_(machine.size() > 1 ? SharedMemory::create(machine, sizeof(Entry)) : nullptr) {
   Name host{};
@@ -28,7 +28,7 @@ Whereabouts::Whereabouts(const MpiComm& ranks, const MpiComm& machine)
   if (entries_) own_ = reinterpret_cast<Entry*>(entries_->share(machine.rank()));
 }
 
-void Whereabouts::note(const Signature& call) {
+void LastCallTable::note(const CollectiveCall& call) {
   if (own_ == nullptr) return;
   const std::source_location& where = call.site.where;
   assign(own_->operation, call.operation);
@@ -39,7 +39,7 @@ void Whereabouts::note(const Signature& call) {
   own_->line = where.line();
 }
 
-std::optional<std::string> Whereabouts::last_call_of(int rank) const {
+std::optional<std::string> LastCallTable::last_call_of(int rank) const {
   const auto place = std::ranges::find(neighbours_, rank);
   if (!entries_ || place == neighbours_.end()) return std::nullopt;
   const Entry entry = *reinterpret_cast<const Entry*>(

@@ -13,13 +13,13 @@ namespace lockstep::detail {
 
 /// Which host each rank is on, and the last call of each rank of this machine. Calls are noted in
 /// shared memory, where they can be read even if their rank is frozen.
-class Whereabouts {
+class LastCallTable {
  public:
   /// Collective. `machine` is this machine's part of `ranks`.
-  Whereabouts(const MpiComm& ranks, const MpiComm& machine);
+  LastCallTable(const MpiComm& ranks, const MpiComm& machine);
 
   /// Cheap enough for every call.
-  void note(const Signature& call);
+  void note(const CollectiveCall& call);
 
   [[nodiscard]] std::string host_of(int rank) const { return hosts_[rank].data(); }
 

@@ -13,7 +13,7 @@
 
 namespace lockstep::detail {
 
-std::jthread set_start_alarm(const Patience& patience, const CallSite& site) {
+std::jthread start_startup_timer(const TimeoutPolicy& timeouts, const CallSite& site) {
   using namespace std::chrono_literals;
   const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
   if (rank == nullptr) rank = std::getenv("PMIX_RANK");
@@ -21,7 +21,7 @@ std::jthread set_start_alarm(const Patience& patience, const CallSite& site) {
 
   const std::string who = fmt::format("rank {}, in World at {}", rank, describe(site.where));
   // A short timeout is meant for calls. Loading LibTorch alone can take some seconds.
-  const auto limit = std::max<std::chrono::milliseconds>(patience.limit(), 10s);
+  const auto limit = std::max<std::chrono::milliseconds>(timeouts.limit(), 10s);
   const auto overdue = std::min<std::chrono::milliseconds>(limit / 2, 30s);
   return std::jthread([=](const std::stop_token& started) {
     const auto lasts = [&](std::chrono::milliseconds time) {
@@ -37,7 +37,7 @@ std::jthread set_start_alarm(const Patience& patience, const CallSite& site) {
     if (!lasts(overdue)) return;
     notify(complaint(overdue));
     if (!lasts(limit - overdue)) return;
-    die_of(
+    exit_with_error(
         CommunicationError(complaint(limit) +
                            " Make the World first thing in main, on every rank, and check that the "
                            "hosts can reach each other."));

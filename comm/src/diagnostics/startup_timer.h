@@ -10,6 +10,6 @@ namespace lockstep::detail {
 
 /// Watches over the start of a job, where MPI blocks until every rank has come. Such a call cannot
 /// be left, so unless the alarm is destroyed in time, it ends the process with a message.
-[[nodiscard]] std::jthread set_start_alarm(const Patience& patience, const CallSite& site);
+[[nodiscard]] std::jthread start_startup_timer(const TimeoutPolicy& timeouts, const CallSite& site);
 
 }  // namespace lockstep::detail

@@ -23,26 +23,26 @@ bool never_comes(const RankReport& stuck, GroupId group) {
 }
 
 /// The ranks that wait in one call of one group.
-struct Party {
+struct WaitingRanks {
   std::vector<int> ranks;
   std::vector<int> absent;
   const Wait* wait = nullptr;
 };
 
-std::vector<Party> parties_of(const RankReports& waiting, const RankReports& all) {
-  std::vector<Party> parties;
+std::vector<WaitingRanks> group_by_call(const RankReports& waiting, const RankReports& all) {
+  std::vector<WaitingRanks> calls;
   for (const auto& [rank, report] : waiting) {
     for (const Wait& wait : report.waits) {
-      auto party = std::ranges::find_if(parties, [&](const Party& known) {
+      auto waiting_ranks = std::ranges::find_if(calls, [&](const WaitingRanks& known) {
         return known.wait->group == wait.group && known.wait->call == wait.call;
       });
-      if (party == parties.end()) {
-        party = parties.insert(party, {{}, absent_from(wait, report, all), &wait});
+      if (waiting_ranks == calls.end()) {
+        waiting_ranks = calls.insert(waiting_ranks, {{}, absent_from(wait, report, all), &wait});
       }
-      party->ranks.push_back(rank);
+      waiting_ranks->ranks.push_back(rank);
     }
   }
-  return parties;
+  return calls;
 }
 
 }  // namespace
@@ -58,7 +58,7 @@ std::vector<int> absent_from(const Wait& wait, const RankReport& report, const R
   return absent;
 }
 
-RankReports hopeless(const RankReports& all) {
+RankReports deadlocked(const RankReports& all) {
   // Start from every wait, and strike out those that no remaining one holds up.
   RankReports stuck = all;
   for (bool changed = true; changed;) {
@@ -91,30 +91,31 @@ RankReports hopeless(const RankReports& all) {
 
 std::string describe_waits(const RankReports& waiting, const RankReports& all) {
   constexpr std::size_t kMostLines = 6;
-  const std::vector<Party> parties = parties_of(waiting, all);
+  const std::vector<WaitingRanks> calls = group_by_call(waiting, all);
   std::string text;
-  for (std::size_t i = 0; i < std::min(parties.size(), kMostLines); ++i) {
-    const Party& party = parties[i];
-    const bool is_one = party.ranks.size() == 1;
-    text += "  " + describe_ranks(party.ranks);
-    if (party.wait->is_final) {
+  for (std::size_t i = 0; i < std::min(calls.size(), kMostLines); ++i) {
+    const WaitingRanks& waiting_ranks = calls[i];
+    const bool is_one = waiting_ranks.ranks.size() == 1;
+    text += "  " + describe_ranks(waiting_ranks.ranks);
+    if (waiting_ranks.wait->is_final) {
       text += is_one ? " has finished\n" : " have finished\n";
       continue;
     }
-    text += fmt::format(" {} in {}{}\n", is_one ? "waits" : "wait", party.wait->call,
-                        party.absent.empty() ? "" : ", for " + describe_ranks(party.absent));
+    text += fmt::format(
+        " {} in {}{}\n", is_one ? "waits" : "wait", waiting_ranks.wait->call,
+        waiting_ranks.absent.empty() ? "" : ", for " + describe_ranks(waiting_ranks.absent));
   }
-  if (parties.size() > kMostLines) {
-    text += fmt::format("  and {} more\n", parties.size() - kMostLines);
+  if (calls.size() > kMostLines) {
+    text += fmt::format("  and {} more\n", calls.size() - kMostLines);
   }
   return text;
 }
 
 std::string explain_deadlock(const RankReports& stuck, const RankReports& all) {
-  for (Party& party : parties_of(stuck, all)) {
-    std::erase_if(party.absent, [&](int rank) { return !has_finished(all.at(rank)); });
-    if (!party.absent.empty())
-      return explain_departure(party.absent, party.ranks, party.wait->call);
+  for (WaitingRanks& waiting_ranks : group_by_call(stuck, all)) {
+    std::erase_if(waiting_ranks.absent, [&](int rank) { return !has_finished(all.at(rank)); });
+    if (!waiting_ranks.absent.empty())
+      return explain_departure(waiting_ranks.absent, waiting_ranks.ranks, waiting_ranks.wait->call);
   }
   return "lockstep: ranks wait for each other in different groups:\n" + describe_waits(stuck, all) +
          "Ranks that share several groups must call them in the same order.";

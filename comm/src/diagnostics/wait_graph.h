@@ -42,7 +42,7 @@ std::vector<int> absent_from(const Wait& wait, const RankReport& report, const R
 /// The reports, cut down to the waits that can never end. This is a proof, not a guess, and it
 /// holds even if the reports are from different moments: for the first of these waits to end, a
 /// rank would have had to leave another of them before.
-RankReports hopeless(const RankReports& all);
+RankReports deadlocked(const RankReports& all);
 
 /// A line for each call that ranks wait in.
 std::string describe_waits(const RankReports& waiting, const RankReports& all);

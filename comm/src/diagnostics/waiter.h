@@ -14,7 +14,7 @@
 namespace lockstep::detail {
 
 /// How a rank waits for others.
-struct Patience {
+struct TimeoutPolicy {
   std::chrono::milliseconds timeout{};
   /// The limit of the `LongWait` that is in force, or zero.
   std::atomic<std::chrono::milliseconds> declared{};
@@ -29,7 +29,7 @@ struct Patience {
 };
 
 /// Does all of a group's waiting: cheaply, under a deadline, and knowing which call it is for.
-class Watch {
+class Waiter {
  public:
   enum class For {
     data,
@@ -50,19 +50,19 @@ class Watch {
   using Absent = std::function<std::vector<int>()>;
 
   /// `members` are the group's world ranks. They and the references must outlive the watch.
-  Watch(const Patience& patience, RollCall& roll, DeviceFailure& device_failure, GroupId group,
-        std::span<const int> members, int rank);
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-  ~Watch();
+  Waiter(const TimeoutPolicy& timeouts, HangDetector& detector, DeviceFailure& device_failure,
+         GroupId group, std::span<const int> members, int rank);
+  Waiter(const Waiter&) = delete;
+  Waiter& operator=(const Waiter&) = delete;
+  ~Waiter();
 
   /// Notes the call that later waits belong to. Throws if the group is broken.
-  void enter(const Signature& call);
+  void enter(const CollectiveCall& call);
 
   /// Notes that this rank is about to post a ballot.
   void count_check() {
-    tally_.checks.store(tally_.checks.load(std::memory_order_relaxed) + 1,
-                        std::memory_order_release);
+    counter_.checks.store(counter_.checks.load(std::memory_order_relaxed) + 1,
+                          std::memory_order_release);
   }
 
   /// Returns once `ready()` holds. At the deadline, or once it is certain that the wait can never
@@ -80,21 +80,21 @@ class Watch {
   /// Makes waits on other threads throw, and the group refuse later calls.
   void close() { closed_ = true; }
 
-  [[nodiscard]] std::uint64_t checks() const { return tally_.checks; }
-  [[nodiscard]] GroupId group() const { return tally_.group; }
+  [[nodiscard]] std::uint64_t checks() const { return counter_.checks; }
+  [[nodiscard]] GroupId group() const { return counter_.group; }
   [[nodiscard]] const Call& call() const { return call_; }
   [[nodiscard]] bool closed() const { return closed_; }
   [[nodiscard]] bool broken() const { return !failure_.empty(); }
 
  private:
   void wait_long(For what, const std::function<bool()>& ready, const Absent& absent,
-                 RollCall::Clock::time_point start);
+                 HangDetector::Clock::time_point start);
   [[noreturn]] void time_out(const Absent& absent, const std::string& overview);
 
-  const Patience& patience_;
-  RollCall& roll_;
+  const TimeoutPolicy& timeouts_;
+  HangDetector& detector_;
   DeviceFailure& device_failure_;
-  RollCall::Tally& tally_;
+  HangDetector::CheckCounter& counter_;
   std::span<const int> members_;
   int rank_;
   Call call_;

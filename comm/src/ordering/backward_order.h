@@ -51,12 +51,12 @@ class BackwardOrder {
   }
 
   /// For a layer's collective in backward: its ballot before, and the merged ballot after.
-  void vote(Ballot& ballot) const {
+  void vote(CheckHeader& header) const {
     const bool offered = buckets_.release != nullptr;
-    ballot.least = offered ? buckets_.count_full() : 0;
-    ballot.total = offered && (buckets_.finished || !layers_pending()) ? 0 : 1;
+    header.least = offered ? buckets_.count_full() : 0;
+    header.total = offered && (buckets_.finished || !layers_pending()) ? 0 : 1;
   }
-  void apply(const Ballot& outcome) const {
+  void apply(const CheckHeader& outcome) const {
     if (buckets_.release) buckets_.release(outcome.least, outcome.total == 0);
   }
 

@@ -9,9 +9,9 @@
 namespace lockstep::detail {
 namespace {
 
-std::vector<Communicator*> followed_within(const Communicator& group) {
-  std::vector<Communicator*> found;
-  for (const auto& candidate : group.job().followed) {
+std::vector<GroupImpl*> joinable_within(const GroupImpl& group) {
+  std::vector<GroupImpl*> found;
+  for (const auto& candidate : group.job().joinable) {
     if (std::ranges::includes(group.members(), candidate->members())) {
       found.push_back(candidate.get());
     }
@@ -19,75 +19,74 @@ std::vector<Communicator*> followed_within(const Communicator& group) {
   return found;
 }
 
-bool has_handlers(Communicator* group) {
+bool has_handlers(GroupImpl* group) {
   Handlers& handlers = group->handlers();
   while (!handlers.empty() && !handlers.begin()->second.is_alive())
     handlers.erase(handlers.begin());
   return !handlers.empty();
 }
 
-void join(Communicator& group, const Ballot& announcement, const Signature& self) {
-  Signature own{.operation = self.operation, .site = self.site};
-  group.agreement().throw_if_failed(announcement, own);
-  const auto handler = group.handlers().find(announcement.cue >> 32);
-  const auto argument = static_cast<std::uint32_t>(announcement.cue);
+void join(GroupImpl& group, const CheckHeader& announcement, const CollectiveCall& self) {
+  CollectiveCall own{.operation = self.operation, .site = self.site};
+  group.checker().throw_if_failed(announcement, own);
+  const auto handler = group.handlers().find(announcement.join_tag >> 32);
+  const auto argument = static_cast<std::uint32_t>(announcement.join_tag);
   if (handler != group.handlers().end() && handler->second.is_alive())
-    return handler->second.join(argument, !self.problem.empty());
+    return handler->second.join(argument, !self.error.empty());
   // Own up to what this rank is doing, which makes the mismatch known to all.
-  own.ballot.cue = ~announcement.cue;
-  group.agree(own);
+  own.header.join_tag = ~announcement.join_tag;
+  group.check(own);
 }
 
 }  // namespace
 
-void add_handler(Communicator& group, std::uint32_t id, Handler handler) {
+void add_handler(GroupImpl& group, std::uint32_t id, Handler handler) {
   group.handlers()[id] = std::move(handler);
-  auto& followed = group.job().followed;
-  if (std::ranges::find(followed, group.shared_from_this()) == followed.end()) {
-    followed.push_back(group.shared_from_this());
+  auto& joinable = group.job().joinable;
+  if (std::ranges::find(joinable, group.shared_from_this()) == joinable.end()) {
+    joinable.push_back(group.shared_from_this());
   }
 }
 
-void follow(Communicator& group, Signature& self, std::function<void()> when_clear) {
-  std::vector<Communicator*> open = followed_within(group);
+void join_until_done(GroupImpl& group, CollectiveCall& self, std::function<void()> when_clear) {
+  std::vector<GroupImpl*> open = joinable_within(group);
   if (std::ranges::find(open, &group) == open.end()) open.push_back(&group);
 
   while (true) {
     if (when_clear && std::ranges::none_of(open, has_handlers))
       std::exchange(when_clear, nullptr)();
     if (open.empty()) return;
-    for (Communicator* each : open) {
+    for (GroupImpl* each : open) {
       each->enter(self);
-      each->agreement().listen();
+      each->checker().listen();
     }
     auto heard = open.end();
-    std::optional<Ballot> ballot;
-    group.watch().wait(
-        open == std::vector{&group} ? Watch::For::check : Watch::For::any_check,
+    std::optional<CheckHeader> header;
+    group.waiter().wait(
+        open == std::vector{&group} ? Waiter::For::check : Waiter::For::any_check,
         [&] {
-          heard = std::ranges::find_if(open, [&](Communicator* each) {
-            return (ballot = each->agreement().poll()).has_value();
-          });
+          heard = std::ranges::find_if(
+              open, [&](GroupImpl* each) { return (header = each->checker().poll()).has_value(); });
           return heard != open.end();
         },
-        [&] { return group.rendezvous().absent(); });
+        [&] { return group.control().absent(); });
 
-    if (!ballot->has(Ballot::calling)) {
+    if (!header->has(CheckHeader::calling)) {
       // Its ranks all wait for the rest of `group`, so it has no more calls to come.
       open.erase(heard);
       continue;
     }
     try {
-      join(**heard, *ballot, self);
+      join(**heard, *header, self);
     } catch (const Error& error) {
       if (*heard == &group) throw;
-      self.object(std::string(cause_of(error)));
+      self.set_error(std::string(cause_of(error)));
     }
   }
 }
 
-int count_followed(Communicator& group) {
-  return static_cast<int>(std::ranges::count_if(followed_within(group), has_handlers));
+int count_joinable(GroupImpl& group) {
+  return static_cast<int>(std::ranges::count_if(joinable_within(group), has_handlers));
 }
 
 }  // namespace lockstep::detail

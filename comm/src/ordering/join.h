@@ -9,7 +9,7 @@
 
 namespace lockstep::detail {
 
-class Communicator;
+class GroupImpl;
 
 /// Stands in for a rank that has no data for some collective calls.
 struct Handler {
@@ -20,14 +20,14 @@ struct Handler {
 };
 using Handlers = std::unordered_map<std::uint32_t, Handler>;
 
-/// The `Ballot::cue` that makes followers run the handler `id` with `argument`.
-constexpr std::uint64_t cue_for(std::uint32_t id, std::uint32_t argument) {
+/// The `CheckHeader::join_tag` that makes followers run the handler `id` with `argument`.
+constexpr std::uint64_t join_tag_for(std::uint32_t id, std::uint32_t argument) {
   return std::uint64_t{id} << 32 | argument;
 }
 
 /// Lets followers join the calls of `group` that name `id`, which is not 0. Every rank of the
 /// group must register it.
-void add_handler(Communicator& group, std::uint32_t id, Handler handler);
+void add_handler(GroupImpl& group, std::uint32_t id, Handler handler);
 
 /// Joins whatever the other ranks call, in `group` and in the groups within it, until all the ranks
 /// of `group` are following. `self` describes this wait, should a call have no handler.
@@ -36,9 +36,10 @@ void add_handler(Communicator& group, std::uint32_t id, Handler handler);
 /// that group alone, so it becomes the problem of `self`, for the caller to pass on.
 ///
 /// `when_clear` runs as soon as this rank has no more calls to join, which may be before the end.
-void follow(Communicator& group, Signature& self, std::function<void()> when_clear = nullptr);
+void join_until_done(GroupImpl& group, CollectiveCall& self,
+                     std::function<void()> when_clear = nullptr);
 
-/// How many groups `follow` would run handlers for.
-int count_followed(Communicator& group);
+/// How many groups `join_until_done` would run handlers for.
+int count_joinable(GroupImpl& group);
 
 }  // namespace lockstep::detail

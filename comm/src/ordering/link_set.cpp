@@ -11,7 +11,7 @@
 
 namespace lockstep::detail {
 
-DeviceLink* LinkSet::add(std::shared_ptr<DeviceLink> link) {
+C10dBackend* LinkSet::add(std::shared_ptr<C10dBackend> link) {
   if (!watchdog_) {
     stream_ = c10::impl::VirtualGuardImpl(job_.device.type()).getStreamFromGlobalPool(job_.device);
     watchdog_.emplace(job_);
@@ -21,12 +21,12 @@ DeviceLink* LinkSet::add(std::shared_ptr<DeviceLink> link) {
   return links_.emplace_back(std::move(link)).get();
 }
 
-std::vector<std::shared_ptr<DeviceLink>> LinkSet::all() const {
+std::vector<std::shared_ptr<C10dBackend>> LinkSet::all() const {
   const std::scoped_lock lock(mutex_);
   return links_;
 }
 
-std::shared_ptr<c10::Event> LinkSet::launch(const DeviceLink& link, const Watch::Call& call,
+std::shared_ptr<c10::Event> LinkSet::launch(const C10dBackend& link, const Waiter::Call& call,
                                             const std::function<void()>& enqueue) {
   return watchdog_->track(link, call, [&] {
     const c10::Stream caller = current_stream(job_.device);
@@ -46,7 +46,7 @@ void LinkSet::check_health() const {
   for (const auto& link : all()) link->check_health();
 }
 
-void LinkSet::settle() {
+void LinkSet::synchronize() {
   if (watchdog_) watchdog_->wait_until_idle();
   check_health();
 }

@@ -18,12 +18,12 @@ class LinkSet {
   /// `job` must outlive the set.
   explicit LinkSet(Job& job) : job_(job) {}
 
-  DeviceLink* add(std::shared_ptr<DeviceLink> link);
+  C10dBackend* add(std::shared_ptr<C10dBackend> link);
 
   /// Runs `enqueue` on the links' stream, behind the current stream's work, and returns the event
   /// that follows it. All links share that stream: kernels of two communicators that run at once
   /// can each hold the resources that the other waits for.
-  std::shared_ptr<c10::Event> launch(const DeviceLink& link, const Watch::Call& call,
+  std::shared_ptr<c10::Event> launch(const C10dBackend& link, const Waiter::Call& call,
                                      const std::function<void()>& enqueue);
 
   /// Keeps a tensor's memory from being reused before the links' work so far has ended.
@@ -33,7 +33,7 @@ class LinkSet {
   void check_health() const;
 
   /// Waits until the queued work has ended, or has failed.
-  void settle();
+  void synchronize();
 
   /// Cancels the queued work.
   void abort() const;
@@ -42,11 +42,11 @@ class LinkSet {
   void close(bool together);
 
  private:
-  [[nodiscard]] std::vector<std::shared_ptr<DeviceLink>> all() const;
+  [[nodiscard]] std::vector<std::shared_ptr<C10dBackend>> all() const;
 
   Job& job_;
   mutable std::mutex mutex_;
-  std::vector<std::shared_ptr<DeviceLink>> links_;
+  std::vector<std::shared_ptr<C10dBackend>> links_;
   /// There are these from the first link on.
   std::optional<c10::Stream> stream_;
   std::optional<Watchdog> watchdog_;

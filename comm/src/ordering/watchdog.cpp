@@ -22,10 +22,10 @@ Watchdog::Watchdog(Job& job)
     : job_(job), thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 std::shared_ptr<c10::Event> Watchdog::track(
-    const DeviceLink& link, const Watch::Call& call,
+    const C10dBackend& link, const Waiter::Call& call,
     const std::function<std::shared_ptr<c10::Event>()>& launch) {
   const auto entry =
-      std::make_shared<Entry>(Entry{link, call, job_.patience.limit(), job_.patience.overdue()});
+      std::make_shared<Entry>(Entry{link, call, job_.timeouts.limit(), job_.timeouts.overdue()});
   std::unique_lock lock(mutex_);
   entries_.push_back(entry);
   lock.unlock();
@@ -56,7 +56,7 @@ void Watchdog::run(const std::stop_token& stop) {
     }
   }
   if (job_.device_failure.has_occurred()) handle_failure(stop);
-  attendance_.reset();
+  active_wait_.reset();
 }
 
 std::shared_ptr<Watchdog::Entry> Watchdog::oldest_unfinished() {
@@ -69,30 +69,30 @@ std::shared_ptr<Watchdog::Entry> Watchdog::oldest_unfinished() {
 void Watchdog::check_deadline(const std::shared_ptr<Entry>& entry) {
   if (std::exchange(awaited_, entry) != entry) {
     awaited_since_ = Clock::now();
-    attendance_.reset();
+    active_wait_.reset();
   }
   if (!entry) return;
   // The host runs ahead, so a `LongWait` may end before the work that it was meant for.
-  entry->limit = std::max(entry->limit, job_.patience.limit());
-  entry->overdue = std::max(entry->overdue, job_.patience.overdue());
+  entry->limit = std::max(entry->limit, job_.timeouts.limit());
+  entry->overdue = std::max(entry->overdue, job_.timeouts.overdue());
   const Clock::duration waited = Clock::now() - awaited_since_;
   // A busy device is some way behind in every step, which is no reason for a roll call.
   if (waited < std::min(entry->overdue, entry->limit / 2) / 2) return;
 
-  if (!attendance_) {
-    attendance_.emplace(
-        *job_.roll_call,
+  if (!active_wait_) {
+    active_wait_.emplace(
+        *job_.hang_detector,
         Wait{.group = entry->link.group(), .call = entry->call.describe() + ", on the GPU"},
         entry->link.members(), entry->call.describe());
   }
-  std::ignore = attendance_->keep_up(waited, waited >= entry->overdue);
+  std::ignore = active_wait_->poll(waited, waited >= entry->overdue);
   if (waited < entry->limit) return;
   job_.device_failure.set(fmt::format(
       "NCCL timed out: waited {:g} s for {} to end on the GPU.\n{}If no rank is missing, test the "
       "GPUs' link with `lockstep doctor`. To allow more time, use lockstep::LongWait, "
       "WorldOptions::timeout or `lockstep run --timeout`.",
       std::chrono::duration<double>(entry->limit).count(), entry->call.describe(),
-      attendance_->overview()));
+      active_wait_->overview()));
 }
 
 void Watchdog::handle_failure(const std::stop_token& stop) {
@@ -101,11 +101,11 @@ void Watchdog::handle_failure(const std::stop_token& stop) {
   while (!failure.was_thrown()) {
     if (stop.stop_requested()) return;
     if (Clock::now() - start >= kTimeToThrow) {
-      die_of(CommunicationError(
-          fmt::format("lockstep: rank {}: {}", job_.roll_call->rank(), failure.reason())));
+      exit_with_error(CommunicationError(
+          fmt::format("lockstep: rank {}: {}", job_.hang_detector->rank(), failure.reason())));
     }
     // The other ranks would otherwise report this one as missing.
-    if (attendance_) std::ignore = attendance_->keep_up(Clock::now() - awaited_since_, false);
+    if (active_wait_) std::ignore = active_wait_->poll(Clock::now() - awaited_since_, false);
     std::this_thread::sleep_for(kPollInterval);
   }
   job_.links.abort();

@@ -14,7 +14,7 @@
 namespace lockstep::detail {
 
 struct Job;
-class DeviceLink;
+class C10dBackend;
 
 /// Holds the work on a job's device links to the job's deadline, from a thread of its own, since
 /// the program may be blocked on the device. It replaces c10d's timeout, which knows neither
@@ -26,8 +26,8 @@ class Watchdog {
  public:
   /// One call on a link. It counts as under way from before its launch, which can block too.
   struct Entry {
-    const DeviceLink& link;
-    Watch::Call call;
+    const C10dBackend& link;
+    Waiter::Call call;
     std::chrono::milliseconds limit;
     std::chrono::milliseconds overdue;
     /// Null until the launch has returned.
@@ -38,14 +38,14 @@ class Watchdog {
   explicit Watchdog(Job& job);
 
   /// Runs `launch`, and returns its result: the event at the end of its work.
-  std::shared_ptr<c10::Event> track(const DeviceLink& link, const Watch::Call& call,
+  std::shared_ptr<c10::Event> track(const C10dBackend& link, const Waiter::Call& call,
                                     const std::function<std::shared_ptr<c10::Event>()>& launch);
 
   /// Returns once all work has ended, or has failed.
   void wait_until_idle();
 
  private:
-  using Clock = RollCall::Clock;
+  using Clock = HangDetector::Clock;
 
   void run(const std::stop_token& stop);
   /// Drops the entries that have ended, and returns the oldest other one.
@@ -59,7 +59,7 @@ class Watchdog {
   /// The entry that holds up the others, and since when.
   std::shared_ptr<Entry> awaited_;
   Clock::time_point awaited_since_;
-  std::optional<RollCall::Attendance> attendance_;
+  std::optional<HangDetector::ActiveWait> active_wait_;
   /// Last, so that it stops before the rest is destroyed.
   std::jthread thread_;
 };

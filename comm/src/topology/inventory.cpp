@@ -47,14 +47,14 @@ class Library {
 };
 
 PeerPath path_between(const Library& library, nvml::Device from, nvml::Device to) {
-  const auto claims = [&](int capability) {
+  const auto sharded_params = [&](int capability) {
     int status = -1;
     return from != to && library.call("nvmlDeviceGetP2PStatus", from, to, capability, &status) &&
            status == nvml::kP2pOk;
   };
-  return claims(nvml::kHasNvlink) ? PeerPath::nvlink
-         : claims(nvml::kCanRead) ? PeerPath::p2p
-                                  : PeerPath::none;
+  return sharded_params(nvml::kHasNvlink) ? PeerPath::nvlink
+         : sharded_params(nvml::kCanRead) ? PeerPath::p2p
+                                          : PeerPath::none;
 }
 
 std::vector<int> cores_near(const Library& library, nvml::Device device) {

@@ -29,8 +29,8 @@ fs::path cache_folder() {
 }
 
 /// Why the verdict does not apply; empty if it does. Throws if it is damaged.
-std::string objection_to(const nlohmann::json& verdict, const Inventory& inventory,
-                         const std::vector<std::string>& uuids) {
+std::string why_not_valid(const nlohmann::json& verdict, const Inventory& inventory,
+                          const std::vector<std::string>& uuids) {
   if (const int format = verdict.at("format"); format != kFormat) {
     return fmt::format("has format {}, which this release does not know", format);
   }
@@ -67,7 +67,7 @@ StoredVerdict load_verdict(const Inventory& inventory, const std::vector<std::st
   std::string objection;
   try {
     const auto verdict = nlohmann::json::parse(file);
-    objection = objection_to(verdict, inventory, uuids);
+    objection = why_not_valid(verdict, inventory, uuids);
     if (objection.empty()) return {.rung = rung_named(verdict.at("rung").get<std::string>())};
   } catch (const std::exception&) {
     objection = "is damaged";

@@ -11,14 +11,15 @@
 
 namespace lockstep::detail {
 
-void Signature::require_at_least(std::string_view name, std::int64_t value, std::int64_t least) {
+void CollectiveCall::require_at_least(std::string_view name, std::int64_t value,
+                                      std::int64_t least) {
   if (value >= least) return;
-  object(fmt::format("expected {} to be at least {}, got {}. Set it.", name, least, value));
+  set_error(fmt::format("expected {} to be at least {}, got {}. Set it.", name, least, value));
 }
 
-void Signature::attempt(const std::function<void()>& work) {
+void CollectiveCall::attempt(const std::function<void()>& work) {
   try {
-    if (problem.empty()) work();
+    if (error.empty()) work();
   } catch (const std::exception& error) {
     // The message that this becomes a part of names the ranks.
     std::string_view cause = cause_of(error);
@@ -26,27 +27,27 @@ void Signature::attempt(const std::function<void()>& work) {
     if (cause.starts_with("rank ") && end != cause.npos && cause.substr(end).starts_with(", in ")) {
       cause.remove_prefix(end + 2);
     }
-    object(std::string(cause));
+    set_error(std::string(cause));
   } catch (...) {
-    object(std::string(kNoMessage));
+    set_error(std::string(kNoMessage));
   }
 }
 
-std::uint64_t Signature::digest() const {
+std::uint64_t CollectiveCall::digest() const {
   const std::hash<std::string_view> hash_text;
   const auto code = [](auto choice) {
     return choice ? static_cast<std::uint64_t>(*choice) + 1 : 0;
   };
   std::uint64_t hash = hash_combine(hash_text(operation), hash_text(site.label));
   hash = hash_combine(hash, code(dtype) | code(op) << 8 | code(root) << 16);
-  hash = hash_combine(hash, ballot.cue);
+  hash = hash_combine(hash, header.join_tag);
   for (const std::int64_t extent : shape) hash = hash_combine(hash, extent);
   return hash;
 }
 
-std::string Signature::describe() const {
+std::string CollectiveCall::describe() const {
   // What a larger operation sends would only distract from a problem that has words of its own.
-  const bool in_detail = is_users_data || problem.empty();
+  const bool in_detail = is_users_data || error.empty();
   std::vector<std::string> arguments;
   if (op && in_detail) arguments.emplace_back(name_of(*op));
   if (root && in_detail) arguments.push_back(fmt::format("root {}", *root));
@@ -77,7 +78,7 @@ std::string_view name_of(Reduce op) {
 std::string describe(c10::ScalarType dtype, c10::IntArrayRef shape) {
   std::vector<std::string> extents;
   for (const std::int64_t extent : shape) {
-    extents.push_back(extent == Signature::kAnyExtent ? "*" : std::to_string(extent));
+    extents.push_back(extent == CollectiveCall::kAnyExtent ? "*" : std::to_string(extent));
   }
   return fmt::format("{}[{}]", c10::getDtypeNames(dtype).first, fmt::join(extents, ", "));
 }

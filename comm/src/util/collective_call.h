@@ -19,7 +19,7 @@ namespace lockstep::detail {
 
 /// One rank's view of a collective call. Ranks must agree on all of it but the source line, the
 /// problem and the ballot's numbers.
-struct Signature {
+struct CollectiveCall {
   /// Stands in a shape for an extent in which ranks may differ.
   static constexpr std::int64_t kAnyExtent = -1;
 
@@ -30,15 +30,15 @@ struct Signature {
   std::optional<Reduce> op{};
   std::optional<int> root{};
   /// Why this rank cannot make the call, with the remedy. Every rank will throw it.
-  std::string problem{};
-  Ballot ballot{};
+  std::string error{};
+  CheckHeader header{};
   /// The dtype, shape, op and root are the caller's own, and not those of some step within the
   /// call.
   bool is_users_data = false;
 
   /// Keeps the first problem found, which tends to be the cause of the others.
-  void object(std::string reason) {
-    if (problem.empty()) problem = std::move(reason);
+  void set_error(std::string reason) {
+    if (error.empty()) error = std::move(reason);
   }
 
   /// Objects to an argument or option that is too small.

@@ -28,12 +28,12 @@ std::string remedy_for(Rung rung) {
   return "Even plain copies to and from a GPU fail. Check nvidia-smi and dmesg, and reboot.";
 }
 
-class Examination {
+class Diagnosis {
  public:
-  Examination(const DoctorOptions& options, const Patient& patient)
-      : options_(options), probes_(patient.probe, std::chrono::seconds(options.deadline_seconds)) {
+  Diagnosis(const DoctorOptions& options, const DoctorTarget& target)
+      : options_(options), probes_(target.probe, std::chrono::seconds(options.deadline_seconds)) {
     const Placement asked = place_ranks(options.placement, /*usual_ranks=*/1);
-    if (!survey(probes_, patient.root, findings_)) return;
+    if (!survey(probes_, target.root, findings_)) return;
     if (!is_local(asked)) {
       examine_hosts(asked);
       return;
@@ -229,9 +229,9 @@ class Examination {
 
 }  // namespace
 
-int doctor(const DoctorOptions& options, const Patient& patient, std::ostream& out) {
-  const Examination examination(options, patient);
-  const Findings& findings = examination.findings();
+int doctor(const DoctorOptions& options, const DoctorTarget& target, std::ostream& out) {
+  const Diagnosis diagnosis(options, target);
+  const Findings& findings = diagnosis.findings();
   out << report_text(findings);
   if (options.json) out << report_json(findings) << '\n';
   return findings.ok() ? 0 : findings.link ? 2 : 1;

@@ -17,7 +17,7 @@ struct DoctorOptions {
 };
 
 /// What the doctor examines.
-struct Patient {
+struct DoctorTarget {
   /// The program of ranks/probe.h.
   Arguments probe;
   /// The folder that holds `sys` and `dev`.
@@ -27,6 +27,6 @@ struct Patient {
 /// Tests the machine, writes a report and stores the verdict. Whatever touches a driver runs in a
 /// child process under a deadline. Returns the exit status: 0 if all is well, 1 if no rung works,
 /// and 2 if one does but direct copies between GPUs are wrong.
-int doctor(const DoctorOptions& options, const Patient& patient, std::ostream& out);
+int doctor(const DoctorOptions& options, const DoctorTarget& target, std::ostream& out);
 
 }  // namespace lockstep::launch

@@ -183,7 +183,7 @@ void measure_bandwidth(const World& world) {
 
 void check_link() {
   const World world;
-  detail::Communicator& group = detail::GroupAccess::state(world);
+  detail::GroupImpl& group = detail::GroupAccess::state(world);
   if (world.rank() == 0) say({{"stage", "the first exchange"}});
   // A job would fall back to staging here, but the question is whether this rung works.
   if (group.job().wants_device_link &&

@@ -15,25 +15,25 @@ namespace lockstep::launch {
 
 using namespace detail;
 
-Seat seat_of(int rank, const Placement& placement) {
-  Seat seat{.rank = rank, .local_rank = rank};
-  while (seat.local_rank >= placement.at(seat.node).ranks)
-    seat.local_rank -= placement[seat.node++].ranks;
-  seat.local_size = placement[seat.node].ranks;
-  return seat;
+RankInfo rank_info_of(int rank, const Placement& placement) {
+  RankInfo info{.rank = rank, .local_rank = rank};
+  while (info.local_rank >= placement.at(info.node).ranks)
+    info.local_rank -= placement[info.node++].ranks;
+  info.local_size = placement[info.node].ranks;
+  return info;
 }
 
-Settings rank_variables(const Orders& orders, const Seat& seat) {
+Settings rank_variables(const LaunchSpec& spec, const RankInfo& info) {
   using std::to_string;
-  return {{"RANK", to_string(seat.rank)},
-          {"LOCAL_RANK", to_string(seat.local_rank)},
-          {"GROUP_RANK", to_string(seat.node)},
-          {"WORLD_SIZE", to_string(count_ranks(orders.placement))},
-          {"LOCAL_WORLD_SIZE", to_string(seat.local_size)},
-          {"GROUP_WORLD_SIZE", to_string(orders.placement.size())},
-          {"MASTER_ADDR", orders.master_address},
-          {"MASTER_PORT", to_string(orders.master_port)},
-          {"TORCHELASTIC_RESTART_COUNT", to_string(orders.restarts)}};
+  return {{"RANK", to_string(info.rank)},
+          {"LOCAL_RANK", to_string(info.local_rank)},
+          {"GROUP_RANK", to_string(info.node)},
+          {"WORLD_SIZE", to_string(count_ranks(spec.placement))},
+          {"LOCAL_WORLD_SIZE", to_string(info.local_size)},
+          {"GROUP_WORLD_SIZE", to_string(spec.placement.size())},
+          {"MASTER_ADDR", spec.master_address},
+          {"MASTER_PORT", to_string(spec.master_port)},
+          {"TORCHELASTIC_RESTART_COUNT", to_string(spec.restarts)}};
 }
 
 Inventory inventory_for_job(double timeout_seconds) {
@@ -56,19 +56,19 @@ Settings link_variables(const Inventory& inventory, int local_size, bool is_one_
   return settings;
 }
 
-std::vector<int> share_of(const std::vector<int>& cores, const Seat& seat) {
+std::vector<int> share_of(const std::vector<int>& cores, const RankInfo& info) {
   const std::ptrdiff_t count = std::ssize(cores);
-  if (count < seat.local_size) return cores;
-  return {cores.begin() + count * seat.local_rank / seat.local_size,
-          cores.begin() + count * (seat.local_rank + 1) / seat.local_size};
+  if (count < info.local_size) return cores;
+  return {cores.begin() + count * info.local_rank / info.local_size,
+          cores.begin() + count * (info.local_rank + 1) / info.local_size};
 }
 
-std::vector<int> cores_for(const std::vector<int>& cores, const Seat& seat,
+std::vector<int> cores_for(const std::vector<int>& cores, const RankInfo& info,
                            const Inventory& inventory) {
   const std::vector<std::string> gpus = visible_gpus(inventory);
-  if (gpus.empty() || !has_known_numbering(inventory)) return share_of(cores, seat);
-  std::vector<std::vector<int>> near(seat.local_size, cores);
-  for (int rank = 0; rank < seat.local_size; ++rank) {
+  if (gpus.empty() || !has_known_numbering(inventory)) return share_of(cores, info);
+  std::vector<std::vector<int>> near(info.local_size, cores);
+  for (int rank = 0; rank < info.local_size; ++rank) {
     const int gpu = inventory.find(gpus[rank % gpus.size()]);
     std::erase_if(near[rank], [&](int core) {
       return gpu < 0 || !std::ranges::binary_search(inventory.gpus[gpu].near_cores, core);
@@ -77,8 +77,8 @@ std::vector<int> cores_for(const std::vector<int>& cores, const Seat& seat,
   const auto is_crowded = [&](const std::vector<int>& node) {
     return std::ranges::count(near, node) > std::ssize(node);
   };
-  if (std::ranges::any_of(near, is_crowded)) return share_of(cores, seat);
-  const auto own = near.begin() + seat.local_rank;
+  if (std::ranges::any_of(near, is_crowded)) return share_of(cores, info);
+  const auto own = near.begin() + info.local_rank;
   return share_of(*own, {.local_rank = static_cast<int>(std::count(near.begin(), own, *own)),
                          .local_size = static_cast<int>(std::ranges::count(near, *own))});
 }
@@ -104,37 +104,38 @@ std::vector<int> cores_in_order() {
   return cores;
 }
 
-int threads_for(const std::vector<int>& cores, const std::vector<int>& share, const Seat& seat) {
-  if (std::ssize(cores) < seat.local_size) return 1;
+int threads_for(const std::vector<int>& cores, const std::vector<int>& share,
+                const RankInfo& info) {
+  if (std::ssize(cores) < info.local_size) return 1;
   const auto count = static_cast<int>(share.size());
   const std::optional<double> quota = cpu_quota();
-  return quota ? std::clamp(static_cast<int>(*quota / seat.local_size), 1, count) : count;
+  return quota ? std::clamp(static_cast<int>(*quota / info.local_size), 1, count) : count;
 }
 
-void take_seat(const Orders& orders, const Seat& seat) {
-  for (const auto& [name, value] : rank_variables(orders, seat)) {
+void prepare_rank(const LaunchSpec& spec, const RankInfo& info) {
+  for (const auto& [name, value] : rank_variables(spec, info)) {
     setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
   }
   const Inventory inventory = inventory_for_job(0);
-  if (!is_local(orders.placement)) {
-    export_settings(link_variables(inventory, seat.local_size, orders.placement.size() == 1,
-                                   seat.local_rank == 0));
+  if (!is_local(spec.placement)) {
+    export_settings(link_variables(inventory, info.local_size, spec.placement.size() == 1,
+                                   info.local_rank == 0));
   }
   // CUDA shows a process only one MIG instance, so each rank needs its own as the first.
   if (const auto gpus = visible_gpus(inventory); !gpus.empty() && gpus[0].starts_with("MIG-"))
-    setenv("CUDA_VISIBLE_DEVICES", gpus[seat.local_rank % gpus.size()].c_str(), /*overwrite=*/1);
+    setenv("CUDA_VISIBLE_DEVICES", gpus[info.local_rank % gpus.size()].c_str(), /*overwrite=*/1);
 
   // Where MPI links UCX, its hooks take each process 0.4 s to install, and only networks need them.
-  if (orders.placement.size() == 1) export_settings({{"UCX_MEM_EVENTS", "no"}});
+  if (spec.placement.size() == 1) export_settings({{"UCX_MEM_EVENTS", "no"}});
 
   const std::vector<int> cores = cores_in_order();
-  const std::vector<int> share = cores_for(cores, seat, inventory);
-  export_settings({{"OMP_NUM_THREADS", std::to_string(threads_for(cores, share, seat))}});
+  const std::vector<int> share = cores_for(cores, info, inventory);
+  export_settings({{"OMP_NUM_THREADS", std::to_string(threads_for(cores, share, info))}});
   cpu_set_t mask;
   CPU_ZERO(&mask);
   for (const int core : share) CPU_SET(core, &mask);
   sched_setaffinity(0, sizeof(mask), &mask);
-  if (std::ssize(cores) < seat.local_size) export_settings({{"OMPI_MCA_mpi_yield_when_idle", "1"}});
+  if (std::ssize(cores) < info.local_size) export_settings({{"OMPI_MCA_mpi_yield_when_idle", "1"}});
 }
 
 }  // namespace lockstep::launch

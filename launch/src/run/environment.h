@@ -11,17 +11,17 @@
 namespace lockstep::launch {
 
 /// Where a rank is in its job.
-struct Seat {
+struct RankInfo {
   int rank = 0;
   int node = 0;
   int local_rank = 0;
   int local_size = 1;
 };
 
-Seat seat_of(int rank, const Placement& placement);
+RankInfo rank_info_of(int rank, const Placement& placement);
 
 /// The variables that torchrun sets.
-detail::Settings rank_variables(const Orders& orders, const Seat& seat);
+detail::Settings rank_variables(const LaunchSpec& spec, const RankInfo& info);
 
 /// Leaves the driver alone if the user has hidden all GPUs. It gets `timeout_seconds` to answer,
 /// unless that is 0.
@@ -33,10 +33,10 @@ detail::Settings link_variables(const detail::Inventory& inventory, int local_si
                                 bool is_one_node, bool explains);
 
 /// A rank's run of `cores`; all of them where there are too few to share out.
-std::vector<int> share_of(const std::vector<int>& cores, const Seat& seat);
+std::vector<int> share_of(const std::vector<int>& cores, const RankInfo& info);
 
 /// As `share_of`, but of the cores near the rank's GPU, if every rank can have some of those.
-std::vector<int> cores_for(const std::vector<int>& cores, const Seat& seat,
+std::vector<int> cores_for(const std::vector<int>& cores, const RankInfo& info,
                            const detail::Inventory& inventory);
 
 /// The cores that this process may use, with those of one socket, and of one physical core,
@@ -44,9 +44,9 @@ std::vector<int> cores_for(const std::vector<int>& cores, const Seat& seat,
 std::vector<int> cores_in_order();
 
 /// How many threads a rank should compute with, with `share` of its machine's `cores`.
-int threads_for(const std::vector<int>& cores, const std::vector<int>& share, const Seat& seat);
+int threads_for(const std::vector<int>& cores, const std::vector<int>& share, const RankInfo& info);
 
 /// Gives this process all of the above.
-void take_seat(const Orders& orders, const Seat& seat);
+void prepare_rank(const LaunchSpec& spec, const RankInfo& info);
 
 }  // namespace lockstep::launch

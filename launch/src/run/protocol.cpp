@@ -9,34 +9,34 @@
 namespace lockstep::launch {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Host, name, ranks)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Orders, placement, master_address, master_port, restarts,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaunchSpec, placement, master_address, master_port, restarts,
                                    grace_seconds, tag_output)
 
 namespace {
 
 /// mpirun takes a lone colon for a separator, and picks its own flags from anywhere.
-constexpr char kShield = '=';
+constexpr char kPrefix = '=';
 
 constexpr std::string_view kMark = "\x1elockstep ";
 
 }  // namespace
 
-Arguments encode(const Orders& orders) {
+Arguments encode(const LaunchSpec& spec) {
   // Paths and arguments stay out of the JSON, since they need not be UTF-8.
-  Arguments words{nlohmann::json(orders).dump(), orders.log_dir};
-  words.insert(words.end(), orders.program.begin(), orders.program.end());
-  for (std::string& word : words) word.insert(word.begin(), kShield);
+  Arguments words{nlohmann::json(spec).dump(), spec.log_dir};
+  words.insert(words.end(), spec.program.begin(), spec.program.end());
+  for (std::string& word : words) word.insert(word.begin(), kPrefix);
   return words;
 }
 
-Orders decode_orders(const Arguments& words) {
+LaunchSpec decode_spec(const Arguments& words) {
   if (words.size() < 3) throw std::runtime_error("this command is a part of `lockstep run`.");
   Arguments bare;
   for (const std::string& word : words) bare.push_back(word.substr(1));
-  auto orders = nlohmann::json::parse(bare[0]).get<Orders>();
-  orders.log_dir = bare[1];
-  orders.program.assign(bare.begin() + 2, bare.end());
-  return orders;
+  auto spec = nlohmann::json::parse(bare[0]).get<LaunchSpec>();
+  spec.log_dir = bare[1];
+  spec.program.assign(bare.begin() + 2, bare.end());
+  return spec;
 }
 
 std::string encode(const Notice& notice) {

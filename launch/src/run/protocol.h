@@ -30,7 +30,7 @@ inline constexpr Clock::duration kGraceAfterFailure = std::chrono::seconds(1);
 /// The longest once mpirun is gone, and with it the ranks' output.
 inline constexpr Clock::duration kOrphanGrace = std::chrono::seconds(3);
 
-struct Orders {
+struct LaunchSpec {
   Placement placement;
   std::string master_address;
   int master_port = 0;
@@ -49,8 +49,8 @@ struct Orders {
 };
 
 /// Words that mpirun passes on untouched, whatever the program's arguments look like.
-Arguments encode(const Orders& orders);
-Orders decode_orders(const Arguments& words);
+Arguments encode(const LaunchSpec& spec);
+LaunchSpec decode_spec(const Arguments& words);
 
 struct Notice {
   enum class Kind : char {

@@ -59,23 +59,23 @@ Descriptor open_log(const std::filesystem::path& folder, int rank) {
           fmt::format("write {} on {}", path, own_host_name())};
 }
 
-class Keeper {
+class RankAgent {
  public:
-  Keeper(const Orders& orders, const Seat& seat)
-      : seat_(seat), grace_(orders.grace()), log_(open_log(orders.log_dir, seat.rank)) {
-    if (orders.tag_output || log_.get() >= 0) {
-      const std::string tag = orders.tag_output ? fmt::format("[rank {}] ", seat.rank) : "";
+  RankAgent(const LaunchSpec& spec, const RankInfo& info)
+      : info_(info), grace_(spec.grace()), log_(open_log(spec.log_dir, info.rank)) {
+    if (spec.tag_output || log_.get() >= 0) {
+      const std::string tag = spec.tag_output ? fmt::format("[rank {}] ", info.rank) : "";
       for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
         relays_.emplace_back(stream, tag, log_.get());
     }
     adopt_orphans();
-    setenv(kKeeperVariable, std::to_string(getpid()).c_str(), /*overwrite=*/1);
+    setenv(kAgentVariable, std::to_string(getpid()).c_str(), /*overwrite=*/1);
     program_ = start_child(SIGKILL, [&]() -> int {
       setpgid(0, 0);
       block_signals({});
       for (const Relay& relay : relays_) relay.connect();
-      take_seat(orders, seat);
-      replace_process(orders.program);
+      prepare_rank(spec, info);
+      replace_process(spec.program);
     });
     for (Relay& relay : relays_) relay.release_writer();
   }
@@ -93,9 +93,9 @@ class Keeper {
 
     // A bad exit makes mpirun kill the other ranks at once, and bury the cause under a page of its
     // own. So leave it to the supervisor to end the job, unless the supervisor is out of reach.
-    const Clock::time_point patience = Clock::now() + (is_stopping_ ? grace_ : 0s) + 2s;
-    while ((status_ != 0 || is_stopping_) && !is_orphan() && Clock::now() < patience)
-      listen(patience);
+    const Clock::time_point deadline = Clock::now() + (is_stopping_ ? grace_ : 0s) + 2s;
+    while ((status_ != 0 || is_stopping_) && !is_orphan() && Clock::now() < deadline)
+      listen(deadline);
     return status_;
   }
 
@@ -103,7 +103,7 @@ class Keeper {
   [[nodiscard]] bool is_orphan() const { return getppid() != stand_in_; }
 
   void tell(Notice notice) const {
-    notice.rank = seat_.rank;
+    notice.rank = info_.rank;
     write_all(STDERR_FILENO, encode(notice));
   }
 
@@ -164,14 +164,14 @@ class Keeper {
 
     status_ = std::max(status_, 1);
     const std::string text =
-        fmt::format("rank {}, on {}, {}", seat_.rank, own_host_name(), describe_end(wait_status));
+        fmt::format("rank {}, on {}, {}", info_.rank, own_host_name(), describe_end(wait_status));
     if (log_.get() >= 0) write_all(log_.get(), fmt::format("lockstep: {}\n", text));
     const bool is_news = !is_explained_ || WIFSIGNALED(wait_status);
     tell({.kind = Notice::Kind::failed, .status = status_, .text = is_news ? text : ""});
   }
 
   const pid_t stand_in_ = getppid();
-  Seat seat_;
+  RankInfo info_;
   Clock::duration grace_;
   Signals signals_{heard_signals};
   Descriptor log_;
@@ -187,20 +187,20 @@ class Keeper {
 
 }  // namespace
 
-int stand_in_for_rank(const Orders& orders) {
+int stand_in_for_rank(const LaunchSpec& spec) {
   const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
   if (rank == nullptr) throw std::runtime_error("this command is a part of `lockstep run`.");
-  const Seat seat = seat_of(std::stoi(rank), orders.placement);
+  const RankInfo info = rank_info_of(std::stoi(rank), spec.placement);
 
   Signals signals(heard_signals);
-  const pid_t keeper = start_child(SIGTERM, [&] {
+  const pid_t agent = start_child(SIGTERM, [&] {
     setpgid(0, 0);
-    return Keeper(orders, seat).run();
+    return RankAgent(spec, info).run();
   });
   int status = 0;
   while (reap_children([&](pid_t, int wait_status) { status = exit_code_of(wait_status); })) {
     const int signal = signals.wait();
-    if (signal != 0 && signal != kJoiningSignal) kill(keeper, signal);
+    if (signal != 0 && signal != kJoiningSignal) kill(agent, signal);
   }
   return status;
 }

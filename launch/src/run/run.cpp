@@ -95,10 +95,10 @@ int master_port() {
   return ntohs(address.sin_port);
 }
 
-Arguments command_for(const Orders& orders, const Arguments& variables) {
-  Arguments stand_in = encode(orders);
+Arguments command_for(const LaunchSpec& spec, const Arguments& variables) {
+  Arguments stand_in = encode(spec);
   stand_in.insert(stand_in.begin(), {own_path(), std::string(kRankCommand)});
-  return mpirun_command(orders.placement, stand_in, variables);
+  return mpirun_command(spec.placement, stand_in, variables);
 }
 
 /// As a shell would read it back.
@@ -114,23 +114,23 @@ std::string quoted(const std::string& word) {
   return text + "'";
 }
 
-void print_plan(const Orders& orders, const Inventory& inventory, Settings settings,
+void print_plan(const LaunchSpec& spec, const Inventory& inventory, Settings settings,
                 const Arguments& command) {
   const std::vector<int> cores = cores_in_order();
   const char* threads = std::getenv("OMP_NUM_THREADS");
-  for (int rank = 0; rank < count_ranks(orders.placement); ++rank) {
-    const Seat seat = seat_of(rank, orders.placement);
-    const Host& host = orders.placement[seat.node];
-    fmt::print("rank {}: on {}, local rank {}", rank, host.name, seat.local_rank);
+  for (int rank = 0; rank < count_ranks(spec.placement); ++rank) {
+    const RankInfo info = rank_info_of(rank, spec.placement);
+    const Host& host = spec.placement[info.node];
+    fmt::print("rank {}: on {}, local rank {}", rank, host.name, info.local_rank);
     if (is_local({host})) {
-      const std::vector<int> share = cores_for(cores, seat, inventory);
+      const std::vector<int> share = cores_for(cores, info, inventory);
       fmt::print(", cores {}, OMP_NUM_THREADS={}", fmt::join(share, ","),
-                 threads != nullptr ? threads : std::to_string(threads_for(cores, share, seat)));
+                 threads != nullptr ? threads : std::to_string(threads_for(cores, share, info)));
     }
     fmt::print("\n");
   }
-  settings["MASTER_ADDR"] = orders.master_address;
-  settings["MASTER_PORT"] = std::to_string(orders.master_port);
+  settings["MASTER_ADDR"] = spec.master_address;
+  settings["MASTER_PORT"] = std::to_string(spec.master_port);
   for (const auto& [name, value] : settings) fmt::print("{}={}\n", name, value);
   std::string line;
   for (const std::string& word : command) line += (line.empty() ? "" : " ") + quoted(word);
@@ -144,28 +144,28 @@ int run(const RunOptions& options) {
   const Inventory inventory = inventory_for_job(options.timeout_seconds);
   const int gpus = static_cast<int>(visible_gpus(inventory).size());
   const Placement placement = place_ranks(options.placement, std::max(gpus, 1));
-  Orders orders{.placement = placement,
-                .master_address = master_address(placement),
-                .master_port = master_port(),
-                .grace_seconds = options.grace_seconds,
-                .tag_output = options.tag_output,
-                .log_dir = options.dry_run ? options.log_dir : make_log_dir(options.log_dir),
-                .program = with_full_path(options.program)};
+  LaunchSpec spec{.placement = placement,
+                  .master_address = master_address(placement),
+                  .master_port = master_port(),
+                  .grace_seconds = options.grace_seconds,
+                  .tag_output = options.tag_output,
+                  .log_dir = options.dry_run ? options.log_dir : make_log_dir(options.log_dir),
+                  .program = with_full_path(options.program)};
   const Settings settings = job_variables(options, placement, inventory);
   for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
   if (options.dry_run) {
-    print_plan(orders, inventory, settings, command_for(orders, variables));
+    print_plan(spec, inventory, settings, command_for(spec, variables));
     return 0;
   }
 
   while (true) {
-    const Ending ending = supervise(command_for(orders, variables), orders);
-    if (ending.status == 0 || ending.was_stopped || orders.restarts == options.max_restarts) {
+    const Ending ending = supervise(command_for(spec, variables), spec);
+    if (ending.status == 0 || ending.was_stopped || spec.restarts == options.max_restarts) {
       return ending.status;
     }
-    fmt::print(stderr, "lockstep: starting the job again ({} of {}).\n", ++orders.restarts,
+    fmt::print(stderr, "lockstep: starting the job again ({} of {}).\n", ++spec.restarts,
                options.max_restarts);
-    orders.master_port = master_port();
+    spec.master_port = master_port();
   }
 }
 

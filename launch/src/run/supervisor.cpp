@@ -24,9 +24,9 @@ bool is_ignored(int signal) {
 
 class Supervisor {
  public:
-  Supervisor(const Arguments& command, const Orders& orders)
-      : ranks_(count_ranks(orders.placement)),
-        grace_(orders.grace()),
+  Supervisor(const Arguments& command, const LaunchSpec& spec)
+      : ranks_(count_ranks(spec.placement)),
+        grace_(spec.grace()),
         abort_signal_(is_ignored(SIGHUP) ? SIGINT : SIGHUP) {
     Channel errors = make_pipe();
     adopt_orphans();
@@ -85,14 +85,14 @@ class Supervisor {
     if (notice.kind == Notice::Kind::joining) joined_.insert(notice.rank);
     if (notice.kind == Notice::Kind::done) {
       done_.insert(notice.rank);
-      if (!joined_.contains(notice.rank)) deserter_ = notice.rank;
+      if (!joined_.contains(notice.rank)) early_exit_ = notice.rank;
     }
     // MPI itself would wait for ever.
-    if (deserter_ && !joined_.empty()) {
+    if (early_exit_ && !joined_.empty()) {
       fail(1, fmt::format(
                   "rank {} finished while rank {} waits in World. Every rank must make a World, "
                   "even one that has nothing to do.",
-                  *deserter_, *joined_.begin()));
+                  *early_exit_, *joined_.begin()));
     }
     if (stage_ == Stage::stopping && std::ssize(done_) == ranks_) deadline_ = Clock::now() + 20ms;
   }
@@ -169,13 +169,13 @@ class Supervisor {
   std::set<int> joined_;
   std::set<int> done_;
   /// A rank that ended without having joined the others.
-  std::optional<int> deserter_;
+  std::optional<int> early_exit_;
 };
 
 }  // namespace
 
-Ending supervise(const Arguments& mpirun, const Orders& orders) {
-  return Supervisor(mpirun, orders).run();
+Ending supervise(const Arguments& mpirun, const LaunchSpec& spec) {
+  return Supervisor(mpirun, spec).run();
 }
 
 }  // namespace lockstep::launch

@@ -13,6 +13,6 @@ struct Ending {
 /// Runs `mpirun` until the job is over and none of its processes on this machine is left. Says
 /// which rank failed first, and stops the others. SIGINT and SIGTERM stop the job, and so does
 /// SIGHUP, except under nohup.
-Ending supervise(const Arguments& mpirun, const Orders& orders);
+Ending supervise(const Arguments& mpirun, const LaunchSpec& spec);
 
 }  // namespace lockstep::launch

@@ -21,7 +21,7 @@ namespace lockstep {
 enum class Merge { sum, min, max, concatenate };
 
 namespace detail {
-struct Ledger;
+struct MetricStateImpl;
 struct MetricAccess;
 struct TotalsAccess;
 }  // namespace detail
@@ -69,7 +69,7 @@ class LOCKSTEP_API MetricState {
 
  private:
   friend struct detail::MetricAccess;
-  std::unique_ptr<detail::Ledger> ledger_;
+  std::unique_ptr<detail::MetricStateImpl> impl_;
 };
 
 template <class Result>
@@ -78,7 +78,7 @@ class Metric;
 namespace detail {
 
 struct MetricAccess {
-  static Ledger& ledger(const MetricState& state) { return *state.ledger_; }
+  static MetricStateImpl& impl(const MetricState& state) { return *state.impl_; }
   template <class Result>
   static const MetricState* state(const Metric<Result>& metric) {
     return &metric.state_;

@@ -116,7 +116,7 @@ struct BoxReader {
             box.category);
       }
       if (problem.empty()) continue;
-      object(state, fmt::format("for {} box {} of image {}, {}", side, i, image_id, problem));
+      set_error(state, fmt::format("for {} box {} of image {}, {}", side, i, image_id, problem));
       return false;
     }
     return true;

@@ -111,11 +111,11 @@ class Joiner {
   }
 
   [[nodiscard]] Value join_lists(const std::vector<Part>& parts, const Path& path) const {
-    Likeness likeness;
+    SchemaChecker schema;
     std::vector<Value*> items;
     for (const auto [list, rank] : parts) {
       for (std::size_t i = 0; i < list->children.size(); ++i) {
-        likeness.require({&list->children[i], rank}, path.into(*list, i));
+        schema.require({&list->children[i], rank}, path.into(*list, i));
         items.push_back(&list->children[i]);
       }
     }

@@ -43,7 +43,7 @@ void require_same_request(const std::vector<Part>& types, const std::vector<Part
   }
 }
 
-Value arrange(const Communicator& group, std::vector<std::vector<Value>> received,
+Value arrange(const GroupImpl& group, std::vector<std::vector<Value>> received,
               Arrangement arrangement, const GatherOptions& options, std::int64_t bytes) {
   const auto parts_of = [&](Item item) {
     std::vector<Part> parts;
@@ -59,8 +59,8 @@ Value arrange(const Communicator& group, std::vector<std::vector<Value>> receive
   if (arrangement == Arrangement::by_id) {
     return concatenate(parts, order_by_id(parts_of(kIds)), options, bytes);
   }
-  Likeness likeness;
-  for (const Part& part : parts) likeness.require(part, {});
+  SchemaChecker schema;
+  for (const Part& part : parts) schema.require(part, {});
   Value all{.kind = Value::Kind::list};
   for (const Part& part : parts) all.children.push_back(std::move(*part.value));
   return all;
@@ -68,7 +68,7 @@ Value arrange(const Communicator& group, std::vector<std::vector<Value>> receive
 
 }  // namespace
 
-std::optional<Value> gather_nested(Communicator& group, Signature call, GatherRequest request,
+std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, GatherRequest request,
                                    const GatherOptions& options) {
   call.root = options.root;
   check_root(call, group.size());
@@ -81,18 +81,18 @@ std::optional<Value> gather_nested(Communicator& group, Signature call, GatherRe
     packer.add(request.value);
   });
 
-  Signature opening = call;
-  opening.ballot.total = packer.bytes();
-  opening.ballot.least = packer.has_device_bytes() ? 0 : 1;
-  const Ballot sizes = group.agree(opening);
+  CollectiveCall opening = call;
+  opening.header.total = packer.bytes();
+  opening.header.least = packer.has_device_bytes() ? 0 : 1;
+  const CheckHeader sizes = group.check(opening);
   const bool receives = call.root.value_or(group.rank()) == group.rank();
   if (receives && sizes.total > options.max_bytes) {
-    call.object(size_problem(sizes.total, options.max_bytes));
+    call.set_error(size_problem(sizes.total, options.max_bytes));
   }
   // A rank learns of the others' limits before it copies anything.
-  group.agree(call);
+  group.check(call);
 
-  Parcel own;
+  PackedBuffer own;
   call.attempt([&] { own = packer.pack(options.to_host ? at::kCPU : group.job().device); });
   std::vector<at::Tensor> hosts = gather_ragged(group, call, own.host);
   std::vector<at::Tensor> devices = sizes.least == 0 ? gather_ragged(group, call, own.device)
@@ -109,7 +109,7 @@ std::optional<Value> gather_nested(Communicator& group, Signature call, GatherRe
     }
     result = arrange(group, std::move(received), request.arrangement, options, sizes.total);
   });
-  group.agree(call);
+  group.check(call);
   return result;
 }
 

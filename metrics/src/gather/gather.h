@@ -18,7 +18,7 @@ struct GatherRequest {
 };
 
 /// `gather_value`, for callers that bring their own signature.
-std::optional<Value> gather_nested(Communicator& group, Signature call, GatherRequest request,
+std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, GatherRequest request,
                                    const GatherOptions& options);
 
 }  // namespace lockstep::detail

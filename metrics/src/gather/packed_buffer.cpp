@@ -57,8 +57,8 @@ at::Tensor as_bytes(const at::Tensor& tensor) {
 
 class Reader {
  public:
-  explicit Reader(const Parcel& parcel)
-      : parcel_(parcel), next_(static_cast<const char*>(parcel.host.const_data_ptr())) {
+  explicit Reader(const PackedBuffer& buffer)
+      : buffer_(buffer), next_(static_cast<const char*>(buffer.host.const_data_ptr())) {
     const auto length = take<std::size_t>();
     end_ = next_ + length;
     first_tensor_ = start_of_tensors(length);
@@ -101,11 +101,11 @@ class Reader {
     const auto offset = take<std::int64_t>();
     shape_.resize(take<std::uint16_t>());
     for (std::int64_t& extent : shape_) extent = take<std::int64_t>();
-    tensor = place == Place::host ? view_of(parcel_.host, first_tensor_ + offset, dtype, shape_)
-                                  : view_of(parcel_.device, offset, dtype, shape_);
+    tensor = place == Place::host ? view_of(buffer_.host, first_tensor_ + offset, dtype, shape_)
+                                  : view_of(buffer_.device, offset, dtype, shape_);
   }
 
-  const Parcel& parcel_;
+  const PackedBuffer& buffer_;
   const char* next_;
   const char* end_ = nullptr;
   std::int64_t first_tensor_ = 0;
@@ -137,15 +137,16 @@ void Packer::write(const Value& value, const Path& path) {
 
 void Packer::write_tensor(const at::Tensor& tensor, const Path& path) {
   if (!tensor.defined()) return put(outline_, Place::nowhere);
-  if (Signature check{.operation = {}, .site = {}}; !take_input(check, tensor, 1)) {
-    throw Error(path.text() + ": " + check.problem);
+  if (CollectiveCall check{.operation = {}, .site = {}}; !take_input(check, tensor, 1)) {
+    throw Error(path.text() + ": " + check.error);
   }
-  Shelf& shelf = tensor.is_cpu() ? host_ : device_;
-  const std::int64_t offset = tensor.numel() > 0 ? round_up(shelf.bytes, tensor.element_size()) : 0;
+  Section& section = tensor.is_cpu() ? host_ : device_;
+  const std::int64_t offset =
+      tensor.numel() > 0 ? round_up(section.bytes, tensor.element_size()) : 0;
   if (tensor.numel() > 0) {
-    shelf.tensors.push_back(&tensor);
-    shelf.offsets.push_back(offset);
-    shelf.bytes = offset + tensor.numel() * tensor.element_size();
+    section.tensors.push_back(&tensor);
+    section.offsets.push_back(offset);
+    section.bytes = offset + tensor.numel() * tensor.element_size();
   }
   put(outline_, tensor.is_cpu() ? Place::host : Place::device);
   put(outline_, tensor.scalar_type());
@@ -154,7 +155,7 @@ void Packer::write_tensor(const at::Tensor& tensor, const Path& path) {
   for (const std::int64_t extent : tensor.sizes()) put(outline_, extent);
 }
 
-Parcel Packer::pack(at::Device place) const {
+PackedBuffer Packer::pack(at::Device place) const {
   const BelowAutograd guard;
   const std::size_t length = outline_.size();
   const std::int64_t first_tensor = start_of_tensors(length);
@@ -186,9 +187,9 @@ Parcel Packer::pack(at::Device place) const {
   return {host, at::cat(pieces).to(place)};
 }
 
-std::vector<Value> unpack(const Parcel& parcel) {
+std::vector<Value> unpack(const PackedBuffer& buffer) {
   std::vector<Value> values;
-  for (Reader reader(parcel); !reader.done();) reader.read(values.emplace_back());
+  for (Reader reader(buffer); !reader.done();) reader.read(values.emplace_back());
   return values;
 }
 

@@ -11,7 +11,7 @@
 namespace lockstep::detail {
 
 /// One rank's nested values as two runs of bytes, however many leaves they have.
-struct Parcel {
+struct PackedBuffer {
   /// The structure, followed by the CPU tensors.
   at::Tensor host;
   /// All other tensors. Undefined or empty if there are none.
@@ -28,10 +28,10 @@ class Packer {
   [[nodiscard]] bool has_device_bytes() const { return device_.bytes > 0; }
 
   /// With the tensors that are not on the CPU brought together on `place`.
-  [[nodiscard]] Parcel pack(at::Device place) const;
+  [[nodiscard]] PackedBuffer pack(at::Device place) const;
 
  private:
-  struct Shelf {
+  struct Section {
     std::vector<const at::Tensor*> tensors;
     std::vector<std::int64_t> offsets;
     std::int64_t bytes = 0;
@@ -41,11 +41,11 @@ class Packer {
   void write_tensor(const at::Tensor& tensor, const Path& path);
 
   std::string outline_;
-  Shelf host_;
-  Shelf device_;
+  Section host_;
+  Section device_;
 };
 
 /// The values in the order of `add`. Their tensors are views of the parcel.
-std::vector<Value> unpack(const Parcel& parcel);
+std::vector<Value> unpack(const PackedBuffer& buffer);
 
 }  // namespace lockstep::detail

@@ -25,7 +25,7 @@ void require_same_keys(Part first, Part other, const Path& path) {
                   is_missing ? "missing" : "present", other.rank, first.rank));
 }
 
-void Likeness::require(Part part, const Path& path) {
+void SchemaChecker::require(Part part, const Path& path) {
   Value& value = *part.value;
   if (value.kind == Value::Kind::tensor) {
     if (!value.tensor.defined() || value.tensor.numel() == 0) return;

@@ -17,14 +17,14 @@ void require_same_keys(Part first, Part other, const Path& path);
 
 /// Compares values that stand side by side, such as records, and throws `Error` for one whose map
 /// keys or dtypes are not those seen before. Empty values pass, and so does anything in a vector.
-class Likeness {
+class SchemaChecker {
  public:
   void require(Part part, const Path& path);
 
  private:
   /// The first value with content at this place.
   Part first_{nullptr, 0};
-  std::vector<Likeness> children_;
+  std::vector<SchemaChecker> children_;
 };
 
 }  // namespace lockstep::detail

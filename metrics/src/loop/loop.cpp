@@ -41,7 +41,7 @@ bool is_out_of_memory(const std::exception& error) {
 /// This rank's run of samples.
 class Share {
  public:
-  Share(const Communicator& group, const Loop& loop)
+  Share(const GroupImpl& group, const Loop& loop)
       : loop_(loop), device_(group.job().device), limit_(loop.max_rows) {
     const auto start_of = [&](std::int64_t rank) {
       return rank * (loop.num_samples / group.size()) +
@@ -106,7 +106,7 @@ class Share {
 
 }  // namespace
 
-LoopResult run_loop(Communicator& group, Signature call, const Loop& loop) {
+LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop) {
   call.require_at_least("num_samples", loop.num_samples, 0);
   call.require_at_least("max_rows", loop.max_rows, 1);
   call.require_at_least("draws", loop.draws, 1);
@@ -126,8 +126,8 @@ LoopResult run_loop(Communicator& group, Signature call, const Loop& loop) {
         if (Clock::now() >= stint_end) break;
       }
     });
-    call.ballot.total = share.done();
-    done = group.agree(call).total;
+    call.header.total = share.done();
+    done = group.check(call).total;
     bar.show(done);
   }
   return share.report();
@@ -137,7 +137,7 @@ LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& 
                          const EvaluateOptions& options, const RowVisitor& forward,
                          const RowVisitor& consume, CallSite site) {
   const ModeGuard modes(model, ModeGuard::Mode::evaluation);
-  Signature call{.operation = "evaluate", .site = std::move(site)};
+  CollectiveCall call{.operation = "evaluate", .site = std::move(site)};
   modes.check_trace(GroupAccess::state(group), call);
   return run_loop(
       GroupAccess::state(group), std::move(call),

@@ -21,6 +21,6 @@ struct Loop {
 };
 
 /// Collective. The loop behind `evaluate` and `mc_dropout`, without gradients.
-LoopResult run_loop(Communicator& group, Signature call, const Loop& loop);
+LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop);
 
 }  // namespace lockstep::detail

@@ -117,12 +117,12 @@ LoopResult mc_dropout(
     ModelRef model, std::int64_t num_samples, const Group& group, const McDropoutOptions& options,
     const std::function<at::Tensor(const at::Tensor& rows)>& forward,
     const std::function<void(const at::Tensor& rows, const Uncertainty&)>& consume, CallSite site) {
-  Communicator& ranks = GroupAccess::state(group);
+  GroupImpl& ranks = GroupAccess::state(group);
   const ModeGuard modes(model, ModeGuard::Mode::dropout);
   RandomStream stream(group.device(),
                       scramble(options.seed) + kGoldenStep * (ranks.world_rank() + 1));
 
-  Signature call{.operation = "mc_dropout", .site = std::move(site)};
+  CollectiveCall call{.operation = "mc_dropout", .site = std::move(site)};
   modes.check_trace(ranks, call);
   const auto require_randomness = [&] {
     if (stream.has_advanced()) return;

@@ -37,7 +37,7 @@ ModeGuard::~ModeGuard() {
   for (const Switch& each : switches_) each.train(each.was_training);
 }
 
-void ModeGuard::check_trace(const Communicator& group, Signature& call) const {
+void ModeGuard::check_trace(const GroupImpl& group, CollectiveCall& call) const {
   const auto is_certain = [](const FixedMode& fixed) {
     return fixed.is_traced && fixed.always_runs;
   };
@@ -55,7 +55,7 @@ void ModeGuard::check_trace(const Communicator& group, Signature& call) const {
           ? kTraceForDropout
           : "Call model.eval() before torch.jit.trace, or export with torch.jit.script.");
   if (is_certain(*worst)) {
-    call.object(text);
+    call.set_error(text);
   } else if (group.rank() == 0) {
     notify(fmt::format("in {}: {}", call.describe(), text));
   }

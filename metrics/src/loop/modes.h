@@ -31,7 +31,7 @@ class ModeGuard {
 
   /// Objects to a layer that a trace keeps in training mode, where it should not be. If the model's
   /// author may have meant it, rank 0 warns instead.
-  void check_trace(const Communicator& group, Signature& call) const;
+  void check_trace(const GroupImpl& group, CollectiveCall& call) const;
   /// A dropout that a trace keeps off; null if there is none.
   [[nodiscard]] const FixedMode* dropout_fixed_off() const;
 

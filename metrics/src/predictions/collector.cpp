@@ -49,7 +49,7 @@ struct Collector::State {
   /// Runs `keep` on the checked ids. A failure is thrown, and remembered for `finish`.
   template <class Keep>
   void append(const at::Tensor& rows, std::int64_t given, Keep keep) {
-    Signature call{.operation = {}, .site = {}, .problem = problem};
+    CollectiveCall call{.operation = {}, .site = {}, .error = problem};
     call.attempt([&] {
       if (!rows.defined() || rows.dim() != 1 || rows.is_floating_point() || rows.numel() != given) {
         throw Error(fmt::format(
@@ -70,13 +70,13 @@ struct Collector::State {
       if (given > 0) keep(batch);
       if (!file) ids.insert(ids.end(), batch.begin(), batch.end());
     });
-    problem = call.problem;
+    problem = call.error;
     if (!problem.empty()) throw_locally("Collector::append", problem);
   }
 
   void require_form(const at::Tensor& tensor, bool is_ragged) {
-    Signature check{.operation = {}, .site = {}};
-    if (!take_input(check, tensor, 1)) throw Error(check.problem);
+    CollectiveCall check{.operation = {}, .site = {}};
+    if (!take_input(check, tensor, 1)) throw Error(check.error);
     if (tensor.dim() == 0)
       throw Error("expected a first dimension, got none. Add one with view({1}).");
     const RowForm own{tensor.scalar_type(), tensor.sizes().slice(1).vec(), is_ragged};
@@ -105,16 +105,16 @@ struct Collector::State {
   }
 
   /// Collective. Checks that each sample came once and in one form, and returns that form.
-  RowForm settle(Signature call) {
-    Communicator& ranks = GroupAccess::state(group);
-    call.problem = problem;
-    call.ballot.total = count;
-    call.ballot.least = form ? ranks.rank() : ranks.size();
-    const Ballot outcome = ranks.agree(call);
+  RowForm settle(CollectiveCall call) {
+    GroupImpl& ranks = GroupAccess::state(group);
+    call.error = problem;
+    call.header.total = count;
+    call.header.least = form ? ranks.rank() : ranks.size();
+    const CheckHeader outcome = ranks.check(call);
     std::uint64_t missing_marks = -group.all_reduce(marks, Reduce::sum, call.site);
     for (std::int64_t id = 0; id < num_samples; ++id) missing_marks += mark_of(id);
     if (outcome.total != num_samples || missing_marks != 0) {
-      call.object(
+      call.set_error(
           fmt::format("expected each of {} samples once, got {} rows{}. Take the rows from "
                       "evaluate or from a Sampler, which neither pad nor drop.",
                       num_samples, outcome.total,
@@ -129,12 +129,12 @@ struct Collector::State {
       first.shape.resize(from_root(first.shape.size()));
       for (std::int64_t& extent : first.shape) extent = from_root(extent);
       if (form && first != *form) {
-        call.object(
+        call.set_error(
             fmt::format("found {}, where rank {} has {}. Append the same kind on every rank.",
                         form->describe(), ranks.members()[root], first.describe()));
       }
     }
-    ranks.agree(call);
+    ranks.check(call);
     return first;
   }
 };
@@ -142,8 +142,8 @@ struct Collector::State {
 Collector::Collector(std::int64_t num_samples, const Group& group, const CollectorOptions& options,
                      CallSite site)
     : state_(new State{group, num_samples, options}) {
-  Communicator& ranks = GroupAccess::state(group);
-  Signature call{.operation = "Collector", .site = std::move(site), .root = options.root};
+  GroupImpl& ranks = GroupAccess::state(group);
+  CollectiveCall call{.operation = "Collector", .site = std::move(site), .root = options.root};
   check_root(call, ranks.size());
   call.require_at_least("num_samples", num_samples, 0);
   require_same(
@@ -187,7 +187,7 @@ void Collector::append(const at::Tensor& rows, const std::vector<at::Tensor>& ra
 
 Collected Collector::finish(CallSite site) {
   State& state = *state_;
-  const Signature call{.operation = "Collector::finish", .site = std::move(site)};
+  const CollectiveCall call{.operation = "Collector::finish", .site = std::move(site)};
   const RowForm form = state.settle(call);
   state.problem = "the collector has finished. Make a new one for another pass.";
   if (state.file) {

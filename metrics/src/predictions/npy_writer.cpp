@@ -53,11 +53,11 @@ std::int64_t offset_place(std::int64_t index) {
 
 std::string RowForm::describe() const {
   std::vector<std::int64_t> extents = shape;
-  if (is_ragged) extents.insert(extents.begin(), Signature::kAnyExtent);
+  if (is_ragged) extents.insert(extents.begin(), CollectiveCall::kAnyExtent);
   return fmt::format("{}rows of {}", is_ragged ? "ragged " : "", detail::describe(dtype, extents));
 }
 
-NpyWriter::NpyWriter(Communicator& group, Signature call, std::filesystem::path path,
+NpyWriter::NpyWriter(GroupImpl& group, CollectiveCall call, std::filesystem::path path,
                      std::int64_t num_samples)
     : group_(group),
       path_(std::move(path)),
@@ -75,7 +75,7 @@ NpyWriter::NpyWriter(Communicator& group, Signature call, std::filesystem::path 
       values_.emplace(draft_name_, creates);
       offsets_.emplace(draft_name_ + "-offsets", creates);
     });
-    group.agree(call);
+    group.check(call);
   }
 }
 
@@ -130,12 +130,12 @@ void NpyWriter::place_ragged_rows(std::int64_t item_bytes) const {
   }
 }
 
-void NpyWriter::finish(Signature call, const RowForm& form) {
+void NpyWriter::finish(CollectiveCall call, const RowForm& form) {
   const at::ScalarType dtype = stored_type(form.dtype);
   const bool is_first = group_.rank() == 0;
   const auto together = [&](const auto& step) {
     call.attempt(step);
-    group_.agree(call);
+    group_.check(call);
   };
   std::int64_t rows = num_samples_;
   if (form.is_ragged) {

@@ -30,7 +30,7 @@ struct RowForm {
 class NpyWriter {
  public:
   /// Collective.
-  NpyWriter(Communicator& group, Signature call, std::filesystem::path path,
+  NpyWriter(GroupImpl& group, CollectiveCall call, std::filesystem::path path,
             std::int64_t num_samples);
 
   /// The tensors are contiguous and on the CPU.
@@ -38,14 +38,14 @@ class NpyWriter {
   void write_ragged(std::int64_t id, const at::Tensor& row);
 
   /// Collective, once every sample has been written.
-  void finish(Signature call, const RowForm& form);
+  void finish(CollectiveCall call, const RowForm& form);
 
  private:
   /// Returns the total.
   [[nodiscard]] std::int64_t turn_lengths_into_offsets() const;
   void place_ragged_rows(std::int64_t item_bytes) const;
 
-  Communicator& group_;
+  GroupImpl& group_;
   std::filesystem::path path_;
   std::int64_t num_samples_;
   std::string draft_name_;

@@ -71,13 +71,13 @@ RankedSamples TopSamples::compute(const Group& group, CallSite site) const {
 }
 
 RankedSamples TopSamples::merge(const Group& group, CallSite site, bool refuses_nan) const {
-  Communicator& ranks = GroupAccess::state(group);
-  Signature call{.operation = "TopSamples::compute", .site = std::move(site)};
+  GroupImpl& ranks = GroupAccess::state(group);
+  CollectiveCall call{.operation = "TopSamples::compute", .site = std::move(site)};
   Candidates best{at::empty({0}, at::kLong), at::empty({0}, at::kDouble)};
   Candidates own = ids_.empty() ? best : best_of(ids_, keys_, options_.k);
   own = {own.ids.cpu(), own.keys.cpu()};
   if (refuses_nan && own.keys.isnan().any().item<bool>()) {
-    call.object(
+    call.set_error(
         fmt::format("expected scores that are numbers, got NaN for sample {}. Look for a "
                     "model that has diverged.",
                     own.ids[0].item<std::int64_t>()));
@@ -87,8 +87,8 @@ RankedSamples TopSamples::merge(const Group& group, CallSite site, bool refuses_
   // One rank's list at a time, so that memory does not grow with the number of ranks.
   for (call.root = 0; *call.root < ranks.size(); ++*call.root) {
     const bool is_root = call.root == ranks.rank();
-    call.ballot.total = is_root ? own.ids.numel() : 0;
-    const std::int64_t count = ranks.agree(call).total;
+    call.header.total = is_root ? own.ids.numel() : 0;
+    const std::int64_t count = ranks.check(call).total;
     const Candidates theirs =
         is_root ? own : Candidates{at::empty({count}, at::kLong), at::empty({count}, at::kDouble)};
     broadcast(ranks, call, theirs.ids);

@@ -19,7 +19,7 @@ struct Module;
 namespace lockstep {
 
 namespace detail {
-class Stepper;
+class DataParallelImpl;
 struct DataParallelAccess;
 }  // namespace detail
 
@@ -149,7 +149,7 @@ class LOCKSTEP_API DataParallel {
  private:
   friend struct detail::DataParallelAccess;
 
-  std::shared_ptr<detail::Stepper> stepper_;
+  std::shared_ptr<detail::DataParallelImpl> impl_;
 };
 
 }  // namespace lockstep

@@ -81,10 +81,10 @@ void remove_checkpoint(const fs::path& checkpoint) {
 }
 
 /// Lower is better; unset for a checkpoint that does not compete.
-std::optional<double> rank_of(const Manifest::Standing& standing, const KeepBest& best) {
-  if (!standing.score || standing.score->name != best.value || standing.is_finite == false)
+std::optional<double> rank_of(const Manifest::Retention& retention, const KeepBest& best) {
+  if (!retention.score || retention.score->name != best.value || retention.is_finite == false)
     return std::nullopt;
-  return best.lowest ? standing.score->value : -standing.score->value;
+  return best.lowest ? retention.score->value : -retention.score->value;
 }
 
 /// The runs that this process has begun or resumed, for a program that makes a new `Checkpoints`
@@ -92,7 +92,7 @@ std::optional<double> rank_of(const Manifest::Standing& standing, const KeepBest
 struct KnownRuns {
   struct Entry {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> model;
-    std::shared_ptr<Shelf::Lineage> lineage;
+    std::shared_ptr<CheckpointDirectory::Lineage> lineage;
   };
   std::mutex mutex;
   std::map<std::pair<fs::path, const c10::TensorImpl*>, Entry> entries;
@@ -108,7 +108,8 @@ KnownRuns& known_runs() {
 
 }  // namespace
 
-Shelf::Shelf(fs::path folder, const at::Tensor& model) : folder_(std::move(folder)) {
+CheckpointDirectory::CheckpointDirectory(fs::path folder, const at::Tensor& model)
+    : folder_(std::move(folder)) {
   const std::scoped_lock lock(known_runs().mutex);
   auto& entries = known_runs().entries;
   std::erase_if(entries, [](const auto& item) { return item.second.model.expired(); });
@@ -118,16 +119,16 @@ Shelf::Shelf(fs::path folder, const at::Tensor& model) : folder_(std::move(folde
       entries.try_emplace({folder_, model.unsafeGetTensorImpl()}, fresh).first->second.lineage;
 }
 
-void Shelf::continue_run(const std::string& run, const Item& newest) {
+void CheckpointDirectory::continue_run(const std::string& run, const Item& newest) {
   lineage_->run = run;
   lineage_->newest = newest;
 }
 
-std::string Shelf::Item::name() const {
+std::string CheckpointDirectory::Item::name() const {
   return fmt::format("step-{:08}{}", step, repeat == 0 ? "" : fmt::format(".{}", repeat));
 }
 
-std::vector<Shelf::Item> Shelf::list() const {
+std::vector<CheckpointDirectory::Item> CheckpointDirectory::list() const {
   if (sound_manifest(folder_)) {
     throw Error(
         fmt::format("expected the folder of a run, got '{}', which is one checkpoint. Put it into "
@@ -143,11 +144,11 @@ std::vector<Shelf::Item> Shelf::list() const {
   return items;
 }
 
-std::vector<Shelf::Item> Shelf::list_by(const KeepBest& best) const {
+std::vector<CheckpointDirectory::Item> CheckpointDirectory::list_by(const KeepBest& best) const {
   std::map<std::pair<double, Item>, Item> ranked;
   for (const Item& item : list()) {
     const std::optional<Manifest> manifest = sound_manifest(folder_ / item.name());
-    if (const auto rank = manifest ? rank_of(manifest->standing, best) : std::nullopt)
+    if (const auto rank = manifest ? rank_of(manifest->retention, best) : std::nullopt)
       ranked.emplace(std::pair(*rank, item), item);
   }
   std::vector<Item> items;
@@ -156,13 +157,13 @@ std::vector<Shelf::Item> Shelf::list_by(const KeepBest& best) const {
   return items;
 }
 
-Shelf::Stamp Shelf::stamp() const {
+CheckpointDirectory::Stamp CheckpointDirectory::stamp() const {
   std::error_code ignored;
   // The time alone is too coarse to tell this process's saves apart.
   return {fs::last_write_time(folder_, ignored), lock_->saves};
 }
 
-void Shelf::catch_up() {
+void CheckpointDirectory::catch_up() {
   if (known_at_ == stamp()) return;
   std::map<Item, Known, std::greater<>> known;
   for (const Item& item : list()) {
@@ -177,7 +178,7 @@ void Shelf::catch_up() {
   }
 }
 
-std::string Shelf::begin_draft(std::int64_t step) {
+std::string CheckpointDirectory::begin_draft(std::int64_t step) {
   // Before a lock file goes into what may be no run's folder.
   if (!lock_) std::ignore = list();
   lock_ = FolderLock::take(folder_);
@@ -197,7 +198,7 @@ std::string Shelf::begin_draft(std::int64_t step) {
   return draft;
 }
 
-void Shelf::discard_draft(const std::string& draft) const {
+void CheckpointDirectory::discard_draft(const std::string& draft) const {
   if (!is_real_folder(folder_ / draft)) return;
   std::vector<std::string> files = names_in(folder_ / draft);
   std::erase_if(files, [](const std::string& name) {
@@ -206,23 +207,24 @@ void Shelf::discard_draft(const std::string& draft) const {
   remove_own(folder_ / draft, std::move(files));
 }
 
-std::string Shelf::publish(const std::string& draft, Manifest& manifest) {
+std::string CheckpointDirectory::publish(const std::string& draft, Manifest& manifest) {
   Item item{manifest.step, 0};
   const auto last = known_.lower_bound({item.step, INT64_MAX});
   if (last != known_.end() && last->first.step == item.step) item.repeat = last->first.repeat + 1;
-  manifest.standing.run = lineage_->run.value_or(item.name());
+  manifest.retention.run = lineage_->run.value_or(item.name());
   manifest.write(folder_ / draft);
   rename_folder(folder_ / draft, folder_ / item.name());
   ++lock_->saves;
-  continue_run(manifest.standing.run, item);
-  known_[item] = {true, manifest.standing};
+  continue_run(manifest.retention.run, item);
+  known_[item] = {true, manifest.retention};
   damaged_.erase(item);
   const std::scoped_lock lock(known_runs().mutex);
   known_runs().written.insert(folder_ / item.name());
   return item.name();
 }
 
-void Shelf::prune(std::int64_t step, std::int64_t keep, const std::optional<KeepBest>& best) {
+void CheckpointDirectory::prune(std::int64_t step, std::int64_t keep,
+                                const std::optional<KeepBest>& best) {
   std::vector<Item> surplus;
   std::optional<std::pair<double, Item>> leader;
   std::int64_t kept = 0;
@@ -231,15 +233,15 @@ void Shelf::prune(std::int64_t step, std::int64_t keep, const std::optional<Keep
   for (auto& [item, known] : known_) {
     if (!std::exchange(known.was_read, true)) {
       if (const auto manifest = sound_manifest(folder_ / item.name()))
-        known.standing = manifest->standing;
+        known.retention = manifest->retention;
     }
-    if (item.step > step || !known.standing || known.standing->run != lineage_->run ||
+    if (item.step > step || !known.retention || known.retention->run != lineage_->run ||
         lineage_->foreign.contains(item))
       continue;
     const bool is_sound = !damaged_.contains(item);
-    const bool is_last_finite = is_sound && !has_finite && known.standing->is_finite != false;
-    has_finite = has_finite || (is_sound && known.standing->is_finite == true);
-    const auto rank = best && is_sound ? rank_of(*known.standing, *best) : std::nullopt;
+    const bool is_last_finite = is_sound && !has_finite && known.retention->is_finite != false;
+    has_finite = has_finite || (is_sound && known.retention->is_finite == true);
+    const auto rank = best && is_sound ? rank_of(*known.retention, *best) : std::nullopt;
     if (rank && (!leader || *rank <= leader->first)) leader = {*rank, item};
     if (kept == keep || item.step == oldest_kept) {
       if (!is_last_finite) surplus.push_back(item);
@@ -252,7 +254,7 @@ void Shelf::prune(std::int64_t step, std::int64_t keep, const std::optional<Keep
     for (const Item& item : surplus) {
       if (leader && item == leader->second) continue;
       remove_checkpoint(folder_ / item.name());
-      known_[item].standing.reset();
+      known_[item].retention.reset();
       if (!fs::exists(folder_ / item.name())) known_.erase(item);
       const std::scoped_lock lock(known_runs().mutex);
       known_runs().written.erase(folder_ / item.name());

@@ -17,7 +17,7 @@ namespace lockstep::detail {
 
 /// The folder that holds a run's checkpoints. One is written as a draft, and appears by one rename.
 /// Only rank 0 changes the folder.
-class Shelf {
+class CheckpointDirectory {
  public:
   struct Item {
     std::int64_t step;
@@ -38,7 +38,7 @@ class Shelf {
 
   /// `model` is one of the model's tensors, or undefined. A later shelf of this process for the
   /// same folder and tensor goes on with the same run.
-  Shelf(fs::path folder, const at::Tensor& model);
+  CheckpointDirectory(fs::path folder, const at::Tensor& model);
 
   [[nodiscard]] const fs::path& folder() const { return folder_; }
   /// All that is named like a checkpoint, newest first.
@@ -65,7 +65,7 @@ class Shelf {
   struct Known {
     bool was_read = false;
     /// Unset without a sound manifest.
-    std::optional<Manifest::Standing> standing{};
+    std::optional<Manifest::Retention> retention{};
   };
 
   [[nodiscard]] Stamp stamp() const;

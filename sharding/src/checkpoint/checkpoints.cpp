@@ -28,26 +28,27 @@ Manifest::Order order_of(const Sampler& sampler) {
           {"drop_last", plan.options.drop_last ? 1 : 0}};
 }
 
-at::Tensor first_parameter(const Replica& model) {
+at::Tensor first_parameter(const ModelView& model) {
   return model.parameters.empty() ? at::Tensor() : model.parameters.front().tensor;
 }
 
 }  // namespace
 
-Run::Run(fs::path folder, Replica model, bool is_list, const Group& group,
+Run::Run(fs::path folder, ModelView model, bool is_list, const Group& group,
          const CheckpointOptions& options, CallSite site)
     : group_(GroupAccess::state(group).shared_from_this()),
       options_(options),
-      shelf_(std::move(folder), first_parameter(model)),
+      directory_(std::move(folder), first_parameter(model)),
       model_(std::move(model), options.trainable_only, is_list) {
-  Signature call{.operation = "Checkpoints", .site = std::move(site)};
+  CollectiveCall call{.operation = "Checkpoints", .site = std::move(site)};
   call.require_at_least("keep", options.keep, 1);
-  if (shelf_.folder().empty()) call.object("expected a folder, got an empty path. Name one.");
+  if (directory_.folder().empty())
+    call.set_error("expected a folder, got an empty path. Name one.");
   if (std::ranges::count(options.optimizers, nullptr) > 0 ||
       std::ranges::count(options.schedulers, nullptr) > 0 ||
       std::ranges::count(options.loss_scales, nullptr) > 0 ||
       std::ranges::any_of(options.objects, [](const auto& item) { return !item.second.save; })) {
-    call.object("expected objects to save, got a null pointer among them. Leave it out.");
+    call.set_error("expected objects to save, got a null pointer among them. Leave it out.");
   }
   call.attempt([&] { model_.take_baseline(); });
   std::ignore = describe(std::move(call));
@@ -61,12 +62,12 @@ Run::~Run() {
   }
 }
 
-Manifest Run::describe(Signature call) {
+Manifest Run::describe(CollectiveCall call) {
   Manifest manifest;
   std::vector<std::string> facts;
   call.attempt([&] {
     model_.refresh();
-    const Replica& model = model_.model();
+    const ModelView& model = model_.model();
     for (const auto& [name, tensor] : state_of(model)) {
       facts.push_back(
           fmt::format("'{}' of {}", name, detail::describe(tensor.scalar_type(), tensor.sizes())));
@@ -95,24 +96,24 @@ Manifest Run::describe(Signature call) {
 
 }  // namespace detail
 
-using detail::Replica;
+using detail::ModelView;
 using detail::Run;
 
 Checkpoints::Checkpoints(std::filesystem::path folder, const torch::nn::Module& model,
                          const Group& group, const CheckpointOptions& options, CallSite site)
-    : run_(std::make_unique<Run>(std::move(folder), Replica::of(model), /*is_list=*/false, group,
+    : run_(std::make_unique<Run>(std::move(folder), ModelView::of(model), /*is_list=*/false, group,
                                  options, std::move(site))) {}
 
 Checkpoints::Checkpoints(std::filesystem::path folder, const torch::jit::Module& model,
                          const Group& group, const CheckpointOptions& options, CallSite site)
-    : run_(std::make_unique<Run>(std::move(folder), Replica::of(model), /*is_list=*/false, group,
+    : run_(std::make_unique<Run>(std::move(folder), ModelView::of(model), /*is_list=*/false, group,
                                  options, std::move(site))) {
   detail::keep_unoptimised(model);
 }
 
 Checkpoints::Checkpoints(std::filesystem::path folder, const std::vector<at::Tensor>& parameters,
                          const Group& group, const CheckpointOptions& options, CallSite site)
-    : run_(std::make_unique<Run>(std::move(folder), Replica::of(parameters), /*is_list=*/true,
+    : run_(std::make_unique<Run>(std::move(folder), ModelView::of(parameters), /*is_list=*/true,
                                  group, options, std::move(site))) {}
 
 Checkpoints::Checkpoints(Checkpoints&&) noexcept = default;

@@ -55,10 +55,10 @@ Manifest::Optimizer optimizer_in(const Json& json) {
 }
 
 void read_version_2(const Json& json, Manifest& manifest) {
-  manifest.standing = {json.at("run").get<std::string>(), json.at("finite").get<bool>()};
+  manifest.retention = {json.at("run").get<std::string>(), json.at("finite").get<bool>()};
   if (const Json& score = json.at("score"); !score.is_null())
-    manifest.standing.score = {score.at("name").get<std::string>(),
-                               score.at("value").get<double>()};
+    manifest.retention.score = {score.at("name").get<std::string>(),
+                                score.at("value").get<double>()};
   for (std::size_t i = 0; i < manifest.optimizers.size(); ++i)
     manifest.optimizers[i].is_packed = json.at("optimizers").at(i).at("packed").get<bool>();
   for (const Json& item : array_in(json.at("objects")))
@@ -133,8 +133,8 @@ Manifest Manifest::read(const fs::path& checkpoint) {
 void Manifest::write(const fs::path& checkpoint) const {
   OrderedJson json{{"format", kFormat},
                    {"version", kVersion},
-                   {"run", standing.run},
-                   {"finite", standing.is_finite.value()},
+                   {"run", retention.run},
+                   {"finite", retention.is_finite.value()},
                    {"score", nullptr},
                    {"step", step},
                    {"epoch", epoch},
@@ -149,8 +149,8 @@ void Manifest::write(const fs::path& checkpoint) const {
                    {"toggled", toggled},
                    {"omitted", OrderedJson::object_t(omitted.begin(), omitted.end())},
                    {"initial", initial}};
-  if (standing.score)
-    json["score"] = {{"name", standing.score->name}, {"value", standing.score->value}};
+  if (retention.score)
+    json["score"] = {{"name", retention.score->name}, {"value", retention.score->value}};
   for (const Object& object : objects)
     json["objects"].push_back({{"name", object.name}, {"per_rank", object.is_per_rank}});
   for (const Optimizer& optimizer : optimizers) json["optimizers"].push_back(json_of(optimizer));

@@ -39,7 +39,7 @@ struct Manifest {
     double value;
   };
   /// What decides whether a checkpoint is kept.
-  struct Standing {
+  struct Retention {
     /// The name of the run's first checkpoint; empty for a run that began in format 1.
     std::string run{};
     /// Format 1 does not say.
@@ -57,7 +57,7 @@ struct Manifest {
   std::int64_t version = 0;
   /// Of the manifest itself, which has those of the other files.
   std::uint32_t crc32 = 0;
-  Standing standing{};
+  Retention retention{};
   std::int64_t step = 0;
   std::int64_t epoch = 0;
   std::int64_t batch = 0;

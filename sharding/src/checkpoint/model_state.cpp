@@ -13,7 +13,7 @@ namespace lockstep::detail {
 namespace {
 
 /// Each tensor once: the parameters, and then the buffers.
-std::vector<NamedTensor> distinct_tensors(const Replica& model) {
+std::vector<NamedTensor> distinct_tensors(const ModelView& model) {
   std::vector<NamedTensor> tensors = model.parameters;
   tensors.insert(tensors.end(), model.buffers.begin(), model.buffers.end());
   return tensors;
@@ -37,7 +37,7 @@ void stage_entry(StagedWeights& weights, const NamedTensor& target, const Tensor
   if (!problem.empty()) refuse_model(problem, file.path());
 }
 
-StagedWeights stage_model_file(const TensorFile& file, const Replica& model,
+StagedWeights stage_model_file(const TensorFile& file, const ModelView& model,
                                const Manifest& saved) {
   StagedWeights weights(StagedWeights::Types::must_match);
   const std::vector<NamedTensor> state = state_of(model);
@@ -67,7 +67,7 @@ StagedWeights stage_model_file(const TensorFile& file, const Replica& model,
 
 }  // namespace
 
-ModelState::ModelState(Replica model, bool trainable_only, bool is_list)
+ModelState::ModelState(ModelView model, bool trainable_only, bool is_list)
     : model_(std::move(model)), trainable_only_(trainable_only), is_list_(is_list) {
   for (const auto& [name, tensor] : model_.parameters)
     was_trainable_[name] = tensor.requires_grad();
@@ -88,7 +88,7 @@ void ModelState::take_baseline() {
 }
 
 std::vector<NamedTensor> ModelState::add_to(RankContents& contents, Manifest& manifest,
-                                            Communicator& group, Signature call) {
+                                            GroupImpl& group, CollectiveCall call) {
   const std::vector<NamedTensor> tensors = distinct_tensors(model_);
   std::vector<std::uint64_t> checksums;
   if (group.size() > 1 || trainable_only_) call.attempt([&] { checksums = checksums_of(tensors); });
@@ -100,7 +100,7 @@ std::vector<NamedTensor> ModelState::add_to(RankContents& contents, Manifest& ma
       contents.tensors.push_back({buffer_key(tensors[i]), tensors[i].tensor});
     }
   }
-  settle_drift_to_save(group, call, model_.parameters, drifted);
+  resolve_drift_to_save(group, call, model_.parameters, drifted);
 
   for (const auto& [name, tensor] : model_.parameters) {
     if (!tensor.requires_grad()) manifest.frozen.insert(name);
@@ -173,7 +173,7 @@ void ModelState::check_order(const Manifest& saved, const fs::path& checkpoint) 
                   checkpoint.string(), *first, places.at(initial_[*first])));
 }
 
-Commit ModelState::stage(RankFiles& files, const Manifest& saved, const Communicator& group,
+Commit ModelState::stage(RankFiles& files, const Manifest& saved, const GroupImpl& group,
                          bool trains, std::vector<std::string>& notes) {
   check_order(saved, files.checkpoint());
   const TensorFile file(files.checkpoint() / Manifest::kModelFile);

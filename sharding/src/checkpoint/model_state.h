@@ -14,21 +14,21 @@ namespace lockstep::detail {
 class ModelState {
  public:
   /// A model that `is_list` has positions for names.
-  ModelState(Replica model, bool trainable_only, bool is_list);
+  ModelState(ModelView model, bool trainable_only, bool is_list);
 
-  [[nodiscard]] const Replica& model() const { return model_; }
+  [[nodiscard]] const ModelView& model() const { return model_; }
   void refresh() { model_.refresh(); }
   /// Notes the values as they are now, if they are needed later.
   void take_baseline();
 
   /// Collective. Compares the replicas, and adds the buffers in which this rank differs from rank
   /// 0. Fills in the manifest, and returns the tensors of the model's file.
-  std::vector<NamedTensor> add_to(RankContents& contents, Manifest& manifest, Communicator& group,
-                                  Signature call);
+  std::vector<NamedTensor> add_to(RankContents& contents, Manifest& manifest, GroupImpl& group,
+                                  CollectiveCall call);
 
   /// Reads and checks the saved model. Adds to `notes` what is not restored; of what is frozen,
   /// only if the program `trains`.
-  Commit stage(RankFiles& files, const Manifest& saved, const Communicator& group, bool trains,
+  Commit stage(RankFiles& files, const Manifest& saved, const GroupImpl& group, bool trains,
                std::vector<std::string>& notes);
 
  private:
@@ -36,7 +36,7 @@ class ModelState {
                      std::vector<std::string>& notes) const;
   void check_order(const Manifest& saved, const fs::path& checkpoint) const;
 
-  Replica model_;
+  ModelView model_;
   bool trainable_only_;
   bool is_list_;
   /// By name: whether a parameter needed a gradient at first.

@@ -9,8 +9,8 @@
 
 namespace lockstep::detail {
 
-Holder::Holder(optim::Optimizer& optimizer, const Replica& model, const Communicator& group,
-               const Shard::Groups& added)
+OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView& model,
+                                   const GroupImpl& group, const Shard::Groups& added)
     : optimizer(optimizer) {
   if (const auto* sharded = dynamic_cast<ShardedOptimizer*>(&optimizer)) {
     shard = &ShardedOptimizerAccess::state(*sharded);
@@ -60,13 +60,13 @@ Holder::Holder(optim::Optimizer& optimizer, const Replica& model, const Communic
   }
 }
 
-Moments Holder::moments_of(const Member& member) const {
+Moments OptimizerAdapter::moments_of(const Member& member) const {
   if (shard != nullptr) return member.piece->state.moments;
   const auto state = optimizer.state().find(member.parameter.unsafeGetTensorImpl());
   return state == optimizer.state().end() ? Moments() : algorithm->moments_of(*state->second);
 }
 
-void Holder::set_moments(const Member& member, const Moments& moments) const {
+void OptimizerAdapter::set_moments(const Member& member, const Moments& moments) const {
   if (shard != nullptr) {
     member.piece->state.moments = moments;
   } else if (moments.tensors.empty()) {

@@ -6,7 +6,7 @@
 namespace lockstep::detail {
 
 /// A stock or a sharded optimizer, seen alike: as state for a range of each parameter.
-struct Holder {
+struct OptimizerAdapter {
   struct Member {
     std::string name;
     at::Tensor parameter;
@@ -19,8 +19,8 @@ struct Holder {
 
   /// Throws unless the optimizer is of a known kind, and is for `model` and `group`. `added` are
   /// parameter groups that it is about to get.
-  Holder(optim::Optimizer& optimizer, const Replica& model, const Communicator& group,
-         const Shard::Groups& added = {});
+  OptimizerAdapter(optim::Optimizer& optimizer, const ModelView& model, const GroupImpl& group,
+                   const Shard::Groups& added = {});
 
   /// Empty if it has none.
   [[nodiscard]] Moments moments_of(const Member& member) const;

@@ -30,7 +30,7 @@ std::string index_key(std::size_t number) {
   return fmt::format("optimizer/{}/index", number);
 }
 
-at::ScalarType packed_dtype(const Holder::Member& member) {
+at::ScalarType packed_dtype(const OptimizerAdapter::Member& member) {
   return accumulation_type(member.parameter.scalar_type());
 }
 
@@ -46,9 +46,9 @@ std::vector<std::string> packed_quantities(const Algorithm& algorithm) {
   return names;
 }
 
-void add_by_parameter(RankContents& contents, std::size_t number, const Holder& holder) {
-  for (const Holder::Member& member : holder.members) {
-    const Moments moments = holder.moments_of(member);
+void add_by_parameter(RankContents& contents, std::size_t number, const OptimizerAdapter& adapter) {
+  for (const OptimizerAdapter::Member& member : adapter.members) {
+    const Moments moments = adapter.moments_of(member);
     // Adagrad's constructor gives state even to parameters that are frozen.
     if (moments.step == 0) continue;
     for (const auto& [quantity, tensor] : moments.tensors)
@@ -60,13 +60,13 @@ void add_by_parameter(RankContents& contents, std::size_t number, const Holder& 
 }
 
 /// Returns this rank's view of the index, which lacks the parameters that it has no part of.
-at::Tensor add_packed(RankContents& contents, std::size_t number, const Holder& holder) {
-  const std::vector<std::string> quantities = packed_quantities(*holder.algorithm);
-  at::Tensor index = at::empty({std::ssize(holder.members), kIndexColumns}, at::kLong);
+at::Tensor add_packed(RankContents& contents, std::size_t number, const OptimizerAdapter& adapter) {
+  const std::vector<std::string> quantities = packed_quantities(*adapter.algorithm);
+  at::Tensor index = at::empty({std::ssize(adapter.members), kIndexColumns}, at::kLong);
   auto* row = static_cast<IndexRow*>(index.data_ptr());
   std::map<std::pair<std::size_t, at::ScalarType>, std::vector<at::Tensor>> vectors;
-  for (const Holder::Member& member : holder.members) {
-    Moments moments = holder.moments_of(member);
+  for (const OptimizerAdapter::Member& member : adapter.members) {
+    Moments moments = adapter.moments_of(member);
     if (member.master != nullptr && member.master->defined())
       moments.tensors["master"] = *member.master;
     *row = {moments.step.value_or(-1), 0, member.piece->partition.turn()};
@@ -95,7 +95,7 @@ void read_overlap(const at::Tensor& values, Range range, Range part, const Tenso
       .copy_(file.read(entry, offset + begin - part.begin, count));
 }
 
-at::Tensor empty_range(const Holder::Member& member, at::ScalarType dtype) {
+at::Tensor empty_range(const OptimizerAdapter::Member& member, at::ScalarType dtype) {
   return at::empty({member.range.size()}, member.parameter.options().dtype(dtype));
 }
 
@@ -105,7 +105,7 @@ class SavedByParameter final : public SavedOptimizer {
   SavedByParameter(RankFiles& files, int ranks, std::size_t number)
       : files_(files), ranks_(ranks), number_(number) {}
 
-  at::Tensor read(const std::string& quantity, const Holder::Member& member,
+  at::Tensor read(const std::string& quantity, const OptimizerAdapter::Member& member,
                   at::ScalarType dtype) override {
     const std::string key = key_of(number_, quantity, member.name);
     at::Tensor values;
@@ -125,7 +125,7 @@ class SavedByParameter final : public SavedOptimizer {
     return values;
   }
 
-  std::optional<std::int64_t> step_of(const Holder::Member& member) override {
+  std::optional<std::int64_t> step_of(const OptimizerAdapter::Member& member) override {
     const std::string key = key_of(number_, "step", member.name);
     for (int rank = 0; rank < ranks_; ++rank) {
       const TensorFile& file = files_[rank];
@@ -151,10 +151,10 @@ class SavedByParameter final : public SavedOptimizer {
 class SavedPacked final : public SavedOptimizer {
  public:
   SavedPacked(RankFiles& files, const Manifest::Optimizer& saved, std::size_t number,
-              const Holder& holder)
-      : files_(files), number_(number), quantities_(packed_quantities(*holder.algorithm)) {
-    std::map<std::string_view, const Holder::Member*> members;
-    for (const Holder::Member& member : holder.members) members[member.name] = &member;
+              const OptimizerAdapter& adapter)
+      : files_(files), number_(number), quantities_(packed_quantities(*adapter.algorithm)) {
+    std::map<std::string_view, const OptimizerAdapter::Member*> members;
+    for (const OptimizerAdapter::Member& member : adapter.members) members[member.name] = &member;
     const TensorFile::Entry* entry = files[0].find(index_key(number));
     const auto refuse = [&] {
       throw DamagedFile(files[0].path(), fmt::format("it has no sound '{}'", index_key(number)));
@@ -169,14 +169,14 @@ class SavedPacked final : public SavedOptimizer {
         if (!places_.emplace(name, rows_.size()).second) refuse();
         const IndexRow row = static_cast<const IndexRow*>(index.const_data_ptr())[rows_.size()];
         if (row.step == INT64_MAX || row.turn < 0 || row.turn >= files.size()) refuse();
-        const Holder::Member& member = *members.at(name);
+        const OptimizerAdapter::Member& member = *members.at(name);
         rows_.push_back(
             {row, packed_dtype(member), {member.parameter.numel(), files.size(), row.turn}});
       }
     }
   }
 
-  at::Tensor read(const std::string& quantity, const Holder::Member& member,
+  at::Tensor read(const std::string& quantity, const OptimizerAdapter::Member& member,
                   at::ScalarType dtype) override {
     const std::size_t place = places_.at(member.name);
     const Row& row = rows_[place];
@@ -194,7 +194,7 @@ class SavedPacked final : public SavedOptimizer {
     return values;
   }
 
-  std::optional<std::int64_t> step_of(const Holder::Member& member) override {
+  std::optional<std::int64_t> step_of(const OptimizerAdapter::Member& member) override {
     const std::int64_t step = rows_[places_.at(member.name)].index.step;
     return step < 0 ? std::nullopt : std::optional(step);
   }
@@ -239,24 +239,25 @@ class SavedPacked final : public SavedOptimizer {
 
 }  // namespace
 
-void add_optimizer_state(RankContents& contents, std::size_t number, const Holder& holder,
-                         Communicator& group, Signature call) {
-  if (holder.shard == nullptr) {
-    if (group.rank() == 0) call.attempt([&] { add_by_parameter(contents, number, holder); });
-    group.agree(call);
+void add_optimizer_state(RankContents& contents, std::size_t number,
+                         const OptimizerAdapter& adapter, GroupImpl& group, CollectiveCall call) {
+  if (adapter.shard == nullptr) {
+    if (group.rank() == 0) call.attempt([&] { add_by_parameter(contents, number, adapter); });
+    group.check(call);
     return;
   }
   at::Tensor index;
-  call.attempt([&] { index = add_packed(contents, number, holder); });
+  call.attempt([&] { index = add_packed(contents, number, adapter); });
   call.op = Reduce::max;
   all_reduce(group, std::move(call), index);
   if (group.rank() == 0) contents.tensors.push_back({index_key(number), index});
 }
 
 std::unique_ptr<SavedOptimizer> open_optimizer(RankFiles& files, const Manifest& manifest,
-                                               std::size_t number, const Holder& holder) {
+                                               std::size_t number,
+                                               const OptimizerAdapter& adapter) {
   const Manifest::Optimizer& saved = manifest.optimizers[number];
-  if (saved.is_packed) return std::make_unique<SavedPacked>(files, saved, number, holder);
+  if (saved.is_packed) return std::make_unique<SavedPacked>(files, saved, number, adapter);
   // Format 1 had a sharded optimizer's parts under these keys too.
   return std::make_unique<SavedByParameter>(files, manifest.version < 2 ? files.size() : 1, number);
 }

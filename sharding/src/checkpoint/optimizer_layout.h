@@ -12,8 +12,8 @@ namespace lockstep::detail {
 
 /// Collective. Adds what this rank saves: its share if the optimizer is sharded, and else all on
 /// rank 0.
-void add_optimizer_state(RankContents& contents, std::size_t number, const Holder& holder,
-                         Communicator& group, Signature call);
+void add_optimizer_state(RankContents& contents, std::size_t number,
+                         const OptimizerAdapter& adapter, GroupImpl& group, CollectiveCall call);
 
 /// The saved state of one optimizer, whatever its layout and its number of ranks.
 class SavedOptimizer {
@@ -21,13 +21,13 @@ class SavedOptimizer {
   virtual ~SavedOptimizer() = default;
 
   /// The member's range of a quantity, on its device; undefined if that was not saved.
-  virtual at::Tensor read(const std::string& quantity, const Holder::Member& member,
+  virtual at::Tensor read(const std::string& quantity, const OptimizerAdapter::Member& member,
                           at::ScalarType dtype) = 0;
-  virtual std::optional<std::int64_t> step_of(const Holder::Member& member) = 0;
+  virtual std::optional<std::int64_t> step_of(const OptimizerAdapter::Member& member) = 0;
 };
 
-/// `holder` has the parameters that the manifest lists. The arguments must outlive the result.
+/// `adapter` has the parameters that the manifest lists. The arguments must outlive the result.
 std::unique_ptr<SavedOptimizer> open_optimizer(RankFiles& files, const Manifest& manifest,
-                                               std::size_t number, const Holder& holder);
+                                               std::size_t number, const OptimizerAdapter& adapter);
 
 }  // namespace lockstep::detail

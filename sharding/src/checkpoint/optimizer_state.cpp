@@ -43,7 +43,7 @@ void require_same_optimizer(const Manifest::Optimizer& own, const Manifest::Opti
 /// The groups that the saved run added after those that the optimizer has. It stops at one that
 /// cannot be made, which `require_same_optimizer` then names.
 Shard::Groups added_groups(optim::Optimizer& optimizer, const Manifest::Optimizer& saved,
-                           const Replica& model) {
+                           const ModelView& model) {
   std::map<std::string_view, at::Tensor> by_name;
   for (const auto& [name, tensor] : model.parameters) by_name[name] = tensor;
   Shard::Groups added;
@@ -59,21 +59,21 @@ Shard::Groups added_groups(optim::Optimizer& optimizer, const Manifest::Optimize
 }
 
 /// Without tensors if the parameter had no state.
-Moments read_moments(SavedOptimizer& saved, const Holder& holder, const Holder::Member& member,
-                     const fs::path& checkpoint) {
+Moments read_moments(SavedOptimizer& saved, const OptimizerAdapter& adapter,
+                     const OptimizerAdapter::Member& member, const fs::path& checkpoint) {
   const at::Tensor& parameter = member.parameter;
   const at::ScalarType dtype = member.master != nullptr ? at::kFloat : parameter.scalar_type();
   Moments moments{.step = saved.step_of(member)};
-  for (const std::string& quantity : holder.algorithm->quantities()) {
+  for (const std::string& quantity : adapter.algorithm->quantities()) {
     const at::Tensor values = saved.read(quantity, member, dtype);
     if (!values.defined()) continue;
     // A stock optimizer's state has the strides of its parameter.
     moments.tensors[quantity] =
-        holder.shard != nullptr
+        adapter.shard != nullptr
             ? values
             : at::empty_like(parameter.detach()).copy_(values.view(parameter.sizes()));
   }
-  if ((moments.step || !moments.tensors.empty()) && !holder.algorithm->is_complete(moments)) {
+  if ((moments.step || !moments.tensors.empty()) && !adapter.algorithm->is_complete(moments)) {
     throw DamagedFile(
         checkpoint, fmt::format("it has only some of the optimizer's state for '{}'", member.name));
   }
@@ -82,9 +82,9 @@ Moments read_moments(SavedOptimizer& saved, const Holder& holder, const Holder::
 
 }  // namespace
 
-Manifest::Optimizer describe_optimizer(optim::Optimizer& optimizer, const Replica& model,
-                                       const Communicator& group) {
-  Manifest::Optimizer description = Holder(optimizer, model, group).description;
+Manifest::Optimizer describe_optimizer(optim::Optimizer& optimizer, const ModelView& model,
+                                       const GroupImpl& group) {
+  Manifest::Optimizer description = OptimizerAdapter(optimizer, model, group).description;
   for (const Manifest::ParameterGroup& described : description.groups) {
     for (const auto& [name, value] : described.options) {
       if (std::isfinite(value)) continue;
@@ -96,35 +96,35 @@ Manifest::Optimizer describe_optimizer(optim::Optimizer& optimizer, const Replic
 }
 
 Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::size_t number,
-                             optim::Optimizer& optimizer, const Replica& model,
-                             const Communicator& group) {
+                             optim::Optimizer& optimizer, const ModelView& model,
+                             const GroupImpl& group) {
   const Manifest::Optimizer& saved = manifest.optimizers[number];
   const Shard::Groups added = added_groups(optimizer, saved, model);
-  const Holder holder(optimizer, model, group, added);
-  require_same_optimizer(holder.description, saved, files.checkpoint() / Manifest::kFile);
-  const std::unique_ptr<SavedOptimizer> state = open_optimizer(files, manifest, number, holder);
+  const OptimizerAdapter adapter(optimizer, model, group, added);
+  require_same_optimizer(adapter.description, saved, files.checkpoint() / Manifest::kFile);
+  const std::unique_ptr<SavedOptimizer> state = open_optimizer(files, manifest, number, adapter);
   std::vector<Moments> staged;
   std::vector<at::Tensor> masters;
-  for (const Holder::Member& member : holder.members) {
+  for (const OptimizerAdapter::Member& member : adapter.members) {
     const bool has_part = member.range.size() > 0;
-    staged.push_back(has_part ? read_moments(*state, holder, member, files.checkpoint())
+    staged.push_back(has_part ? read_moments(*state, adapter, member, files.checkpoint())
                               : Moments());
     masters.push_back(has_part && member.master != nullptr
                           ? state->read("master", member, at::kFloat)
                           : at::Tensor());
   }
 
-  return [holder, saved, added, staged, masters, &optimizer] {
+  return [adapter, saved, added, staged, masters, &optimizer] {
     optimizer.state().clear();
     for (const optim::OptimizerParamGroup& more : added) optimizer.add_param_group(more);
-    if (holder.shard != nullptr) holder.shard->claim(added);
+    if (adapter.shard != nullptr) adapter.shard->claim(added);
     for (std::size_t i = 0; i < saved.groups.size(); ++i) {
-      holder.algorithm->apply(saved.groups[i].options, optimizer.param_groups()[i].options());
+      adapter.algorithm->apply(saved.groups[i].options, optimizer.param_groups()[i].options());
     }
     for (std::size_t i = 0; i < staged.size(); ++i) {
-      const Holder::Member& member = holder.members[i];
+      const OptimizerAdapter::Member& member = adapter.members[i];
       if (member.master != nullptr) *member.master = masters[i];
-      holder.set_moments(member, staged[i]);
+      adapter.set_moments(member, staged[i]);
     }
   };
 }

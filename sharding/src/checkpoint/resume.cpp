@@ -14,7 +14,7 @@ namespace {
 
 /// Collective. Runs `work`, and returns what damage any rank met in it; empty if none did. Any
 /// other error is thrown on all ranks, since an older checkpoint is no cure for it.
-std::string find_damage(Communicator& group, Signature call, const std::function<void()>& work) {
+std::string find_damage(GroupImpl& group, CollectiveCall call, const std::function<void()>& work) {
   std::string damage;
   call.attempt([&] {
     try {
@@ -23,12 +23,12 @@ std::string find_damage(Communicator& group, Signature call, const std::function
       damage = error.what();
     }
   });
-  const std::optional<Statement> first = first_statement(group, std::move(call), damage);
+  const std::optional<RankText> first = first_text(group, std::move(call), damage);
   return first ? first->text : "";
 }
 
 /// The ranks share the reading of their files. Each checks the weights, since it reads them all.
-void verify_files(const fs::path& checkpoint, const Manifest& manifest, const Communicator& group) {
+void verify_files(const fs::path& checkpoint, const Manifest& manifest, const GroupImpl& group) {
   for (std::int64_t rank = group.rank(); rank < std::ssize(manifest.rank_files);
        rank += group.size()) {
     ExistingFile(checkpoint / Manifest::rank_file(rank)).verify(manifest.rank_files[rank]);
@@ -56,9 +56,10 @@ void require_same_parts(const Manifest& own, const Manifest& saved, const fs::pa
 
 /// Collective. The checkpoints, which every rank must see: the newest first, or with `best` the
 /// best.
-std::vector<Shelf::Item> list_together(const Shelf& shelf, const std::optional<KeepBest>& best,
-                                       Communicator& group, Signature call) {
-  std::vector<Shelf::Item> items;
+std::vector<CheckpointDirectory::Item> list_together(const CheckpointDirectory& shelf,
+                                                     const std::optional<KeepBest>& best,
+                                                     GroupImpl& group, CollectiveCall call) {
+  std::vector<CheckpointDirectory::Item> items;
   call.attempt([&] {
     items = shelf.list();
     if (!best || items.empty()) return;
@@ -71,7 +72,8 @@ std::vector<Shelf::Item> list_together(const Shelf& shelf, const std::optional<K
   });
   std::vector<std::string> facts;
   facts.reserve(items.size());
-  for (const Shelf::Item& item : items) facts.push_back("the checkpoint " + item.name());
+  for (const CheckpointDirectory::Item& item : items)
+    facts.push_back("the checkpoint " + item.name());
   require_same(group, std::move(call), facts,
                fmt::format("Choose a folder that all nodes share, which '{}' is not.",
                            shelf.folder().string()));
@@ -90,7 +92,7 @@ struct Run::Staged {
 
 void Run::stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_alike,
                 Staged& staged) {
-  const Communicator& group = *group_;
+  const GroupImpl& group = *group_;
   RankFiles files(checkpoint, saved);
   staged.progress = {saved.step, saved.epoch, saved.batch, read_values(files[0], kProgressPrefix)};
   // A program that only evaluates is expected to do without much.
@@ -112,31 +114,31 @@ void Run::stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_a
       DataParallelAccess::state(*options_.loss_scales[i])->scaler().restore(*saved.loss_scales[i]);
     }
   });
-  if (saved.standing.is_finite == false) {
+  if (saved.retention.is_finite == false) {
     staged.notes.emplace_back(
         "its weights are not finite. To go back to the last checkpoint whose weights are, move the "
         "later ones away.");
   }
-  if (trains && group.rank() == 0 && FolderLock::is_taken_by_another(shelf_.folder()))
+  if (trains && group.rank() == 0 && FolderLock::is_taken_by_another(directory_.folder()))
     staged.notes.emplace_back("another job is saving to that folder, so this one cannot.");
 }
 
-std::optional<Progress> Run::resume(Which which, Signature call) {
+std::optional<Progress> Run::resume(Which which, CollectiveCall call) {
   wait();
-  Communicator& group = *group_;
+  GroupImpl& group = *group_;
   if (which == Which::best && !options_.keep_best)
-    call.object("expected `.keep_best` among the options, to tell which is the best. Set it.");
+    call.set_error("expected `.keep_best` among the options, to tell which is the best. Set it.");
   const Manifest own = describe(call);
-  const std::vector<Shelf::Item> items =
-      list_together(shelf_, which == Which::best ? options_.keep_best : std::nullopt, group, call);
+  const std::vector<CheckpointDirectory::Item> items = list_together(
+      directory_, which == Which::best ? options_.keep_best : std::nullopt, group, call);
   // The best need not be the newest.
-  Shelf::Item newest = items.empty() ? Shelf::Item{} : items.front();
+  CheckpointDirectory::Item newest = items.empty() ? CheckpointDirectory::Item{} : items.front();
   if (which == Which::best && !items.empty())
-    newest = list_together(shelf_, std::nullopt, group, call).at(0);
+    newest = list_together(directory_, std::nullopt, group, call).at(0);
   const bool seeded_alike = are_seeded_alike(group, call);
   std::vector<std::string> damages;
-  for (const Shelf::Item& item : items) {
-    const fs::path checkpoint = shelf_.folder() / item.name();
+  for (const CheckpointDirectory::Item& item : items) {
+    const fs::path checkpoint = directory_.folder() / item.name();
     Manifest saved;
     Staged staged;
     // Checksums come first, since damage could pass for a different model.
@@ -149,7 +151,7 @@ std::optional<Progress> Run::resume(Which which, Signature call) {
                    {fmt::format("{} with the checksum {:08x}", item.name(), saved.crc32)},
                    fmt::format("One of them has a stale copy of '{}'. Choose a folder that all "
                                "nodes share.",
-                               shelf_.folder().string()));
+                               directory_.folder().string()));
       damage = find_damage(group, call, [&] {
         require_same_parts(own, saved, checkpoint / Manifest::kFile);
         stage(checkpoint, saved, seeded_alike, staged);
@@ -162,9 +164,9 @@ std::optional<Progress> Run::resume(Which which, Signature call) {
 
     load_objects(options_.objects, staged.objects, group, call);
     for (const Commit& commit : staged.commits) commit();
-    shelf_.continue_run(saved.standing.run, newest);
+    directory_.continue_run(saved.retention.run, newest);
     has_had_score_ = true;
-    for (std::size_t i = 0; i < damages.size(); ++i) shelf_.note_damaged(items[i]);
+    for (std::size_t i = 0; i < damages.size(); ++i) directory_.note_damaged(items[i]);
     if (group.rank() != 0) return staged.progress;
     for (const std::string& passed_over : damages)
       notify(fmt::format("{} Resuming from '{}' instead.", passed_over, checkpoint.string()));
@@ -173,13 +175,13 @@ std::optional<Progress> Run::resume(Which which, Signature call) {
     return staged.progress;
   }
   if (!damages.empty()) {
-    call.object(
+    call.set_error(
         fmt::format("{} There is no sound checkpoint to fall back on. Restore one, or move '{}' "
                     "away to start afresh.",
-                    damages.front(), shelf_.folder().string()));
+                    damages.front(), directory_.folder().string()));
   }
   call.attempt([&] { model_.take_baseline(); });
-  group.agree(call);
+  group.check(call);
   return std::nullopt;
 }
 

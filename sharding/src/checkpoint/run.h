@@ -17,16 +17,16 @@ class Run {
  public:
   enum class Which { newest, best };
 
-  Run(fs::path folder, Replica model, bool is_list, const Group& group,
+  Run(fs::path folder, ModelView model, bool is_list, const Group& group,
       const CheckpointOptions& options, CallSite site);
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
   ~Run();
 
-  fs::path save(const Progress& progress, const Signature& call);
-  void save_async(const Progress& progress, Signature call);
+  fs::path save(const Progress& progress, const CollectiveCall& call);
+  void save_async(const Progress& progress, CollectiveCall call);
   std::optional<fs::path> wait();
-  std::optional<Progress> resume(Which which, Signature call);
+  std::optional<Progress> resume(Which which, CollectiveCall call);
 
  private:
   /// All that a save writes.
@@ -42,20 +42,20 @@ class Run {
 
   /// Looks at the model afresh. Throws on every rank unless all have the same, and it can be saved.
   /// Returns a manifest of the optimizers, schedulers, loss scales and sampler.
-  [[nodiscard]] Manifest describe(Signature call);
+  [[nodiscard]] Manifest describe(CollectiveCall call);
   /// Its tensors are those of the run, and not copies.
-  [[nodiscard]] Snapshot gather_snapshot(const Progress& progress, Signature call);
+  [[nodiscard]] Snapshot gather_snapshot(const Progress& progress, CollectiveCall call);
   /// Uses nothing of the run but its shelf and options, so it may go on beside training.
-  fs::path write(Snapshot snapshot, Communicator& group, Signature call);
+  fs::path write(Snapshot snapshot, GroupImpl& group, CollectiveCall call);
   /// Changes nothing.
   void stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_alike, Staged& staged);
 
-  std::shared_ptr<Communicator> group_;
+  std::shared_ptr<GroupImpl> group_;
   CheckpointOptions options_;
-  Shelf shelf_;
+  CheckpointDirectory directory_;
   ModelState model_;
   /// The same ranks, for the calls of a save in the background.
-  std::shared_ptr<Communicator> background_;
+  std::shared_ptr<GroupImpl> background_;
   std::shared_future<void> pending_;
   fs::path saved_in_background_;
   bool has_warned_of_weights_ = false;

@@ -15,14 +15,14 @@ namespace lockstep::detail {
 namespace {
 
 /// Collective. Runs `work` on rank 0, and gives every rank its result or its error.
-std::string on_first_rank(Communicator& group, Signature call,
+std::string on_first_rank(GroupImpl& group, CollectiveCall call,
                           const std::function<std::string()>& work) {
   std::string result;
   if (group.rank() == 0) call.attempt([&] { result = work(); });
   return broadcast_text(group, call, result);
 }
 
-void require_visible(const fs::path& draft, const Communicator& group) {
+void require_visible(const fs::path& draft, const GroupImpl& group) {
   std::error_code ignored;
   if (fs::is_directory(draft, ignored)) return;
   throw Error(fmt::format(
@@ -30,14 +30,14 @@ void require_visible(const fs::path& draft, const Communicator& group) {
       draft.string(), group.members().front()));
 }
 
-void check_position(const Progress& progress, const Sampler* sampler, Signature& call) {
+void check_position(const Progress& progress, const Sampler* sampler, CollectiveCall& call) {
   call.require_at_least("step", progress.step, 0);
   call.require_at_least("epoch", progress.epoch, 0);
   call.require_at_least("batch", progress.batch, 0);
   if (progress.step == INT64_MAX)
-    call.object("the step is too large. Pass the number of steps taken.");
+    call.set_error("the step is too large. Pass the number of steps taken.");
   if (sampler != nullptr && progress.batch > sampler->num_batches()) {
-    call.object(
+    call.set_error(
         fmt::format("expected a batch from 0 to {}, got {}. Count it from the start of the epoch.",
                     sampler->num_batches(), progress.batch));
   }
@@ -80,11 +80,11 @@ class HostCopier {
 
 }  // namespace
 
-Run::Snapshot Run::gather_snapshot(const Progress& progress, Signature call) {
+Run::Snapshot Run::gather_snapshot(const Progress& progress, CollectiveCall call) {
   wait();
-  Communicator& group = *group_;
+  GroupImpl& group = *group_;
   // If the device link has failed, the weights may be wrong: the next check must know of it.
-  group.job().links.settle();
+  group.job().links.synchronize();
   check_position(progress, options_.sampler, call);
   require_same(group, call,
                {fmt::format("step {}, epoch {} and batch {}", progress.step, progress.epoch,
@@ -99,7 +99,8 @@ Run::Snapshot Run::gather_snapshot(const Progress& progress, Signature call) {
   std::vector<NamedTensor> weights = model_.add_to(snapshot.own, manifest, group, call);
   for (std::size_t number = 0; number < options_.optimizers.size(); ++number) {
     add_optimizer_state(snapshot.own, number,
-                        Holder(*options_.optimizers[number], model_.model(), group), group, call);
+                        OptimizerAdapter(*options_.optimizers[number], model_.model(), group),
+                        group, call);
   }
   add_objects(snapshot.own, manifest, states_of(options_.objects, group, call), group, call);
   call.attempt([&] {
@@ -111,22 +112,22 @@ Run::Snapshot Run::gather_snapshot(const Progress& progress, Signature call) {
     std::ranges::move(tensors_of_values(kProgressPrefix, progress.values),
                       std::back_inserter(snapshot.own.tensors));
     if (!options_.keep_best) return;
-    manifest.standing.score = score_in(progress, *options_.keep_best);
-    has_had_score_ = has_had_score_ || manifest.standing.score;
+    manifest.retention.score = score_in(progress, *options_.keep_best);
+    has_had_score_ = has_had_score_ || manifest.retention.score;
     if (has_had_score_ || saves_++ != options_.keep) return;
     notify(fmt::format(
         "in {}: no save has had the score '{}' among its values yet, so none is kept as the best.",
         call.describe(), options_.keep_best->value));
   });
-  group.agree(call);
+  group.check(call);
   return snapshot;
 }
 
-fs::path Run::write(Snapshot snapshot, Communicator& group, Signature call) {
+fs::path Run::write(Snapshot snapshot, GroupImpl& group, CollectiveCall call) {
   Manifest& manifest = snapshot.manifest;
   const std::string name =
-      on_first_rank(group, call, [&] { return shelf_.begin_draft(manifest.step); });
-  const fs::path draft = shelf_.folder() / name;
+      on_first_rank(group, call, [&] { return directory_.begin_draft(manifest.step); });
+  const fs::path draft = directory_.folder() / name;
   try {
     const at::Tensor own = at::empty({2}, at::kLong);
     call.attempt([&] {
@@ -143,32 +144,32 @@ fs::path Run::write(Snapshot snapshot, Communicator& group, Signature call) {
       const std::int64_t* file = files.const_data_ptr<std::int64_t>() + rank * own.numel();
       manifest.rank_files.push_back({file[0], static_cast<std::uint32_t>(file[1])});
     }
-    return shelf_.folder() / on_first_rank(group, call, [&] {
+    return directory_.folder() / on_first_rank(group, call, [&] {
              const NamedTensor* bad = first_not_finite(snapshot.model, snapshot.buffer_names);
-             manifest.standing.is_finite = bad == nullptr;
-             std::string published = shelf_.publish(name, manifest);
+             manifest.retention.is_finite = bad == nullptr;
+             std::string published = directory_.publish(name, manifest);
              if (bad != nullptr && !std::exchange(has_warned_of_weights_, true)) {
                notify(fmt::format(
                    "in {}: '{}' is not finite in {}, so training has probably diverged. The last "
                    "checkpoint with finite weights is kept too.",
                    call.describe(), bad->name, published));
              }
-             shelf_.prune(manifest.step, options_.keep, options_.keep_best);
+             directory_.prune(manifest.step, options_.keep, options_.keep_best);
              return published;
            });
   } catch (const Error&) {
     // Attempted, so that a failure to clean up does not hide the cause.
     if (group.rank() == 0)
-      Signature{call.operation, call.site}.attempt([&] { shelf_.discard_draft(name); });
+      CollectiveCall{call.operation, call.site}.attempt([&] { directory_.discard_draft(name); });
     throw;
   }
 }
 
-fs::path Run::save(const Progress& progress, const Signature& call) {
+fs::path Run::save(const Progress& progress, const CollectiveCall& call) {
   return write(gather_snapshot(progress, call), *group_, call);
 }
 
-void Run::save_async(const Progress& progress, Signature call) {
+void Run::save_async(const Progress& progress, CollectiveCall call) {
   Snapshot snapshot = gather_snapshot(progress, call);
   call.attempt([&] {
     HostCopier copy;
@@ -177,7 +178,7 @@ void Run::save_async(const Progress& progress, Signature call) {
     for (JoinedTensor& each : snapshot.own.joined)
       std::ranges::for_each(each.parts, std::ref(copy));
   });
-  group_->agree(call);
+  group_->check(call);
   if (!background_) background_ = group_->duplicate();
   pending_ = background_->worker().submit([this, snapshot = std::move(snapshot), call]() mutable {
     saved_in_background_ = write(std::move(snapshot), *background_, call);

@@ -5,7 +5,7 @@
 
 namespace lockstep::detail {
 
-std::vector<NamedTensor> state_of(const Replica& model) {
+std::vector<NamedTensor> state_of(const ModelView& model) {
   std::vector<NamedTensor> state = model.parameters;
   state.insert(state.end(), model.buffers.begin(), model.buffers.end());
   state.insert(state.end(), model.aliases.begin(), model.aliases.end());

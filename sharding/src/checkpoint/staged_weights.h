@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 
 /// Every parameter and buffer under each of its names, as in Python's `state_dict`.
-std::vector<NamedTensor> state_of(const Replica& model);
+std::vector<NamedTensor> state_of(const ModelView& model);
 
 /// Values that have been read and checked, but not yet given to the model.
 class StagedWeights {

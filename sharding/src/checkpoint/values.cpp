@@ -31,11 +31,10 @@ std::uint64_t hash_of(const std::vector<NamedTensor>& tensors) {
 }
 
 /// Runs `work` on an object, and names that in the problem if it throws.
-void attempt_on(const std::string& name, Signature& call, const std::function<void()>& work) {
-  if (!call.problem.empty()) return;
+void attempt_on(const std::string& name, CollectiveCall& call, const std::function<void()>& work) {
+  if (!call.error.empty()) return;
   call.attempt(work);
-  if (!call.problem.empty())
-    call.problem = fmt::format("for the object '{}', {}", name, call.problem);
+  if (!call.error.empty()) call.error = fmt::format("for the object '{}', {}", name, call.error);
 }
 
 }  // namespace
@@ -83,7 +82,7 @@ StateDict read_values(const TensorFile& file, std::string_view prefix) {
   return values;
 }
 
-ObjectStates states_of(const Objects& objects, Communicator& group, Signature call) {
+ObjectStates states_of(const Objects& objects, GroupImpl& group, CollectiveCall call) {
   ObjectStates states;
   for (const auto& item : objects) {
     attempt_on(item.first, call, [&] {
@@ -97,13 +96,13 @@ ObjectStates states_of(const Objects& objects, Communicator& group, Signature ca
       }
     });
     // Before the next, which may be collective.
-    group.agree(call);
+    group.check(call);
   }
   return states;
 }
 
 void add_objects(RankContents& contents, Manifest& manifest, const ObjectStates& states,
-                 Communicator& group, Signature call) {
+                 GroupImpl& group, CollectiveCall call) {
   for (const auto& item : states) {
     std::vector<NamedTensor> tensors;
     std::uint64_t hash = 0;
@@ -119,7 +118,7 @@ void add_objects(RankContents& contents, Manifest& manifest, const ObjectStates&
 }
 
 ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects& objects,
-                          const Communicator& group, std::vector<std::string>& notes) {
+                          const GroupImpl& group, std::vector<std::string>& notes) {
   ObjectStates states;
   for (std::size_t number = 0; number < saved.objects.size(); ++number) {
     const auto& [name, is_per_rank] = saved.objects[number];
@@ -142,14 +141,14 @@ ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects
   return states;
 }
 
-void load_objects(const Objects& objects, const ObjectStates& states, Communicator& group,
-                  Signature call) {
+void load_objects(const Objects& objects, const ObjectStates& states, GroupImpl& group,
+                  CollectiveCall call) {
   const ObjectStates before = states_of(objects, group, call);
   const Group ranks = GroupAccess::wrap(group.shared_from_this());
   try {
     for (const auto& item : states) {
       attempt_on(item.first, call, [&] { objects.at(item.first).load(item.second, ranks); });
-      group.agree(call);
+      group.check(call);
     }
   } catch (const CommunicationError&) {
     throw;

@@ -19,18 +19,18 @@ using Objects = std::map<std::string, Stateful>;
 using ObjectStates = std::map<std::string, StateDict>;
 
 /// Collective. Asks each object for its state.
-ObjectStates states_of(const Objects& objects, Communicator& group, Signature call);
+ObjectStates states_of(const Objects& objects, GroupImpl& group, CollectiveCall call);
 
 /// Collective. Adds the states that this rank saves, and enters the objects in the manifest.
 void add_objects(RankContents& contents, Manifest& manifest, const ObjectStates& states,
-                 Communicator& group, Signature call);
+                 GroupImpl& group, CollectiveCall call);
 
 /// Reads this rank's states of the objects that were saved. Adds to `notes` what is not restored.
 ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects& objects,
-                          const Communicator& group, std::vector<std::string>& notes);
+                          const GroupImpl& group, std::vector<std::string>& notes);
 
 /// Collective. If an object refuses its state on any rank, all get their own back, and it throws.
-void load_objects(const Objects& objects, const ObjectStates& states, Communicator& group,
-                  Signature call);
+void load_objects(const Objects& objects, const ObjectStates& states, GroupImpl& group,
+                  CollectiveCall call);
 
 }  // namespace lockstep::detail

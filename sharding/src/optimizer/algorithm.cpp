@@ -68,11 +68,11 @@ class Recognisable : public Algorithm {
 };
 
 template <class Optimizer, class Options, class State>
-class Stock final : public Recognisable {
+class LibTorchAlgorithm final : public Recognisable {
   static constexpr bool kCountsSteps = !std::is_same_v<Optimizer, optim::SGD>;
 
  public:
-  Stock(std::string_view name, const UpdateRule& rule) : name_(name), rule_(rule) {}
+  LibTorchAlgorithm(std::string_view name, const UpdateRule& rule) : name_(name), rule_(rule) {}
 
   [[nodiscard]] bool takes(const optim::OptimizerOptions& options) const override {
     return typeid(options) == typeid(Options);
@@ -157,15 +157,16 @@ class Stock final : public Recognisable {
 
 template <class Matches>
 const Algorithm* find_algorithm(Matches matches) {
-  static const Stock<optim::SGD, optim::SGDOptions, optim::SGDParamState> sgd("SGD", sgd_rule);
-  static const Stock<optim::Adam, optim::AdamOptions, optim::AdamParamState> adam("Adam",
-                                                                                  adam_rule);
-  static const Stock<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState> adamw("AdamW",
-                                                                                      adamw_rule);
-  static const Stock<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState> rmsprop(
-      "RMSprop", rmsprop_rule);
-  static const Stock<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState> adagrad(
-      "Adagrad", adagrad_rule);
+  static const LibTorchAlgorithm<optim::SGD, optim::SGDOptions, optim::SGDParamState> sgd("SGD",
+                                                                                          sgd_rule);
+  static const LibTorchAlgorithm<optim::Adam, optim::AdamOptions, optim::AdamParamState> adam(
+      "Adam", adam_rule);
+  static const LibTorchAlgorithm<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState> adamw(
+      "AdamW", adamw_rule);
+  static const LibTorchAlgorithm<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>
+      rmsprop("RMSprop", rmsprop_rule);
+  static const LibTorchAlgorithm<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>
+      adagrad("Adagrad", adagrad_rule);
   const std::array<const Recognisable*, 5> all{&sgd, &adam, &adamw, &rmsprop, &adagrad};
   const auto found = std::ranges::find_if(all, matches);
   return found == all.end() ? nullptr : *found;

@@ -13,24 +13,24 @@
 
 namespace lockstep::detail {
 
-Shard::Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
+Shard::Shard(const std::shared_ptr<DataParallelImpl>& parallel_impl, const Groups& groups,
              const optim::OptimizerOptions& defaults, const ShardedOptimizerOptions& options,
              CallSite site)
-    : stepper_(stepper),
-      group_(stepper->group().shared_from_this()),
+    : impl_(parallel_impl),
+      group_(parallel_impl->group().shared_from_this()),
       options_(options),
       site_(std::move(site)),
       algorithm_(Algorithm::of(defaults)),
-      parameters_(stepper->replica().parameters) {
+      parameters_(parallel_impl->replica().parameters) {
   for (const Partition& partition : Partition::of_all(parameters_, group_->size())) {
     const at::Tensor& parameter = parameters_[pieces_.size()].tensor;
     indices_[parameter.unsafeGetTensorImpl()] = pieces_.size();
     pieces_.push_back({.partition = partition});
   }
 
-  Signature call{.operation = "ShardedOptimizer", .site = site_};
+  CollectiveCall call{.operation = "ShardedOptimizer", .site = site_};
   if (algorithm_ == nullptr) {
-    call.object(fmt::format(
+    call.set_error(fmt::format(
         "expected the options of {}, got {}. Only those are known to update each element on its "
         "own, which lets ranks work on parts of a parameter. Use the optimizer unsharded.",
         Algorithm::kNames, c10::demangle(typeid(defaults).name())));
@@ -52,9 +52,10 @@ Shard::Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
 }
 
 Shard::~Shard() {
-  const std::shared_ptr<Stepper> stepper = stepper_.lock();
-  for (std::size_t index = 0; stepper && index < pieces_.size(); ++index) {
-    if (pieces_[index].is_claimed) stepper->claims().remove(index, options_.whole_gradients);
+  const std::shared_ptr<DataParallelImpl> parallel_impl = impl_.lock();
+  for (std::size_t index = 0; parallel_impl && index < pieces_.size(); ++index) {
+    if (pieces_[index].is_claimed)
+      parallel_impl->sharded_params().remove(index, options_.whole_gradients);
   }
 }
 
@@ -82,23 +83,23 @@ std::string Shard::describe_options(const Groups& groups, std::size_t number) co
 }
 
 void Shard::claim(const Groups& groups) {
-  const std::shared_ptr<Stepper> stepper = stepper_.lock();
-  if (!stepper) return;
-  Claims& claims = stepper->claims();
+  const std::shared_ptr<DataParallelImpl> parallel_impl = impl_.lock();
+  if (!parallel_impl) return;
+  ShardedParams& sharded_params = parallel_impl->sharded_params();
   for (const optim::OptimizerParamGroup& members : groups) {
     for (const at::Tensor& parameter : members.params()) {
       const std::size_t index = index_of(parameter);
       if (!std::exchange(pieces_[index].is_claimed, true))
-        claims.add(index, options_.whole_gradients);
+        sharded_params.add(index, options_.whole_gradients);
     }
   }
 }
 
 std::vector<std::string> Shard::check_step(const Groups& groups,
                                            std::vector<NamedTensor>& plain) const {
-  const std::shared_ptr<Stepper> stepper = stepper_.lock();
-  if (!stepper) throw Error("its DataParallel is gone. Keep that alive until the last step.");
-  if (const std::string problem = stepper->problem_with_gradients(); !problem.empty())
+  const std::shared_ptr<DataParallelImpl> parallel_impl = impl_.lock();
+  if (!parallel_impl) throw Error("its DataParallel is gone. Keep that alive until the last step.");
+  if (const std::string problem = parallel_impl->problem_with_gradients(); !problem.empty())
     throw Error(problem);
   const std::vector<Partition> partitions = Partition::of_all(parameters_, group_->size());
   for (std::size_t index = 0; index < pieces_.size(); ++index) {
@@ -115,11 +116,11 @@ std::vector<std::string> Shard::check_step(const Groups& groups,
     for (const at::Tensor& parameter : groups[number].params()) {
       const std::size_t index = index_of(parameter);
       if (!parameter.grad().defined()) continue;
-      if (const std::string problem = stepper->claims().problem_with_gradient(index);
+      if (const std::string problem = parallel_impl->sharded_params().problem_with_gradient(index);
           !problem.empty()) {
         throw Error(problem);
       }
-      if (stepper->carried().has_plain(index)) {
+      if (parallel_impl->carried().has_plain(index)) {
         plain.push_back({parameters_[index].name, parameter.grad()});
         facts.push_back(
             fmt::format("a gradient of '{}' from a plain backward()", plain.back().name));
@@ -189,7 +190,7 @@ std::vector<Update> Shard::update_own_parts(const Groups& groups, std::span<cons
 
 void Shard::step(const Groups& groups) {
   const c10::NoGradGuard no_grad;
-  Signature call{.operation = "a step of the ShardedOptimizer", .site = site_};
+  CollectiveCall call{.operation = "a step of the ShardedOptimizer", .site = site_};
   std::vector<std::string> facts;
   std::vector<NamedTensor> plain;
   std::vector<int> rounds;
@@ -205,19 +206,19 @@ void Shard::step(const Groups& groups) {
       "Step schedulers, change options and call zero_grad() on every rank, idle ones too.");
   claim(groups);
   if (const auto unequal = take_rounding(*group_, call, plain); !unequal.empty()) {
-    call.object(fmt::format(
+    call.set_error(fmt::format(
         "expected the same gradients on every rank, got others in {} from a plain backward() after "
         "the step. Add that term to the loss.",
         quote_names(unequal)));
   }
-  if (!plain.empty()) group_->agree(call);
+  if (!plain.empty()) group_->check(call);
 
   for (int round = 0; round <= last_round; ++round) {
     std::vector<at::Tensor> stepped;
     std::vector<Update> updates;
     call.attempt([&] { updates = update_own_parts(groups, rounds, round, stepped); });
-    call.ballot.total = std::ranges::count_if(stepped, &at::Tensor::is_cpu);
-    share_updates(*group_, call, updates, /*on_host=*/group_->agree(call).total > 0);
+    call.header.total = std::ranges::count_if(stepped, &at::Tensor::is_cpu);
+    share_updates(*group_, call, updates, /*on_host=*/group_->check(call).total > 0);
     for (std::size_t i = 0; i < stepped.size(); ++i) write_back(stepped[i], updates[i].weights);
   }
 }

@@ -24,7 +24,7 @@ class Shard {
   };
 
   /// Collective.
-  Shard(const std::shared_ptr<Stepper>& stepper, const Groups& groups,
+  Shard(const std::shared_ptr<DataParallelImpl>& parallel_impl, const Groups& groups,
         const optim::OptimizerOptions& defaults, const ShardedOptimizerOptions& options,
         CallSite site);
   Shard(const Shard&) = delete;
@@ -36,7 +36,7 @@ class Shard {
   /// Has the next step of the `DataParallel` shard these parameters' gradients.
   void claim(const Groups& groups);
 
-  [[nodiscard]] Communicator& group() const { return *group_; }
+  [[nodiscard]] GroupImpl& group() const { return *group_; }
   [[nodiscard]] const Algorithm& algorithm() const { return *algorithm_; }
   [[nodiscard]] Piece& piece_of(const at::Tensor& parameter) {
     return pieces_[index_of(parameter)];
@@ -58,8 +58,8 @@ class Shard {
   std::vector<Update> update_own_parts(const Groups& groups, std::span<const int> rounds, int round,
                                        std::vector<at::Tensor>& stepped);
 
-  std::weak_ptr<Stepper> stepper_;
-  std::shared_ptr<Communicator> group_;
+  std::weak_ptr<DataParallelImpl> impl_;
+  std::shared_ptr<GroupImpl> group_;
   ShardedOptimizerOptions options_;
   /// Where it was made, for the messages of `step`, which cannot take a call site.
   CallSite site_;

@@ -20,7 +20,7 @@ constexpr std::int64_t kShareAlignment = 8;
 /// Packs parts of one dtype side by side, and all-gathers them whenever a round is full.
 class Rounds {
  public:
-  Rounds(Communicator& group, const Signature& call, std::int64_t bytes, const at::Tensor& like)
+  Rounds(GroupImpl& group, const CollectiveCall& call, std::int64_t bytes, const at::Tensor& like)
       : group_(group),
         call_(call),
         options_(like.options()),
@@ -58,8 +58,8 @@ class Rounds {
   }
 
  private:
-  Communicator& group_;
-  const Signature& call_;
+  GroupImpl& group_;
+  const CollectiveCall& call_;
   at::TensorOptions options_;
   /// Of one rank's share of a round.
   std::int64_t capacity_;
@@ -70,7 +70,7 @@ class Rounds {
 
 }  // namespace
 
-void share_updates(Communicator& group, const Signature& call, std::span<const Update> updates,
+void share_updates(GroupImpl& group, const CollectiveCall& call, std::span<const Update> updates,
                    bool on_host) {
   if (group.size() == 1) return;
   const std::int64_t bytes = on_host ? kHostRoundBytes : kGpuRoundBytes;

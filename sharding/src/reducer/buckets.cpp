@@ -23,24 +23,24 @@ std::int64_t aligned(std::int64_t offset) {
 
 }  // namespace
 
-Buckets::Buckets(Communicator& group, const Signature& call, std::vector<Member> members,
+Buckets::Buckets(GroupImpl& group, const CollectiveCall& call, std::vector<Member> members,
                  at::Device device, const DataParallelOptions& options)
-    : options_(options), rank_(group.rank()), ranks_(group.size()), lane_(group, call, device) {
+    : options_(options), rank_(group.rank()), ranks_(group.size()), sums_(group, call, device) {
   const bool narrows = options.bfloat16_transfer && ranks_ > 1;
   std::map<at::ScalarType, std::int64_t> totals;
   for (Member& member : members) {
     // A smaller gradient is still in the cache when it is copied.
-    constexpr std::size_t kLooseBytes = 1 << 20;
-    const bool is_loose = lane_.shares_cores() && !narrows && !member.partition &&
-                          member.parameter.nbytes() >= kLooseBytes &&
-                          member.parameter.is_non_overlapping_and_dense();
-    slots_.push_back({std::move(member.parameter), member.partition, is_loose});
+    constexpr std::size_t kUnbucketedBytes = 1 << 20;
+    const bool is_unbucketed = sums_.shares_cores() && !narrows && !member.partition &&
+                               member.parameter.nbytes() >= kUnbucketedBytes &&
+                               member.parameter.is_non_overlapping_and_dense();
+    slots_.push_back({std::move(member.parameter), member.partition, is_unbucketed});
     totals[slots_.back().parameter.scalar_type()] += aligned(slots_.back().extent());
   }
   for (const auto& [dtype, numel] : totals) {
-    arrays_[dtype] = lane_.allocate(numel, dtype);
+    arrays_[dtype] = sums_.allocate(numel, dtype);
     if (narrows && (dtype == at::kFloat || dtype == at::kDouble))
-      wire_arrays_[dtype] = lane_.allocate(numel, at::kBFloat16);
+      wire_arrays_[dtype] = sums_.allocate(numel, at::kBFloat16);
   }
 
   std::vector<Place> order;
@@ -82,7 +82,7 @@ void Buckets::arrange(std::vector<Place> order) {
 void Buckets::find_gaps() {
   std::map<at::ScalarType, std::vector<std::int64_t>> places;
   for (const Slot& slot : slots_) {
-    if (slot.is_loose) continue;
+    if (slot.is_unbucketed) continue;
     for (std::int64_t i = slot.parameter.numel(); i < aligned(slot.extent()); ++i)
       places[slot.parameter.scalar_type()].push_back(slot.memory.storage_offset() + i);
   }
@@ -97,7 +97,7 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
   const at::Tensor& array = arrays_.at(dtype);
   const at::Tensor& wire = wire_arrays_.contains(dtype) ? wire_arrays_.at(dtype) : array;
   std::ranges::stable_sort(slots, {}, [this](int slot) {
-    return std::pair(is_sharded(slot), slots_[slot].travels_alone());
+    return std::pair(is_sharded(slot), slots_[slot].is_reduce_scattered());
   });
   Bucket& bucket = buckets_.emplace_back(Bucket{std::move(slots)});
   const std::int64_t start = offset;
@@ -106,7 +106,7 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
   for (const int index : bucket.slots) {
     Slot& slot = slots_[index];
     slot.bucket = static_cast<int>(buckets_.size()) - 1;
-    if (slot.is_loose) continue;
+    if (slot.is_unbucketed) continue;
     const at::Tensor& like = slot.parameter;
     slot.memory = array.narrow(0, offset, slot.extent());
     const at::Tensor in_order = slot.memory.narrow(0, 0, like.numel()).view(like.sizes());
@@ -116,7 +116,7 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
                     ? in_order.as_strided(like.sizes(), like.strides()).detach()
                     : in_order.detach();
     end = offset + slot.extent();
-    if (slot.travels_alone()) {
+    if (slot.is_reduce_scattered()) {
       bucket.alone.push_back(wire.slice(0, offset, end));
     } else {
       common_end = end;
@@ -137,7 +137,7 @@ void Buckets::mark_foreign_parts(Bucket& bucket) const {
     const Slot& slot = slots_[index];
     if (!slot.partition || slot.extent() == 0) continue;
     const Range own = slot.partition->of(rank_);
-    if (slot.travels_alone()) {
+    if (slot.is_reduce_scattered()) {
       if (own.begin > 0) bucket.foreign.push_back(slot.memory.slice(0, 0, own.begin));
       if (own.end < slot.extent()) bucket.foreign.push_back(slot.memory.slice(0, own.end));
       continue;
@@ -162,7 +162,7 @@ const at::Tensor& Buckets::view(int slot) {
 
 const at::Tensor& Buckets::writable(int slot) {
   // Backward may hand one piece of memory to several tensors.
-  if (slots_[slot].is_loose && view(slot).storage().use_count() > 1) {
+  if (slots_[slot].is_unbucketed && view(slot).storage().use_count() > 1) {
     slots_[slot].view = view(slot).clone();
   }
   return view(slot);
@@ -176,11 +176,11 @@ void Buckets::begin_step(bool accumulates) {
   for (Slot& slot : slots_) {
     slot.filled = false;
     slot.in_float.reset();
-    if (slot.is_loose) slot.view.reset();
+    if (slot.is_unbucketed) slot.view.reset();
   }
   for (Bucket& bucket : buckets_) {
     bucket.incomplete = static_cast<int>(bucket.slots.size());
-    bucket.has_left = false;
+    bucket.launched = false;
     bucket.streams.clear();
   }
   sent_count_ = 0;
@@ -201,7 +201,7 @@ void Buckets::add(int slot, at::Tensor gradient, double factor) {
   }
   if (widens) {
     own.in_float = gradient.to(precision);
-  } else if (own.is_loose && gradient.strides() == own.parameter.strides()) {
+  } else if (own.is_unbucketed && gradient.strides() == own.parameter.strides()) {
     own.view = std::move(gradient);
   } else {
     view(slot).copy_(gradient);
@@ -228,7 +228,7 @@ void Buckets::send_first(int count) {
 
 void Buckets::send(int index) {
   Bucket& bucket = buckets_[index];
-  if (std::exchange(bucket.has_left, true)) return;
+  if (std::exchange(bucket.launched, true)) return;
   for (const c10::Stream& stream : bucket.streams) wait_for_stream(stream);
   for (const int slot : bucket.slots) {
     if (!slots_[slot].filled) view(slot).zero_();
@@ -237,34 +237,34 @@ void Buckets::send(int index) {
   }
   if (discard_.defined()) bucket.data.masked_fill_(discard_, 0);
   if (!bucket.wire.is_same(bucket.data)) bucket.wire.copy_(bucket.data);
-  if (!lane_.can_scatter()) return lane_.start_sum(bucket.wire);
-  lane_.start_sum(bucket.common);
-  lane_.start_sum_of_parts(bucket.alone);
+  if (!sums_.can_scatter()) return sums_.start_sum(bucket.wire);
+  sums_.start_sum(bucket.common);
+  sums_.start_sum_of_parts(bucket.alone);
 }
 
 std::vector<at::Tensor> Buckets::finish() {
   std::vector<at::Tensor> summed;
   for (const Bucket& bucket : buckets_) {
-    if (!bucket.has_left) continue;
+    if (!bucket.launched) continue;
     summed.push_back(bucket.data);
     for (const int slot : bucket.slots) {
-      if (!slots_[slot].is_loose) continue;
+      if (!slots_[slot].is_unbucketed) continue;
       // As it lies in memory, which is as its parameter does on every rank.
       summed.push_back(writable(slot).as_strided({view(slot).numel()}, {1}));
-      lane_.start_sum(summed.back());
+      sums_.start_sum(summed.back());
     }
   }
-  lane_.finish();
+  sums_.finish();
   for (Slot& slot : slots_) slot.in_float.reset();
   for (const Bucket& bucket : buckets_) {
-    if (bucket.has_left && !bucket.wire.is_same(bucket.data)) bucket.data.copy_(bucket.wire);
+    if (bucket.launched && !bucket.wire.is_same(bucket.data)) bucket.data.copy_(bucket.wire);
   }
   return summed;
 }
 
 void Buckets::keep_own_parts() const {
   for (const Bucket& bucket : buckets_) {
-    if (!bucket.has_left) continue;
+    if (!bucket.launched) continue;
     if (bucket.is_foreign.defined()) bucket.small_sharded.masked_fill_(bucket.is_foreign, 0);
     if (!bucket.foreign.empty()) at::_foreach_zero_(bucket.foreign);
   }

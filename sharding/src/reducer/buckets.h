@@ -39,7 +39,7 @@ class Buckets {
   };
 
   /// Collective. Lays the parameters out last to first, which is roughly backward's order.
-  Buckets(Communicator& group, const Signature& call, std::vector<Member> members,
+  Buckets(GroupImpl& group, const CollectiveCall& call, std::vector<Member> members,
           at::Device device, const DataParallelOptions& options);
 
   /// Between steps, and alike on every rank. `order` has every slot, regular ones first.
@@ -49,7 +49,7 @@ class Buckets {
   [[nodiscard]] const at::Tensor& view(int slot);
   /// The same, in memory that no other gradient uses.
   const at::Tensor& writable(int slot);
-  [[nodiscard]] bool has_left(int slot) const { return buckets_[slots_[slot].bucket].has_left; }
+  [[nodiscard]] bool launched(int slot) const { return buckets_[slots_[slot].bucket].launched; }
   [[nodiscard]] bool is_sharded(int slot) const { return slots_[slot].partition.has_value(); }
 
   /// If the step `accumulates`, 16-bit gradients add up in float, beside the buckets.
@@ -83,15 +83,15 @@ class Buckets {
  private:
   struct Slot {
     /// Whether it is reduce-scattered on its own, and so is padded to equal parts.
-    [[nodiscard]] bool travels_alone() const { return partition && partition->is_large(); }
+    [[nodiscard]] bool is_reduce_scattered() const { return partition && partition->is_large(); }
     [[nodiscard]] std::int64_t extent() const {
-      if (is_loose) return 0;
-      return travels_alone() ? partition->padded_numel() : parameter.numel();
+      if (is_unbucketed) return 0;
+      return is_reduce_scattered() ? partition->padded_numel() : parameter.numel();
     }
 
     at::Tensor parameter;
     std::optional<Partition> partition;
-    bool is_loose = false;
+    bool is_unbucketed = false;
     at::Tensor memory{};
     at::Tensor view{};
     at::Tensor in_float{};
@@ -115,7 +115,7 @@ class Buckets {
     /// Those on which backward has filled its slots in this step.
     std::vector<c10::Stream> streams{};
     int incomplete = 0;
-    bool has_left = false;
+    bool launched = false;
   };
 
   void close_bucket(std::vector<int> slots, std::int64_t& offset);
@@ -126,7 +126,7 @@ class Buckets {
   DataParallelOptions options_;
   int rank_;
   int ranks_;
-  Lane lane_;
+  AsyncReducer sums_;
   std::map<at::ScalarType, at::Tensor> arrays_;
   /// For the arrays that travel as bfloat16. Made ahead, so that a send cannot run out of memory.
   std::map<at::ScalarType, at::Tensor> wire_arrays_;

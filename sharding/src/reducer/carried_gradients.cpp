@@ -35,11 +35,11 @@ void keep_only(const at::Tensor& gradient, Range part) {
 
 }  // namespace
 
-CarriedGradients::CarriedGradients(Communicator& group, const Replica& replica,
-                                   const Claims& claims)
+CarriedGradients::CarriedGradients(GroupImpl& group, const ModelView& replica,
+                                   const ShardedParams& sharded_params)
     : group_(group),
       replica_(replica),
-      claims_(claims),
+      sharded_(sharded_params),
       entries_(replica.parameters.size()),
       histories_(replica.parameters.size()) {}
 
@@ -80,7 +80,7 @@ void CarriedGradients::copy_aside() {
     require_not_from_another_pass(index);
     const History& history = histories_[index];
     entry.is_foreign = history.has_plain || data_of(gradient) != history.data;
-    if (entry.is_foreign && claims_.is_sharded(index) && has_nonzero(gradient)) {
+    if (entry.is_foreign && sharded_.is_sharded(index) && has_nonzero(gradient)) {
       throw Error(fmt::format(
           "'{}' has a gradient from outside the last step, which cannot be added to a sharded one. "
           "Call zero_grad() before this step, or give the ShardedOptimizer `.whole_gradients = "
@@ -118,11 +118,11 @@ void CarriedGradients::describe(std::size_t index, Usage& usage) const {
   const Entry& entry = entries_[index];
   usage.foreign = entry.is_foreign ? 1 : 0;
   usage.plain = entry.within_step.defined() ? 1 : 0;
-  usage.edits = claims_.is_updated_in_parts(index) ? static_cast<std::int32_t>(entry.edits) : 0;
+  usage.edits = sharded_.is_updated_in_parts(index) ? static_cast<std::int32_t>(entry.edits) : 0;
   usage.negated_edits = -usage.edits;
 }
 
-std::vector<at::Tensor> CarriedGradients::settle(Signature call,
+std::vector<at::Tensor> CarriedGradients::reduce(CollectiveCall call,
                                                  std::span<const std::size_t> indices,
                                                  std::span<const Usage> merged, bool ran_a_pass) {
   std::vector<at::Tensor> carried;
@@ -130,23 +130,24 @@ std::vector<at::Tensor> CarriedGradients::settle(Signature call,
 
   if (std::ranges::any_of(merged, [](const Usage& all) { return all.foreign + all.plain > 0; })) {
     // An idle rank that ran no plain backward has no say in its mean.
-    const bool has_say = ran_a_pass || std::ranges::any_of(entries_, [](const Entry& entry) {
-                           return entry.is_foreign || entry.within_step.defined();
-                         });
-    Signature census = call;
-    census.ballot.total = has_say ? 1 : 0;
-    const std::int64_t voters = group_.agree(census).total;
-    Signature sum = call;
+    const bool takes_part = ran_a_pass || std::ranges::any_of(entries_, [](const Entry& entry) {
+                              return entry.is_foreign || entry.within_step.defined();
+                            });
+    CollectiveCall counting = call;
+    counting.header.total = takes_part ? 1 : 0;
+    const std::int64_t contributors = group_.check(counting).total;
+    CollectiveCall sum = call;
     sum.op = Reduce::sum;
     std::string unequal;
     for (std::size_t slot = 0; slot < indices.size(); ++slot) {
       const auto& [name, parameter] = replica_.parameters[indices[slot]];
       // Also says whether this rank's own gradient is another, if `compares`.
       const auto mean_of = [&](at::Tensor own, bool compares) {
-        if (!own.defined() || !has_say) own = at::zeros(parameter.sizes(), parameter.options());
-        const at::Tensor mean = own.div(voters);
+        if (!own.defined() || !takes_part) own = at::zeros(parameter.sizes(), parameter.options());
+        const at::Tensor mean = own.div(contributors);
         all_reduce(group_, sum, mean);
-        return std::pair(mean, compares && has_say && voters > 1 && !is_within_rounding(own, mean));
+        return std::pair(
+            mean, compares && takes_part && contributors > 1 && !is_within_rounding(own, mean));
       };
       if (merged[slot].foreign != 0) {
         const auto [mean, differs] = mean_of(carried[slot], !has_warned_of_unequal_);
@@ -157,13 +158,13 @@ std::vector<at::Tensor> CarriedGradients::settle(Signature call,
       const auto [mean, differs] = mean_of(entries_[indices[slot]].within_step, true);
       carried[slot] = carried[slot].defined() ? mean.add_(carried[slot]) : mean;
       if (!differs) continue;
-      call.object(fmt::format(
+      call.set_error(fmt::format(
           "expected a plain backward() within a step to give '{}' the same gradient on every rank "
           "that has data, got different ones, whose weights are unknown. Add that term to the "
           "loss.",
           name));
     }
-    const auto first = first_statement(group_, call, unequal);
+    const auto first = first_text(group_, call, unequal);
     if (first && !std::exchange(has_warned_of_unequal_, true) && group_.rank() == 0) {
       notify(fmt::format(
           "a plain backward() before the step gave '{}' different gradients on different ranks. "
@@ -175,7 +176,7 @@ std::vector<at::Tensor> CarriedGradients::settle(Signature call,
 
   std::vector<Partition> partitions;
   for (std::size_t slot = 0; slot < indices.size(); ++slot) {
-    if (!carried[slot].defined() || !claims_.is_sharded(indices[slot])) continue;
+    if (!carried[slot].defined() || !sharded_.is_sharded(indices[slot])) continue;
     if (partitions.empty()) partitions = Partition::of_all(replica_.parameters, group_.size());
     keep_only(carried[slot], partitions[indices[slot]].of(group_.rank()));
   }

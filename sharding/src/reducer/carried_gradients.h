@@ -14,7 +14,7 @@ namespace lockstep::detail {
 /// Parameters are known by their positions in the replica. The arguments must outlive it.
 class CarriedGradients {
  public:
-  CarriedGradients(Communicator& group, const Replica& replica, const Claims& claims);
+  CarriedGradients(GroupImpl& group, const ModelView& replica, const ShardedParams& sharded_params);
 
   /// Autograd has added to a gradient outside this model's passes; if `in_another_pass`, within
   /// those of another `DataParallel`.
@@ -34,7 +34,7 @@ class CarriedGradients {
   void describe(std::size_t index, Usage& usage) const;
   /// Collective if there were plain gradients. Returns what to add to each slot's sum, which is the
   /// same on every rank, or is this rank's part. `indices` are the slots' positions.
-  std::vector<at::Tensor> settle(Signature call, std::span<const std::size_t> indices,
+  std::vector<at::Tensor> reduce(CollectiveCall call, std::span<const std::size_t> indices,
                                  std::span<const Usage> merged, bool ran_a_pass);
   /// Notes the gradients as the step leaves them.
   void end_step();
@@ -59,9 +59,9 @@ class CarriedGradients {
 
   void require_not_from_another_pass(std::size_t index) const;
 
-  Communicator& group_;
-  const Replica& replica_;
-  const Claims& claims_;
+  GroupImpl& group_;
+  const ModelView& replica_;
+  const ShardedParams& sharded_;
   std::vector<Entry> entries_;
   std::vector<History> histories_;
   bool has_warned_of_unshared_ = false;

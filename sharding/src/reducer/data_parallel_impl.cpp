@@ -17,7 +17,7 @@ namespace lockstep::detail {
 namespace {
 
 /// What the ranks add up when they meet before a pass. All but the first count ranks.
-struct Meeting {
+struct PassTotals {
   double excess_weight = 0;
   double more_passes = 0;
   double layers_ahead = 0;
@@ -28,28 +28,29 @@ struct Meeting {
 
 /// Collective. Adds up a record of doubles in place, and returns the merged ballot.
 template <class Record>
-Ballot sum_over_ranks(Communicator& group, Signature call, Record& record) {
+CheckHeader sum_over_ranks(GroupImpl& group, CollectiveCall call, Record& record) {
   const at::Tensor tensor = at::empty({sizeof(Record) / sizeof(double)}, at::kDouble);
   Record& shared = *static_cast<Record*>(tensor.data_ptr()) = record;
   call.op = Reduce::sum;
-  const Ballot outcome = all_reduce(group, std::move(call), tensor);
+  const CheckHeader outcome = all_reduce(group, std::move(call), tensor);
   record = shared;
   return outcome;
 }
 
-void require_same_options(Communicator& group, Signature call, const DataParallelOptions& options) {
+void require_same_options(GroupImpl& group, CollectiveCall call,
+                          const DataParallelOptions& options) {
   const std::optional<LossScaling>& scaling = options.loss_scaling;
   const std::string scaling_text =
       scaling ? fmt::format("loss scaling from {} with growth_interval {}", scaling->initial_scale,
                             scaling->growth_interval)
               : "no loss scaling";
   if (options.bucket_bytes < 1) {
-    call.object(
+    call.set_error(
         fmt::format("expected a positive bucket_bytes, got {}. Correct it.", options.bucket_bytes));
   }
   if (scaling && !(std::isnormal(scaling->initial_scale) && scaling->initial_scale > 0 &&
                    scaling->growth_interval > 0)) {
-    call.object(
+    call.set_error(
         fmt::format("expected a positive scale and interval, got {}. Correct them.", scaling_text));
   }
   require_same(group, std::move(call),
@@ -63,15 +64,15 @@ void require_same_options(Communicator& group, Signature call, const DataParalle
 
 }  // namespace
 
-Stepper::Stepper(Communicator& group, Replica replica, const DataParallelOptions& options,
-                 CallSite site)
+DataParallelImpl::DataParallelImpl(GroupImpl& group, ModelView replica,
+                                   const DataParallelOptions& options, CallSite site)
     : group_(group.shared_from_this()),
       replica_(std::move(replica)),
       options_(options),
-      claims_(replica_.parameters),
-      carried_(group, replica_, claims_),
+      sharded_(replica_.parameters),
+      carried_(group, replica_, sharded_),
       scaler_(options.loss_scaling) {
-  const Signature call{.operation = "DataParallel", .site = std::move(site)};
+  const CollectiveCall call{.operation = "DataParallel", .site = std::move(site)};
   require_same_options(group, call, options);
   serial_ = group.next_serial();
   rebuild(call);
@@ -80,7 +81,7 @@ Stepper::Stepper(Communicator& group, Replica replica, const DataParallelOptions
     drift_.emplace(group, call, replica_, options.buffers == Buffers::checked);
 }
 
-Stepper::~Stepper() {
+DataParallelImpl::~DataParallelImpl() {
   if (step_) group_->job().backward_order.overlap({});
   if (!step_ || std::uncaught_exceptions() > 0 || group_->rank() != 0) return;
   notify(
@@ -88,7 +89,7 @@ Stepper::~Stepper() {
       "run of accumulate() with backward() or idle().");
 }
 
-std::string Stepper::problem_with_gradients() const {
+std::string DataParallelImpl::problem_with_gradients() const {
   if (step_) return "the step is still open. Call backward() or idle() first.";
   const auto has_gradient = [](const NamedTensor& each) { return each.tensor.grad().defined(); };
   if (has_begun_ || std::ranges::none_of(replica_.parameters, has_gradient)) return {};
@@ -96,63 +97,64 @@ std::string Stepper::problem_with_gradients() const {
          "it in place of loss.backward().";
 }
 
-std::vector<at::Tensor> Stepper::coalesce(const std::vector<at::Tensor>& gradients) const {
-  return gradients_ ? gradients_->buckets().coalesce(gradients) : gradients;
+std::vector<at::Tensor> DataParallelImpl::coalesce(const std::vector<at::Tensor>& gradients) const {
+  return reducer_ ? reducer_->buckets().coalesce(gradients) : gradients;
 }
 
-Signature Stepper::signature(std::string_view moment, const CallSite& site) const {
+CollectiveCall DataParallelImpl::call_at(std::string_view moment, const CallSite& site) const {
   // The cue has no handler. It tells apart the steps of two models that look alike.
-  return {.operation = moment, .site = site, .ballot = {.cue = cue_for(0, serial_)}};
+  return {.operation = moment, .site = site, .header = {.join_tag = join_tag_for(0, serial_)}};
 }
 
-void Stepper::rebuild(const Signature& call) {
-  gradients_.reset();
+void DataParallelImpl::rebuild(const CollectiveCall& call) {
+  reducer_.reset();
   replica_.require_same_structure(*group_, call);
-  claims_.enact(*group_, call);
-  gradients_ = std::make_unique<Gradients>(*group_, call, replica_, claims_, carried_, options_);
+  sharded_.apply_changes(*group_, call);
+  reducer_ = std::make_unique<Reducer>(*group_, call, replica_, sharded_, carried_, options_);
 }
 
-void Stepper::check(const PassRequest& request, Signature& call) {
-  if (const NamedTensor* changed = step_ ? gradients_->first_change(replica_) : nullptr) {
-    call.object(
+void DataParallelImpl::check_request(const PassRequest& request, CollectiveCall& call) {
+  if (const NamedTensor* changed = step_ ? reducer_->first_change(replica_) : nullptr) {
+    call.set_error(
         fmt::format("'{}' was frozen, unfrozen or moved in the middle of a step. Do that "
                     "between steps.",
                     changed->name));
   }
   if (const std::string name = step_ ? "" : replica_.refresh_buffers(); !name.empty()) {
-    call.object(fmt::format(
+    call.set_error(fmt::format(
         "'{}' was added or replaced after the model was wrapped. Make a new DataParallel.", name));
   }
   if (!request.loss) return;
   const at::Tensor& loss = *request.loss;
   if (!loss.defined()) {
-    call.object(
+    call.set_error(
         "expected a loss, got an undefined tensor. Call idle() on a rank that has no data.");
   } else if (loss.numel() != 1 || !loss.is_floating_point()) {
-    call.object(fmt::format("expected a loss of one floating-point number, got {}. Take its mean.",
-                            describe(loss.scalar_type(), loss.sizes())));
+    call.set_error(
+        fmt::format("expected a loss of one floating-point number, got {}. Take its mean.",
+                    describe(loss.scalar_type(), loss.sizes())));
   } else if (loss.requires_grad() && !replica_.parameters.empty() &&
              loss.device() != replica_.device()) {
-    call.object(
+    call.set_error(
         fmt::format("expected the loss on the model's device, {}, got it on {}. Compute it "
                     "there, with the targets moved to world.device().",
                     replica_.device().str(), loss.device().str()));
   }
 }
 
-void Stepper::take_weight(PassRequest& request, Signature& call) {
+void DataParallelImpl::take_weight(PassRequest& request, CollectiveCall& call) {
   for (; !unchecked_weights_.empty() && unchecked_weights_.front().is_ready();
        unchecked_weights_.pop_front()) {
     const auto weight = unchecked_weights_.front().values().item<double>();
     if (std::isfinite(weight) && weight >= 0) continue;
-    call.object(
+    call.set_error(
         fmt::format("expected a weight of 0 or more, got {} on the GPU in an earlier step, whose "
                     "gradients were wrong. Pass the number of rows or tokens in the loss.",
                     weight));
   }
   if (const std::optional<at::Tensor> tensor = std::exchange(request.weight_tensor, {})) {
     if (!tensor->defined() || tensor->numel() != 1 || tensor->is_complex()) {
-      call.object(fmt::format(
+      call.set_error(fmt::format(
           "expected a weight of one real number, got {}. Take its sum.",
           tensor->defined() ? describe(tensor->scalar_type(), tensor->sizes()) : "nothing"));
     } else if (!tensor->is_cpu() && tensor->device() == replica_.device() && !step_ &&
@@ -165,47 +167,48 @@ void Stepper::take_weight(PassRequest& request, Signature& call) {
   check_weight(request.weight, call);
 }
 
-StepResult Stepper::run(PassRequest request, const CallSite& site) {
+StepResult DataParallelImpl::run(PassRequest request, const CallSite& site) {
   has_begun_ = true;
-  Signature call = signature("backward", site);
+  CollectiveCall call = call_at("backward", site);
   take_weight(request, call);
-  check(request, call);
+  check_request(request, call);
   call.attempt([&] { step_ ? carried_.take_plain() : carried_.copy_aside(); });
   try {
-    if (!step_ || step_->meets_again()) open(call, request);
-    if (request.loss && call.problem.empty()) run_pass(request, call);
-    if (!request.is_last && call.problem.empty()) return {};
-    for (PassRequest nothing; step_->meets_again();) open(call, nothing);
+    if (!step_ || step_->checks_again()) open(call, request);
+    if (request.loss && call.error.empty()) run_pass(request, call);
+    if (!request.is_last && call.error.empty()) return {};
+    for (PassRequest nothing; step_->checks_again();) open(call, nothing);
     call.operation = "the end of backward";
     return close(std::move(call));
   } catch (...) {
     if (step_) {
       carried_.abandon_step();
-      gradients_.reset();
+      reducer_.reset();
     }
     end_step();
     throw;
   }
 }
 
-void Stepper::open(Signature call, PassRequest& request) {
+void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
   const c10::NoGradGuard no_grad;
-  follow(*group_, call);
+  join_until_done(*group_, call);
   const bool is_first = !step_;
-  const bool changed = is_first && (!gradients_ || claims_.have_changed() ||
-                                    gradients_->first_change(replica_) != nullptr);
+  const bool changed = is_first && (!reducer_ || sharded_.have_changed() ||
+                                    reducer_->first_change(replica_) != nullptr);
   const bool layers_ahead = group_->job().backward_order.layers_pending() ||
-                            (!request.is_last && count_followed(*group_) > 0);
-  Signature vote = call;
+                            (!request.is_last && count_joinable(*group_) > 0);
+  CollectiveCall with_checksum = call;
   bool has_checksum = false;
-  if (is_first && drift_) vote.attempt([&] { has_checksum = drift_->vote(vote.ballot); });
-  Meeting all{.excess_weight = is_first ? request.weight : step_->weights.excess(request.weight),
-              .more_passes = request.is_last ? 0.0 : 1.0,
-              .layers_ahead = layers_ahead ? 1.0 : 0.0,
-              .changed = changed ? 1.0 : 0.0,
-              .weight_on_device = request.weight_tensor ? 1.0 : 0.0,
-              .lacks_checksum = has_checksum ? 0.0 : 1.0};
-  const Ballot outcome = sum_over_ranks(*group_, std::move(vote), all);
+  if (is_first && drift_)
+    with_checksum.attempt([&] { has_checksum = drift_->add_checksum(with_checksum.header); });
+  PassTotals all{.excess_weight = is_first ? request.weight : step_->weights.excess(request.weight),
+                 .more_passes = request.is_last ? 0.0 : 1.0,
+                 .layers_ahead = layers_ahead ? 1.0 : 0.0,
+                 .changed = changed ? 1.0 : 0.0,
+                 .weight_on_device = request.weight_tensor ? 1.0 : 0.0,
+                 .lacks_checksum = has_checksum ? 0.0 : 1.0};
+  const CheckHeader outcome = sum_over_ranks(*group_, std::move(with_checksum), all);
 
   if (all.weight_on_device > 0 && all.more_passes > 0) {
     // The other ranks' later passes need the total on the host.
@@ -223,11 +226,11 @@ void Stepper::open(Signature call, PassRequest& request) {
     const auto is_half = [](const NamedTensor& each) {
       return each.tensor.scalar_type() == at::kHalf;
     };
-    step_ = Step{
-        .accumulates = accumulates,
-        .holds_buckets = accumulates && std::ranges::any_of(gradients_->parameters(), is_half)};
+    step_ =
+        Step{.accumulates = accumulates,
+             .holds_buckets = accumulates && std::ranges::any_of(reducer_->parameters(), is_half)};
     carried_.begin_step();
-    gradients_->begin_step(accumulates);
+    reducer_->begin_step(accumulates);
   }
   step_->more_passes = all.more_passes > 0;
   step_->layers_ahead = all.layers_ahead > 0;
@@ -236,33 +239,33 @@ void Stepper::open(Signature call, PassRequest& request) {
   if (request.weight_tensor) unchecked_weights_.emplace_back(*request.weight_tensor);
 }
 
-void Stepper::run_pass(const PassRequest& request, Signature& call) {
+void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call) {
   StepWeights& weights = step_->weights;
   const bool exchanges = group_->job().backward_order.layers_pending();
   if (request.is_last) offer_buckets(/*finished=*/false);
   // In every pass, since another rank may be in its last.
   group_->job().backward_order.overlap({
-      .count_sent = [this] { return gradients_->count_sent_freely(); },
-      .catch_up = [&buckets = gradients_->buckets()](
+      .count_sent = [this] { return reducer_->count_sent_freely(); },
+      .catch_up = [&buckets = reducer_->buckets()](
                       int count) { buckets.send_first(std::min(count, buckets.count_regular())); },
   });
 
-  const int failures = group_->agreement().failures();
-  const std::uint64_t checks = group_->watch().checks();
+  const int failures = group_->checker().failures();
+  const std::uint64_t checks = group_->waiter().checks();
   try {
     if (options_.report_loss) weights.add_loss(request);
-    gradients_->run_pass(*request.loss, weights.add_pass(request, scaler_.scale(), exchanges),
-                         request.is_last);
+    reducer_->run_pass(*request.loss, weights.add_pass(request, scaler_.scale(), exchanges),
+                       request.is_last);
   } catch (const CommunicationError&) {
     throw;
   } catch (const std::exception& error) {
-    if (group_->agreement().failures() != failures) throw;
+    if (group_->checker().failures() != failures) throw;
     // The others know nothing of it yet: keep them company to the end of the step, then tell them.
-    call.object(std::string(cause_of(error)));
+    call.set_error(std::string(cause_of(error)));
   } catch (...) {
-    call.object(std::string(kNoMessage));
+    call.set_error(std::string(kNoMessage));
   }
-  if (group_->watch().checks() == checks || exchanges || !weights.is_heavy(request) ||
+  if (group_->waiter().checks() == checks || exchanges || !weights.is_heavy(request) ||
       group_->size() == 1 || std::exchange(has_warned_of_scale_, true)) {
     return;
   }
@@ -273,13 +276,13 @@ void Stepper::run_pass(const PassRequest& request, Signature& call) {
       group_->world_rank(), call.describe()));
 }
 
-void Stepper::offer_buckets(bool finished) {
+void DataParallelImpl::offer_buckets(bool finished) {
   if (!step_->may_send()) return;
-  Gradients& gradients = *gradients_;
+  Reducer& gradients = *reducer_;
   if (!step_->layers_ahead) return gradients.release(0, /*clear=*/true);
   // A vote orders buckets against one group's layers. Against several, they wait until all are
   // done.
-  if (count_followed(*group_) != 1) return;
+  if (count_joinable(*group_) != 1) return;
   group_->job().backward_order.offer({
       .count_full =
           [&gradients, finished] {
@@ -291,20 +294,20 @@ void Stepper::offer_buckets(bool finished) {
   });
 }
 
-std::vector<Usage> Stepper::meet_at_end(Signature& call) {
-  Gradients& gradients = *gradients_;
+std::vector<Usage> DataParallelImpl::check_at_end(CollectiveCall& call) {
+  Reducer& gradients = *reducer_;
   const auto send_regular = [&] {
     if (step_->may_send()) gradients.release(gradients.buckets().count_regular(), /*clear=*/true);
   };
   group_->job().backward_order.overlap({});
   offer_buckets(/*finished=*/true);
   if (!step_->layers_ahead) send_regular();
-  follow(*group_, call, send_regular);
+  join_until_done(*group_, call, send_regular);
 
   try {
     std::vector<Usage> merged = merge_usage(*group_, call, gradients.usage());
-    call.object(problem_with_leftovers(gradients.parameters(), merged));
-    if (!call.problem.empty()) group_->agree(call);
+    call.set_error(problem_with_leftovers(gradients.parameters(), merged));
+    if (!call.error.empty()) group_->check(call);
     return merged;
   } catch (const CommunicationError&) {
     throw;
@@ -317,10 +320,10 @@ std::vector<Usage> Stepper::meet_at_end(Signature& call) {
   }
 }
 
-StepResult Stepper::close(Signature call) {
+StepResult DataParallelImpl::close(CollectiveCall call) {
   const c10::NoGradGuard no_grad;
-  const std::vector<Usage> merged = meet_at_end(call);
-  Gradients& gradients = *gradients_;
+  const std::vector<Usage> merged = check_at_end(call);
+  Reducer& gradients = *reducer_;
   StepWeights& weights = step_->weights;
   if (step_->accumulates) weights.add_up(*group_, call);
 
@@ -332,7 +335,7 @@ StepResult Stepper::close(Signature call) {
     if (scaler_.enabled()) {
       double overflows = unscale_and_check(sums, factor / scaler_.scale()) ? 0 : 1;
       // A rank sees only its own part of a sharded sum.
-      if (claims_.any()) sum_over_ranks(*group_, call, overflows);
+      if (sharded_.any()) sum_over_ranks(*group_, call, overflows);
       result.overflowed = overflows > 0;
       scaler_.update(result.overflowed);
     } else if (factor != 1) {
@@ -357,12 +360,12 @@ StepResult Stepper::close(Signature call) {
       parameter.tensor.mutable_grad().reset();
   }
   carried_.end_step();
-  claims_.seal_gradients();
+  sharded_.record_gradients();
   end_step();
   return result;
 }
 
-void Stepper::end_step() {
+void DataParallelImpl::end_step() {
   step_.reset();
   group_->job().backward_order.end_step();
 }

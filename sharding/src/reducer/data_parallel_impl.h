@@ -17,24 +17,25 @@ namespace lockstep::detail {
 /// finished. They also meet before each later pass while no pass has had weight, or while their
 /// layers exchange gradient. A rank that waits at a meeting follows the others' layers (see
 /// follower.h).
-class Stepper {
+class DataParallelImpl {
  public:
   /// Collective.
-  Stepper(Communicator& group, Replica replica, const DataParallelOptions& options, CallSite site);
-  Stepper(const Stepper&) = delete;
-  Stepper& operator=(const Stepper&) = delete;
-  ~Stepper();
+  DataParallelImpl(GroupImpl& group, ModelView replica, const DataParallelOptions& options,
+                   CallSite site);
+  DataParallelImpl(const DataParallelImpl&) = delete;
+  DataParallelImpl& operator=(const DataParallelImpl&) = delete;
+  ~DataParallelImpl();
 
   /// Collective. The result is that of the step, if the pass ends it.
   StepResult run(PassRequest request, const CallSite& site);
 
-  [[nodiscard]] Communicator& group() const { return *group_; }
-  [[nodiscard]] Replica& replica() { return replica_; }
-  [[nodiscard]] const Replica& replica() const { return replica_; }
+  [[nodiscard]] GroupImpl& group() const { return *group_; }
+  [[nodiscard]] ModelView& replica() { return replica_; }
+  [[nodiscard]] const ModelView& replica() const { return replica_; }
   [[nodiscard]] const std::vector<UnusedParameter>& unused() const { return unused_; }
   [[nodiscard]] LossScaler& scaler() { return scaler_; }
   [[nodiscard]] const CarriedGradients& carried() const { return carried_; }
-  [[nodiscard]] Claims& claims() { return claims_; }
+  [[nodiscard]] ShardedParams& sharded_params() { return sharded_; }
   /// Why the parameters' gradients are not those of a finished step; empty if they may be.
   [[nodiscard]] std::string problem_with_gradients() const;
   /// As `Buckets::coalesce`.
@@ -52,35 +53,35 @@ class Stepper {
     /// As of the latest opening: some rank's layers may communicate in this step yet.
     bool layers_ahead = false;
 
-    [[nodiscard]] bool meets_again() const {
+    [[nodiscard]] bool checks_again() const {
       return more_passes && (!weights.any() || layers_ahead);
     }
     [[nodiscard]] bool may_send() const { return weights.any() && !holds_buckets; }
   };
 
-  [[nodiscard]] Signature signature(std::string_view moment, const CallSite& site) const;
-  void check(const PassRequest& request, Signature& call);
+  [[nodiscard]] CollectiveCall call_at(std::string_view moment, const CallSite& site) const;
+  void check_request(const PassRequest& request, CollectiveCall& call);
   /// Leaves the weight a tensor only if the step may be able to do without its value.
-  void take_weight(PassRequest& request, Signature& call);
-  void rebuild(const Signature& call);
-  void open(Signature call, PassRequest& request);
-  void run_pass(const PassRequest& request, Signature& call);
+  void take_weight(PassRequest& request, CollectiveCall& call);
+  void rebuild(const CollectiveCall& call);
+  void open(CollectiveCall call, PassRequest& request);
+  void run_pass(const PassRequest& request, CollectiveCall& call);
   void offer_buckets(bool finished);
   /// Collective. The ranks' merged usage, or the error of any rank's pass.
-  std::vector<Usage> meet_at_end(Signature& call);
-  StepResult close(Signature call);
+  std::vector<Usage> check_at_end(CollectiveCall& call);
+  StepResult close(CollectiveCall call);
   void end_step();
 
-  std::shared_ptr<Communicator> group_;
-  Replica replica_;
+  std::shared_ptr<GroupImpl> group_;
+  ModelView replica_;
   DataParallelOptions options_;
   int serial_;
-  Claims claims_;
+  ShardedParams sharded_;
   CarriedGradients carried_;
   /// Unset if it is turned off, and for a group of one.
   std::optional<DriftCheck> drift_;
   /// Null after an error that may have left the ranks' buckets out of step.
-  std::unique_ptr<Gradients> gradients_;
+  std::unique_ptr<Reducer> reducer_;
   LossScaler scaler_;
   std::optional<Step> step_;
   /// Those that earlier steps took on a GPU, and that have yet to be checked.
@@ -93,8 +94,8 @@ class Stepper {
 
 /// The door between the public handle and its state.
 struct DataParallelAccess {
-  static const std::shared_ptr<Stepper>& state(const DataParallel& parallel) {
-    return parallel.stepper_;
+  static const std::shared_ptr<DataParallelImpl>& state(const DataParallel& parallel) {
+    return parallel.impl_;
   }
 };
 

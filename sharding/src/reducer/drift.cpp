@@ -47,7 +47,7 @@ std::int64_t bytes_in(std::span<const NamedTensor> tensors) {
 }
 
 /// Collective. Whether the same operator gives the same bits on every rank.
-bool compute_alike(Communicator& group, const Signature& call, at::Device device) {
+bool compute_alike(GroupImpl& group, const CollectiveCall& call, at::Device device) {
   const std::string arithmetic =
       device.is_cpu() ? fmt::format("{} {}", at::get_cpu_capability(), at::get_num_threads())
                       : group.job().platform->device_name(device);
@@ -56,7 +56,7 @@ bool compute_alike(Communicator& group, const Signature& call, at::Device device
 
 }  // namespace
 
-std::vector<NamedTensor> take_rounding(Communicator& group, Signature call,
+std::vector<NamedTensor> take_rounding(GroupImpl& group, CollectiveCall call,
                                        std::span<const NamedTensor> parameters) {
   // A forward pass may have saved the parameters for backward, which this must not spoil.
   const BelowAutograd guard;
@@ -74,7 +74,7 @@ std::vector<NamedTensor> take_rounding(Communicator& group, Signature call,
   return drifted;
 }
 
-std::vector<NamedTensor> find_drifted(Communicator& group, Signature call,
+std::vector<NamedTensor> find_drifted(GroupImpl& group, CollectiveCall call,
                                       std::span<const NamedTensor> tensors) {
   if (group.size() == 1) return {};
   std::vector<std::uint64_t> checksums;
@@ -85,17 +85,17 @@ std::vector<NamedTensor> find_drifted(Communicator& group, Signature call,
   return drifted;
 }
 
-std::string describe_drift(const Communicator& group, std::string_view kind,
+std::string describe_drift(const GroupImpl& group, std::string_view kind,
                            std::span<const NamedTensor> drifted) {
   if (drifted.empty()) return {};
   return fmt::format("expected the values of rank {}, got others in the {} {}.",
                      group.members().front(), kind, quote_names(drifted));
 }
 
-bool settle_drift(Communicator& group, Signature call, std::span<const NamedTensor> parameters,
-                  std::span<const NamedTensor> drifted) {
-  call.ballot.total = std::ssize(drifted);
-  if (group.agree(call).total == 0) return false;
+bool resolve_drift(GroupImpl& group, CollectiveCall call, std::span<const NamedTensor> parameters,
+                   std::span<const NamedTensor> drifted) {
+  call.header.total = std::ssize(drifted);
+  if (group.check(call).total == 0) return false;
   std::vector<NamedTensor> beyond_rounding(drifted.begin(), drifted.end());
   if (!compute_alike(group, call,
                      parameters.empty() ? at::kCPU : parameters.front().tensor.device())) {
@@ -105,47 +105,48 @@ bool settle_drift(Communicator& group, Signature call, std::span<const NamedTens
     });
   }
   if (!beyond_rounding.empty()) {
-    call.object(
+    call.set_error(
         fmt::format("{} {}", describe_drift(group, "parameter", beyond_rounding), kDriftRemedy));
   }
-  group.agree(call);
+  group.check(call);
   return true;
 }
 
-void settle_drift_to_save(Communicator& group, const Signature& call,
-                          std::span<const NamedTensor> parameters,
-                          std::span<const NamedTensor> drifted) {
-  const auto first = first_statement(group, call, describe_drift(group, "parameter", drifted));
+void resolve_drift_to_save(GroupImpl& group, const CollectiveCall& call,
+                           std::span<const NamedTensor> parameters,
+                           std::span<const NamedTensor> drifted) {
+  const auto first = first_text(group, call, describe_drift(group, "parameter", drifted));
   if (!first) return;
-  const bool was_rounding = settle_drift(group, call, DriftCheck::guarded(parameters, group),
-                                         DriftCheck::guarded(drifted, group));
+  const bool was_rounding = resolve_drift(group, call, DriftCheck::guarded(parameters, group),
+                                          DriftCheck::guarded(drifted, group));
   if (group.rank() != 0) return;
   notify(fmt::format("rank {}, in {}: {} The replicas have drifted{}. Rank 0's weights are saved.",
                      first->rank, call.describe(), first->text,
                      was_rounding ? " by rounding" : ""));
 }
 
-void require_same_values(const Replica& replica, Communicator& group, Communicator& buffer_group,
-                         Signature call) {
+void require_same_values(const ModelView& replica, GroupImpl& group, GroupImpl& buffer_group,
+                         CollectiveCall call) {
   const std::vector<NamedTensor> parameters = find_drifted(group, call, replica.parameters);
   const std::vector<NamedTensor> buffers = find_drifted(buffer_group, call, replica.buffers);
   if (!parameters.empty())
-    call.object(fmt::format("{} {}", describe_drift(group, "parameter", parameters), kDriftRemedy));
+    call.set_error(
+        fmt::format("{} {}", describe_drift(group, "parameter", parameters), kDriftRemedy));
   if (!buffers.empty()) {
-    call.object(describe_drift(buffer_group, "buffer", buffers) +
-                " The replicas have drifted. For batch norm's statistics, call "
-                "synchronize_batch_norm, and pass its group to verify_replicas.");
+    call.set_error(describe_drift(buffer_group, "buffer", buffers) +
+                   " The replicas have drifted. For batch norm's statistics, call "
+                   "synchronize_batch_norm, and pass its group to verify_replicas.");
   }
-  group.agree(call);
+  group.check(call);
 }
 
-DriftCheck::DriftCheck(Communicator& group, const Signature& call, const Replica& replica,
+DriftCheck::DriftCheck(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
                        bool includes_buffers)
     : group_(group), replica_(replica), includes_buffers_(includes_buffers) {
-  Signature census = call;
-  census.ballot.total = replica.device().is_cpu() ? 0 : 1;
+  CollectiveCall counting = call;
+  counting.header.total = replica.device().is_cpu() ? 0 : 1;
   const std::int64_t bytes = bytes_in(replica.parameters) + bytes_in(replica.buffers);
-  if (group.agree(census).total == 0) {
+  if (group.check(counting).total == 0) {
     // The host's cost is the bytes, and a few thousand cost nothing.
     slices_ = std::clamp<std::int64_t>(bytes >> 12, 1, kCheckPeriod);
     steps_a_slice_ = 1;
@@ -164,7 +165,7 @@ DriftCheck::~DriftCheck() {
 }
 
 std::vector<NamedTensor> DriftCheck::guarded(std::span<const NamedTensor> parameters,
-                                             const Communicator& group) {
+                                             const GroupImpl& group) {
   std::set<const c10::TensorImpl*> checked;
   const std::scoped_lock lock(live_checks().mutex);
   for (const DriftCheck* check : live_checks().checks) {
@@ -200,17 +201,18 @@ std::vector<Bytes> DriftCheck::slice(std::int64_t index) const {
   return pieces;
 }
 
-bool DriftCheck::vote(Ballot& ballot) {
-  if (!rounds_differently_ && step_ % steps_a_slice_ == 0 && !has_voted_)
+bool DriftCheck::add_checksum(CheckHeader& header) {
+  if (!rounds_differently_ && step_ % steps_a_slice_ == 0 && !has_started_checksum_)
     pending_.emplace_back(slice(step_ / steps_a_slice_ % slices_));
-  has_voted_ = true;
+  has_started_checksum_ = true;
   const bool is_ready = !pending_.empty() && pending_.front().is_ready();
-  if (is_ready) add_hash(ballot, pending_.front().value());
+  if (is_ready) add_hash(header, pending_.front().value());
   return is_ready;
 }
 
-void DriftCheck::apply(const Signature& call, const Ballot& outcome, bool all_were_ready) {
-  has_voted_ = false;
+void DriftCheck::apply(const CollectiveCall& call, const CheckHeader& outcome,
+                       bool all_were_ready) {
+  has_started_checksum_ = false;
   ++step_;
   if (all_were_ready) pending_.pop_front();
   if (rounds_differently_ ? step_ % kCheckPeriod == 0
@@ -220,11 +222,11 @@ void DriftCheck::apply(const Signature& call, const Ballot& outcome, bool all_we
   }
 }
 
-void DriftCheck::compare_all(const Signature& call) {
+void DriftCheck::compare_all(const CollectiveCall& call) {
   const std::vector<NamedTensor> drifted = find_drifted(group_, call, replica_.parameters);
-  if (settle_drift(group_, call, replica_.parameters, drifted) &&
+  if (resolve_drift(group_, call, replica_.parameters, drifted) &&
       !std::exchange(rounds_differently_, true)) {
-    const auto first = first_statement(group_, call, describe_drift(group_, "parameter", drifted));
+    const auto first = first_text(group_, call, describe_drift(group_, "parameter", drifted));
     notify(fmt::format(
         "rank {}, in {}: {} The ranks differ in hardware or in threads, and those differences are "
         "within rounding, so all ranks take the values of rank {} every {} steps. If a rank skips "
@@ -232,7 +234,7 @@ void DriftCheck::compare_all(const Signature& call) {
         first->rank, call.describe(), first->text, group_.members().front(), kCheckPeriod));
   }
   if (!includes_buffers_) return;
-  const auto first = first_statement(
+  const auto first = first_text(
       group_, call, describe_drift(group_, "buffer", find_drifted(group_, call, replica_.buffers)));
   if (!first) return;
   includes_buffers_ = false;

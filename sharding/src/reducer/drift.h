@@ -12,40 +12,40 @@
 namespace lockstep::detail {
 
 /// Collective. This rank's tensors whose bits are not rank 0's. Waits for the device.
-std::vector<NamedTensor> find_drifted(Communicator& group, Signature call,
+std::vector<NamedTensor> find_drifted(GroupImpl& group, CollectiveCall call,
                                       std::span<const NamedTensor> tensors);
 
 /// "expected the values of rank 0, got others in the parameter 'w'."; empty for no tensors.
-std::string describe_drift(const Communicator& group, std::string_view kind,
+std::string describe_drift(const GroupImpl& group, std::string_view kind,
                            std::span<const NamedTensor> drifted);
 
 /// Collective. Takes rank 0's values where they differ by rounding only, and returns the others.
-std::vector<NamedTensor> take_rounding(Communicator& group, Signature call,
+std::vector<NamedTensor> take_rounding(GroupImpl& group, CollectiveCall call,
                                        std::span<const NamedTensor> parameters);
 
 /// Collective. Throws on every rank if any has `drifted` parameters, with one exception. Ranks that
 /// differ in hardware or in threads may round differently: where that is all, they take rank 0's
 /// `parameters`, and it returns true.
-bool settle_drift(Communicator& group, Signature call, std::span<const NamedTensor> parameters,
-                  std::span<const NamedTensor> drifted);
+bool resolve_drift(GroupImpl& group, CollectiveCall call, std::span<const NamedTensor> parameters,
+                   std::span<const NamedTensor> drifted);
 
-/// Collective. Before rank 0's parameters are saved: as `settle_drift` for those that a
+/// Collective. Before rank 0's parameters are saved: as `resolve_drift` for those that a
 /// `DriftCheck` covers. The others may be meant to differ, and get a warning.
-void settle_drift_to_save(Communicator& group, const Signature& call,
-                          std::span<const NamedTensor> parameters,
-                          std::span<const NamedTensor> drifted);
+void resolve_drift_to_save(GroupImpl& group, const CollectiveCall& call,
+                           std::span<const NamedTensor> parameters,
+                           std::span<const NamedTensor> drifted);
 
 /// Collective. Throws on every rank of `group` if the bits of parameters differ within it, or those
 /// of buffers within `buffer_group`.
-void require_same_values(const Replica& replica, Communicator& group, Communicator& buffer_group,
-                         Signature call);
+void require_same_values(const ModelView& replica, GroupImpl& group, GroupImpl& buffer_group,
+                         CollectiveCall call);
 
 /// Compares a slice of the replicas in each step. Its checksum rides on the step's first ballot, in
 /// a later step if a GPU has yet to deliver it. Only a mismatch costs more.
 class DriftCheck {
  public:
   /// Collective. The group and the replica must outlive it.
-  DriftCheck(Communicator& group, const Signature& call, const Replica& replica,
+  DriftCheck(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
              bool includes_buffers);
   DriftCheck(const DriftCheck&) = delete;
   DriftCheck& operator=(const DriftCheck&) = delete;
@@ -53,25 +53,25 @@ class DriftCheck {
 
   /// Which of `parameters` some check expects to be the same throughout `group`.
   static std::vector<NamedTensor> guarded(std::span<const NamedTensor> parameters,
-                                          const Communicator& group);
+                                          const GroupImpl& group);
 
   /// Before a step's first check. Returns false if the oldest checksum is still on its way.
-  bool vote(Ballot& ballot);
+  bool add_checksum(CheckHeader& header);
   /// Collective, after that check. Throws if parameters differ, and warns once if buffers do.
-  void apply(const Signature& call, const Ballot& outcome, bool all_were_ready);
+  void apply(const CollectiveCall& call, const CheckHeader& outcome, bool all_were_ready);
 
  private:
   [[nodiscard]] std::vector<Bytes> slice(std::int64_t index) const;
-  void compare_all(const Signature& call);
+  void compare_all(const CollectiveCall& call);
 
-  Communicator& group_;
-  const Replica& replica_;
+  GroupImpl& group_;
+  const ModelView& replica_;
   bool includes_buffers_;
   std::int64_t slices_;
   std::int64_t steps_a_slice_;
   std::int64_t step_ = 0;
   /// Whether this step's checksum has been started, in a try that failed.
-  bool has_voted_ = false;
+  bool has_started_checksum_ = false;
   /// The ranks round differently, so checksums tell nothing, and values are compared instead.
   bool rounds_differently_ = false;
   std::deque<Checksum> pending_;

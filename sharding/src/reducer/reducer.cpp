@@ -14,33 +14,35 @@ namespace {
 
 std::atomic<int> passes_under_way = 0;
 
-std::vector<Buckets::Member> members_of(const Replica& replica, const Claims& claims, int ranks) {
+std::vector<Buckets::Member> members_of(const ModelView& replica,
+                                        const ShardedParams& sharded_params, int ranks) {
   const std::vector<Partition> partitions = Partition::of_all(replica.parameters, ranks);
   std::vector<Buckets::Member> members;
   for (std::size_t i = 0; i < partitions.size(); ++i) {
     const at::Tensor& parameter = replica.parameters[i].tensor;
     if (!parameter.requires_grad()) continue;
     members.push_back(
-        {parameter, claims.is_sharded(i) ? std::optional(partitions[i]) : std::nullopt});
+        {parameter, sharded_params.is_sharded(i) ? std::optional(partitions[i]) : std::nullopt});
   }
   return members;
 }
 
 }  // namespace
 
-Gradients::Form::Form(const at::Tensor& parameter)
+Reducer::Form::Form(const at::Tensor& parameter)
     : trainable(parameter.requires_grad()),
       dtype(parameter.scalar_type()),
       device(parameter.device()),
       shape(parameter.sizes()),
       strides(parameter.strides()) {}
 
-Gradients::Gradients(Communicator& group, const Signature& call, const Replica& replica,
-                     const Claims& claims, CarriedGradients& carried,
-                     const DataParallelOptions& options)
+Reducer::Reducer(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+                 const ShardedParams& sharded_params, CarriedGradients& carried,
+                 const DataParallelOptions& options)
     : group_(group),
       carried_(carried),
-      buckets_(group, call, members_of(replica, claims, group.size()), replica.device(), options) {
+      buckets_(group, call, members_of(replica, sharded_params, group.size()), replica.device(),
+               options) {
   for (std::size_t index = 0; index < replica.parameters.size(); ++index) {
     const NamedTensor& parameter = replica.parameters[index];
     forms_.emplace_back(parameter.tensor);
@@ -52,14 +54,14 @@ Gradients::Gradients(Communicator& group, const Signature& call, const Replica& 
   }
 }
 
-const NamedTensor* Gradients::first_change(const Replica& replica) const {
+const NamedTensor* Reducer::first_change(const ModelView& replica) const {
   for (std::size_t i = 0; i < forms_.size(); ++i) {
     if (Form(replica.parameters[i].tensor) != forms_[i]) return &replica.parameters[i];
   }
   return nullptr;
 }
 
-void Gradients::begin_step(bool accumulates) {
+void Reducer::begin_step(bool accumulates) {
   usage_.assign(trainable_.size(), {});
   late_.assign(trainable_.size(), {});
   if (!next_order_.empty()) buckets_.arrange(std::exchange(next_order_, {}));
@@ -68,8 +70,8 @@ void Gradients::begin_step(bool accumulates) {
   has_run_a_pass_ = false;
 }
 
-void Gradients::run_pass(const at::Tensor& loss, PassScale scale, bool is_last) {
-  buckets_.discard_if(scale.is_worthless_on_device);
+void Reducer::run_pass(const at::Tensor& loss, PassScale scale, bool is_last) {
+  buckets_.discard_if(scale.has_zero_weight_on_device);
   pass_ = Pass{is_last, std::move(scale), std::vector<int>(trainable_.size())};
   has_run_a_pass_ = true;
   ++passes_under_way;
@@ -89,13 +91,13 @@ void Gradients::run_pass(const at::Tensor& loss, PassScale scale, bool is_last) 
   }
 }
 
-std::span<const Usage> Gradients::usage() {
+std::span<const Usage> Reducer::usage() {
   for (std::size_t slot = 0; slot < usage_.size(); ++slot)
     carried_.describe(indices_[slot], usage_[slot]);
   return usage_;
 }
 
-void Gradients::on_gradient(int slot) {
+void Reducer::on_gradient(int slot) {
   if (!pass_) return carried_.note_plain(indices_[slot], passes_under_way > 0);
   at::Tensor gradient = std::exchange(trainable_[slot].tensor.mutable_grad(), at::Tensor());
   if (!gradient.defined()) return;
@@ -106,13 +108,14 @@ void Gradients::on_gradient(int slot) {
                     trainable_[slot].name));
   }
   const PassScale& scale = pass_->scale;
-  if (scale.is_worthless) gradient = at::zeros_like(gradient);
+  if (scale.has_zero_weight) gradient = at::zeros_like(gradient);
   usage_[slot].arrival = ++pass_->arrival_count;
 
-  if (buckets_.has_left(slot)) {
+  if (buckets_.launched(slot)) {
     at::Tensor& late = late_[slot];
     late = late.defined() ? late.add_(gradient, scale.factor) : gradient.mul(scale.factor);
-    if (scale.is_worthless_on_device.defined()) late.masked_fill_(scale.is_worthless_on_device, 0);
+    if (scale.has_zero_weight_on_device.defined())
+      late.masked_fill_(scale.has_zero_weight_on_device, 0);
     usage_[slot].late = 1;
   } else {
     buckets_.add(slot, std::move(gradient), scale.factor);
@@ -123,13 +126,13 @@ void Gradients::on_gradient(int slot) {
   }
 }
 
-void Gradients::release(int count, bool clear) {
+void Reducer::release(int count, bool clear) {
   clear_ = clear_ || clear;
   buckets_.send_first(clear_ ? std::max(count, buckets_.count_full()) : count);
 }
 
-std::vector<at::Tensor> Gradients::finish_sums(const Signature& call,
-                                               std::span<const Usage> merged) {
+std::vector<at::Tensor> Reducer::finish_sums(const CollectiveCall& call,
+                                             std::span<const Usage> merged) {
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
     if (merged[slot].arrival != 0) buckets_.send_bucket_of(slot);
   }
@@ -139,7 +142,7 @@ std::vector<at::Tensor> Gradients::finish_sums(const Signature& call,
     const at::Tensor& view = buckets_.view(slot);
     at::Tensor late = std::exchange(late_[slot], {});
     if (!late.defined()) late = at::zeros(view.sizes(), view.options());
-    Signature sum = call;
+    CollectiveCall sum = call;
     sum.op = Reduce::sum;
     all_reduce(group_, std::move(sum), late);
     view.add_(late);
@@ -148,8 +151,8 @@ std::vector<at::Tensor> Gradients::finish_sums(const Signature& call,
   return sums;
 }
 
-void Gradients::end_step(const Signature& call, std::span<const Usage> merged, bool keep_sums) {
-  const std::vector<at::Tensor> carried = carried_.settle(call, indices_, merged, has_run_a_pass_);
+void Reducer::end_step(const CollectiveCall& call, std::span<const Usage> merged, bool keep_sums) {
+  const std::vector<at::Tensor> carried = carried_.reduce(call, indices_, merged, has_run_a_pass_);
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
     const at::Tensor& view = buckets_.writable(slot);
     const bool has_sum = keep_sums && merged[slot].arrival != 0;

@@ -20,23 +20,24 @@ struct PassScale {
   /// What its gradients are multiplied by as they are added.
   double factor = 1;
   /// The gradients count as zeros, whatever they are.
-  bool is_worthless = false;
+  bool has_zero_weight = false;
   /// The same, where only the device knows. For a step of one pass.
-  at::Tensor is_worthless_on_device{};
+  at::Tensor has_zero_weight_on_device{};
 };
 
 /// Takes the trainable parameters' gradients from autograd into buckets during a step, and gives
 /// the parameters the sums at its end. It is built anew when the parameters change.
-class Gradients {
+class Reducer {
  public:
   /// Collective.
-  Gradients(Communicator& group, const Signature& call, const Replica& replica,
-            const Claims& claims, CarriedGradients& carried, const DataParallelOptions& options);
-  Gradients(const Gradients&) = delete;
-  Gradients& operator=(const Gradients&) = delete;
+  Reducer(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+          const ShardedParams& sharded_params, CarriedGradients& carried,
+          const DataParallelOptions& options);
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
 
   /// The first parameter that was frozen, unfrozen, moved or reshaped since; null if none was.
-  [[nodiscard]] const NamedTensor* first_change(const Replica& replica) const;
+  [[nodiscard]] const NamedTensor* first_change(const ModelView& replica) const;
 
   /// A step `accumulates` if some rank has several passes.
   void begin_step(bool accumulates);
@@ -51,10 +52,10 @@ class Gradients {
   [[nodiscard]] int count_sent_freely() const { return clear_ ? buckets_.count_sent() : 0; }
 
   /// Collective. Completes the sums, and returns them in large pieces.
-  std::vector<at::Tensor> finish_sums(const Signature& call, std::span<const Usage> merged);
+  std::vector<at::Tensor> finish_sums(const CollectiveCall& call, std::span<const Usage> merged);
 
   /// Collective. Gives each parameter what is carried, plus its sum if `keep_sums`.
-  void end_step(const Signature& call, std::span<const Usage> merged, bool keep_sums);
+  void end_step(const CollectiveCall& call, std::span<const Usage> merged, bool keep_sums);
 
   [[nodiscard]] Buckets& buckets() { return buckets_; }
   [[nodiscard]] std::span<const NamedTensor> parameters() const { return trainable_; }
@@ -81,7 +82,7 @@ class Gradients {
 
   void on_gradient(int slot);
 
-  Communicator& group_;
+  GroupImpl& group_;
   CarriedGradients& carried_;
   std::vector<Form> forms_;
   std::vector<NamedTensor> trainable_;

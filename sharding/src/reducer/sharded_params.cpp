@@ -8,50 +8,50 @@
 
 namespace lockstep::detail {
 
-Claims::Claims(std::span<const NamedTensor> parameters) {
+ShardedParams::ShardedParams(std::span<const NamedTensor> parameters) {
   for (const NamedTensor& parameter : parameters) entries_.push_back({.parameter = parameter});
 }
 
-void Claims::remove(std::size_t index, bool keeps_whole) {
+void ShardedParams::remove(std::size_t index, bool keeps_whole) {
   Entry& entry = entries_[index];
   if (keeps_whole) {
     --entry.whole;
     return;
   }
   // The next optimizer would take the part that is left for a whole gradient.
-  if (--entry.claims == 0 && entry.is_sharded) entry.parameter.tensor.mutable_grad().reset();
+  if (--entry.optimizers == 0 && entry.is_sharded) entry.parameter.tensor.mutable_grad().reset();
 }
 
-bool Claims::have_changed() const {
+bool ShardedParams::have_changed() const {
   return std::ranges::any_of(
-      entries_, [](const Entry& entry) { return entry.is_sharded != (entry.claims > 0); });
+      entries_, [](const Entry& entry) { return entry.is_sharded != (entry.optimizers > 0); });
 }
 
-void Claims::enact(Communicator& group, const Signature& call) {
+void ShardedParams::apply_changes(GroupImpl& group, const CollectiveCall& call) {
   std::vector<std::string> facts;
   for (const Entry& entry : entries_) {
-    if (entry.claims > 0) facts.push_back(fmt::format("'{}' sharded", entry.parameter.name));
+    if (entry.optimizers > 0) facts.push_back(fmt::format("'{}' sharded", entry.parameter.name));
   }
   require_same(group, call, facts, "Keep the same ShardedOptimizer alive on every rank.");
-  for (Entry& entry : entries_) entry.is_sharded = entry.claims > 0;
+  for (Entry& entry : entries_) entry.is_sharded = entry.optimizers > 0;
   any_ = !facts.empty();
 }
 
-void Claims::seal_gradients() {
+void ShardedParams::record_gradients() {
   for (Entry& entry : entries_) {
     const at::Tensor& gradient = entry.parameter.tensor.grad();
     if (!entry.is_sharded || !gradient.defined()) continue;
-    entry.sealed_gradient = gradient.unsafeGetTensorImpl();
-    entry.sealed_version = gradient._version();
+    entry.recorded_gradient = gradient.unsafeGetTensorImpl();
+    entry.recorded_version = gradient._version();
   }
 }
 
-std::string Claims::problem_with_gradient(std::size_t index) const {
+std::string ShardedParams::problem_with_gradient(std::size_t index) const {
   const Entry& entry = entries_[index];
   const at::Tensor& gradient = entry.parameter.tensor.grad();
   if (!entry.is_sharded || !gradient.defined() ||
-      (gradient.unsafeGetTensorImpl() == entry.sealed_gradient &&
-       gradient._version() == entry.sealed_version)) {
+      (gradient.unsafeGetTensorImpl() == entry.recorded_gradient &&
+       gradient._version() == entry.recorded_version)) {
     return {};
   }
   return fmt::format(

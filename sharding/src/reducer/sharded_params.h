@@ -10,19 +10,19 @@ namespace lockstep::detail {
 
 /// Which of a model's parameters belong to a sharded optimizer, and so get only this rank's part of
 /// their gradient. They are known by their positions in the replica.
-class Claims {
+class ShardedParams {
  public:
-  explicit Claims(std::span<const NamedTensor> parameters);
+  explicit ShardedParams(std::span<const NamedTensor> parameters);
 
   /// These take effect at the start of the next step.
   void add(std::size_t index, bool keeps_whole) {
-    ++(keeps_whole ? entries_[index].whole : entries_[index].claims);
+    ++(keeps_whole ? entries_[index].whole : entries_[index].optimizers);
   }
   void remove(std::size_t index, bool keeps_whole);
 
   [[nodiscard]] bool have_changed() const;
   /// Collective. Puts the claims into effect.
-  void enact(Communicator& group, const Signature& call);
+  void apply_changes(GroupImpl& group, const CollectiveCall& call);
 
   [[nodiscard]] bool is_sharded(std::size_t index) const { return entries_[index].is_sharded; }
   /// Whether each rank updates only its part, from a whole gradient or not. The replicas then stay
@@ -33,19 +33,19 @@ class Claims {
   [[nodiscard]] bool any() const { return any_; }
 
   /// Notes the gradients as Lockstep leaves them.
-  void seal_gradients();
+  void record_gradients();
   /// Objects to a sharded gradient that was edited since: whoever did it saw only a part of it.
   [[nodiscard]] std::string problem_with_gradient(std::size_t index) const;
 
  private:
   struct Entry {
     NamedTensor parameter;
-    int claims = 0;
+    int optimizers = 0;
     /// The optimizers that take whole gradients.
     int whole = 0;
     bool is_sharded = false;
-    const c10::TensorImpl* sealed_gradient = nullptr;
-    std::int64_t sealed_version = 0;
+    const c10::TensorImpl* recorded_gradient = nullptr;
+    std::int64_t recorded_version = 0;
   };
 
   std::vector<Entry> entries_;

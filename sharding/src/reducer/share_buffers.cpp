@@ -9,7 +9,7 @@
 
 namespace lockstep::detail {
 
-void share_buffers(Communicator& group, const Signature& call, const Replica& replica,
+void share_buffers(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
                    const std::optional<at::Tensor>& share) {
   // The next batch's forward pass may have saved a buffer already, which this must not spoil.
   const BelowAutograd guard;
@@ -28,14 +28,14 @@ void share_buffers(Communicator& group, const Signature& call, const Replica& re
     const bool averages = share && at::isFloatingType(dtype);
     const at::Tensor own = pack(segments);
     const at::Tensor values = averages ? own.clone() : own;
-    Signature from_first = call;
+    CollectiveCall from_first = call;
     from_first.root = 0;
     broadcast(group, std::move(from_first), values);
     if (averages) {
       // As distances from rank 0's, so that constants keep their bits, infinite ones too.
       const at::Tensor distances =
           own.to(accumulation_type(dtype)).sub(values).mul_(*share).masked_fill_(own.eq(values), 0);
-      Signature sum = call;
+      CollectiveCall sum = call;
       sum.op = Reduce::sum;
       all_reduce(group, std::move(sum), distances);
       own.copy_(distances.add_(values));

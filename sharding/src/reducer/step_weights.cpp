@@ -9,9 +9,9 @@
 
 namespace lockstep::detail {
 
-void check_weight(double weight, Signature& call) {
+void check_weight(double weight, CollectiveCall& call) {
   if (std::isfinite(weight) && weight >= 0) return;
-  call.object(fmt::format(
+  call.set_error(fmt::format(
       "expected a weight of 0 or more, got {}. Pass the number of rows or tokens in the loss.",
       weight));
 }
@@ -22,7 +22,7 @@ void StepWeights::raise_reference(double total_excess) {
   if (!any()) total_ = unit_ = total_excess;
 }
 
-void StepWeights::add_on_device(Communicator& group, Signature call, const PassRequest& request,
+void StepWeights::add_on_device(GroupImpl& group, CollectiveCall call, const PassRequest& request,
                                 at::Device device) {
   own_on_device_ = request.weight_tensor
                        ? request.weight_tensor->detach().reshape({}).to(at::kDouble)
@@ -40,8 +40,8 @@ PassScale StepWeights::add_pass(const PassRequest& request, double loss_scale, b
         request.is_summed ? total_on_device_.reciprocal() : own_on_device_.div(total_on_device_);
     PassScale scale{.seed = seed.masked_fill_(is_weightless, 0)};
     if (exchanges) return scale;
-    if (request.weight_tensor) scale.is_worthless_on_device = is_weightless;
-    scale.is_worthless = !request.weight_tensor && request.weight == 0;
+    if (request.weight_tensor) scale.has_zero_weight_on_device = is_weightless;
+    scale.has_zero_weight = !request.weight_tensor && request.weight == 0;
     return scale;
   }
   own_ += request.weight;
@@ -51,7 +51,7 @@ PassScale StepWeights::add_pass(const PassRequest& request, double loss_scale, b
   return {.seed = at::scalar_tensor(request.weight == 0 ? 0 : loss_scale * share / reference,
                                     at::kDouble),
           .factor = any() ? reference / unit_ : 1,
-          .is_worthless = request.weight == 0 && !exchanges};
+          .has_zero_weight = request.weight == 0 && !exchanges};
 }
 
 void StepWeights::add_loss(const PassRequest& request) {
@@ -67,7 +67,7 @@ void StepWeights::add_loss(const PassRequest& request) {
   weighted_losses_ = weighted_losses_.defined() ? weighted_losses_.add(term) : term;
 }
 
-void StepWeights::add_up(Communicator& group, Signature call) {
+void StepWeights::add_up(GroupImpl& group, CollectiveCall call) {
   const at::Tensor total = at::scalar_tensor(own_, at::kDouble);
   call.op = Reduce::sum;
   all_reduce(group, std::move(call), total);
@@ -83,7 +83,7 @@ at::Tensor StepWeights::own_share() const {
                                   : at::scalar_tensor(any() ? own_ / total_ : 0, at::kDouble);
 }
 
-at::Tensor StepWeights::mean_loss(Communicator& group, Signature call, at::Device device) const {
+at::Tensor StepWeights::mean_loss(GroupImpl& group, CollectiveCall call, at::Device device) const {
   const at::Tensor sum = weighted_losses_.defined()
                              ? weighted_losses_.to(device)
                              : at::zeros({}, at::device(device).dtype(at::kDouble));

@@ -18,7 +18,7 @@ struct PassRequest {
 };
 
 /// Objects to a weight that is negative or not finite.
-void check_weight(double weight, Signature& call);
+void check_weight(double weight, CollectiveCall& call);
 
 /// The arithmetic that makes a step's sums Σ weight·∇loss / Σ weight.
 ///
@@ -34,7 +34,7 @@ class StepWeights {
   /// Takes the ranks' sum of that.
   void raise_reference(double total_excess);
   /// Collective. In place of those two, in a step of one pass a rank, where a weight is on a GPU.
-  void add_on_device(Communicator& group, Signature call, const PassRequest& request,
+  void add_on_device(GroupImpl& group, CollectiveCall call, const PassRequest& request,
                      at::Device device);
 
   /// Whether some pass may have had weight.
@@ -50,7 +50,7 @@ class StepWeights {
   void add_loss(const PassRequest& request);
 
   /// Collective, after the passes, unless there was only one a rank.
-  void add_up(Communicator& group, Signature call);
+  void add_up(GroupImpl& group, CollectiveCall call);
   /// Σ weight; NaN if only the device knows it.
   [[nodiscard]] double total() const;
   /// What the sums have yet to be multiplied by.
@@ -58,7 +58,8 @@ class StepWeights {
   /// This rank's part of Σ weight, as a tensor.
   [[nodiscard]] at::Tensor own_share() const;
   /// Collective. Σ weight·loss / Σ weight, over the passes that `add_loss` saw.
-  [[nodiscard]] at::Tensor mean_loss(Communicator& group, Signature call, at::Device device) const;
+  [[nodiscard]] at::Tensor mean_loss(GroupImpl& group, CollectiveCall call,
+                                     at::Device device) const;
 
  private:
   double unit_ = 0;

@@ -13,7 +13,7 @@
 
 namespace lockstep::detail {
 
-std::vector<Usage> merge_usage(Communicator& group, Signature call, std::span<const Usage> own) {
+std::vector<Usage> merge_usage(GroupImpl& group, CollectiveCall call, std::span<const Usage> own) {
   constexpr std::int64_t kFields = sizeof(Usage) / sizeof(std::int32_t);
   const at::Tensor table = at::empty({std::ssize(own), kFields}, at::kInt);
   auto* const records = static_cast<Usage*>(table.data_ptr());
@@ -52,7 +52,7 @@ std::vector<Buckets::Place> order_for(std::span<const Usage> merged) {
   return order;
 }
 
-std::vector<UnusedParameter> find_unused(Communicator& group, const Signature& call,
+std::vector<UnusedParameter> find_unused(GroupImpl& group, const CollectiveCall& call,
                                          std::span<const NamedTensor> parameters,
                                          std::span<const Usage> own,
                                          std::span<const Usage> merged) {

@@ -30,7 +30,7 @@ struct Usage {
 };
 
 /// Collective: the check that ends a step, which also throws any rank's problem on all of them.
-std::vector<Usage> merge_usage(Communicator& group, Signature call, std::span<const Usage> own);
+std::vector<Usage> merge_usage(GroupImpl& group, CollectiveCall call, std::span<const Usage> own);
 
 /// Why the gradients that the step began with cannot be carried on; empty if they can.
 std::string problem_with_leftovers(std::span<const NamedTensor> parameters,
@@ -40,7 +40,7 @@ std::string problem_with_leftovers(std::span<const NamedTensor> parameters,
 std::vector<Buckets::Place> order_for(std::span<const Usage> merged);
 
 /// Collective, but communicates only if a parameter was used on some ranks and not on others.
-std::vector<UnusedParameter> find_unused(Communicator& group, const Signature& call,
+std::vector<UnusedParameter> find_unused(GroupImpl& group, const CollectiveCall& call,
                                          std::span<const NamedTensor> parameters,
                                          std::span<const Usage> own, std::span<const Usage> merged);
 

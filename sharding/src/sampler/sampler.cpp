@@ -13,8 +13,8 @@ namespace lockstep {
 
 Sampler::Sampler(std::int64_t num_samples, const Group& group, const SamplerOptions& options,
                  CallSite site) {
-  detail::Communicator& ranks = detail::GroupAccess::state(group);
-  detail::Signature call{.operation = "Sampler", .site = std::move(site)};
+  detail::GroupImpl& ranks = detail::GroupAccess::state(group);
+  detail::CollectiveCall call{.operation = "Sampler", .site = std::move(site)};
   call.require_at_least("num_samples", num_samples, 0);
   call.require_at_least("global_batch_size", options.global_batch_size, 1);
   call.require_at_least("min_rows_per_rank", options.min_rows_per_rank, 1);

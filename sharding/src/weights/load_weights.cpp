@@ -24,7 +24,8 @@ constexpr std::size_t kMostNamesInError = 2000;
 
 /// The options with one more `rename`, if some rule matches more names. It is guessed from the
 /// first name that is missing, and the leftovers that end as it does.
-std::optional<LoadWeightsOptions> with_better_names(const Replica& model, const WeightFiles& files,
+std::optional<LoadWeightsOptions> with_better_names(const ModelView& model,
+                                                    const WeightFiles& files,
                                                     const LoadWeightsOptions& options,
                                                     const Matching& matching) {
   if (matching.missing.empty()) return std::nullopt;
@@ -79,7 +80,7 @@ std::set<std::string> starts_to_ignore(const Matching& matching, const WeightFil
   return starts;
 }
 
-std::string explain_differences(const Replica& model, const WeightFiles& files,
+std::string explain_differences(const ModelView& model, const WeightFiles& files,
                                 const LoadWeightsOptions& options, const Matching& matching,
                                 const std::vector<std::string>& misfits,
                                 const StagedWeights& weights) {
@@ -123,7 +124,7 @@ std::string explain_differences(const Replica& model, const WeightFiles& files,
 }
 
 /// Returns why the model cannot take the file; empty if it can.
-std::string stage_files(const fs::path& path, const Replica& model,
+std::string stage_files(const fs::path& path, const ModelView& model,
                         const LoadWeightsOptions& options, StagedWeights& weights,
                         std::string& note) {
   const WeightFiles files(path);
@@ -148,10 +149,10 @@ std::string stage_files(const fs::path& path, const Replica& model,
   return {};
 }
 
-void load(const fs::path& path, const Replica& model, const Group& ranks,
+void load(const fs::path& path, const ModelView& model, const Group& ranks,
           const LoadWeightsOptions& options, CallSite site) {
-  Communicator& group = GroupAccess::state(ranks);
-  Signature call{.operation = "load_weights", .site = std::move(site)};
+  GroupImpl& group = GroupAccess::state(ranks);
+  CollectiveCall call{.operation = "load_weights", .site = std::move(site)};
   StagedWeights weights(StagedWeights::Types::are_converted);
   std::string differences;
   std::string note;
@@ -159,11 +160,11 @@ void load(const fs::path& path, const Replica& model, const Group& ranks,
     try {
       differences = stage_files(path, model, options, weights, note);
     } catch (const DamagedFile& error) {
-      call.object(fmt::format("{} Give every rank whole safetensors files.", error.what()));
+      call.set_error(fmt::format("{} Give every rank whole safetensors files.", error.what()));
     }
   });
   // Not as an objection, whose length is limited.
-  if (const auto first = first_statement(group, call, differences)) {
+  if (const auto first = first_text(group, call, differences)) {
     throw Error(
         fmt::format("lockstep: rank {}, in {}: {}", first->rank, call.describe(), first->text));
   }
@@ -171,19 +172,19 @@ void load(const fs::path& path, const Replica& model, const Group& ranks,
       describe_drift(group, "tensor", find_drifted(group, call, weights.values()));
   if (!have_same_hash(group, call, std::hash<std::string>{}(path.string()))) {
     // The ranks may be an ensemble.
-    if (const auto first = first_statement(group, call, difference); first && group.rank() == 0) {
+    if (const auto first = first_text(group, call, difference); first && group.rank() == 0) {
       notify(
           fmt::format("rank {}, in {}: {} The ranks read different files. Unless that is meant, "
                       "one is a stale copy; if it is, pass world.split_every(1).",
                       first->rank, call.describe(), first->text));
     }
   } else if (!difference.empty()) {
-    call.object(fmt::format(
+    call.set_error(fmt::format(
         "{} This rank's '{}' is a stale copy, or another file. Give all ranks the same, or pass "
         "world.split_every(1) if each is to load its own.",
         difference, path.string()));
   }
-  group.agree(call);
+  group.check(call);
   weights.commit();
   if (!note.empty() && group.rank() == 0) notify(note);
 }
@@ -192,12 +193,12 @@ void load(const fs::path& path, const Replica& model, const Group& ranks,
 
 void load_weights(const std::filesystem::path& file, const torch::nn::Module& model,
                   const Group& group, const LoadWeightsOptions& options, CallSite site) {
-  load(file, Replica::of(model), group, options, std::move(site));
+  load(file, ModelView::of(model), group, options, std::move(site));
 }
 
 void load_weights(const std::filesystem::path& file, const torch::jit::Module& model,
                   const Group& group, const LoadWeightsOptions& options, CallSite site) {
-  load(file, Replica::of(model), group, options, std::move(site));
+  load(file, ModelView::of(model), group, options, std::move(site));
 }
 
 }  // namespace lockstep

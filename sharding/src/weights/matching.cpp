@@ -57,7 +57,7 @@ std::string wrapper_of(const Keys& keys) {
 
 class Matcher {
  public:
-  Matcher(const Replica& model, const WeightFiles& files, const LoadWeightsOptions& options)
+  Matcher(const ModelView& model, const WeightFiles& files, const LoadWeightsOptions& options)
       : files_(files), options_(options), targets_(state_of(model)) {
     for (const NamedTensor& parameter : model.parameters)
       parameters_.insert(parameter.tensor.unsafeGetTensorImpl());
@@ -217,7 +217,7 @@ class Matcher {
 
 }  // namespace
 
-Matching match_names(const Replica& model, const WeightFiles& files,
+Matching match_names(const ModelView& model, const WeightFiles& files,
                      const LoadWeightsOptions& options) {
   const Matcher matcher(model, files, options);
   Matching best = matcher.match({});

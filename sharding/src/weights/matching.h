@@ -28,7 +28,7 @@ struct Matching {
 };
 
 /// By the names as they are if that leaves no difference, and else by the closest reading of them.
-Matching match_names(const Replica& model, const WeightFiles& files,
+Matching match_names(const ModelView& model, const WeightFiles& files,
                      const LoadWeightsOptions& options);
 
 }  // namespace lockstep::detail

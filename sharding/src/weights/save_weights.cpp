@@ -86,7 +86,8 @@ std::string describe_adapter(const std::vector<NamedTensor>& tensors, double alp
   return config.dump(2) + '\n';
 }
 
-void write_weights(const fs::path& path, const Replica& model, const SaveWeightsOptions& options) {
+void write_weights(const fs::path& path, const ModelView& model,
+                   const SaveWeightsOptions& options) {
   std::vector<NamedTensor> tensors;
   for (const auto& [name, tensor] : state_of(model)) {
     if (name.starts_with(options.prefix))
@@ -123,28 +124,28 @@ void write_weights(const fs::path& path, const Replica& model, const SaveWeights
                });
 }
 
-void save(const fs::path& path, const Replica& model, const Group& ranks,
+void save(const fs::path& path, const ModelView& model, const Group& ranks,
           const SaveWeightsOptions& options, CallSite site) {
-  Communicator& group = GroupAccess::state(ranks);
-  Signature call{.operation = "save_weights", .site = std::move(site)};
+  GroupImpl& group = GroupAccess::state(ranks);
+  CollectiveCall call{.operation = "save_weights", .site = std::move(site)};
   // If the device link has failed, the weights may be wrong: the next check must know of it.
-  group.job().links.settle();
-  if (path.empty()) call.object("expected a file or a folder, got an empty path. Name one.");
-  settle_drift_to_save(group, call, model.parameters, find_drifted(group, call, model.parameters));
+  group.job().links.synchronize();
+  if (path.empty()) call.set_error("expected a file or a folder, got an empty path. Name one.");
+  resolve_drift_to_save(group, call, model.parameters, find_drifted(group, call, model.parameters));
   if (group.rank() == 0) call.attempt([&] { write_weights(path, model, options); });
-  group.agree(call);
+  group.check(call);
 }
 
 }  // namespace
 
 void save_weights(const std::filesystem::path& path, const torch::nn::Module& model,
                   const Group& group, const SaveWeightsOptions& options, CallSite site) {
-  save(path, Replica::of(model), group, options, std::move(site));
+  save(path, ModelView::of(model), group, options, std::move(site));
 }
 
 void save_weights(const std::filesystem::path& path, const torch::jit::Module& model,
                   const Group& group, const SaveWeightsOptions& options, CallSite site) {
-  save(path, Replica::of(model), group, options, std::move(site));
+  save(path, ModelView::of(model), group, options, std::move(site));
 }
 
 }  // namespace lockstep

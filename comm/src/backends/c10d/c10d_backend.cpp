@@ -58,21 +58,21 @@ std::string describe_link_failure(std::string_view cause) {
   return fmt::format("NCCL failed: {}\nRun `lockstep doctor` to test the GPUs' link.", cause);
 }
 
-DeviceLink::DeviceLink(c10::intrusive_ptr<c10d::Backend> backend, Communicator& group)
+C10dBackend::C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, GroupImpl& group)
     : job_(group.job()),
-      group_(group.watch().group()),
+      group_(group.waiter().group()),
       members_(group.members()),
       rank_(group.rank()),
       size_(group.size()),
       backend_(std::move(backend)) {}
 
-DeviceLink::~DeviceLink() = default;
+C10dBackend::~C10dBackend() = default;
 
-bool DeviceLink::can_reduce(at::ScalarType dtype, Reduce op) {
+bool C10dBackend::can_reduce(at::ScalarType dtype, Reduce op) {
   return WireFormat::exists(dtype, op);
 }
 
-void DeviceLink::guarded(const std::function<void()>& use) {
+void C10dBackend::guarded(const std::function<void()>& use) {
   const auto refuse = [this](std::string_view reason) {
     throw CommunicationError(
         fmt::format("lockstep: rank {}, in {}: {}", members_[rank_], call_.describe(), reason));
@@ -89,12 +89,12 @@ void DeviceLink::guarded(const std::function<void()>& use) {
   refuse(failure.reason());
 }
 
-void DeviceLink::check_health() {
+void C10dBackend::check_health() {
   if (is_closed_ || backend_->getError() == c10d::ErrorType::SUCCESS) return;
   job_.device_failure.set(describe_link_failure("it has lost another rank, or the way to it."));
 }
 
-void DeviceLink::close(bool together) {
+void C10dBackend::close(bool together) {
   if (is_closed_.exchange(true)) return;
   // An abort may outlast `release_backend`.
   const auto backend = backend_;
@@ -105,16 +105,16 @@ void DeviceLink::close(bool together) {
   }
 }
 
-void DeviceLink::release_backend() {
+void C10dBackend::release_backend() {
   backend_.reset();
 }
 
-void DeviceLink::run(const std::function<void()>& enqueue) {
+void C10dBackend::run(const std::function<void()>& enqueue) {
   guarded([&] { job_.links.launch(*this, call_, enqueue)->block(current_stream(job_.device)); });
 }
 
-Completion DeviceLink::start(const Tensors& tensors, const std::function<void()>& enqueue,
-                             std::function<void()> finish) {
+Work C10dBackend::start(const Tensors& tensors, const std::function<void()>& enqueue,
+                        std::function<void()> finish) {
   std::shared_ptr<c10::Event> end;
   guarded([&] {
     end = job_.links.launch(*this, call_, enqueue);
@@ -130,16 +130,16 @@ Completion DeviceLink::start(const Tensors& tensors, const std::function<void()>
   };
 }
 
-Completion DeviceLink::start_all_reduce_as_is(const at::Tensor& wire, Reduce op,
-                                              std::function<void()> finish) {
+Work C10dBackend::start_all_reduce_as_is(const at::Tensor& wire, Reduce op,
+                                         std::function<void()> finish) {
   Tensors tensors{wire};
   return start(
       tensors, [&] { backend_->allreduce(tensors, reducing<c10d::AllreduceOptions>(op)); },
       std::move(finish));
 }
 
-Completion DeviceLink::start_all_reduce(const at::Tensor& data, Reduce op,
-                                        std::function<void()> finish) {
+Work C10dBackend::start_all_reduce(const at::Tensor& data, Reduce op,
+                                   std::function<void()> finish) {
   const WireFormat format(data.scalar_type(), op, size_);
   const at::Tensor wire = format.encode(data, 1);
   return start_all_reduce_as_is(wire, format.op(),
@@ -150,12 +150,12 @@ Completion DeviceLink::start_all_reduce(const at::Tensor& data, Reduce op,
                                 });
 }
 
-Completion DeviceLink::start_sum(const at::Tensor& data) {
+Work C10dBackend::start_sum(const at::Tensor& data) {
   return start_all_reduce_as_is(data.is_complex() ? at::view_as_real(data) : data, Reduce::sum,
                                 nullptr);
 }
 
-Completion DeviceLink::start_sum_of_parts(const Tensors& tensors) {
+Work C10dBackend::start_sum_of_parts(const Tensors& tensors) {
   Tensors parts;
   Tensors own;
   for (const at::Tensor& data : tensors) {
@@ -170,21 +170,21 @@ Completion DeviceLink::start_sum_of_parts(const Tensors& tensors) {
   return start(tensors, [&] { job_.platform->launch_together(each); }, nullptr);
 }
 
-void DeviceLink::all_reduce(const at::Tensor& data, Reduce op) {
+void C10dBackend::all_reduce(const at::Tensor& data, Reduce op) {
   const WireFormat format(data.scalar_type(), op, size_);
   Tensors wire{format.encode(data, 1)};
   run([&] { backend_->allreduce(wire, reducing<c10d::AllreduceOptions>(format.op())); });
   format.decode(wire.front(), data);
 }
 
-void DeviceLink::reduce(const at::Tensor& data, Reduce op, int root) {
+void C10dBackend::reduce(const at::Tensor& data, Reduce op, int root) {
   const WireFormat format(data.scalar_type(), op, size_);
   Tensors wire{format.encode(data, 1)};
   run([&] { backend_->reduce(wire, rooted(root, reducing<c10d::ReduceOptions>(format.op()))); });
   if (rank_ == root) format.decode(wire.front(), data);
 }
 
-void DeviceLink::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
+void C10dBackend::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
   const WireFormat format(parts.scalar_type(), op, size_);
   at::Tensor sent = format.encode(parts, size_).view(-1);
   at::Tensor received = sent.new_empty({sent.numel() / size_});
@@ -195,30 +195,30 @@ void DeviceLink::reduce_scatter(const at::Tensor& part, const at::Tensor& parts,
   format.decode(received, part);
 }
 
-void DeviceLink::broadcast(const at::Tensor& data, int root) {
+void C10dBackend::broadcast(const at::Tensor& data, int root) {
   Tensors wire{as_bytes(data)};
   run([&] { backend_->broadcast(wire, rooted<c10d::BroadcastOptions>(root)); });
 }
 
-void DeviceLink::all_gather(const at::Tensor& parts, const at::Tensor& part) {
+void C10dBackend::all_gather(const at::Tensor& parts, const at::Tensor& part) {
   at::Tensor received = as_bytes(parts);
   at::Tensor sent = as_bytes(part);
   run([&] { backend_->_allgather_base(received, sent, on_this_stream<c10d::AllgatherOptions>()); });
 }
 
-void DeviceLink::gather(const at::Tensor& parts, const at::Tensor& part, int root) {
+void C10dBackend::gather(const at::Tensor& parts, const at::Tensor& part, int root) {
   std::vector<Tensors> received = as_part_list(parts, size_);
   Tensors sent{as_bytes(part)};
   run([&] { backend_->gather(received, sent, rooted<c10d::GatherOptions>(root)); });
 }
 
-void DeviceLink::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
+void C10dBackend::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
   Tensors received{as_bytes(part)};
   std::vector<Tensors> sent = as_part_list(parts, size_);
   run([&] { backend_->scatter(received, sent, rooted<c10d::ScatterOptions>(root)); });
 }
 
-void DeviceLink::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
+void C10dBackend::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
   at::Tensor output = as_bytes(received);
   at::Tensor input = as_bytes(sent);
   std::vector<std::int64_t> equal_parts;

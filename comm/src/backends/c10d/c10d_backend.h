@@ -20,11 +20,11 @@ std::string describe_link_failure(std::string_view cause);
 
 /// Collectives on device tensors through a c10d back end, which on CUDA is NCCL. Calls enqueue
 /// work and order the current stream behind it; none waits for the device.
-class DeviceLink final : public Transport, public std::enable_shared_from_this<DeviceLink> {
+class C10dBackend final : public Backend, public std::enable_shared_from_this<C10dBackend> {
  public:
   /// The link outlives `group`, but not its job.
-  DeviceLink(c10::intrusive_ptr<c10d::Backend> backend, Communicator& group);
-  ~DeviceLink() override;
+  C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, GroupImpl& group);
+  ~C10dBackend() override;
 
   /// The few reductions that no encoding fits to NCCL take the host's route instead.
   static bool can_reduce(at::ScalarType dtype, Reduce op);
@@ -34,7 +34,7 @@ class DeviceLink final : public Transport, public std::enable_shared_from_this<D
   [[nodiscard]] const std::vector<int>& members() const { return members_; }
 
   /// Notes the call that later work belongs to, for messages.
-  void enter(Watch::Call call) { call_ = std::move(call); }
+  void enter(Waiter::Call call) { call_ = std::move(call); }
 
   void broadcast(const at::Tensor& data, int root) override;
   void all_reduce(const at::Tensor& data, Reduce op) override;
@@ -47,12 +47,12 @@ class DeviceLink final : public Transport, public std::enable_shared_from_this<D
 
   /// An `all_reduce` that the current stream does not wait for yet. `finish` runs in the first
   /// wait.
-  Completion start_all_reduce(const at::Tensor& data, Reduce op, std::function<void()> finish);
+  Work start_all_reduce(const at::Tensor& data, Reduce op, std::function<void()> finish);
   /// As a sum by `start_all_reduce`, but half and bfloat16 travel and add up as they are.
-  Completion start_sum(const at::Tensor& data);
+  Work start_sum(const at::Tensor& data);
   /// As `start_sum` of each tensor, in one launch, but of a tensor's equal parts only this rank's
   /// gets the sum.
-  Completion start_sum_of_parts(const std::vector<at::Tensor>& tensors);
+  Work start_sum_of_parts(const std::vector<at::Tensor>& tensors);
 
   /// Makes an error that the back end has met the job's device failure. Does not wait.
   void check_health();
@@ -67,17 +67,16 @@ class DeviceLink final : public Transport, public std::enable_shared_from_this<D
   /// Orders the current stream behind what `enqueue` gives the back end.
   void run(const std::function<void()>& enqueue);
   /// Leaves that to the first wait. `tensors` are those that the work touches.
-  Completion start(const std::vector<at::Tensor>& tensors, const std::function<void()>& enqueue,
-                   std::function<void()> finish);
-  Completion start_all_reduce_as_is(const at::Tensor& wire, Reduce op,
-                                    std::function<void()> finish);
+  Work start(const std::vector<at::Tensor>& tensors, const std::function<void()>& enqueue,
+             std::function<void()> finish);
+  Work start_all_reduce_as_is(const at::Tensor& wire, Reduce op, std::function<void()> finish);
 
   Job& job_;
   GroupId group_;
   std::vector<int> members_;
   int rank_;
   int size_;
-  Watch::Call call_;
+  Waiter::Call call_;
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::atomic<bool> is_closed_ = false;
 };

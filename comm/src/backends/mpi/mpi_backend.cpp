@@ -90,12 +90,12 @@ std::byte* advanced(const at::Tensor& tensor, std::size_t offset) {
 }  // namespace
 
 template <class Start>
-void MpiTransport::complete(const char* call, std::initializer_list<at::Tensor> buffers,
-                            Start start) {
+void MpiBackend::complete(const char* call, std::initializer_list<at::Tensor> buffers,
+                          Start start) {
   MPI_Request request = MPI_REQUEST_NULL;
   check_mpi(start(&request), call);
   try {
-    watch_.wait(Watch::For::data, [&] {
+    waiter_.wait(Waiter::For::data, [&] {
       int done = 0;
       check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), call);
       return done != 0;
@@ -108,8 +108,8 @@ void MpiTransport::complete(const char* call, std::initializer_list<at::Tensor> 
 }
 
 template <class Start>
-void MpiTransport::move_parts(const char* call, std::size_t part_bytes,
-                              std::initializer_list<at::Tensor> buffers, Start start) {
+void MpiBackend::move_parts(const char* call, std::size_t part_bytes,
+                            std::initializer_list<at::Tensor> buffers, Start start) {
   for (std::size_t offset = 0; offset < part_bytes; offset += kChunkBytes) {
     const auto count = static_cast<int>(std::min<std::size_t>(kChunkBytes, part_bytes - offset));
     MPI_Datatype run = MPI_DATATYPE_NULL;
@@ -125,12 +125,12 @@ void MpiTransport::move_parts(const char* call, std::size_t part_bytes,
   }
 }
 
-void MpiTransport::store(const at::Tensor& result, const at::Tensor& accumulated, Reduce op) const {
+void MpiBackend::store(const at::Tensor& result, const at::Tensor& accumulated, Reduce op) const {
   if (op == Reduce::mean) accumulated.div_(comm_.size());
   if (!accumulated.is_same(result)) result.copy_(accumulated);
 }
 
-void MpiTransport::broadcast(const at::Tensor& data, int root) {
+void MpiBackend::broadcast(const at::Tensor& data, int root) {
   move_parts("MPI_Ibcast", data.nbytes(), {data},
              [&](std::size_t offset, int count, MPI_Datatype, MPI_Request* request) {
                return MPI_Ibcast(advanced(data, offset), count, MPI_BYTE, root, comm_.get(),
@@ -138,7 +138,7 @@ void MpiTransport::broadcast(const at::Tensor& data, int root) {
              });
 }
 
-void MpiTransport::all_reduce(const at::Tensor& data, Reduce op) {
+void MpiBackend::all_reduce(const at::Tensor& data, Reduce op) {
   for (const at::Tensor& chunk : chunks_of(data)) {
     const at::Tensor wide = widened(chunk);
     all_reduce_chunk(wide, undivided(op));
@@ -146,14 +146,14 @@ void MpiTransport::all_reduce(const at::Tensor& data, Reduce op) {
   }
 }
 
-void MpiTransport::all_reduce_chunk(const at::Tensor& chunk, Reduce op) {
+void MpiBackend::all_reduce_chunk(const at::Tensor& chunk, Reduce op) {
   complete("MPI_Iallreduce", {chunk}, [&](MPI_Request* request) {
     return MPI_Iallreduce(MPI_IN_PLACE, chunk.data_ptr(), count_of(chunk), mpi_type_of(chunk),
                           mpi_op_of(op), comm_.get(), request);
   });
 }
 
-void MpiTransport::reduce(const at::Tensor& data, Reduce op, int root) {
+void MpiBackend::reduce(const at::Tensor& data, Reduce op, int root) {
   const bool is_root = comm_.rank() == root;
   for (const at::Tensor& chunk : chunks_of(data)) {
     const at::Tensor sent = widened(chunk);
@@ -166,7 +166,7 @@ void MpiTransport::reduce(const at::Tensor& data, Reduce op, int root) {
   }
 }
 
-void MpiTransport::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
+void MpiBackend::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
   const std::vector<at::Tensor> inputs = chunks_of(parts, comm_.size(), comm_.size());
   const std::vector<at::Tensor> outputs = chunks_of(part, 1, comm_.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -180,7 +180,7 @@ void MpiTransport::reduce_scatter(const at::Tensor& part, const at::Tensor& part
   }
 }
 
-void MpiTransport::all_gather(const at::Tensor& parts, const at::Tensor& part) {
+void MpiBackend::all_gather(const at::Tensor& parts, const at::Tensor& part) {
   move_parts("MPI_Iallgather", part.nbytes(), {parts, part},
              [&](std::size_t offset, int count, MPI_Datatype strided, MPI_Request* request) {
                return MPI_Iallgather(advanced(part, offset), count, MPI_BYTE,
@@ -188,7 +188,7 @@ void MpiTransport::all_gather(const at::Tensor& parts, const at::Tensor& part) {
              });
 }
 
-void MpiTransport::gather(const at::Tensor& parts, const at::Tensor& part, int root) {
+void MpiBackend::gather(const at::Tensor& parts, const at::Tensor& part, int root) {
   move_parts("MPI_Igather", part.nbytes(), {parts, part},
              [&](std::size_t offset, int count, MPI_Datatype strided, MPI_Request* request) {
                return MPI_Igather(advanced(part, offset), count, MPI_BYTE, advanced(parts, offset),
@@ -196,7 +196,7 @@ void MpiTransport::gather(const at::Tensor& parts, const at::Tensor& part, int r
              });
 }
 
-void MpiTransport::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
+void MpiBackend::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
   move_parts("MPI_Iscatter", part.nbytes(), {parts, part},
              [&](std::size_t offset, int count, MPI_Datatype strided, MPI_Request* request) {
                return MPI_Iscatter(advanced(parts, offset), 1, strided, advanced(part, offset),
@@ -204,7 +204,7 @@ void MpiTransport::scatter(const at::Tensor& part, const at::Tensor& parts, int 
              });
 }
 
-void MpiTransport::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
+void MpiBackend::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
   move_parts("MPI_Ialltoall", sent.nbytes() / comm_.size(), {received, sent},
              [&](std::size_t offset, int, MPI_Datatype strided, MPI_Request* request) {
                return MPI_Ialltoall(advanced(sent, offset), 1, strided, advanced(received, offset),

@@ -11,10 +11,10 @@ namespace lockstep::detail {
 /// Collectives by MPI, among at least two ranks. Calls are non-blocking and polled, so that they
 /// keep the deadline, and go in chunks, since MPI counts are ints. Reductions use Lockstep's own
 /// kernels, so that every type behaves as it does in a shared window.
-class MpiTransport : public Transport {
+class MpiBackend : public Backend {
  public:
   /// `comm` must outlive the transport.
-  MpiTransport(const MpiComm& comm, Watch& watch) : comm_(comm), watch_(watch) {}
+  MpiBackend(const MpiComm& comm, Waiter& waiter) : comm_(comm), waiter_(waiter) {}
 
   [[nodiscard]] std::string_view name() const override { return "MPI"; }
 
@@ -43,7 +43,7 @@ class MpiTransport : public Transport {
   void store(const at::Tensor& result, const at::Tensor& accumulated, Reduce op) const;
 
   const MpiComm& comm_;
-  Watch& watch_;
+  Waiter& waiter_;
 };
 
 }  // namespace lockstep::detail

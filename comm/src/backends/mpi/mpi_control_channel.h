@@ -8,18 +8,18 @@
 namespace lockstep::detail {
 
 /// Merges ballots with a non-blocking MPI reduction, for groups that span machines.
-class MpiRendezvous final : public Rendezvous {
+class MpiControlChannel final : public ControlChannel {
  public:
   /// `comm` must outlive the rendezvous.
-  explicit MpiRendezvous(const MpiComm& comm) : comm_(comm) {}
-  ~MpiRendezvous() override;
+  explicit MpiControlChannel(const MpiComm& comm) : comm_(comm) {}
+  ~MpiControlChannel() override;
 
-  void post(const Ballot& ballot, std::span<const std::byte> payload) override;
-  std::optional<Ballot> poll() override;
+  void post(const CheckHeader& header, std::span<const std::byte> payload) override;
+  std::optional<CheckHeader> poll() override;
 
  private:
   const MpiComm& comm_;
-  std::unique_ptr<Ballot> ballot_ = std::make_unique<Ballot>();
+  std::unique_ptr<CheckHeader> header_ = std::make_unique<CheckHeader>();
   MPI_Request request_ = MPI_REQUEST_NULL;
 };
 

@@ -35,16 +35,17 @@ void for_each_chunk(std::size_t bytes, std::size_t chunk_bytes, Visit visit) {
 
 }  // namespace
 
-void WindowTransport::broadcast(const at::Tensor& data, int root) {
+void ShmBackend::broadcast(const at::Tensor& data, int root) {
   std::byte* const bytes = bytes_of(data);
-  for_each_chunk(data.nbytes(), Window::kOutboxBytes, [&](std::size_t offset, std::size_t count) {
-    if (rank_ == root) std::memcpy(window_->outbox(), bytes + offset, count);
-    window_->exchange();
-    if (rank_ != root) std::memcpy(bytes + offset, window_->inbox(root), count);
-  });
+  for_each_chunk(data.nbytes(), ShmChannel::kOutboxBytes,
+                 [&](std::size_t offset, std::size_t count) {
+                   if (rank_ == root) std::memcpy(channel_->outbox(), bytes + offset, count);
+                   channel_->exchange();
+                   if (rank_ != root) std::memcpy(bytes + offset, channel_->inbox(root), count);
+                 });
 }
 
-void WindowTransport::all_reduce(const at::Tensor& data, Reduce op) {
+void ShmBackend::all_reduce(const at::Tensor& data, Reduce op) {
   for (const auto& allocation : allocations_) {
     const auto memory = allocation.lock();
     if (memory && memory->share_holds(rank_, bytes_of(data))) {
@@ -54,56 +55,56 @@ void WindowTransport::all_reduce(const at::Tensor& data, Reduce op) {
   reduce_in_chunks(data, op, std::nullopt);
 }
 
-void WindowTransport::reduce(const at::Tensor& data, Reduce op, int root) {
+void ShmBackend::reduce(const at::Tensor& data, Reduce op, int root) {
   reduce_in_chunks(data, op, root);
 }
 
-void WindowTransport::reduce_in_chunks(const at::Tensor& data, Reduce op, std::optional<int> root) {
+void ShmBackend::reduce_in_chunks(const at::Tensor& data, Reduce op, std::optional<int> root) {
   Sources sources;
   Targets targets;
-  for_each_chunk(data.nbytes(), Window::kOutboxBytes, [&](std::size_t offset, std::size_t count) {
-    std::byte* const chunk = bytes_of(data) + offset;
-    std::byte* const box = window_->outbox();
-    const Slice own = slice_of(count, rank_, size_);
-    const auto copy_other_slices = [&](std::byte* to, const std::byte* from) {
-      const std::size_t own_end = own.offset + own.bytes;
-      std::memcpy(to, from, own.offset);
-      std::memcpy(to + own_end, from + own_end, count - own_end);
-    };
+  for_each_chunk(
+      data.nbytes(), ShmChannel::kOutboxBytes, [&](std::size_t offset, std::size_t count) {
+        std::byte* const chunk = bytes_of(data) + offset;
+        std::byte* const box = channel_->outbox();
+        const Slice own = slice_of(count, rank_, size_);
+        const auto copy_other_slices = [&](std::byte* to, const std::byte* from) {
+          const std::size_t own_end = own.offset + own.bytes;
+          std::memcpy(to, from, own.offset);
+          std::memcpy(to + own_end, from + own_end, count - own_end);
+        };
 
-    copy_other_slices(box, chunk);
-    window_->exchange();
+        copy_other_slices(box, chunk);
+        channel_->exchange();
 
-    // Results go back where the operands came from. Those cache lines are on this core already,
-    // which makes it twice as fast as handing them out through another outbox.
-    sources.clear();
-    targets.clear();
-    for (int rank = 0; rank < size_; ++rank) {
-      std::byte* const slice = (rank == rank_ ? chunk : window_->inbox(rank)) + own.offset;
-      sources.push_back(slice);
-      if (root.value_or(rank) == rank) targets.push_back(slice);
-    }
-    reduce_buffers(targets, sources, own.bytes, data.scalar_type(), op);
-    window_->exchange();
+        // Results go back where the operands came from. Those cache lines are on this core already,
+        // which makes it twice as fast as handing them out through another outbox.
+        sources.clear();
+        targets.clear();
+        for (int rank = 0; rank < size_; ++rank) {
+          std::byte* const slice = (rank == rank_ ? chunk : channel_->inbox(rank)) + own.offset;
+          sources.push_back(slice);
+          if (root.value_or(rank) == rank) targets.push_back(slice);
+        }
+        reduce_buffers(targets, sources, own.bytes, data.scalar_type(), op);
+        channel_->exchange();
 
-    if (root.value_or(rank_) == rank_) copy_other_slices(chunk, box);
-  });
+        if (root.value_or(rank_) == rank_) copy_other_slices(chunk, box);
+      });
 }
 
-void WindowTransport::reduce_in_place(const SharedMemory& memory, const at::Tensor& data,
-                                      Reduce op) {
+void ShmBackend::reduce_in_place(const SharedMemory& memory, const at::Tensor& data, Reduce op) {
   const Slice own = slice_of(data.nbytes(), rank_, size_);
   const std::size_t offset = bytes_of(data) - memory.share(rank_) + own.offset;
   Targets copies(size_);
   for (int rank = 0; rank < size_; ++rank) copies[rank] = memory.share(rank) + offset;
-  window_->exchange();
+  channel_->exchange();
   reduce_buffers(copies, Sources(copies.begin(), copies.end()), own.bytes, data.scalar_type(), op);
-  window_->exchange();
+  channel_->exchange();
 }
 
 template <class Receive>
-void WindowTransport::deal(const std::byte* parts, std::size_t part_bytes, Receive receive) {
-  const std::size_t pitch = Window::kOutboxBytes / (kCacheLine * size_) * kCacheLine;
+void ShmBackend::deal(const std::byte* parts, std::size_t part_bytes, Receive receive) {
+  const std::size_t pitch = ShmChannel::kOutboxBytes / (kCacheLine * size_) * kCacheLine;
   Sources sources(size_);
   for_each_chunk(part_bytes, pitch, [&](std::size_t offset, std::size_t count) {
     for (int rank = 0; parts != nullptr && rank < size_; ++rank) {
@@ -111,30 +112,30 @@ void WindowTransport::deal(const std::byte* parts, std::size_t part_bytes, Recei
       if (rank == rank_) {
         sources[rank] = chunk;
       } else {
-        std::memcpy(window_->outbox() + rank * pitch, chunk, count);
+        std::memcpy(channel_->outbox() + rank * pitch, chunk, count);
       }
     }
-    window_->exchange();
+    channel_->exchange();
     for (int rank = 0; rank < size_; ++rank) {
-      if (rank != rank_) sources[rank] = window_->inbox(rank) + rank_ * pitch;
+      if (rank != rank_) sources[rank] = channel_->inbox(rank) + rank_ * pitch;
     }
     receive(offset, count, sources);
   });
 }
 
-void WindowTransport::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
+void ShmBackend::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
   deal(bytes_of(parts), part.nbytes(), [&](std::size_t offset, std::size_t count, Sources& from) {
     reduce_buffers({bytes_of(part) + offset}, from, count, part.scalar_type(), op);
   });
 }
 
-void WindowTransport::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
+void ShmBackend::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
   deal(bytes_of(parts), part.nbytes(), [&](std::size_t offset, std::size_t count, Sources& from) {
     std::memcpy(bytes_of(part) + offset, from[root], count);
   });
 }
 
-void WindowTransport::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
+void ShmBackend::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
   const std::size_t part_bytes = sent.nbytes() / size_;
   deal(bytes_of(sent), part_bytes, [&](std::size_t offset, std::size_t count, Sources& from) {
     for (int rank = 0; rank < size_; ++rank) {
@@ -143,24 +144,24 @@ void WindowTransport::all_to_all(const at::Tensor& received, const at::Tensor& s
   });
 }
 
-void WindowTransport::all_gather(const at::Tensor& parts, const at::Tensor& part) {
+void ShmBackend::all_gather(const at::Tensor& parts, const at::Tensor& part) {
   const std::size_t part_bytes = part.nbytes();
-  for_each_chunk(part_bytes, Window::kOutboxBytes, [&](std::size_t offset, std::size_t count) {
+  for_each_chunk(part_bytes, ShmChannel::kOutboxBytes, [&](std::size_t offset, std::size_t count) {
     const std::byte* const chunk = bytes_of(part) + offset;
-    std::memcpy(window_->outbox(), chunk, count);
-    window_->exchange();
+    std::memcpy(channel_->outbox(), chunk, count);
+    channel_->exchange();
     for (int rank = 0; parts.defined() && rank < size_; ++rank) {
       std::memcpy(bytes_of(parts) + rank * part_bytes + offset,
-                  rank == rank_ ? chunk : window_->inbox(rank), count);
+                  rank == rank_ ? chunk : channel_->inbox(rank), count);
     }
   });
 }
 
-void WindowTransport::gather(const at::Tensor& parts, const at::Tensor& part, int /*root*/) {
+void ShmBackend::gather(const at::Tensor& parts, const at::Tensor& part, int /*root*/) {
   all_gather(parts, part);  // The ranks that have no `parts` only send.
 }
 
-at::Tensor WindowTransport::allocate_shared(std::int64_t numel, at::ScalarType dtype) {
+at::Tensor ShmBackend::allocate_shared(std::int64_t numel, at::ScalarType dtype) {
   const auto memory = SharedMemory::create(machine_, numel * c10::elementSize(dtype));
   if (!memory) return {};
   std::erase_if(allocations_, [](const auto& allocation) { return allocation.expired(); });

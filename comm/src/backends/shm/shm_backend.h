@@ -11,11 +11,11 @@ namespace lockstep::detail {
 
 /// Collectives among the ranks of one machine, in chunks through their shared window. Each element
 /// is reduced by one rank, in rank order, so results do not depend on timing.
-class WindowTransport final : public Transport {
+class ShmBackend final : public Backend {
  public:
   /// `machine` must outlive the transport.
-  WindowTransport(std::shared_ptr<Window> window, const MpiComm& machine)
-      : window_(std::move(window)),
+  ShmBackend(std::shared_ptr<ShmChannel> channel, const MpiComm& machine)
+      : channel_(std::move(channel)),
         machine_(machine),
         rank_(machine.rank()),
         size_(machine.size()) {}
@@ -40,7 +40,7 @@ class WindowTransport final : public Transport {
   template <class Receive>
   void deal(const std::byte* parts, std::size_t part_bytes, Receive receive);
 
-  std::shared_ptr<Window> window_;
+  std::shared_ptr<ShmChannel> channel_;
   const MpiComm& machine_;
   int rank_;
   int size_;

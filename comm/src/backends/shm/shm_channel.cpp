@@ -4,43 +4,43 @@
 
 namespace lockstep::detail {
 
-std::shared_ptr<Window> Window::create(const MpiComm& machine, Watch& watch) {
+std::shared_ptr<ShmChannel> ShmChannel::create(const MpiComm& machine, Waiter& waiter) {
   auto memory = SharedMemory::create(machine, 2 * sizeof(Slot));
   if (!memory) return nullptr;
-  return std::make_shared<Window>(std::move(memory), machine.rank(), machine.size(), watch);
+  return std::make_shared<ShmChannel>(std::move(memory), machine.rank(), machine.size(), waiter);
 }
 
-void Window::publish() {
+void ShmChannel::publish() {
   ++round_;
   awaited_ = 0;
   slot(rank_, round_).round.store(round_, std::memory_order_release);
 }
 
-bool Window::all_published() {
+bool ShmChannel::all_published() {
   while (awaited_ < size_ && has_published(awaited_)) ++awaited_;
   return awaited_ == size_;
 }
 
-void Window::exchange() {
+void ShmChannel::exchange() {
   publish();
-  watch_.wait(Watch::For::data, [this] { return all_published(); }, [this] { return absent(); });
+  waiter_.wait(Waiter::For::data, [this] { return all_published(); }, [this] { return absent(); });
 }
 
-void Window::post(const Ballot& ballot, std::span<const std::byte> payload) {
+void ShmChannel::post(const CheckHeader& header, std::span<const std::byte> payload) {
   Slot& next = slot(rank_, round_ + 1);
   std::ranges::copy(payload, next.payload);
-  next.ballot = ballot;
+  next.header = header;
   publish();
 }
 
-std::optional<Ballot> Window::poll() {
+std::optional<CheckHeader> ShmChannel::poll() {
   if (!all_published()) return std::nullopt;
-  Ballot merged;
-  for (int rank = 0; rank < size_; ++rank) merged.merge(slot(rank, round_).ballot);
+  CheckHeader merged;
+  for (int rank = 0; rank < size_; ++rank) merged.merge(slot(rank, round_).header);
   return merged;
 }
 
-std::vector<int> Window::absent() const {
+std::vector<int> ShmChannel::absent() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < size_; ++rank) {
     if (!has_published(rank)) ranks.push_back(rank);

@@ -17,16 +17,16 @@ namespace lockstep::detail {
 /// once all have published. A rank has two slots and uses them in turn. That is enough to need no
 /// second barrier: a slot is refilled two rounds later, and a rank that has published the round in
 /// between has finished reading this one.
-class Window final : public Rendezvous {
+class ShmChannel final : public ControlChannel {
  public:
   /// Small enough for a round to stay in the L2 cache, and large enough to hide its latency.
   static constexpr std::size_t kOutboxBytes = 128 << 10;
 
   /// Collective. Null on every rank if the ranks cannot share memory.
-  static std::shared_ptr<Window> create(const MpiComm& machine, Watch& watch);
+  static std::shared_ptr<ShmChannel> create(const MpiComm& machine, Waiter& waiter);
 
-  Window(std::shared_ptr<SharedMemory> memory, int rank, int size, Watch& watch)
-      : memory_(std::move(memory)), rank_(rank), size_(size), watch_(watch) {}
+  ShmChannel(std::shared_ptr<SharedMemory> memory, int rank, int size, Waiter& waiter)
+      : memory_(std::move(memory)), rank_(rank), size_(size), waiter_(waiter) {}
 
   /// Where this rank writes for the next round.
   [[nodiscard]] std::byte* outbox() const { return slot(rank_, round_ + 1).outbox; }
@@ -36,8 +36,8 @@ class Window final : public Rendezvous {
   /// rank then finds the answer after the next round.
   [[nodiscard]] std::byte* inbox(int rank) const { return slot(rank, round_).outbox; }
 
-  void post(const Ballot& ballot, std::span<const std::byte> payload) override;
-  std::optional<Ballot> poll() override;
+  void post(const CheckHeader& header, std::span<const std::byte> payload) override;
+  std::optional<CheckHeader> poll() override;
   [[nodiscard]] std::size_t payload_capacity() const override { return kPayloadBytes; }
   [[nodiscard]] const std::byte* payload(int rank) const override {
     return slot(rank, round_).payload;
@@ -51,7 +51,7 @@ class Window final : public Rendezvous {
   /// reduction of a scalar costs one transfer between cores.
   struct Slot {
     std::atomic<std::uint64_t> round;
-    Ballot ballot;
+    CheckHeader header;
     alignas(16) std::byte payload[kPayloadBytes];
     alignas(128) std::byte outbox[kOutboxBytes];
   };
@@ -68,7 +68,7 @@ class Window final : public Rendezvous {
   std::shared_ptr<SharedMemory> memory_;
   int rank_;
   int size_;
-  Watch& watch_;
+  Waiter& waiter_;
   std::uint64_t round_ = 0;
   /// The ranks before this one are known to have published.
   int awaited_ = 0;

@@ -24,32 +24,31 @@ Mailbox::~Mailbox() {
 
 void Mailbox::send(int rank, int subject, std::vector<std::uint8_t> bytes) {
   Transfer& transfer = outgoing_.emplace_back(Transfer{{rank, subject, std::move(bytes)}});
-  MPI_Isend(transfer.letter.bytes.data(), static_cast<int>(transfer.letter.bytes.size()), MPI_BYTE,
-            rank, subject, comm_, &transfer.request);
+  MPI_Isend(transfer.message.bytes.data(), static_cast<int>(transfer.message.bytes.size()),
+            MPI_BYTE, rank, subject, comm_, &transfer.request);
 }
 
-std::optional<Mailbox::Letter> Mailbox::receive() {
+std::optional<Mailbox::Message> Mailbox::receive() {
   if (comm_ == MPI_COMM_NULL) return std::nullopt;
   outgoing_.remove_if([](Transfer& transfer) { return transfer.has_ended(); });
 
   int found = 0;
-  MPI_Message message = MPI_MESSAGE_NULL;
+  MPI_Message handle = MPI_MESSAGE_NULL;
   MPI_Status status{};
-  while (MPI_Improbe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_, &found, &message, &status) ==
-             MPI_SUCCESS &&
+  while (MPI_Improbe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_, &found, &handle, &status) == MPI_SUCCESS &&
          found != 0) {
     int count = 0;
     MPI_Get_count(&status, MPI_BYTE, &count);
     Transfer& transfer = incoming_.emplace_back(
         Transfer{{status.MPI_SOURCE, status.MPI_TAG, std::vector<std::uint8_t>(count)}});
-    MPI_Imrecv(transfer.letter.bytes.data(), count, MPI_BYTE, &message, &transfer.request);
+    MPI_Imrecv(transfer.message.bytes.data(), count, MPI_BYTE, &handle, &transfer.request);
   }
 
   const auto whole = std::ranges::find_if(incoming_, &Transfer::has_ended);
   if (whole == incoming_.end()) return std::nullopt;
-  Letter letter = std::move(whole->letter);
+  Message message = std::move(whole->message);
   incoming_.erase(whole);
-  return letter;
+  return message;
 }
 
 }  // namespace lockstep::detail

@@ -13,7 +13,7 @@ namespace lockstep::detail {
 /// end may be frozen or gone.
 class Mailbox {
  public:
-  struct Letter {
+  struct Message {
     int sender;
     int subject;
     std::vector<std::uint8_t> bytes;
@@ -28,11 +28,11 @@ class Mailbox {
   void send(int rank, int subject, std::vector<std::uint8_t> bytes);
 
   /// The next letter that has arrived in full.
-  std::optional<Letter> receive();
+  std::optional<Message> receive();
 
  private:
   struct Transfer {
-    Letter letter;
+    Message message;
     MPI_Request request = MPI_REQUEST_NULL;
 
     [[nodiscard]] bool has_ended();

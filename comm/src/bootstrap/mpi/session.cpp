@@ -82,7 +82,7 @@ MpiComm all_ranks() {
   if (initialized == 0) {
     if (!has_launcher()) return {};
     skip_network_on_one_machine();
-    tell_keeper(kJoiningSignal);
+    signal_agent(kJoiningSignal);
     int provided = 0;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
     std::atexit(finalize);
