@@ -1,5 +1,5 @@
-# Lockstep's side of ./dev bench. It times the buckets' lane and the drift check, which are private.
-add_executable(contender EXCLUDE_FROM_ALL buckets.cpp checkpoints.cpp main.cpp metrics.cpp training.cpp)
+# Lockstep's side of ./dev bench. It times the buckets' sums and the drift check, which are private.
+add_executable(contender EXCLUDE_FROM_ALL mpi/buckets.cpp checkpoints.cpp main.cpp metrics.cpp training.cpp)
 target_link_libraries(contender PRIVATE lockstep_internal)
 
 # For the GPU kit.

@@ -92,7 +92,7 @@ void check_drift(const Contest& contest) {
     const auto check = [&] {
       detail::CheckHeader header;
       const bool is_ready = drift.vote(header);
-      header.total *= world.size();
+      header.count *= world.size();
       drift.apply(call, header, is_ready);
       return 0.0;
     };

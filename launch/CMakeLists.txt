@@ -14,7 +14,7 @@ add_library(lockstep_launch STATIC
   src/doctor/probes.cpp
   src/doctor/report.cpp
   src/doctor/survey.cpp)
-target_link_libraries(lockstep_launch PUBLIC lockstep_plan nlohmann_json::nlohmann_json)
+target_link_libraries(lockstep_launch PUBLIC lockstep_base nlohmann_json::nlohmann_json)
 target_compile_definitions(lockstep_launch PRIVATE LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
 
 add_executable(launcher src/main.cpp)
@@ -33,7 +33,7 @@ target_link_libraries(lockstep_probe PUBLIC lockstep_internal nlohmann_json::nlo
 add_executable(launcher_probe src/ranks/probe_main.cpp)
 target_link_libraries(launcher_probe PRIVATE lockstep_probe)
 
-add_executable(launcher_bench src/ranks/bench.cpp)
+add_executable(launcher_bench src/ranks/mpi/bench.cpp)
 target_link_libraries(launcher_bench PRIVATE
   lockstep lockstep_settings MPI::MPI_CXX nlohmann_json::nlohmann_json)
 

@@ -24,7 +24,6 @@ lockstep_component(metrics
     src/gather/schema_checker.cpp
     src/gather/packed_buffer.cpp
     src/predictions/collector.cpp
-    src/predictions/draft_file.cpp
     src/predictions/npy_writer.cpp
     src/predictions/top_samples.cpp
     src/kernels/scan_row.cpp

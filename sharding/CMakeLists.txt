@@ -13,7 +13,6 @@ lockstep_component(sharding
     src/reducer/gradient_math.cpp
     src/reducer/reducer.cpp
     src/model_view.cpp
-    src/model_view_of.cpp
     src/sampler/sampler.cpp
     src/segments.cpp
     src/reducer/share_buffers.cpp

@@ -2,13 +2,10 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <set>
 
-#include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/collectives.h"
 #include "comm/src/topology/link_plan.h"
 #include "comm/src/util/text.h"
 
@@ -21,22 +18,14 @@ bool is_set(const char* variable) {
 }
 
 /// Collective. The UUIDs of the GPUs that a node's ranks have taken.
-std::vector<std::string> gather_uuids(GroupImpl& node, const CollectiveCall& call,
-                                      const std::string& own) {
-  const at::Tensor text = at::empty({std::ssize(own)}, at::kByte);
-  own.copy(static_cast<char*>(text.data_ptr()), own.size());
+std::vector<std::string> gather_uuids(const GroupImpl& node, const std::string& own) {
+  std::array<char, 64> text{};
+  own.copy(text.data(), text.size() - 1);
   std::vector<std::string> uuids;
-  for (const at::Tensor& uuid : gather_ragged(node, call, text)) {
-    if (uuid.numel() > 0)
-      uuids.emplace_back(static_cast<const char*>(uuid.const_data_ptr()), uuid.numel());
+  for (const auto& uuid : node.bootstrap().all_gather(text)) {
+    if (uuid[0] != '\0') uuids.emplace_back(uuid.data());
   }
   return uuids;
-}
-
-/// Collective. The largest `value` of any rank.
-int largest(GroupImpl& world, CollectiveCall call, int value) {
-  call.header.least = -value;
-  return -world.check(call).least;
 }
 
 struct NodePlan {
@@ -68,8 +57,7 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   // so only the UUIDs tell whether ranks would share one.
   const std::vector<std::string> visible = job.platform->device_uuids();
   const int index = visible.empty() ? 0 : node.rank() % static_cast<int>(visible.size());
-  const std::vector<std::string> taken =
-      gather_uuids(node, call, visible.empty() ? "" : visible[index]);
+  const std::vector<std::string> taken = gather_uuids(node, visible.empty() ? "" : visible[index]);
   const std::size_t distinct = std::set(taken.begin(), taken.end()).size();
   const bool is_shared = distinct < taken.size();
   if (is_shared && !options.share_gpus && !is_set("LOCKSTEP_SHARE_GPUS")) {
@@ -91,13 +79,15 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   // One rank plans for its node, and the job takes the most cautious plan.
   const bool plans = node.rank() == 0 && !taken.empty() && world.size() > 1;
   const NodePlan own = plans ? plan_node(call, taken, is_shared) : NodePlan{};
-  const auto rung = static_cast<Rung>(largest(world, call, static_cast<int>(own.rung)));
-  const bool has_infiniband = largest(world, call, own.has_infiniband ? 0 : 1) == 0;
+  world.check(call);
+  const std::vector<NodePlan> all = world.bootstrap().all_gather(own);
+  const Rung rung = std::ranges::max(all, {}, &NodePlan::rung).rung;
+  const bool has_infiniband = std::ranges::all_of(all, &NodePlan::has_infiniband);
   if (visible.empty()) return;
 
   job.device = job.platform->activate(index);
-  job.wants_device_link = rung != Rung::staging;
-  if (job.wants_device_link && world.size() > 1) {
+  job.uses_nccl = rung != Rung::staging;
+  if (job.uses_nccl && world.size() > 1) {
     export_settings(
         without(settings_for(rung, has_infiniband, node.size() == world.size()), user_settings()));
     // NCCL's ranks find each other over sockets, which only other machines need to reach.

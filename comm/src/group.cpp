@@ -12,6 +12,11 @@ namespace lockstep {
 
 using detail::CollectiveCall;
 
+struct detail::PendingState {
+  std::shared_ptr<GroupImpl> group;
+  Work work;
+};
+
 namespace {
 
 CollectiveCall on_users_data(CollectiveCall call) {
@@ -30,7 +35,7 @@ void warn_if_in_graph(detail::GroupImpl& group, const at::Tensor& tensor, const 
       "rank {}, in all_gather at {}: the tensor needs a gradient, but autograd does not see a "
       "gather, so a loss of the result gets only a part of its gradient. Pass tensor.detach(). For "
       "a loss over the global batch, see \"Losses across ranks\" in the manual's page on training.",
-      group.world_rank(), detail::describe(site.where)));
+      group.world_rank(), detail::describe(site)));
 }
 
 }  // namespace
@@ -46,7 +51,7 @@ int Group::size() const {
 }
 
 at::Device Group::device() const {
-  return impl_->job().device;
+  return impl_->device();
 }
 
 Group Group::node() const {
@@ -86,9 +91,14 @@ void Group::all_reduce(const at::Tensor& tensor, Reduce op, CallSite site) const
 }
 
 Pending Group::all_reduce_async(const at::Tensor& tensor, Reduce op, CallSite site) const {
-  return Pending(std::make_shared<detail::Work>(detail::start_all_reduce(
-      *impl_, on_users_data({.operation = "all_reduce", .site = std::move(site), .op = op}),
-      tensor)));
+  const CollectiveCall call =
+      on_users_data({.operation = "all_reduce", .site = std::move(site), .op = op});
+  const detail::Work work = detail::start(*impl_, tensor.defined() ? tensor.device() : at::kCPU,
+                                          {tensor}, [&group = *impl_, call, tensor] {
+                                            detail::all_reduce(group, call, tensor);
+                                            return std::vector<at::Tensor>();
+                                          });
+  return Pending(std::make_shared<detail::PendingState>(impl_, work));
 }
 
 void Group::reduce(const at::Tensor& tensor, Reduce op, int root, CallSite site) const {
@@ -155,14 +165,19 @@ at::Tensor Group::tensor_of(const void* value, at::ScalarType dtype) {
   return tensor;
 }
 
-Pending::Pending(std::shared_ptr<detail::Work> work) : work_(std::move(work)) {}
+Pending::Pending(std::shared_ptr<detail::PendingState> state) : state_(std::move(state)) {}
 
 bool Pending::is_ready() const {
-  return work_->is_ready();
+  return state_->work.is_ready();
 }
 
 void Pending::wait() {
-  work_->wait();
+  try {
+    state_->work.wait();
+  } catch (const CommunicationError&) {
+    state_->group->job().diagnostics.device_failure.note_thrown();
+    throw;
+  }
 }
 
 }  // namespace lockstep

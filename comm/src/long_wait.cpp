@@ -6,7 +6,7 @@ namespace lockstep {
 namespace {
 
 auto& declared_limit(const Group& group) {
-  return detail::GroupAccess::state(group).job().timeouts.declared;
+  return detail::GroupAccess::state(group).job().diagnostics.timeouts.declared;
 }
 
 }  // namespace

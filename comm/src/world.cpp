@@ -4,7 +4,8 @@
 #include <cmath>
 #include <cstdlib>
 #include <exception>
-#include <numeric>
+#include <fstream>
+#include <map>
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
@@ -12,12 +13,14 @@
 
 #include <lockstep/world.h>
 
+#include "comm/src/backends/mpi/connect.h"
 #include "comm/src/bootstrap/mpi/session.h"
 #include "comm/src/collectives/group_impl.h"
 #include "comm/src/device_setup.h"
 #include "comm/src/diagnostics/fatal_error.h"
 #include "comm/src/diagnostics/startup_timer.h"
 #include "comm/src/topology/cores.h"
+#include "comm/src/util/errors.h"
 #include "comm/src/util/hash.h"
 
 namespace lockstep {
@@ -67,38 +70,56 @@ milliseconds timeout_for(CollectiveCall& call, const WorldOptions& options) {
   return kDefault;
 }
 
-/// Numbers the nodes in the order of their first ranks.
-std::vector<int> number_nodes(const MpiComm& ranks, const MpiComm& node) {
-  const std::vector<int> leaders = ranks.all_gather(node.broadcast(ranks.rank()));
-  std::vector<int> node_of(ranks.size());
-  for (int rank = 0, nodes = 0; rank < ranks.size(); ++rank) {
-    node_of[rank] = leaders[rank] == rank ? nodes++ : node_of[leaders[rank]];
-  }
+/// Equal for the ranks of one machine.
+std::uint64_t machine_key() {
+  std::string boot;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
+  return std::hash<std::string>{}(own_host_name() + boot);
+}
+
+/// Numbers the distinct keys in the order of their first ranks.
+std::vector<int> number_nodes(const std::vector<std::uint64_t>& keys) {
+  std::map<std::uint64_t, int> numbers;
+  std::vector<int> node_of;
+  node_of.reserve(keys.size());
+  for (const std::uint64_t key : keys)
+    node_of.push_back(numbers.try_emplace(key, numbers.size()).first->second);
   return node_of;
 }
 
 Group start_world(const WorldOptions& options, CallSite site) {
   report_uncaught_exceptions();
   CollectiveCall call{.operation = "World", .site = std::move(site)};
-  const auto job = std::make_shared<Job>();
-  job->platform = current_platform();
-  job->timeouts.timeout = timeout_for(call, options);
+  const milliseconds timeout = timeout_for(call, options);
+  const Bootstrap::Deadline deadline = startup_deadline(timeout, call.site);
+  std::jthread timer = enforce_on_thread(deadline);
+  const Bootstrap ranks = join_job();
+  timer.request_stop();
+  ranks.set_deadline(deadline);
 
-  std::jthread alarm = start_startup_timer(job->timeouts, call.site);
-  MpiComm ranks = join_job();
-  const MpiComm machine = ranks.split_by_machine();
-  share_fatal_errors(machine, ranks.rank(), machine.broadcast(ranks.rank()) == 0);
-  job->hang_detector.emplace(ranks, machine);
-  job->node_of = number_nodes(ranks, machine.split(job->platform->partition_of(ranks.rank())));
+  std::vector<std::uint64_t> keys = ranks.all_gather(machine_key());
+  const Bootstrap machine =
+      ranks.subgroup("machine", [&](int rank) { return keys[rank] == keys[ranks.rank()]; });
+  share_fatal_errors(machine);
+  const auto job = std::make_shared<Job>(ranks, machine);
+  for (int rank = 0; rank < ranks.size(); ++rank) keys[rank] += job->platform->partition_of(rank);
+  job->network = {number_nodes(keys), job->platform->may_share_memory(), connect_by_mpi};
+
   const cpu_set_t cores = allowed_cores();
   const double share = core_share(cores, machine.all_gather(cores), cpu_quota());
   set_threads(call, options.threads, share);
-  job->timeouts.may_spin = share >= 1;
+  job->diagnostics.timeouts.timeout = timeout;
+  job->diagnostics.timeouts.may_spin = share >= 1;
 
-  std::vector<int> members(ranks.size());
-  std::iota(members.begin(), members.end(), 0);
-  auto world = GroupImpl::create(job, /*id=*/0, std::move(ranks), std::move(members));
-  alarm.request_stop();
+  auto world = GroupImpl::create(job, ranks);
+  ranks.set_deadline([timeout](Duration waited) {
+    if (waited < std::max<Duration>(timeout, std::chrono::seconds(10))) return;
+    throw_error<CommunicationError>(
+        {Error::Kind::timeout,
+         {process_rank},
+         "the setting up of a group",
+         "a rank stopped answering. Look for one that is frozen, or cut off."});
+  });
   world->check(call);
   set_up_devices(*world, call, options);
   return GroupAccess::wrap(std::move(world));
@@ -118,12 +139,14 @@ bool finish_together(GroupImpl& world) {
     for (const auto& group : live_groups(world.job())) {
       group->worker().drain();
       if (!group->waiter().broken()) continue;
-      throw CommunicationError(fmt::format(
-          "lockstep: rank {} ends after one of its groups has failed, so the job fails too.",
-          world.rank()));
+      throw_error<CommunicationError>(
+          {.kind = Error::Kind::backend,
+           .cause =
+               fmt::format("rank {} ends after one of its groups has failed, so the job fails too.",
+                           world.rank())});
     }
     // Closing NCCL on a stuck kernel would hang out of the watchdog's reach.
-    world.job().links.synchronize();
+    world.queue().synchronize();
     CollectiveCall end{.operation = "the end of the World",
                        .site = {},
                        .header = {.flags = CheckHeader::finished}};
@@ -139,8 +162,8 @@ void end_world(GroupImpl& world, bool is_orderly) {
   if (world.waiter().closed()) return;
   const bool together = is_orderly && finish_together(world);
   for (const auto& group : live_groups(world.job())) group->close();
-  world.job().joinable.clear();
-  world.job().links.close(together);
+  world.job().joins = {};
+  world.queue().close(together);
   leave_job(together || world.size() == 1);
 }
 
@@ -154,8 +177,7 @@ void end_at_exit(const std::weak_ptr<GroupImpl>& world) {
     const std::unique_ptr<Hook> hook(static_cast<Hook*>(argument));
     const auto open = hook->world.lock();
     if (!open || hook->process != getpid()) return;
-    status == 0 ? end_world(*open, /*is_orderly=*/true)
-                : open->job().links.close(/*together=*/false);
+    status == 0 ? end_world(*open, /*is_orderly=*/true) : open->queue().close(/*together=*/false);
   };
   on_exit(on_exit_with, new Hook{world});
 }
@@ -184,11 +206,11 @@ int World::local_size() const {
 }
 
 int World::node_index() const {
-  return GroupAccess::state(*this).job().node_of[rank()];
+  return GroupAccess::state(*this).job().network.node_of[rank()];
 }
 
 int World::node_count() const {
-  return std::ranges::max(GroupAccess::state(*this).job().node_of) + 1;
+  return std::ranges::max(GroupAccess::state(*this).job().network.node_of) + 1;
 }
 
 void World::seed_per_rank(std::uint64_t seed) const {

@@ -1,9 +1,6 @@
 #include "launch/src/hosts.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <filesystem>
 #include <fstream>
@@ -135,12 +132,6 @@ int count_ranks(const Placement& placement) {
   return std::accumulate(placement.begin(), placement.end(), 0, [](int total, const Host& host) {
     return std::min(total + host.ranks, 1 << 30);
   });
-}
-
-std::string own_host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 bool is_local(const Placement& placement) {

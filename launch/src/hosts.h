@@ -3,7 +3,11 @@
 #include <string>
 #include <vector>
 
+#include "comm/internal/topology.h"
+
 namespace lockstep::launch {
+
+using detail::own_host_name;
 
 /// Where a job's ranks go, as the command line says it. A count of 0 is one that was not given.
 struct PlacementOptions {
@@ -29,9 +33,6 @@ using Placement = std::vector<Host>;
 Placement place_ranks(const PlacementOptions& options, int usual_ranks);
 
 int count_ranks(const Placement& placement);
-
-/// The name of this machine.
-std::string own_host_name();
 
 /// Whether all the ranks are on this machine.
 bool is_local(const Placement& placement);

@@ -139,21 +139,18 @@ void block_signals(const std::vector<int>& signals) {
   sigprocmask(SIG_SETMASK, &set, nullptr);
 }
 
-Descriptor::Descriptor(int number, const std::string& purpose) : number_(number) {
+Descriptor take_descriptor(int number, const std::string& purpose) {
   if (number < 0) fail_to(purpose);
+  return Descriptor(number);
 }
 
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
-
-std::string Descriptor::read_some() {
-  pollfd state{.fd = number_, .events = POLLIN, .revents = 0};
+std::string read_some(Descriptor& reader) {
+  pollfd state{.fd = reader.get(), .events = POLLIN, .revents = 0};
   if (poll(&state, 1, 0) <= 0) return {};
   std::array<char, 16384> buffer;
-  const ssize_t count = read(number_, buffer.data(), buffer.size());
+  const ssize_t count = read(reader.get(), buffer.data(), buffer.size());
   if (count > 0) return {buffer.data(), static_cast<std::size_t>(count)};
-  *this = Descriptor();
+  reader = Descriptor();
   return {};
 }
 
@@ -174,16 +171,17 @@ void write_all(int descriptor, std::string_view text) {
 Channel make_pipe() {
   std::array<int, 2> ends{-1, -1};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) fail_to("make a pipe");
-  return {{ends[0], "make a pipe"}, {ends[1], "make a pipe"}};
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
 Channel make_terminal() {
   constexpr int kFlags = O_RDWR | O_NOCTTY | O_CLOEXEC;
   try {
-    Descriptor reader(posix_openpt(kFlags), "open a terminal");
+    Descriptor reader = take_descriptor(posix_openpt(kFlags), "open a terminal");
     unlockpt(reader.get());
     const char* name = ptsname(reader.get());
-    Descriptor writer(name != nullptr ? open(name, kFlags) : -1, "open a terminal");
+    Descriptor writer =
+        take_descriptor(name != nullptr ? open(name, kFlags) : -1, "open a terminal");
     termios settings{};
     tcgetattr(writer.get(), &settings);
     cfmakeraw(&settings);
@@ -199,7 +197,7 @@ Signals::Signals(const std::vector<int>& signals) {
   std::signal(SIGCHLD, SIG_DFL);
   block_signals(signals);
   const sigset_t set = set_of(signals);
-  queue_ = Descriptor(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK), "wait for signals");
+  queue_ = take_descriptor(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK), "wait for signals");
 }
 
 int Signals::wait(const std::vector<int>& readers, Clock::time_point deadline) {

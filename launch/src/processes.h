@@ -8,13 +8,15 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
+
+#include "comm/internal/util.h"
 
 // The little that the launcher needs of Linux processes. Failures throw.
 
 namespace lockstep::launch {
 
+using detail::Descriptor;
 using Arguments = std::vector<std::string>;
 using Clock = std::chrono::steady_clock;
 
@@ -49,28 +51,11 @@ bool reap_children(const std::function<void(pid_t child, int wait_status)>& on_e
 /// Blocks exactly these signals.
 void block_signals(const std::vector<int>& signals);
 
-/// Owns a file descriptor.
-class Descriptor {
- public:
-  Descriptor() = default;
-  /// `purpose` completes "cannot ...", for a negative number.
-  Descriptor(int number, const std::string& purpose);
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor();
+/// Takes a new descriptor. For a negative one it throws, where `purpose` completes "cannot ...".
+Descriptor take_descriptor(int number, const std::string& purpose);
 
-  /// Negative once it is closed.
-  [[nodiscard]] int get() const { return number_; }
-
-  /// What can be read without waiting, a chunk at a time. At the end of the data it closes itself.
-  std::string read_some();
-
- private:
-  int number_ = -1;
-};
+/// What can be read without waiting, a chunk at a time. At the end of the data it closes `reader`.
+std::string read_some(Descriptor& reader);
 
 /// Writes all of `text`, unless nobody reads it any more.
 void write_all(int descriptor, std::string_view text);

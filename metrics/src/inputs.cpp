@@ -4,8 +4,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/src/collectives/arguments.h"
-#include "comm/src/collectives/route.h"
+#include "comm/internal/group.h"
 #include "metrics/src/metric_state_impl.h"
 #include "metrics/src/row_scores.h"
 

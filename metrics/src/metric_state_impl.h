@@ -1,11 +1,12 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include <lockstep/metric.h>
+
+#include "comm/internal/util.h"
 
 namespace lockstep::detail {
 
@@ -56,8 +57,5 @@ void set_error(MetricState& state, std::string problem);
 /// Throws unless `saved` has these "settings".
 void require_saved_settings(std::string_view metric, const StateDict& saved,
                             const std::string& settings);
-
-/// Throws for a call that does not communicate, with the rank if the process has one.
-[[noreturn]] void throw_locally(std::string_view operation, std::string_view problem);
 
 }  // namespace lockstep::detail

@@ -6,8 +6,9 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
-#include <lockstep/error.h>
 #include <lockstep/report.h>
+
+#include "comm/internal/util.h"
 
 namespace lockstep {
 namespace {
@@ -69,10 +70,10 @@ Report& Report::add_column(std::string name, const std::vector<std::int64_t>& co
 
 Report& Report::add_cells(std::string name, std::vector<Cell> cells) {
   if (cells.size() != labels_.size()) {
-    throw Error(fmt::format(
-        "lockstep: Report::add_column: expected {} values for '{}', got {}. Call set_rows first, "
-        "and pass one value for each row.",
-        labels_.size(), name, cells.size()));
+    detail::throw_locally("Report::add_column",
+                          fmt::format("expected {} values for '{}', got {}. Call set_rows first, "
+                                      "and pass one value for each row.",
+                                      labels_.size(), name, cells.size()));
   }
   columns_.emplace_back(std::move(name), std::move(cells));
   return *this;
@@ -85,8 +86,8 @@ double Report::operator[](std::string_view name) const {
       return std::visit([](auto value) { return static_cast<double>(value); }, cell);
     names.emplace_back(known);
   }
-  throw Error(fmt::format("lockstep: the report has no '{}'. Ask for one of: {}.", name,
-                          fmt::join(names, ", ")));
+  detail::throw_locally("Report", fmt::format("the report has no '{}'. Ask for one of: {}.", name,
+                                              fmt::join(names, ", ")));
 }
 
 std::string Report::table() const {

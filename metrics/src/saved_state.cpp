@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/src/collectives/consensus.h"
+#include "comm/internal/group.h"
 #include "metrics/src/metric_state_impl.h"
 
 namespace lockstep::detail {

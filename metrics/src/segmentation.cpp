@@ -2,7 +2,7 @@
 
 #include <lockstep/segmentation.h>
 
-#include "comm/src/util/text.h"
+#include "comm/internal/util.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/scoring.h"
 #include "metrics/src/upsampled_counts.h"

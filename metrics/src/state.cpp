@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
 
 #include <ATen/ops/cat.h>
@@ -10,7 +9,7 @@
 #include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
 
-#include "comm/src/util/collective_call.h"
+#include "comm/internal/group.h"
 #include "metrics/src/metric_state_impl.h"
 
 namespace lockstep {
@@ -120,13 +119,6 @@ std::string MetricStateImpl::fault() const {
 void set_error(MetricState& state, std::string problem) {
   MetricStateImpl& impl = MetricAccess::impl(state);
   if (impl.error.empty()) impl.error = std::move(problem);
-}
-
-void throw_locally(std::string_view operation, std::string_view problem) {
-  const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
-  if (rank == nullptr) rank = std::getenv("PMIX_RANK");
-  throw Error(fmt::format("lockstep: rank {}, in {}: {}", rank != nullptr ? rank : "0", operation,
-                          problem));
 }
 
 void merge_state(MetricState& into, const MetricState& from) {

@@ -4,9 +4,7 @@
 
 #include <ATen/ops/cat.h>
 
-#include "comm/src/collectives/collectives.h"
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
 #include "metrics/src/gather/gather.h"
 #include "metrics/src/metric_state_impl.h"
 
@@ -14,10 +12,10 @@ namespace lockstep {
 
 const at::Tensor& Totals::at(std::string_view name) const {
   if (const auto found = tensors_.find(name); found != tensors_.end()) return found->second;
-  throw Error(
-      fmt::format("lockstep: in Totals::at: expected a name that the metric declared, got '{}'. "
-                  "Declare it, or correct it.",
-                  name));
+  detail::throw_locally("Totals::at",
+                        fmt::format("expected a name that the metric declared, got '{}'. "
+                                    "Declare it, or correct it.",
+                                    name));
 }
 
 }  // namespace lockstep
@@ -112,8 +110,8 @@ std::vector<Totals> group_totals(const Group& group, std::span<const MetricState
         entries.push_back({&slot, &TotalsAccess::entry(totals[i], slot.name)});
       std::ranges::move(impl.facts(), std::back_inserter(facts));
     }
-  } catch (const std::exception& error) {
-    call.set_error(std::string(cause_of(error)));
+  } catch (const std::exception&) {
+    call.set_error_from_exception();
   }
   require_same(impl, call, facts,
                "Every rank must compute the same metrics, with the same options.");

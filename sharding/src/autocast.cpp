@@ -2,7 +2,8 @@
 #include <fmt/format.h>
 
 #include <lockstep/autocast.h>
-#include <lockstep/error.h>
+
+#include "comm/internal/util.h"
 
 namespace lockstep {
 
@@ -11,10 +12,9 @@ Autocast::Autocast(c10::Device device, c10::ScalarType dtype)
       was_enabled_(at::autocast::is_autocast_enabled(device_type_)),
       previous_dtype_(at::autocast::get_autocast_dtype(device_type_)) {
   if (dtype != at::kBFloat16 && dtype != at::kHalf) {
-    throw Error(
-        fmt::format("lockstep: Autocast: expected bfloat16 or float16, got {}. For full "
-                    "precision, make no Autocast.",
-                    c10::getDtypeNames(dtype).first));
+    detail::throw_locally("Autocast", fmt::format("expected bfloat16 or float16, got {}. For full "
+                                                  "precision, make no Autocast.",
+                                                  c10::getDtypeNames(dtype).first));
   }
   at::autocast::set_autocast_enabled(device_type_, true);
   at::autocast::set_autocast_dtype(device_type_, dtype);

@@ -6,9 +6,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/sum.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/collectives/route.h"
-#include "comm/src/util/hash.h"
+#include "comm/internal/group.h"
 #include "sharding/src/segments.h"
 
 namespace lockstep::detail {

@@ -1,11 +1,9 @@
 #include "sharding/src/model_view.h"
 
+#include <unordered_set>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-
-#include "comm/src/collectives/collectives.h"
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 namespace {
@@ -40,7 +38,40 @@ void check_parameter(CollectiveCall& call, const NamedTensor& parameter, const N
   }
 }
 
+using SeenTensors = std::unordered_set<const c10::TensorImpl*>;
+
+void add_once(ModelView& model, std::vector<NamedTensor>& list, NamedTensor each,
+              SeenTensors& seen) {
+  if (!each.tensor.defined()) return;
+  (seen.insert(each.tensor.unsafeGetTensorImpl()).second ? list : model.aliases)
+      .push_back(std::move(each));
+}
+
 }  // namespace
+
+ModelView ModelView::of(const ModuleView::Ptr& model) {
+  ModelView view;
+  SeenTensors seen;
+  walk(model, [&](const std::string& path, const ModuleView::Ptr& module) {
+    for (const auto& [name, tensor] : module->parameters())
+      add_once(view, view.parameters, {join_path(path, name), tensor}, seen);
+    for (const auto& [name, tensor] : module->buffers())
+      add_once(view, view.buffers, {join_path(path, name), tensor}, seen);
+  });
+  view.read_again = [lock = model->weak()] {
+    const ModuleView::Ptr alive = lock();
+    return alive ? std::optional(of(alive)) : std::nullopt;
+  };
+  return view;
+}
+
+ModelView ModelView::of(const std::vector<at::Tensor>& parameters) {
+  ModelView view;
+  SeenTensors seen;
+  for (std::size_t i = 0; i < parameters.size(); ++i)
+    add_once(view, view.parameters, {std::to_string(i), parameters[i]}, seen);
+  return view;
+}
 
 std::string quote_names(std::span<const NamedTensor> tensors) {
   std::vector<std::string> names(tensors.size());
@@ -77,7 +108,7 @@ void ModelView::require_same_structure(GroupImpl& group, CollectiveCall call) co
     facts.push_back(
         fmt::format("the buffer '{}' of {}", name, describe(tensor.scalar_type(), tensor.sizes())));
   }
-  const at::Device own = group.job().device;
+  const at::Device own = group.device();
   if (!own.is_cpu() && !device().is_cpu() && device() != own) {
     call.set_error(
         fmt::format("expected the model on this rank's device, {}, got '{}' on {}. Call "
@@ -91,8 +122,9 @@ void ModelView::require_same_structure(GroupImpl& group, CollectiveCall call) co
 void ModelView::broadcast(GroupImpl& group, const CollectiveCall& call) const {
   for (const auto* tensors : {&parameters, &buffers}) {
     for (const auto& [name, tensor] : *tensors) {
-      detail::broadcast(
-          group, {.operation = call.operation, .site = {name, call.site.where}, .root = 0}, tensor);
+      detail::broadcast(group,
+                        {.operation = call.operation, .site = labelled(call.site, name), .root = 0},
+                        tensor);
     }
   }
 }

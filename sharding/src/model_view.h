@@ -8,14 +8,10 @@
 
 #include <lockstep/data_parallel.h>
 
-#include "comm/src/collectives/group_impl.h"
+#include "comm/internal/group.h"
+#include "comm/internal/modules.h"
 
 namespace lockstep::detail {
-
-struct NamedTensor {
-  std::string name;
-  at::Tensor tensor;
-};
 
 /// "'a', 'b' and 3 more".
 std::string quote_names(std::span<const NamedTensor> tensors);
@@ -29,8 +25,9 @@ struct ModelView {
   /// Reads the model as it is now. Unset, or without a result, where it cannot be asked again.
   std::function<std::optional<ModelView>()> read_again;
 
-  static ModelView of(const torch::nn::Module& model);
-  static ModelView of(const torch::jit::Module& model);
+  static ModelView of(const ModuleView::Ptr& model);
+  static ModelView of(const torch::nn::Module& model) { return of(ModuleView::of(model)); }
+  static ModelView of(const torch::jit::Module& model) { return of(ModuleView::of(model)); }
   static ModelView of(const std::vector<at::Tensor>& parameters);
 
   /// Takes up the model's present tensors. TorchScript replaces a buffer when it assigns to one.

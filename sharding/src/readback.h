@@ -4,7 +4,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include "comm/src/util/streams.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 

@@ -7,7 +7,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/split_with_sizes_copy.h>
 
-#include "comm/src/collectives/route.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <lockstep/stop_signal.h>
 
-#include "comm/src/collectives/group_impl.h"
+#include "comm/internal/group.h"
 
 namespace lockstep {
 namespace {
@@ -41,8 +41,8 @@ StopSignal::~StopSignal() {
 
 bool StopSignal::requested(CallSite site) const {
   detail::CollectiveCall call{.operation = "StopSignal::requested", .site = std::move(site)};
-  call.header.total = signals_received != state_->signals_at_start ? 1 : 0;
-  return detail::GroupAccess::state(state_->group).check(call).total > 0;
+  call.header.count = signals_received != state_->signals_at_start ? 1 : 0;
+  return detail::GroupAccess::state(state_->group).check(call).count > 0;
 }
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 
 #include <lockstep/synchronize_batch_norm.h>
 
+#include "comm/internal/modules.h"
 #include "sync_bn/src/layer.h"
 
 namespace lockstep::detail {
@@ -26,12 +27,12 @@ struct FoundLayer {
 };
 
 /// Each layer once, under its first name.
-std::vector<FoundLayer> find_layers(torch::nn::Module& model);
-std::vector<FoundLayer> find_layers(torch::jit::Module& model);
+std::vector<FoundLayer> find_layers(const ModuleView::Ptr& model,
+                                    const std::string& root_path = {});
 
 /// Finds a model's layers anew; nothing once it is gone. Of a model on the stack, which cannot say
 /// when that is, it sees the children that it had.
 using LayerFinder = std::function<std::optional<std::vector<FoundLayer>>()>;
-LayerFinder layer_finder_of(torch::nn::Module& model);
+LayerFinder layer_finder_of(const ModuleView& model);
 
 }  // namespace lockstep::detail

@@ -67,7 +67,7 @@ Entry identify(const at::Tensor& key) {
       constexpr std::uint32_t kByName = 1U << 30;
       const std::uint32_t id = kByName | std::hash<std::string>{}(found.name) % kByName;
       return {WeakTensor(key),
-              NormLayer::create(*group, id, {found.name, model->site.where}, found.channels,
+              NormLayer::create(*group, id, labelled(model->site, found.name), found.channels,
                                 found.tensors, found.read),
               found.is_training};
     }

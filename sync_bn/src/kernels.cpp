@@ -16,7 +16,7 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 
-#include "comm/src/backends/reduction.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 namespace {

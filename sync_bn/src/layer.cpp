@@ -7,12 +7,10 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/collectives.h"
-
 namespace lockstep::detail {
 namespace {
 
-/// A cue's argument is the batch's number, with these bits set for backward and for double.
+/// A join tag's argument is the batch's number, with these bits set for backward and for double.
 constexpr std::uint32_t kBackward = 1U << 31;
 constexpr std::uint32_t kInDouble = 1U << 30;
 
@@ -24,7 +22,8 @@ std::uint32_t tag_argument(const Batch& batch) {
 /// would grow with the square of the group's size.
 constexpr int kMostRanksToGather = 8;
 
-/// Collective. Tells followers the settings that the ranks with data were called with.
+/// Collective. Tells the ranks that have joined the settings that the ranks with data were called
+/// with.
 NormSettings share_settings(GroupImpl& group, CollectiveCall call,
                             std::optional<NormSettings> own) {
   const at::Tensor values = at::full({2}, std::numeric_limits<double>::lowest(), at::kDouble);
@@ -44,14 +43,15 @@ std::shared_ptr<NormLayer> NormLayer::create(GroupImpl& group, std::uint32_t id,
       std::make_shared<NormLayer>(group, id, std::move(site), channels, tensors, std::move(read));
   if (group.size() == 1) return layer;
   const std::weak_ptr<NormLayer> weak = layer;
-  add_handler(group, id,
-              {.is_alive =
-                   [weak] {
-                     const auto alive = weak.lock();
-                     return alive && !alive->is_orphan();
-                   },
-               .join = [weak](std::uint32_t argument,
-                              bool has_failed) { weak.lock()->join(argument, has_failed); }});
+  group.job().joins.add(
+      group.shared_from_this(), id,
+      {.is_alive =
+           [weak] {
+             const auto alive = weak.lock();
+             return alive && !alive->is_orphan();
+           },
+       .join = [weak](std::uint32_t argument,
+                      bool has_failed) { weak.lock()->join(argument, has_failed); }});
   return layer;
 }
 
@@ -84,8 +84,7 @@ at::Tensor NormLayer::key() const {
 
 at::Tensor NormLayer::zeros(at::IntArrayRef shape, at::ScalarType dtype) const {
   const at::Tensor own = key();
-  return at::zeros(shape,
-                   at::device(own.defined() ? own.device() : group_->job().device).dtype(dtype));
+  return at::zeros(shape, at::device(own.defined() ? own.device() : group_->device()).dtype(dtype));
 }
 
 std::string NormLayer::problem_with(const at::Tensor& input) const {
@@ -122,9 +121,9 @@ Batch NormLayer::exchange(const at::Tensor& row, std::int64_t count,
   CollectiveCall call{.operation = "batch_norm",
                       .site = site_,
                       .error = std::move(problem),
-                      .header = {.join_tag = join_tag_for(id_, tag_argument(batch)),
-                                 .total = count,
-                                 .least = count > 0 ? group_->rank() : group_->size(),
+                      .header = {.join_tag = {id_, tag_argument(batch)},
+                                 .count = count,
+                                 .first_rank = count > 0 ? group_->rank() : CheckHeader::kNone,
                                  .flags = settings ? 0U : CheckHeader::joined}};
   const bool gathers = group_->size() <= kMostRanksToGather;
   Gathered merged;
@@ -136,21 +135,20 @@ Batch NormLayer::exchange(const at::Tensor& row, std::int64_t count,
     merged.outcome = all_reduce(*group_, call, merged.parts);
   }
   batches_ = batch.number;
-  batch.count = merged.outcome.total;
+  batch.count = merged.outcome.count;
   if (batch.count == 0) return batch;
   if (batch.count == 1) {
-    throw Error(
-        fmt::format("lockstep: rank {}, in {}: expected more than one value per channel over "
-                    "all ranks of the group, got 1. Use a larger batch, or drop_last.",
-                    group_->world_rank(), CollectiveCall{call.operation, site_}.describe()));
+    throw_locally(CollectiveCall{call.operation, site_}.describe(),
+                  "expected more than one value per channel over "
+                  "all ranks of the group, got 1. Use a larger batch, or drop_last.");
   }
 
   if (merged.outcome.has(CheckHeader::joined)) settings = share_settings(*group_, call, settings);
   const RunningStatistics running{running_mean_.lock(), running_var_.lock()};
   if (gathers) {
-    batch.statistics =
-        NormKernels::of(row.device(), batch.count)
-            .merge(merged.parts.slice(0, merged.outcome.least), batch.count, *settings, running);
+    batch.statistics = NormKernels::of(row.device(), batch.count)
+                           .merge(merged.parts.slice(0, merged.outcome.first_rank), batch.count,
+                                  *settings, running);
     return batch;
   }
   const at::Tensor mean = RowParts(merged.parts).means.div(batch.count);
@@ -171,10 +169,9 @@ void NormLayer::merge_gradient_sums(const at::Tensor& sums, const Batch& batch,
                       .site = site_,
                       .op = Reduce::sum,
                       .error = std::move(problem),
-                      .header = {.join_tag = join_tag_for(id_, tag_argument(batch) | kBackward)}};
-  const BackwardOrder& order = group_->job().backward_order;
-  order.vote(call.header);
-  order.apply(all_reduce(*group_, std::move(call), sums));
+                      .header = {.join_tag = {id_, tag_argument(batch) | kBackward}}};
+  group_->queue().offer_buckets(call.header);
+  group_->queue().launch_buckets(all_reduce(*group_, std::move(call), sums));
 }
 
 void NormLayer::join(std::uint32_t argument, bool has_failed) {

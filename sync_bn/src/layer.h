@@ -8,7 +8,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "comm/src/collectives/group_impl.h"
+#include "comm/internal/group.h"
 #include "sync_bn/src/kernels.h"
 
 namespace lockstep::detail {
@@ -86,7 +86,7 @@ class NormLayer {
  private:
   [[nodiscard]] at::Tensor zeros(at::IntArrayRef shape, at::ScalarType dtype) const;
   [[nodiscard]] std::string problem_with(const at::Tensor& input) const;
-  /// A follower has no `settings` of its own.
+  /// A rank that joins has no `settings` of its own.
   Batch exchange(const at::Tensor& row, std::int64_t count, std::optional<NormSettings> settings,
                  std::string problem = {});
   void join(std::uint32_t argument, bool has_failed);

@@ -33,8 +33,9 @@ void SyncBatchNormImpl::reset() {
   const int number = group.next_local_serial();
   const std::string name =
       site_.label.empty() ? fmt::format("SyncBatchNorm {}", number) : site_.label;
-  layer_ = detail::NormLayer::create(group, kUnagreed | number, {name, site_.where}, channels,
-                                     {weight, running_mean, running_var, num_batches_tracked});
+  layer_ =
+      detail::NormLayer::create(group, kUnagreed | number, detail::labelled(site_, name), channels,
+                                {weight, running_mean, running_var, num_batches_tracked});
 }
 
 at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {

@@ -6,9 +6,8 @@
 
 #include <lockstep/synchronize_batch_norm.h>
 
-#include "comm/src/collectives/collectives.h"
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/frontends/torchscript.h"
+#include "comm/internal/group.h"
+#include "comm/internal/modules.h"
 #include "sync_bn/src/discovery.h"
 #include "sync_bn/src/interception.h"
 
@@ -43,7 +42,7 @@ std::vector<std::string> synchronize(const std::vector<FoundLayer>& layers, cons
 
   std::vector<std::string> names;
   for (const FoundLayer& found : layers) {
-    auto layer = NormLayer::create(group, group.next_serial(), {found.name, call.site.where},
+    auto layer = NormLayer::create(group, group.next_serial(), labelled(call.site, found.name),
                                    found.channels, found.tensors, found.read);
     if (found.rebind) {
       found.rebind(std::move(layer));
@@ -89,16 +88,17 @@ void average(const std::vector<FoundLayer>& layers, const Group& ranks, CallSite
 
 std::vector<std::string> synchronize_batch_norm(torch::nn::Module& model, const Group& group,
                                                 CallSite site) {
-  std::vector<std::string> names = synchronize(find_layers(model), group, site);
+  std::vector<std::string> names = synchronize(find_layers(ModuleView::of(model)), group, site);
   if (group.size() > 1)
-    watch_for_layers(&model, layer_finder_of(model), GroupAccess::state(group), std::move(site));
+    watch_for_layers(&model, layer_finder_of(*ModuleView::of(model)), GroupAccess::state(group),
+                     std::move(site));
   return names;
 }
 
 std::vector<std::string> synchronize_batch_norm(torch::jit::Module& model, const Group& group,
                                                 CallSite site) {
   if (group.size() > 1) keep_unoptimised(model);
-  std::vector<FoundLayer> layers = find_layers(model);
+  std::vector<FoundLayer> layers = find_layers(ModuleView::of(model));
   std::string frozen;
   for (const FixedMode& fixed : find_fixed_modes(model)) {
     const auto layer = std::ranges::find(layers, fixed.module, &FoundLayer::name);
@@ -125,19 +125,19 @@ std::vector<std::string> synchronize_batch_norm(torch::jit::Module& model, const
 
 void desynchronize_batch_norm(torch::nn::Module& model) {
   stop_watching(&model);
-  desynchronize(find_layers(model));
+  desynchronize(find_layers(ModuleView::of(model)));
 }
 
 void desynchronize_batch_norm(torch::jit::Module& model) {
-  desynchronize(find_layers(model));
+  desynchronize(find_layers(ModuleView::of(model)));
 }
 
 void average_running_statistics(torch::nn::Module& model, const Group& group, CallSite site) {
-  average(find_layers(model), group, std::move(site));
+  average(find_layers(ModuleView::of(model)), group, std::move(site));
 }
 
 void average_running_statistics(torch::jit::Module& model, const Group& group, CallSite site) {
-  average(find_layers(model), group, std::move(site));
+  average(find_layers(ModuleView::of(model)), group, std::move(site));
 }
 
 }  // namespace lockstep

@@ -1,5 +1,7 @@
 lockstep_rank_suite(comm async_test.cpp checks_test.cpp collectives_test.cpp deadlock_test.cpp
   groups_test.cpp tensor_cases.cpp)
+target_sources(comm_test PRIVATE mpi/reductions.cpp)
+target_link_libraries(comm_test PRIVATE MPI::MPI_CXX)
 lockstep_rank_tests(comm
   QUICK window.1 window.2 window.3 mpi.2 nodes.3 cuda-staging.2 cuda-nccl.2
   FULL window.4 mpi.3 mpi.4 nodes.4 hosts.3 hosts.4
@@ -16,11 +18,14 @@ target_link_libraries(faulty PRIVATE lockstep lockstep_settings)
 lockstep_process_suite(faults faults_test.cpp)
 
 add_executable(scenario scenario.cpp)
-target_link_libraries(scenario PRIVATE lockstep lockstep_settings MPI::MPI_CXX)
+target_link_libraries(scenario PRIVATE lockstep lockstep_settings)
 target_compile_definitions(scenario PRIVATE AT_PER_OPERATOR_HEADERS)
+add_executable(own_mpi mpi/own_mpi.cpp)
+target_link_libraries(own_mpi PRIVATE lockstep lockstep_settings MPI::MPI_CXX)
+target_compile_definitions(own_mpi PRIVATE AT_PER_OPERATOR_HEADERS)
 lockstep_process_suite(world world_test.cpp)
 set_tests_properties(world PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 
 lockstep_process_suite(plan plan_test.cpp)
 # Linked, so that it is the NVML that dlopen finds, even on a machine that has the real one.
-target_link_libraries(plan_test PRIVATE lockstep_plan -Wl,--no-as-needed mock_nvml)
+target_link_libraries(plan_test PRIVATE lockstep_base -Wl,--no-as-needed mock_nvml)

@@ -4,20 +4,9 @@
 #include <rapidcheck/gtest.h>
 
 #include "comm/src/collectives/group_impl.h"
+#include "tests/comm/mpi/reductions.h"
 #include "tests/comm/tensor_cases.h"
 #include "tests/support/ranks.h"
-
-namespace {
-std::atomic<int> mpi_reductions = 0;
-}  // namespace
-
-// MPI's profiling interface lets a program take the place of a call.
-// NOLINTNEXTLINE(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
-int MPI_Iallreduce(const void* in, void* out, int count, MPI_Datatype type, MPI_Op op,
-                   MPI_Comm comm, MPI_Request* request) {
-  ++mpi_reductions;
-  return PMPI_Iallreduce(in, out, count, type, op, comm, request);
-}
 
 namespace lockstep::testing {
 namespace {
@@ -123,7 +112,7 @@ TEST(Collectives, TakeThePathUnderTest) {
                                  : test_path() == "nodes" ? "shared window + MPI"
                                                           : "shared window");
   world().all_reduce(at::ones({1}, device()));
-  EXPECT_EQ(group.may_link(device()), test_path() == "cuda-nccl");
+  EXPECT_EQ(group.may_use_nccl(device()), test_path() == "cuda-nccl");
 }
 
 TEST(Collectives, ACheckCrossesTheNetworkFromOneRankOfEachNode) {

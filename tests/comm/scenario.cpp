@@ -2,7 +2,6 @@
 // what it saw on lines that start with its rank.
 
 #include <sched.h>
-#include <sys/resource.h>
 
 #include <chrono>
 #include <cstdio>
@@ -13,7 +12,6 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/ones.h>
 #include <fmt/format.h>
-#include <mpi.h>
 
 #include <lockstep/data_parallel.h>
 #include <lockstep/world.h>
@@ -51,13 +49,6 @@ void report_failures(const World& world, const std::function<void()>& call) {
   }
 }
 
-void with_own_mpi(int level) {
-  int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, level, &provided);
-  sum(World());
-  MPI_Finalize();
-}
-
 void train_large_model() {
   const World world;
   const at::Tensor weights = at::ones({25'000'000}).requires_grad_();
@@ -90,19 +81,8 @@ const std::map<std::string, void (*)()> scenarios{
        describe(World());
      }},
     {"sum", [] { sum(World()); }},
-    {"own-mpi", [] { with_own_mpi(MPI_THREAD_MULTIPLE); }},
-    {"own-single-threaded-mpi", [] { with_own_mpi(MPI_THREAD_SINGLE); }},
     {"large-model", train_large_model},
     {"outlives-world", outlive_world},
-    {"cannot-share-memory",
-     [] {
-       int provided = 0;
-       MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
-       const rlimit small{.rlim_cur = 1 << 16, .rlim_max = RLIM_INFINITY};
-       setrlimit(RLIMIT_FSIZE, &small);
-       train_large_model();
-       MPI_Finalize();
-     }},
     {"rank-1-is-slow",
      [] {
        const World world;

@@ -30,13 +30,13 @@ TEST(World, StartsUnderPlainMpirunWithoutNoise) {
 }
 
 TEST(World, JoinsTheProgramsOwnMpi) {
-  const Outcome outcome = run("lockstep run -n 2 scenario own-mpi");
+  const Outcome outcome = run("lockstep run -n 2 own_mpi multiple");
   EXPECT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_EQ(occurrences(outcome.out, "sum=6 "), 2);
 }
 
 TEST(World, RefusesSingleThreadedMpiWithTheRemedy) {
-  const Outcome outcome = run("lockstep run -n 2 scenario own-single-threaded-mpi");
+  const Outcome outcome = run("lockstep run -n 2 own_mpi single");
   EXPECT_NE(outcome.status, 0);
   EXPECT_THAT(outcome.err,
               AllOf(HasSubstr("got MPI_THREAD_SINGLE"), HasSubstr("MPI_Init_thread(")));
@@ -87,7 +87,7 @@ TEST(SharedMemory, DockersSmallDevShmIsNoObstacle) {
 }
 
 TEST(SharedMemory, WithoutItMpiTakesOverAndSaysSoOnce) {
-  const Outcome outcome = run("lockstep run -n 2 scenario cannot-share-memory");
+  const Outcome outcome = run("lockstep run -n 2 own_mpi small-files");
   EXPECT_EQ(occurrences(outcome.out, "gradient=0.5"), 2) << outcome.err;
   EXPECT_EQ(occurrences(outcome.err, "could not share"), 1);
 }

@@ -17,7 +17,7 @@ if(NOT LOCKSTEP_MOCK_GPU)
 endif()
 
 add_executable(gpu_scenario scenario.cpp)
-target_link_libraries(gpu_scenario PRIVATE lockstep lockstep_settings MPI::MPI_CXX)
+target_link_libraries(gpu_scenario PRIVATE lockstep lockstep_settings)
 target_compile_definitions(gpu_scenario PRIVATE AT_PER_OPERATOR_HEADERS)
 add_executable(doctor_under doctor_under.cpp)
 target_link_libraries(doctor_under PRIVATE lockstep_launch)

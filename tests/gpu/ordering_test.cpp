@@ -4,7 +4,7 @@
 
 #include <lockstep/data_parallel.h>
 
-#include "comm/src/util/streams.h"
+#include "comm/internal/group.h"
 #include "tests/support/gpu_counts.h"
 #include "tests/support/training.h"
 

@@ -15,7 +15,6 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/ones.h>
 #include <fmt/format.h>
-#include <mpi.h>
 
 #include <lockstep/data_parallel.h>
 #include <lockstep/long_wait.h>
@@ -89,6 +88,7 @@ void send_to_all() {
 
 /// Comes into a call every few milliseconds, and never waits for the GPU.
 void catch_failures() {
+  const World spare;
   const World world;
   const at::Tensor values = rank_plus_one(world);
   world.all_reduce(values);
@@ -103,7 +103,7 @@ void catch_failures() {
   std::ignore = values.cpu();
   say(world, "the GPU is free");
   // So that the first exit cannot cut the other rank short.
-  MPI_Barrier(MPI_COMM_WORLD);
+  spare.barrier();
 }
 
 void train_with_a_slow_rank() {

@@ -1,6 +1,6 @@
 #include "tests/metrics/support.h"
 
-#include "comm/src/collectives/group_impl.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::testing {
 

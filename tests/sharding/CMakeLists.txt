@@ -15,7 +15,7 @@ lockstep_rank_tests(resumable
 
 # A training program whose calls to the file system can be watched, and be its last.
 lockstep_rank_suite(doomed_training doomed_training.cpp)
-foreach(call fsync mkdir rename rmdir unlink write)
+foreach(call fsync mkdir pwrite rename rmdir unlink)
   target_link_options(doomed_training_test PRIVATE LINKER:--wrap=${call})
 endforeach()
 lockstep_process_suite(crashes crashes_test.cpp)

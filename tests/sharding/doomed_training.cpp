@@ -55,8 +55,11 @@ LOCKSTEP_WRAP(mkdir, (const char* path, mode_t mode), (path, mode), path)
 LOCKSTEP_WRAP(rename, (const char* from, const char* to), (from, to), to)
 LOCKSTEP_WRAP(rmdir, (const char* path), (path), path)
 LOCKSTEP_WRAP(unlink, (const char* path), (path), path)
-LOCKSTEP_WRAP(write, (int file, const void* data, std::size_t count), (file, data, count),
-              path_of(file))
+extern "C" decltype(pwrite) __real_pwrite;
+extern "C" auto __wrap_pwrite(int file, const void* data, std::size_t count, off_t offset) {
+  begin("write", path_of(file));
+  return __real_pwrite(file, data, count, offset);
+}
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,bugprone-macro-parentheses)
 
 int main(int argc, char** argv) {

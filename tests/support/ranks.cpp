@@ -4,8 +4,9 @@
 #include <iostream>
 
 #include <ATen/ATen.h>
-#include <mpi.h>
 #include <rapidcheck.h>
+
+#include "comm/internal/group.h"
 
 namespace lockstep::testing {
 namespace {
@@ -21,9 +22,10 @@ class FailurePrinter final : public ::testing::EmptyTestEventListener {
   std::string test_;
 };
 
-std::int64_t over_ranks(std::int64_t value, MPI_Op op) {
-  if (ranks() > 1) MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT64_T, op, MPI_COMM_WORLD);
-  return value;
+std::vector<std::int64_t> of_all_ranks(std::int64_t value) {
+  const detail::Bootstrap aside =
+      detail::GroupAccess::state(world()).bootstrap().subgroup("tests", [](int) { return true; });
+  return aside.all_gather(value);
 }
 
 }  // namespace
@@ -86,12 +88,12 @@ int draw(int low, int high) {
   const at::Tensor values = tensor.defined() ? tensor.detach().cpu().contiguous() : at::empty({0});
   const auto hash = static_cast<std::int64_t>(std::hash<std::string_view>{}(
       {static_cast<const char*>(values.const_data_ptr()), values.nbytes()}));
-  if (over_ranks(hash, MPI_MIN) == over_ranks(hash, MPI_MAX)) return ::testing::AssertionSuccess();
+  if (std::ranges::count(of_all_ranks(hash), hash) == ranks()) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << "the ranks hold different bits";
 }
 
 ::testing::AssertionResult on_all_ranks(const ::testing::AssertionResult& result) {
-  const bool everywhere = over_ranks(result ? 1 : 0, MPI_MIN) == 1;
+  const bool everywhere = std::ranges::min(of_all_ranks(result ? 1 : 0)) == 1;
   if (everywhere || !result) return result;
   return ::testing::AssertionFailure() << "it failed on another rank";
 }

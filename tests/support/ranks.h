@@ -49,11 +49,11 @@ int draw(int low, int high);
 ::testing::AssertionResult same(const at::Tensor& actual, const at::Tensor& expected,
                                 double atol = 0, double rtol = 0);
 
-/// Collective, by plain MPI. Whether every rank holds the same bits.
+/// Collective, by the bootstrap alone. Whether every rank holds the same bits.
 ::testing::AssertionResult identical_on_all_ranks(const at::Tensor& tensor);
 
-/// Collective, by plain MPI. Succeeds only if it did on every rank, so that all ranks shrink a
-/// failing property alike.
+/// Collective, by the bootstrap alone. Succeeds only if it did on every rank, so that all ranks
+/// shrink a failing property alike.
 ::testing::AssertionResult on_all_ranks(const ::testing::AssertionResult& result);
 
 /// The message of the `Thrown` that `action` throws, or "nothing was thrown".

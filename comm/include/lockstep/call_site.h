@@ -23,8 +23,23 @@ struct CallSite {
   CallSite(std::nullptr_t) = delete;
   // NOLINTEND(google-explicit-constructor)
 
+  /// A line in another language's source. `file` must live as long as the process.
+  static CallSite at(const char* file, int line) {
+    CallSite site;
+    site.other_file = file;
+    site.other_line = line;
+    return site;
+  }
+
+  [[nodiscard]] const char* file() const { return other_file ? other_file : where.file_name(); }
+  [[nodiscard]] int line() const {
+    return other_file ? other_line : static_cast<int>(where.line());
+  }
+
   std::string label;
   std::source_location where;
+  const char* other_file = nullptr;
+  int other_line = 0;
 };
 
 }  // namespace lockstep

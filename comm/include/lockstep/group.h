@@ -58,7 +58,7 @@ class LOCKSTEP_API Group {
   void all_reduce(const at::Tensor& tensor, Reduce op = Reduce::sum, CallSite site = {}) const;
 
   /// Starts an `all_reduce` that makes progress while the caller computes. The group's later calls
-  /// queue behind it. Where NCCL carries the tensor, the check waits for the other ranks' hosts.
+  /// queue behind it.
   [[nodiscard]] Pending all_reduce_async(const at::Tensor& tensor, Reduce op = Reduce::sum,
                                          CallSite site = {}) const;
 

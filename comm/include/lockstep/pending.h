@@ -7,7 +7,7 @@
 namespace lockstep {
 
 namespace detail {
-struct Work;
+struct PendingState;
 }
 
 /// A collective that is under way. Leave its tensor alone until `wait` has returned. Without
@@ -23,9 +23,9 @@ class LOCKSTEP_API Pending {
 
  private:
   friend class Group;
-  explicit Pending(std::shared_ptr<detail::Work> work);
+  explicit Pending(std::shared_ptr<detail::PendingState> state);
 
-  std::shared_ptr<detail::Work> work_;
+  std::shared_ptr<detail::PendingState> state_;
 };
 
 }  // namespace lockstep

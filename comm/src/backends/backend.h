@@ -12,7 +12,7 @@ namespace lockstep::detail {
 
 /// Moves data among the ranks of one group, and checks nothing.
 ///
-/// The ranks have agreed on the call. Tensors are contiguous and not empty, and only their element
+/// The call has been checked. Tensors are contiguous and not empty, and only their element
 /// counts matter: `parts` holds one `part` for each rank. Where only the root needs `parts`, the
 /// others pass an undefined tensor.
 class Backend {
@@ -31,7 +31,7 @@ class Backend {
   virtual void scatter(const at::Tensor& part, const at::Tensor& parts, int root) = 0;
   virtual void all_to_all(const at::Tensor& received, const at::Tensor& sent) = 0;
 
-  /// Collective. Memory whose slices this transport reduces without copying, provided that every
+  /// Collective. Memory whose slices this back end reduces without copying, provided that every
   /// rank passes the same slice; undefined where it has no such memory.
   virtual at::Tensor allocate_shared(std::int64_t /*numel*/, at::ScalarType /*dtype*/) {
     return {};

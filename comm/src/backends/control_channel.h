@@ -9,8 +9,8 @@
 
 namespace lockstep::detail {
 
-/// Merges one ballot from each rank of a group, round after round. Posting and polling are apart,
-/// so that a rank can wait on several groups at once.
+/// Merges one check header from each rank of a group, round after round. Posting and polling are
+/// apart, so that a rank can wait on several groups at once.
 class ControlChannel {
  public:
   virtual ~ControlChannel() = default;
@@ -18,10 +18,10 @@ class ControlChannel {
   /// Enters the next round. `payload` is at most `payload_capacity()` bytes.
   virtual void post(const CheckHeader& header, std::span<const std::byte> payload) = 0;
 
-  /// The merged ballot, once every rank has posted.
+  /// The merged header, once every rank has posted.
   virtual std::optional<CheckHeader> poll() = 0;
 
-  /// How much data can travel with a ballot.
+  /// How much data can travel with a header.
   [[nodiscard]] virtual std::size_t payload_capacity() const { return 0; }
 
   /// What a rank posted in the round that just ended.

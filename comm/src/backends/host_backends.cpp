@@ -1,12 +1,20 @@
 #include "comm/src/backends/host_backends.h"
 
-#include "comm/src/backends/mpi/mpi_backend.h"
-#include "comm/src/backends/mpi/mpi_control_channel.h"
-#include "comm/src/backends/mpi/node_aware_control_channel.h"
 #include "comm/src/backends/shm/shm_backend.h"
 
 namespace lockstep::detail {
 namespace {
+
+class SingleControlChannel final : public ControlChannel {
+ public:
+  void post(const CheckHeader& header, std::span<const std::byte> /*payload*/) override {
+    header_ = header;
+  }
+  std::optional<CheckHeader> poll() override { return header_; }
+
+ private:
+  CheckHeader header_;
+};
 
 /// A group of one, whose tensors may be on any device.
 class SingleBackend final : public Backend {
@@ -34,52 +42,23 @@ class SingleBackend final : public Backend {
   static void copy(const at::Tensor& to, const at::Tensor& from) { to.copy_(from.view_as(to)); }
 };
 
-/// Reduces within each machine first, so that an all_reduce crosses the network once a machine,
-/// not once a rank.
-class NodeAwareBackend final : public MpiBackend {
- public:
-  NodeAwareBackend(const MpiComm& comm, MpiComm machine, std::shared_ptr<ShmChannel> channel,
-                   Waiter& waiter)
-      : MpiBackend(comm, waiter),
-        machine_(std::move(machine)),
-        leaders_(comm.split(machine_.rank() == 0 ? 0 : 1)),
-        within_(std::move(channel), machine_),
-        between_(leaders_, waiter) {}
-
-  [[nodiscard]] std::string_view name() const override { return "shared window + MPI"; }
-
- private:
-  void all_reduce_chunk(const at::Tensor& chunk, Reduce op) override {
-    if (machine_.size() > 1) within_.reduce(chunk, op, 0);
-    if (machine_.rank() == 0) between_.all_reduce(chunk, op);
-    if (machine_.size() > 1) within_.broadcast(chunk, 0);
-  }
-
-  MpiComm machine_;
-  MpiComm leaders_;
-  ShmBackend within_;
-  MpiBackend between_;
-};
-
 }  // namespace
 
-HostBackends connect_hosts(const MpiComm& comm, int node_index, bool may_share_memory,
-                           Waiter& waiter) {
-  if (comm.size() == 1) {
-    return {std::make_shared<MpiControlChannel>(comm), std::make_unique<SingleBackend>()};
-  }
-  MpiComm machine = comm.split(node_index);
-  std::shared_ptr<ShmChannel> channel =
-      may_share_memory ? ShmChannel::create(machine, waiter) : nullptr;
-  if (!comm.all(channel != nullptr)) {
-    return {std::make_shared<MpiControlChannel>(comm), std::make_unique<MpiBackend>(comm, waiter)};
-  }
-  if (machine.size() == comm.size()) {
-    return {channel, std::make_unique<ShmBackend>(channel, comm)};
-  }
-  auto control = std::make_shared<NodeAwareControlChannel>(comm, channel, machine.rank() == 0);
-  return {std::move(control),
-          std::make_unique<NodeAwareBackend>(comm, std::move(machine), std::move(channel), waiter)};
+Bootstrap HostNetwork::node_part(const Bootstrap& ranks, std::string_view name) const {
+  return ranks.subgroup(name, [&](int rank) {
+    return node_of[ranks.members()[rank]] == node_of[ranks.world_rank()];
+  });
+}
+
+HostBackends HostNetwork::connect(const Bootstrap& ranks, Waiter& waiter) const {
+  if (ranks.size() == 1)
+    return {std::make_shared<SingleControlChannel>(), std::make_unique<SingleBackend>()};
+  const Bootstrap node = node_part(ranks, "shared memory");
+  auto channel = may_share_memory ? ShmChannel::create(node, waiter) : nullptr;
+  if (channel && node.size() == ranks.size())
+    return {channel, std::make_unique<ShmBackend>(channel, node)};
+  if (std::ranges::count(ranks.all_gather<int>(channel ? 1 : 0), 0) > 0) channel = nullptr;
+  return between_nodes(ranks, node, std::move(channel), waiter);
 }
 
 }  // namespace lockstep::detail

@@ -3,21 +3,34 @@
 #include <memory>
 
 #include "comm/src/backends/backend.h"
-#include "comm/src/backends/control_channel.h"
-#include "comm/src/bootstrap/mpi/mpi_comm.h"
-#include "comm/src/diagnostics/waiter.h"
+#include "comm/src/backends/shm/shm_channel.h"
 
 namespace lockstep::detail {
 
-/// How a group's ballots and host tensors travel.
+/// How a group's check headers and host tensors travel.
 struct HostBackends {
   std::shared_ptr<ControlChannel> control;
   std::unique_ptr<Backend> backend;
 };
 
-/// Collective. Picks the fastest link: a shared window on one machine, windows and MPI together
-/// on several, and MPI alone where memory cannot be shared. `comm` must outlive the link.
-HostBackends connect_hosts(const MpiComm& comm, int node_index, bool may_share_memory,
-                           Waiter& waiter);
+/// How a job's ranks lie on nodes, and what carries host tensors between those.
+struct HostNetwork {
+  /// Collective. `node` is this node's part of `ranks`, and `channel` that of `node`, or null where
+  /// memory cannot be shared.
+  using Connector =
+      std::function<HostBackends(const Bootstrap& ranks, const Bootstrap& node,
+                                 std::shared_ptr<ShmChannel> channel, Waiter& waiter)>;
+
+  /// The node index of each world rank.
+  std::vector<int> node_of;
+  bool may_share_memory = true;
+  Connector between_nodes;
+
+  /// Those of `ranks` on this node.
+  [[nodiscard]] Bootstrap node_part(const Bootstrap& ranks, std::string_view name) const;
+
+  /// Collective. Picks the fastest way: shared memory within a node, and else the network.
+  [[nodiscard]] HostBackends connect(const Bootstrap& ranks, Waiter& waiter) const;
+};
 
 }  // namespace lockstep::detail

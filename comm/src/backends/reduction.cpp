@@ -4,7 +4,6 @@
 #include <array>
 #include <complex>
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "comm/src/backends/vector_sum.h"

@@ -25,7 +25,7 @@ inline Reduce logical_form(Reduce op) {
   return op == Reduce::sum || op == Reduce::max ? Reduce::max : Reduce::min;
 }
 
-/// For a transport that only sums: the operation that `op` is before any division.
+/// For a back end that only sums: the operation that `op` is before any division.
 inline Reduce undivided(Reduce op) {
   return op == Reduce::mean ? Reduce::sum : op;
 }

@@ -3,13 +3,13 @@
 #include <csignal>
 #include <cstdlib>
 
-// Under `lockstep run`, a keeper process watches each rank. This is how a rank tells it what only
+// Under `lockstep run`, an agent process watches each rank. This is how a rank tells it what only
 // the rank knows. Both signals are ignored by default, so one that goes astray does no harm.
 
 namespace lockstep::detail {
 
-/// Holds the keeper's process id.
-inline constexpr const char* kAgentVariable = "LOCKSTEP_KEEPER";
+/// Holds the agent's process id.
+inline constexpr const char* kAgentVariable = "LOCKSTEP_AGENT";
 
 /// The rank is about to wait for all the others to start.
 inline constexpr int kJoiningSignal = SIGWINCH;

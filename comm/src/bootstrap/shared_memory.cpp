@@ -55,7 +55,7 @@ int open_file(const Address& address) {
 
 /// Each rank reserves its own share now: that puts it on the rank's NUMA node, and makes a
 /// shortage an error here, not a SIGBUS later.
-void* reserve_and_map(int file, std::size_t stride, const MpiComm& machine) {
+void* reserve_and_map(int file, std::size_t stride, const Bootstrap& machine) {
   const auto length = static_cast<off_t>(stride);
   while (fallocate(file, 0, length * machine.rank(), length) != 0) {
     if (errno != EINTR) return MAP_FAILED;
@@ -75,7 +75,7 @@ void report_failure(int error, std::size_t bytes) {
 
 }  // namespace
 
-std::shared_ptr<SharedMemory> SharedMemory::create(const MpiComm& machine,
+std::shared_ptr<SharedMemory> SharedMemory::create(const Bootstrap& machine,
                                                    std::size_t share_bytes) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   const std::size_t stride = (share_bytes / page + 1) * page;
@@ -84,7 +84,7 @@ std::shared_ptr<SharedMemory> SharedMemory::create(const MpiComm& machine,
   Address address{};
   int file = machine.rank() == 0 ? create_file(bytes, address) : -1;
   int error = errno;
-  address = machine.broadcast(address);
+  address = machine.all_gather(address).front();
   if (machine.rank() != 0) {
     file = open_file(address);
     error = errno;

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "comm/src/bootstrap/mpi/mpi_comm.h"
+#include "comm/src/bootstrap/bootstrap.h"
 
 namespace lockstep::detail {
 
@@ -11,11 +11,11 @@ namespace lockstep::detail {
 ///
 /// It is an anonymous file that peers open through /proc, not one in /dev/shm: it has no name to
 /// leave behind after a crash, and Docker's 64 MB limit does not apply. Unmapping is local, so a
-/// tensor may keep it alive after MPI has ended.
+/// tensor may keep it alive after the job has ended.
 class SharedMemory {
  public:
   /// Collective. Null on every rank if one cannot map it; the first failure prints a notice.
-  static std::shared_ptr<SharedMemory> create(const MpiComm& machine, std::size_t share_bytes);
+  static std::shared_ptr<SharedMemory> create(const Bootstrap& machine, std::size_t share_bytes);
 
   SharedMemory(std::byte* base, std::size_t stride, int shares)
       : base_(base), stride_(stride), shares_(shares) {}

@@ -4,13 +4,12 @@
 
 #include <ATen/ops/from_blob.h>
 
-#include <lockstep/error.h>
-
 #include "comm/src/check/mismatch_report.h"
+#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 
-CheckHeader CollectiveChecker::reach(const CollectiveCall& call,
+CheckHeader CollectiveChecker::check(const CollectiveCall& call,
                                      std::span<const std::byte> payload) {
   // An error can end a rank's listening in mid-round.
   if (listening_) finish_round(call);
@@ -28,7 +27,7 @@ CheckHeader CollectiveChecker::reach(const CollectiveCall& call,
 
 void CollectiveChecker::post(const CheckHeader& header, std::span<const std::byte> payload) {
   waiter_.count_check();
-  link_.control->post(header, payload);
+  host_.control->post(header, payload);
 }
 
 void CollectiveChecker::listen() {
@@ -37,7 +36,7 @@ void CollectiveChecker::listen() {
 }
 
 std::optional<CheckHeader> CollectiveChecker::poll() {
-  std::optional<CheckHeader> outcome = link_.control->poll();
+  std::optional<CheckHeader> outcome = host_.control->poll();
   if (outcome) listening_ = false;
   return outcome;
 }
@@ -46,7 +45,7 @@ CheckHeader CollectiveChecker::finish_round(const CollectiveCall& own) {
   std::optional<CheckHeader> outcome;
   waiter_.wait(
       Waiter::For::check, [&] { return (outcome = poll()).has_value(); },
-      [this] { return link_.control->absent(); });
+      [this] { return host_.control->absent(); });
   throw_if_failed(*outcome, own);
   return *outcome;
 }
@@ -63,13 +62,15 @@ void CollectiveChecker::throw_if_failed(const CheckHeader& outcome, const Collec
   };
   // Owning copies, since after a timeout MPI may touch its buffers later.
   const at::Tensor received = as_bytes(all).clone();
-  link_.backend->all_gather(received, as_bytes({&mine, 1}).clone());
+  host_.backend->all_gather(received, as_bytes({&mine, 1}).clone());
   as_bytes(all).copy_(received);
 
-  if (!outcome.has(CheckHeader::has_error)) throw MismatchError(explain_mismatch(all, members_));
-  const std::string message = explain_errors(all, members_);
-  if (outcome.has(CheckHeader::broken)) waiter_.break_links(message);
-  throw Error(message);
+  if (!outcome.has(CheckHeader::has_error))
+    throw_error<MismatchError>(explain_mismatch(all, members_));
+  auto [message, details] = explain_errors(all, members_);
+  details.original = own.thrown;
+  if (outcome.has(CheckHeader::broken)) waiter_.break_device(std::move(details));
+  throw Error(message, std::move(details));
 }
 
 }  // namespace lockstep::detail

@@ -16,12 +16,12 @@ namespace lockstep::detail {
 /// only announces the call, and the callers repeat it until the listeners have joined them.
 class CollectiveChecker {
  public:
-  /// The arguments must outlive the agreement.
-  CollectiveChecker(const HostBackends& link, Waiter& waiter, std::span<const int> members)
-      : link_(link), waiter_(waiter), members_(members) {}
+  /// The arguments must outlive it.
+  CollectiveChecker(const HostBackends& host, Waiter& waiter, std::span<const int> members)
+      : host_(host), waiter_(waiter), members_(members) {}
 
-  /// Returns the merged ballot once every rank has made the same call.
-  CheckHeader reach(const CollectiveCall& call, std::span<const std::byte> payload);
+  /// Returns the merged header once every rank has made the same call.
+  CheckHeader check(const CollectiveCall& call, std::span<const std::byte> payload);
 
   /// Enters the next round as a listener, unless this rank has already.
   void listen();
@@ -41,7 +41,7 @@ class CollectiveChecker {
   void post(const CheckHeader& header, std::span<const std::byte> payload);
   CheckHeader finish_round(const CollectiveCall& own);
 
-  const HostBackends& link_;
+  const HostBackends& host_;
   Waiter& waiter_;
   std::span<const int> members_;
   bool listening_ = false;

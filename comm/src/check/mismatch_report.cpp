@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <vector>
 
+#include <c10/util/Type.h>
 #include <fmt/format.h>
 
+#include "comm/src/util/errors.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep::detail {
@@ -12,7 +14,7 @@ namespace {
 
 constexpr std::size_t kMostSides = 4;
 
-/// The ranks that tell the same story.
+/// The ranks that made the same call, with the same error.
 struct Side {
   const RankDiagnostic* diagnostic;
   std::vector<int> ranks;
@@ -47,25 +49,31 @@ RankDiagnostic::RankDiagnostic(const CollectiveCall& own)
     : finished(own.header.has(CheckHeader::finished)) {
   own.describe().copy(call.data(), call.size() - 1);
   own.error.copy(error.data(), error.size() - 1);
+  if (own.thrown)
+    c10::demangle(own.thrown.__cxa_exception_type()->name()).copy(type.data(), type.size() - 1);
 }
 
-std::string explain_mismatch(std::span<const RankDiagnostic> all, std::span<const int> members) {
+Error::Details explain_mismatch(std::span<const RankDiagnostic> all, std::span<const int> members) {
   const std::vector<Side> sides = sides_of(all, members);
   const auto has_finished = [](const Side& side) { return side.diagnostic->finished; };
   const auto gone = std::ranges::find_if(sides, has_finished);
   const auto waiting = std::ranges::find_if_not(sides, has_finished);
   if (gone != sides.end() && waiting != sides.end()) {
-    return explain_departure(gone->ranks, waiting->ranks, waiting->diagnostic->call.data());
+    return explain_early_exit(gone->ranks, waiting->ranks, waiting->diagnostic->call.data());
   }
   const auto line = [](const Side& side) {
     return fmt::format("  {}: {}\n", describe_ranks(side.ranks), side.diagnostic->call.data());
   };
-  return "lockstep: ranks made different calls:\n" + list(sides, line) +
-         "Every rank of a group must make the same calls in the same order, with the same shape, "
-         "dtype and root.";
+  return {
+      .kind = Error::Kind::mismatch,
+      .cause =
+          "ranks made different calls:\n" + list(sides, line) +
+          "Every rank of a group must make the same calls in the same order, with the same shape, "
+          "dtype and root."};
 }
 
-std::string explain_errors(std::span<const RankDiagnostic> all, std::span<const int> members) {
+std::pair<std::string, Error::Details> explain_errors(std::span<const RankDiagnostic> all,
+                                                      std::span<const int> members) {
   std::vector<Side> sides = sides_of(all, members);
   std::erase_if(sides, [](const Side& side) { return side.diagnostic->error.front() == '\0'; });
   std::string text = list(sides, [](const Side& side) {
@@ -73,7 +81,10 @@ std::string explain_errors(std::span<const RankDiagnostic> all, std::span<const 
                        side.diagnostic->call.data(), side.diagnostic->error.data());
   });
   text.pop_back();
-  return text;
+  const RankDiagnostic& first = *sides.front().diagnostic;
+  return {text,
+          {Error::Kind::failure, sides.front().ranks, first.call.data(), first.error.data(),
+           first.type.data()}};
 }
 
 }  // namespace lockstep::detail

@@ -4,13 +4,13 @@
 
 #include "comm/src/util/collective_call.h"
 
-// Checks of a collective's arguments. They throw nothing: they record a problem in the signature,
-// which the agreement then throws on every rank.
+// Checks of a collective's arguments. They throw nothing: they record an error in the call,
+// which its check then throws on every rank.
 
 namespace lockstep::detail {
 
 /// Records the dtype and shape of a tensor that the call reads, and checks it against the call's
-/// reduction and the call's root against the group. Returns false if the call has a problem.
+/// reduction and the call's root against the group. Returns false if the call has an error.
 bool take_input(CollectiveCall& call, const at::Tensor& tensor, int group_size);
 
 /// As `take_input`, for a tensor that the call overwrites.

@@ -3,9 +3,8 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
-#include "comm/src/backends/c10d/c10d_backend.h"
 #include "comm/src/collectives/route.h"
-#include "comm/src/util/text.h"
+#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 
@@ -15,18 +14,18 @@ AsyncReducer::AsyncReducer(GroupImpl& group, const CollectiveCall& call, at::Dev
       device_(device) {
   CollectiveCall opening = call;
   Route::propose(group, opening, device);
-  opening.header.total = device.is_cpu() ? 0 : 1;
+  opening.header.count = device.is_cpu() ? 0 : 1;
   const CheckHeader outcome = group.check(opening);
-  all_on_host_ = outcome.total == 0;
+  all_on_host_ = outcome.count == 0;
   shares_cores_ = all_on_host_ && group.node()->size() == group.size();
-  link_ = Route(group, outcome, device).link();
-  if (link_ == nullptr) host_group_ = group.duplicate();
+  nccl_ = Route(group, outcome, device).nccl();
+  if (nccl_ == nullptr) host_group_ = group.duplicate();
 }
 
 AsyncReducer::~AsyncReducer() {
-  if (link_ == nullptr || waits_.empty()) return;
+  if (nccl_ == nullptr || started_.empty()) return;
   // Other ranks may never match this work, which would then pair with their next calls.
-  DeviceFailure& failure = group_.job().device_failure;
+  DeviceFailure& failure = group_.job().diagnostics.device_failure;
   failure.set(
       "an error ended a step while its gradients were on their way through NCCL, which "
       "cannot be used after that. Mend that error, and start the job again.");
@@ -43,33 +42,40 @@ at::Tensor AsyncReducer::allocate(std::int64_t numel, at::ScalarType dtype) {
   return memory;
 }
 
-void AsyncReducer::start(const std::function<Work()>& sum) {
+void AsyncReducer::add(const std::function<Work()>& start_sum) {
   try {
-    if (link_ != nullptr)
-      link_->enter({.operation = std::string(call_.operation), .site = call_.site});
-    waits_.push_back(sum().wait);
+    started_.push_back(start_sum());
   } catch (const CommunicationError&) {
     throw;
   } catch (const std::exception& error) {
     group_.waiter().fail(
-        fmt::format("a bucket of gradients could not be sent: {}", cause_of(error)));
+        Error::Kind::backend,
+        fmt::format("a bucket of gradients could not be sent: {}", summary_of(error)));
   }
 }
 
 void AsyncReducer::start_sum(const at::Tensor& slice) {
   if (slice.numel() == 0 || group_.size() == 1) return;
-  start([&] {
-    return link_ != nullptr ? link_->start_sum(slice)
-                            : start_all_reduce(*host_group_, call_, slice);
+  add([&] {
+    if (nccl_ != nullptr)
+      return group_.queue().launch(*nccl_, where(), [&] { nccl_->sum(slice); }, {slice});
+    return start(*host_group_, slice.device(), {slice},
+                 [&group = *host_group_, call = call_, slice] {
+                   all_reduce(group, call, slice);
+                   return std::vector<at::Tensor>();
+                 });
   });
 }
 
 void AsyncReducer::start_sum_of_parts(const std::vector<at::Tensor>& slices) {
-  if (!slices.empty()) start([&] { return link_->start_sum_of_parts(slices); });
+  if (slices.empty()) return;
+  add([&] {
+    return group_.queue().launch(*nccl_, where(), [&] { nccl_->sum_parts(slices); }, slices);
+  });
 }
 
 void AsyncReducer::finish() {
-  for (const auto& wait : std::exchange(waits_, {})) wait();
+  for (const Work& work : std::exchange(started_, {})) work.wait();
 }
 
 }  // namespace lockstep::detail

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -11,10 +10,10 @@
 namespace lockstep::detail {
 
 /// Background sums among a group's ranks, beside the group's own calls. Starting one never waits
-/// for another rank or for the device, so the ranks must have agreed on the slices and their order.
+/// for another rank or for the device, so the ranks must start the same slices in the same order.
 class AsyncReducer {
  public:
-  /// Collective. `device` is where this rank's tensors are. `group` must outlive the lane.
+  /// Collective. `device` is where this rank's tensors are. `group` must outlive it.
   AsyncReducer(GroupImpl& group, const CollectiveCall& call, at::Device device);
 
   AsyncReducer(const AsyncReducer&) = delete;
@@ -24,7 +23,7 @@ class AsyncReducer {
   /// Whether the sums are work for the very cores that compute, so that overlap gains nothing.
   [[nodiscard]] bool shares_cores() const { return shares_cores_; }
 
-  /// Collective. Zeroed memory whose slices `start_sum` takes; in the shared window, if possible.
+  /// Collective. Zeroed memory whose slices `start_sum` takes; shared among the ranks, if possible.
   at::Tensor allocate(std::int64_t numel, at::ScalarType dtype);
 
   /// Starts to sum `slice` in place. If that fails, this rank is out of step with the others, so it
@@ -32,16 +31,17 @@ class AsyncReducer {
   void start_sum(const at::Tensor& slice);
 
   /// Whether it sends less to give each rank only its own part of a sum.
-  [[nodiscard]] bool can_scatter() const { return link_ != nullptr; }
+  [[nodiscard]] bool can_scatter() const { return nccl_ != nullptr; }
   /// Where it does: as `start_sum`, for slices of one equal part for each rank. The other ranks'
   /// parts are left unspecified.
   void start_sum_of_parts(const std::vector<at::Tensor>& slices);
 
-  /// Makes every sum visible. On the device link this orders the stream, and does not block.
+  /// Makes every sum visible. On NCCL this orders the stream, and does not block.
   void finish();
 
  private:
-  void start(const std::function<Work()>& sum);
+  [[nodiscard]] Waiter::Call where() const { return {std::string(call_.operation), call_.site}; }
+  void add(const std::function<Work()>& start_sum);
 
   GroupImpl& group_;
   CollectiveCall call_;
@@ -49,9 +49,9 @@ class AsyncReducer {
   bool all_on_host_ = false;
   bool shares_cores_ = false;
   /// One of these carries the sums.
-  C10dBackend* link_ = nullptr;
+  C10dBackend* nccl_ = nullptr;
   std::shared_ptr<GroupImpl> host_group_;
-  std::vector<std::function<void()>> waits_;
+  std::vector<Work> started_;
 };
 
 }  // namespace lockstep::detail

@@ -11,7 +11,7 @@
 namespace lockstep::detail {
 namespace {
 
-/// For a call with a problem, `tensor` may be undefined; the agreement throws.
+/// For a call with an error, `tensor` may be undefined; the check throws.
 CheckHeader check_with_route_flags(GroupImpl& group, CollectiveCall& call,
                                    const at::Tensor& tensor) {
   if (tensor.defined()) Route::propose(group, call, tensor.device());
@@ -23,8 +23,8 @@ Route check_and_route(GroupImpl& group, CollectiveCall& call, const at::Tensor& 
   return {group, outcome, tensor.device()};
 }
 
-/// Agrees on a call whose data, if it is small and on the host, travels with the check. Unless the
-/// outcome has `CheckHeader::detached`, every rank's data is then in the rendezvous.
+/// Checks a call whose data, if it is small and on the host, travels with the check. Unless the
+/// outcome has `CheckHeader::no_payload`, every rank's data is then in the control channel.
 CheckHeader check_with_data(GroupImpl& group, CollectiveCall& call, const at::Tensor& tensor) {
   if (!call.error.empty()) return group.check(call);
   Route::propose(group, call, tensor.device());
@@ -33,7 +33,7 @@ CheckHeader check_with_data(GroupImpl& group, CollectiveCall& call, const at::Te
       bytes <= group.control().payload_capacity()) {
     return group.check(call, {static_cast<const std::byte*>(tensor.const_data_ptr()), bytes});
   }
-  call.header.flags |= CheckHeader::detached;
+  call.header.flags |= CheckHeader::no_payload;
   return group.check(call);
 }
 
@@ -46,7 +46,7 @@ void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) 
   const Route route = check_and_route(group, call, tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor data = is_root ? route.input(tensor) : route.output(tensor);
-  route->broadcast(data, *call.root);
+  route.run(&Backend::broadcast, data, *call.root);
   if (!is_root) write_back(tensor, data);
 }
 
@@ -54,7 +54,7 @@ CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& 
   const BelowAutograd guard;
   take_in_place(call, tensor, group.size());
   const CheckHeader outcome = check_with_data(group, call, tensor);
-  if (!outcome.has(CheckHeader::detached)) {
+  if (!outcome.has(CheckHeader::no_payload)) {
     Sources sources(group.size());
     for (int rank = 0; rank < group.size(); ++rank) sources[rank] = group.control().payload(rank);
     reduce_buffers({bytes_of(tensor)}, sources, tensor.nbytes(), tensor.scalar_type(), *call.op);
@@ -62,7 +62,7 @@ CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& 
   } else if (tensor.numel() > 0) {
     const Route route(group, outcome, tensor.device());
     const at::Tensor data = route.input(tensor);
-    route->all_reduce(data, *call.op);
+    route.run(&Backend::all_reduce, data, *call.op);
     write_back(tensor, data);
   }
   return outcome;
@@ -75,7 +75,7 @@ void reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
   const Route route = check_and_route(group, call, tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor data = route.input(tensor);
-  route->reduce(data, *call.op, *call.root);
+  route.run(&Backend::reduce, data, *call.op, *call.root);
   if (is_root) write_back(tensor, data);
 }
 
@@ -84,7 +84,7 @@ at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tenso
   take_parts(call, parts, group.size());
   const Route route = check_and_route(group, call, parts);
   const at::Tensor part = route.output(parts.sizes().slice(1), parts.scalar_type());
-  if (part.numel() > 0) route->reduce_scatter(part, route.input(parts), *call.op);
+  if (part.numel() > 0) route.run(&Backend::reduce_scatter, part, route.input(parts), *call.op);
   return route.deliver(part);
 }
 
@@ -94,7 +94,7 @@ at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& p
   const CheckHeader outcome = check_with_route_flags(group, call, parts);
   const Route route = Route::point_to_point(group, outcome, parts.device(), std::nullopt);
   const at::Tensor received = route.output(parts.sizes(), parts.scalar_type());
-  if (received.numel() > 0) route->all_to_all(received, route.input(parts));
+  if (received.numel() > 0) route.run(&Backend::all_to_all, received, route.input(parts));
   return route.deliver(received);
 }
 
@@ -102,8 +102,7 @@ Gathered gather(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor)
   const BelowAutograd guard;
   take_input(call, tensor, group.size());
   const CheckHeader outcome = check_with_data(group, call, tensor);
-  const Route route = call.root ? Route::point_to_point(group, outcome, tensor.device(), call.root)
-                                : Route(group, outcome, tensor.device());
+  const Route route = Route::of_gather(group, outcome, tensor.device(), call.root);
 
   at::Tensor parts;
   if (call.root.value_or(group.rank()) == group.rank()) {
@@ -111,15 +110,15 @@ Gathered gather(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor)
     shape.append(call.shape);
     parts = route.output(shape, tensor.scalar_type());
   }
-  if (!outcome.has(CheckHeader::detached)) {
+  if (!outcome.has(CheckHeader::no_payload)) {
     const std::size_t bytes = tensor.nbytes();
     for (int rank = 0; parts.defined() && rank < group.size(); ++rank) {
       std::memcpy(bytes_of(parts) + rank * bytes, group.control().payload(rank), bytes);
     }
   } else if (tensor.numel() > 0 && call.root) {
-    route->gather(parts, route.input(tensor), *call.root);
+    route.run(&Backend::gather, parts, route.input(tensor), *call.root);
   } else if (tensor.numel() > 0) {
-    route->all_gather(parts, route.input(tensor));
+    route.run(&Backend::all_gather, parts, route.input(tensor));
   }
   return {route.deliver(parts), outcome};
 }
@@ -129,12 +128,13 @@ void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& pa
   const BelowAutograd guard;
   take_result(call, parts, tensor, group.size());
   // The same check as that of `gather`, which other ranks may be calling.
-  call.header.flags |= CheckHeader::detached;
+  call.header.flags |= CheckHeader::no_payload;
   const Route route = check_and_route(group, call, tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor result = route.output(parts);
   // MPI does not allow its input to lie in its output.
-  route->all_gather(result, route.input(tensor.is_alias_of(result) ? tensor.clone() : tensor));
+  route.run(&Backend::all_gather, result,
+            route.input(tensor.is_alias_of(result) ? tensor.clone() : tensor));
   write_back(parts, result);
 }
 
@@ -145,28 +145,35 @@ at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& part
   // Only the root knows what is coming, so it first tells the rest: dtype, place and shape.
   CollectiveCall opening = call;
   check_root(opening, group.size());
-  std::vector<std::int64_t> outline;
+  std::vector<std::int64_t> own_fields;
   if (is_root && take_parts(opening, parts, group.size())) {
-    outline = {static_cast<std::int64_t>(parts.scalar_type()), parts.is_cpu() ? 1 : 0};
-    outline.insert(outline.end(), parts.sizes().begin() + 1, parts.sizes().end());
+    own_fields = {static_cast<std::int64_t>(parts.scalar_type()), parts.is_cpu() ? 1 : 0};
+    own_fields.insert(own_fields.end(), parts.sizes().begin() + 1, parts.sizes().end());
     opening.dtype.reset();
     opening.shape.clear();
   }
-  opening.header.total = std::ssize(outline);
-  const at::Tensor told = at::empty({group.check(opening).total}, at::kLong);
-  std::ranges::copy(outline, told.data_ptr<std::int64_t>());
-  group.host().broadcast(told, *call.root);
-  const at::IntArrayRef heard(told.const_data_ptr<std::int64_t>(), told.numel());
+  opening.header.count = std::ssize(own_fields);
+  const at::Tensor description = at::empty({group.check(opening).count}, at::kLong);
+  std::ranges::copy(own_fields, description.data_ptr<std::int64_t>());
+  group.host().broadcast(description, *call.root);
+  const at::IntArrayRef fields(description.const_data_ptr<std::int64_t>(), description.numel());
 
-  const at::Device default_device = heard[1] != 0 ? at::kCPU : group.job().device;
+  const at::Device default_device = fields[1] != 0 ? at::kCPU : group.device();
   const at::Device device = parts.defined() ? parts.device() : default_device;
   Route::propose(group, call, device);
   const Route route = Route::point_to_point(group, group.check(call), device, call.root);
-  const at::Tensor part = route.output(heard.slice(2), static_cast<at::ScalarType>(heard[0]));
+  const at::Tensor part = route.output(fields.slice(2), static_cast<at::ScalarType>(fields[0]));
   if (part.numel() > 0) {
-    route->scatter(part, is_root ? route.input(parts) : at::Tensor(), *call.root);
+    route.run(&Backend::scatter, part, is_root ? route.input(parts) : at::Tensor(), *call.root);
   }
   return route.deliver(part);
+}
+
+Work start(GroupImpl& group, at::Device device, const std::vector<at::Tensor>& tensors,
+           WorkQueue::Task calls) {
+  if (group.size() == 1) return Work([&] { return Work::Result{calls()}; });
+  return group.queue().submit(group.worker(), device, group.may_use_nccl(device), tensors,
+                              std::move(calls));
 }
 
 }  // namespace lockstep::detail

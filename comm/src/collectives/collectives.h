@@ -1,24 +1,16 @@
 #pragma once
 
-#include <functional>
-#include <memory>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 
 #include "comm/src/collectives/group_impl.h"
 
-// The collectives behind `Group`, for callers that bring their own signature: an operation's name,
-// a problem to pass on, or a cue. Each checks the arguments, agrees on the call and picks a route.
-// `call.op` and `call.root` hold the reduction and the root.
+// The collectives behind `Group`, for callers that describe the call themselves: with an
+// operation's name, an error to pass on, or a join tag. Each checks its arguments and the call, and
+// picks a route. `call.op` and `call.root` hold the reduction and the root.
 
 namespace lockstep::detail {
-
-/// The end of an asynchronous call.
-struct Work {
-  std::function<bool()> is_ready;
-  std::function<void()> wait;
-};
 
 struct Gathered {
   at::Tensor parts;
@@ -26,9 +18,8 @@ struct Gathered {
 };
 
 void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
-/// Returns the merged ballot.
+/// Returns the merged header.
 CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
-Work start_all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
 void reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
 at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
 at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
@@ -41,5 +32,10 @@ void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& pa
 Gathered gather(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
 std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
                                       const at::Tensor& tensor);
+
+/// The asynchronous form of any of them. `calls` use `tensors`, on `device`, and return the
+/// results. The group must outlive the work.
+Work start(GroupImpl& group, at::Device device, const std::vector<at::Tensor>& tensors,
+           WorkQueue::Task calls);
 
 }  // namespace lockstep::detail

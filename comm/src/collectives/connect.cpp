@@ -11,6 +11,7 @@
 #include "comm/src/backends/c10d/relayed_store.h"
 #include "comm/src/backends/c10d/run_detached.h"
 #include "comm/src/collectives/group_impl.h"
+#include "comm/src/util/errors.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep::detail {
@@ -26,12 +27,13 @@ constexpr milliseconds kRoundInterval(2);
 /// One rank's part in starting a back end and testing it.
 class Attempt {
  public:
+  explicit Attempt(const Bootstrap& ranks) : store(c10::make_intrusive<RelayedStore>(ranks)) {}
+
   /// Returns what went wrong; empty on success.
   std::string run(Platform& platform, const BackendSpec& spec) {
     try {
       // A kernel that spins here must not hold up the program's own stream.
-      const c10::StreamGuard aside(
-          c10::impl::VirtualGuardImpl(spec.device.type()).getStreamFromGlobalPool(spec.device));
+      const c10::StreamGuard aside(stream_from_pool(spec.device));
       const BackendPtr connected = platform.connect(store, spec);
       if (!keep(connected)) connected->abort();
       // Some links fail only from 512 KiB up.
@@ -41,7 +43,7 @@ class Attempt {
       }
       return {};
     } catch (const std::exception& error) {
-      return fmt::format("failed ({})", cause_of(error));
+      return fmt::format("failed ({})", summary_of(error));
     }
   }
 
@@ -52,7 +54,7 @@ class Attempt {
     return std::move(backend_);
   }
 
-  const c10::intrusive_ptr<RelayedStore> store = c10::make_intrusive<RelayedStore>();
+  const c10::intrusive_ptr<RelayedStore> store;
 
  private:
   bool keep(const BackendPtr& connected) {
@@ -77,45 +79,34 @@ class Attempt {
   std::atomic<bool> is_cancelled_ = false;
 };
 
-/// The ranks' states merge by their minimum.
-enum Progress : std::int32_t { failed, running, succeeded };
-
-/// Collective. Gives every rank's store the `changes` of all.
-void relay(GroupImpl& group, const CollectiveCall& call, RelayedStore& store,
-           const RelayedStore::Bytes& changes) {
-  for (const at::Tensor& part : gather_ragged(group, call, at::tensor(changes, at::kByte))) {
-    const auto* const bytes = part.const_data_ptr<std::uint8_t>();
-    store.apply({bytes, bytes + part.numel()});
-  }
-}
-
 /// Collective. The ranks compare their progress until all have succeeded or one has failed, since
 /// the peers of a rank that fails would wait for it in NCCL.
 bool succeeds_everywhere(GroupImpl& group, RelayedStore& store,
                          const std::shared_future<std::string>& fault) {
   const CollectiveCall call{.operation = "the first use of NCCL",
                             .site = group.waiter().call().site};
-  const milliseconds limit = std::min(group.job().timeouts.timeout / 2, kLongestStart);
+  const milliseconds limit = std::min(group.job().diagnostics.timeouts.timeout / 2, kLongestStart);
   const auto deadline = std::chrono::steady_clock::now() + limit;
   while (true) {
     const bool has_ended = fault.wait_for(kRoundInterval) == std::future_status::ready;
-    const Progress own = !has_ended ? running : fault.get().empty() ? succeeded : failed;
-    if (own == failed)
+    const bool has_failed = has_ended && !fault.get().empty();
+    if (has_failed)
       notify(fmt::format("rank {}: NCCL's first exchange {}.", group.world_rank(), fault.get()));
-    const RelayedStore::Bytes changes = store.take_changes();
+    store.poll();
 
     CollectiveCall round = call;
-    round.header = {.total = std::ssize(changes), .least = own};
-    if (own == running && std::chrono::steady_clock::now() > deadline) {
+    if (!has_ended) round.header.first_rank = group.rank();
+    round.header.set(CheckHeader::any, has_failed);
+    if (!has_ended && std::chrono::steady_clock::now() > deadline) {
       round.set_error(fmt::format(
           "the GPUs did not exchange data within {:g} s. Run `lockstep doctor`, which finds "
           "settings that work and stores them, or set LOCKSTEP_LINK=staging to do without NCCL.",
-          std::chrono::duration<double>(limit).count()));
+          seconds_in(limit)));
       round.header.flags |= CheckHeader::broken;
     }
     const CheckHeader outcome = group.check(round);
-    if (outcome.least != running) return outcome.least == succeeded;
-    if (outcome.total > 0) relay(group, call, store, changes);
+    if (outcome.has(CheckHeader::any)) return false;
+    if (outcome.first_rank == CheckHeader::kNone) return true;
   }
 }
 
@@ -130,17 +121,21 @@ void cancel(Attempt& attempt, const std::shared_future<std::string>& fault, c10:
 
 }  // namespace
 
-C10dBackend* connect_devices(GroupImpl& group) {
+C10dBackend* connect_nccl(GroupImpl& group) {
   Job& job = group.job();
-  const auto attempt = std::make_shared<Attempt>();
+  const auto attempt = std::make_shared<Attempt>(group.bootstrap());
   const BackendSpec spec{job.device, group.rank(), group.members()};
   const std::shared_future<std::string> fault = run_detached(
       job.device,
       [attempt, platform = job.platform, spec] { return attempt->run(*platform, spec); });
 
   const auto clean_up = c10::make_scope_exit([&] { cancel(*attempt, fault, job.device); });
-  if (succeeds_everywhere(group, *attempt->store, fault))
-    return job.links.add(std::make_shared<C10dBackend>(attempt->finish(), group));
+  if (succeeds_everywhere(group, *attempt->store, fault)) {
+    if (job.register_exit_hook) job.register_exit_hook();
+    return job.queue.add(
+        std::make_shared<C10dBackend>(attempt->finish(), group.bootstrap(), *job.platform),
+        job.device);
+  }
   if (group.rank() == 0) {
     notify(
         "GPU tensors will be staged through host memory, which is correct but slower. Run "
@@ -149,26 +144,29 @@ C10dBackend* connect_devices(GroupImpl& group) {
   return nullptr;
 }
 
-bool sends_correctly(GroupImpl& group, C10dBackend& link, std::optional<int> root) {
+bool sends_correctly(GroupImpl& group, C10dBackend& nccl, std::optional<int> root) {
   const at::Device device = group.job().device;
   const at::Tensor everyone = at::arange(1, group.size() + 1, at::kLong);
   const at::Tensor sent = at::full_like(everyone, group.rank() + 1).to(device);
   const at::Tensor received = at::zeros_like(sent);
+  const auto run = [&](const std::function<void()>& enqueue) {
+    group.queue().launch(nccl, group.waiter().call(), enqueue).wait();
+  };
   bool is_right = false;
   if (root) {
     // To the root and back again.
     const at::Tensor parts = root == group.rank() ? at::zeros_like(sent) : at::Tensor();
-    link.gather(parts, sent[0], *root);
-    link.scatter(received[0], parts, *root);
+    run([&] { nccl.gather(parts, sent[0], *root); });
+    run([&] { nccl.scatter(received[0], parts, *root); });
     is_right = received[0].item<std::int64_t>() == group.rank() + 1;
   } else {
-    link.all_to_all(received, sent);
+    run([&] { nccl.all_to_all(received, sent); });
     is_right = received.cpu().equal(everyone);
   }
 
   CollectiveCall verdict{.operation = "the first use of NCCL", .site = group.waiter().call().site};
-  verdict.header.total = is_right ? 0 : 1;
-  if (group.check(verdict).total == 0) return true;
+  verdict.header.count = is_right ? 0 : 1;
+  if (group.check(verdict).count == 0) return true;
   if (group.rank() == 0) {
     notify(
         "NCCL's sends between GPUs delivered wrong data, so gather, scatter and all_to_all will be "

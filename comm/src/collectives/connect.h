@@ -9,15 +9,15 @@ namespace lockstep::detail {
 class GroupImpl;
 class C10dBackend;
 
-/// Collective. Opens a group's device link, and tests its collectives under a deadline.
+/// Collective. Opens a group's NCCL back end, and tests its collectives under a deadline.
 ///
 /// Returns null on every rank, with a warning, if the link fails or delivers wrong data on any; the
 /// group then stages through the host. Throws on every rank if it hangs.
-C10dBackend* connect_devices(GroupImpl& group);
+C10dBackend* connect_nccl(GroupImpl& group);
 
 /// Collective. Tests the sends between `root` and each rank, or without one between all pairs. NCCL
 /// connects these at their first use, which can take gigabytes of each GPU, so they are not tested
 /// before a call needs them. False on every rank, with a warning, if data arrives wrong.
-bool sends_correctly(GroupImpl& group, C10dBackend& link, std::optional<int> root);
+bool sends_correctly(GroupImpl& group, C10dBackend& nccl, std::optional<int> root);
 
 }  // namespace lockstep::detail

@@ -11,8 +11,8 @@ namespace lockstep::detail {
 namespace {
 
 std::string text_from(int root, GroupImpl& group, CollectiveCall call, const std::string& text) {
-  call.header.total = group.rank() == root ? std::ssize(text) : 0;
-  const std::int64_t length = group.check(call).total;
+  call.header.count = group.rank() == root ? std::ssize(text) : 0;
+  const std::int64_t length = group.check(call).count;
   if (length == 0) return {};
   const at::Tensor bytes = at::empty({length}, at::kByte);
   char* const characters = static_cast<char*>(bytes.data_ptr());
@@ -28,23 +28,15 @@ std::string broadcast_text(GroupImpl& group, const CollectiveCall& call, const s
 }
 
 std::optional<RankText> first_text(GroupImpl& group, CollectiveCall call, const std::string& text) {
-  call.header.least = text.empty() ? group.size() : group.rank();
-  const int first = group.check(call).least;
-  if (first == group.size()) return std::nullopt;
+  if (!text.empty()) call.header.first_rank = group.rank();
+  const int first = group.check(call).first_rank;
+  if (first == CheckHeader::kNone) return std::nullopt;
   return RankText{group.members()[first], text_from(first, group, std::move(call), text)};
 }
 
-void add_hash(CheckHeader& header, std::uint64_t hash) {
-  header.total = header.least = static_cast<std::int32_t>(hash >> 33);
-}
-
-bool has_one_hash(const CheckHeader& outcome, int ranks) {
-  return outcome.total == std::int64_t{outcome.least} * ranks;
-}
-
 bool have_same_hash(GroupImpl& group, CollectiveCall call, std::uint64_t hash) {
-  add_hash(call.header, hash);
-  return has_one_hash(group.check(call), group.size());
+  call.header.set_fingerprint(hash);
+  return !group.check(call).has(CheckHeader::fingerprints_differ);
 }
 
 void require_same(GroupImpl& group, CollectiveCall call, const std::vector<std::string>& facts,

@@ -21,11 +21,8 @@ struct RankText {
 /// Collective. The `text` of the first rank that has one, of any length.
 std::optional<RankText> first_text(GroupImpl& group, CollectiveCall call, const std::string& text);
 
-/// Collective. Whether all ranks have the same `hash`, by 31 of its bits. It needs only a ballot:
-/// `add_hash` before the check, and `has_one_hash` on its outcome.
+/// Collective. Whether all ranks have the same `hash`, by 31 of its bits.
 bool have_same_hash(GroupImpl& group, CollectiveCall call, std::uint64_t hash);
-void add_hash(CheckHeader& header, std::uint64_t hash);
-bool has_one_hash(const CheckHeader& outcome, int ranks);
 
 /// Collective. Throws on every rank unless all hold the same `facts`, one line each, as rank 0. The
 /// message quotes the first that differs from both sides, followed by `remedy`.

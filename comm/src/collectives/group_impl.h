@@ -1,93 +1,65 @@
 #pragma once
 
-#include <cstddef>
 #include <map>
-#include <memory>
 #include <optional>
-#include <span>
-#include <vector>
 
 #include <lockstep/group.h>
 
-#include "comm/src/check/collective_checker.h"
 #include "comm/src/collectives/job.h"
-#include "comm/src/ordering/join.h"
-#include "comm/src/ordering/worker.h"
 
 namespace lockstep::detail {
 
-class C10dBackend;
+/// Comes before `HostGroup` among the bases, so that the job outlives that.
+struct JobOwner {
+  std::shared_ptr<Job> job_;
+};
 
-/// The state behind a `Group`: who is in it, and how they talk.
-class GroupImpl : public std::enable_shared_from_this<GroupImpl> {
+/// The state behind a `Group`: a `HostGroup`, with its NCCL back end and its subgroups.
+class GroupImpl : private JobOwner,
+                  public HostGroup,
+                  public std::enable_shared_from_this<GroupImpl> {
  public:
-  /// Collective. `members` are the ascending world ranks of `comm`.
-  static std::shared_ptr<GroupImpl> create(const std::shared_ptr<Job>& job, GroupId id,
-                                           MpiComm comm, std::vector<int> members);
+  /// Collective.
+  static std::shared_ptr<GroupImpl> create(const std::shared_ptr<Job>& job, Bootstrap ranks);
 
-  GroupImpl(std::shared_ptr<Job> job, GroupId id, MpiComm comm, std::vector<int> members);
-  ~GroupImpl();
+  GroupImpl(const std::shared_ptr<Job>& job, Bootstrap ranks)
+      : JobOwner{job}, HostGroup(std::move(ranks), job->diagnostics, job->network) {}
+  ~GroupImpl() { close(); }
 
-  [[nodiscard]] int rank() const { return comm_.rank(); }
-  [[nodiscard]] int size() const { return comm_.size(); }
-  [[nodiscard]] int world_rank() const { return members_[rank()]; }
-  [[nodiscard]] const std::vector<int>& members() const { return members_; }
   [[nodiscard]] Job& job() const { return *job_; }
+  [[nodiscard]] at::Device device() const { return job_->device; }
+  [[nodiscard]] WorkQueue& queue() const { return job_->queue; }
 
-  /// Waits for earlier asynchronous calls, and refuses `call` if the group is broken or closed.
-  void enter(const CollectiveCall& call);
-
-  /// Enters `call` and checks it across the group. Returns the merged ballot, or throws on every
-  /// rank. `payload` travels with the check, within the rendezvous's capacity.
-  CheckHeader check(CollectiveCall& call, std::span<const std::byte> payload = {});
-
-  [[nodiscard]] std::shared_ptr<GroupImpl> node();
-  /// Collective, after an agreed call.
+  [[nodiscard]] std::shared_ptr<GroupImpl> node() { return node_ ? node_ : shared_from_this(); }
+  /// Collective, after a checked call.
   [[nodiscard]] std::shared_ptr<GroupImpl> split(int color);
   /// As `split(rank() / n)`, made once for each `n`.
   [[nodiscard]] std::shared_ptr<GroupImpl> split_every(int n);
-  /// Collective, after an agreed call. The same ranks, with an order of calls of their own and no
-  /// device link.
+  /// Collective, after a checked call. The same ranks, with an order of calls of their own and
+  /// without NCCL.
   [[nodiscard]] std::shared_ptr<GroupImpl> duplicate();
 
-  /// Whether a tensor on `device` may travel by the device link, as far as this rank knows.
-  [[nodiscard]] bool may_link(c10::Device device) const;
-  /// Collective on first use, after an agreed call. Null where the link failed its first exchange.
-  C10dBackend* device_link();
-  /// Likewise, for the link's sends to and from `root`, or without one between all pairs.
-  bool link_sends_correctly(std::optional<int> root);
+  /// Whether a tensor on `device` may travel by NCCL, as far as this rank knows.
+  [[nodiscard]] bool may_use_nccl(c10::Device device) const {
+    return job_->uses_nccl && device == job_->device && size() > 1 && !lacks_nccl_;
+  }
+  /// Collective on first use, after a checked call. Null where NCCL failed its first exchange.
+  C10dBackend* nccl();
+  /// Likewise, for NCCL's sends to and from `root`, or without one between all pairs.
+  bool nccl_sends_correctly(std::optional<int> root);
 
   /// Numbers the objects that collective calls create, alike on every rank.
   int next_serial() { return ++serial_; }
   /// Numbers the objects that a rank creates on its own.
   int next_local_serial() { return ++local_serial_; }
 
-  /// Stops this group's background work, and makes it refuse later calls.
-  void close();
-
-  [[nodiscard]] Backend& host() const { return *host_link_.backend; }
-  [[nodiscard]] const ControlChannel& control() const { return *host_link_.control; }
-  CollectiveChecker& checker() { return checker_; }
-  Waiter& waiter() { return waiter_; }
-  Worker& worker() { return worker_; }
-  Handlers& handlers() { return handlers_; }
-
  private:
-  [[nodiscard]] int node_index() const { return job_->node_of[world_rank()]; }
-  /// Names the next group that is made from this one. Its first member tells it from its siblings.
-  GroupId next_child(int first_member);
-  static std::shared_ptr<GroupImpl> enlist(const std::shared_ptr<Job>& job, GroupId id,
-                                           MpiComm comm, std::vector<int> members);
+  /// The ranks of the next group that is made from this one.
+  Bootstrap next_child(const std::function<bool(int)>& is_member);
 
-  std::shared_ptr<Job> job_;
-  MpiComm comm_;
-  std::vector<int> members_;
-  Waiter waiter_;
-  HostBackends host_link_;
-  CollectiveChecker checker_;
-  Handlers handlers_;
-  /// Unset until the first use. The job owns the link.
-  std::optional<C10dBackend*> device_link_;
+  /// Null until the first use. The job owns it.
+  C10dBackend* nccl_ = nullptr;
+  std::atomic<bool> lacks_nccl_ = false;
   std::map<std::optional<int>, bool> sends_;
   /// Null where the group lies within one node.
   std::shared_ptr<GroupImpl> node_;
@@ -95,11 +67,9 @@ class GroupImpl : public std::enable_shared_from_this<GroupImpl> {
   int children_ = 0;
   int serial_ = 0;
   int local_serial_ = 0;
-  /// Last, so that it stops before what its tasks use is destroyed.
-  Worker worker_;
 };
 
-/// The door between the public handle and its state.
+/// Converts between the public handle and its state.
 struct GroupAccess {
   static Group wrap(std::shared_ptr<GroupImpl> state) { return Group(std::move(state)); }
   static GroupImpl& state(const Group& group) { return *group.impl_; }

@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 namespace {
 
-/// Transports take equal parts, so ragged ones go in padded rounds. This bounds a round's memory,
+/// Back ends take equal parts, so ragged ones go in padded rounds. This bounds a round's memory,
 /// which padding everything to the longest part would not.
 constexpr std::int64_t kRoundBytes = 32 << 20;
 
@@ -30,8 +30,7 @@ std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
   if (take_input(call, tensor, group.size())) Route::propose(group, call, tensor.device());
   std::ranges::fill(call.shape, CollectiveCall::kAnyExtent);
   const CheckHeader outcome = group.check(call);
-  const Route route = call.root ? Route::point_to_point(group, outcome, tensor.device(), call.root)
-                                : Route(group, outcome, tensor.device());
+  const Route route = Route::of_gather(group, outcome, tensor.device(), call.root);
   const bool receives = call.root.value_or(group.rank()) == group.rank();
 
   const at::Tensor shapes = gather_shapes(group, tensor);
@@ -58,9 +57,9 @@ std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
     const at::Tensor parts =
         receives ? route.output({group.size(), count}, tensor.scalar_type()) : at::Tensor();
     if (call.root) {
-      route->gather(parts, part, *call.root);
+      route.run(&Backend::gather, parts, part, *call.root);
     } else {
-      route->all_gather(parts, part);
+      route.run(&Backend::all_gather, parts, part);
     }
     for (int rank = 0; rank < std::ssize(results); ++rank) {
       const at::Tensor target = results[rank].view(-1).slice(0, start, start + count);

@@ -1,69 +1,43 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
+#include "comm/src/backends/host_copy/staging.h"
 #include "comm/src/collectives/group_impl.h"
 
 namespace lockstep::detail {
 
-/// The way that one agreed call takes: a transport, and the device that it wants tensors on. Where
-/// that is the host and the caller's tensors are not, they are staged through pinned memory.
-class Route {
+/// The way that one checked call takes: NCCL if every rank can use it, and else the host.
+class Route : public Staging {
  public:
-  /// Notes in `call` whether this rank's tensor, on `device`, could take the device link.
-  static void propose(const GroupImpl& group, CollectiveCall& call, at::Device device);
+  /// Before the check. Notes in `call` whether this rank's tensor, on `device`, could take NCCL.
+  static void propose(GroupImpl& group, CollectiveCall& call, at::Device device);
 
-  /// Collective. `outcome` is the merged ballot of the proposals.
+  /// Collective. `outcome` is the check's merged header.
   Route(GroupImpl& group, const CheckHeader& outcome, at::Device device);
 
-  /// The route through the host, for a call that has yet to be agreed.
-  static Route by_host(GroupImpl& group, at::Device device) {
-    return {group, {.flags = CheckHeader::off_link}, device};
-  }
-
-  /// Collective. The route for a call that NCCL makes of sends: between `root` and each rank, or
-  /// without one between all pairs.
+  /// Collective. For a call that NCCL makes of sends: between `root` and each rank, or without one
+  /// between all pairs.
   static Route point_to_point(GroupImpl& group, const CheckHeader& outcome, at::Device device,
                               std::optional<int> root);
+  /// The first for a gather to all ranks, and the second for one to a `root`.
+  static Route of_gather(GroupImpl& group, const CheckHeader& outcome, at::Device device,
+                         std::optional<int> root) {
+    return root ? point_to_point(group, outcome, device, root) : Route(group, outcome, device);
+  }
 
-  Backend* operator->() const { return backend_; }
+  /// Calls one of the back end's collectives. Later work on the current stream sees its result.
+  template <class Method, class... Arguments>
+  void run(Method collective, const Arguments&... arguments) const {
+    if (nccl_ == nullptr) return (group_.host().*collective)(arguments...);
+    group_.queue().launch(*nccl_, call_, [&] { (nccl_->*collective)(arguments...); }).wait();
+  }
+
   /// Null on a route through the host.
-  [[nodiscard]] C10dBackend* link() const { return link_; }
-
-  /// `tensor` itself if the transport can take it, and else a copy. If `may_defer`, a staged copy
-  /// is complete only once the device's current stream has got that far.
-  [[nodiscard]] at::Tensor input(const at::Tensor& tensor, bool may_defer = false) const;
-  /// As `input`, for a tensor whose values are about to be overwritten.
-  [[nodiscard]] at::Tensor output(const at::Tensor& tensor) const;
-  /// New memory for the transport to fill.
-  [[nodiscard]] at::Tensor output(at::IntArrayRef shape, at::ScalarType dtype) const;
-
-  /// A filled `output`, on the caller's device.
-  [[nodiscard]] at::Tensor deliver(const at::Tensor& result) const;
+  [[nodiscard]] C10dBackend* nccl() const { return nccl_; }
 
  private:
-  C10dBackend* link_;
-  Backend* backend_;
-  at::Device origin_;
-  at::Device place_;
-};
-
-/// Gives `tensor` the values of its stand-in from `Route`, and tells autograd that it changed.
-void write_back(const at::Tensor& tensor, const at::Tensor& stand_in);
-
-/// As `tensor.to(device)`, but a copy from the host never waits for the GPU.
-at::Tensor send_to(at::Device device, const at::Tensor& tensor);
-
-/// Whether a tensor's memory is exactly its values, in order.
-inline bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-}
-
-/// Keeps autograd out of a collective's copies, whatever kind of tensor they touch.
-class BelowAutograd : c10::impl::ExcludeDispatchKeyGuard {
- public:
-  BelowAutograd() : ExcludeDispatchKeyGuard(c10::autograd_dispatch_keyset_with_ADInplaceOrView) {}
+  GroupImpl& group_;
+  C10dBackend* nccl_ = nullptr;
+  Waiter::Call call_;
 };
 
 }  // namespace lockstep::detail

@@ -4,10 +4,12 @@
 #include <mutex>
 #include <string>
 
+#include "comm/src/util/polling.h"
+
 namespace lockstep::detail {
 
-/// Why this rank's device links cannot be used any more. They fail together, since a stream that
-/// waits for one of them holds up the others.
+/// Why this rank's NCCL communicators cannot be used any more. They fail together, since a stream
+/// that waits for one of them holds up the others.
 class DeviceFailure {
  public:
   /// Keeps the first, which is the cause of any others. `reason` includes the remedy.
@@ -23,7 +25,9 @@ class DeviceFailure {
 
   /// Notes that the program is being thrown an error, which counts once the failure has occurred.
   /// Until then it would take whatever cancelled work leaves in a tensor for a result.
-  void note_thrown() { was_thrown_ = has_occurred(); }
+  void note_thrown() {
+    if (!is_background_thread) was_thrown_ = has_occurred();
+  }
   [[nodiscard]] bool was_thrown() const { return was_thrown_; }
 
  private:

@@ -4,15 +4,13 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
-#include <exception>
 #include <thread>
 
 #include <fmt/format.h>
 
-#include <lockstep/error.h>
-
 #include "comm/src/bootstrap/agent_signals.h"
 #include "comm/src/bootstrap/shared_memory.h"
+#include "comm/src/util/errors.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep::detail {
@@ -22,13 +20,12 @@ using namespace std::chrono_literals;
 
 const std::terminate_handler handler_at_load = std::get_terminate();
 
-int own_rank = 0;
 bool on_first_machine = true;
-/// Holds the hash of the first message that a rank of this machine has died of.
+/// Holds the hash of the first message that a rank of this machine has ended on.
 std::shared_ptr<SharedMemory> first_message;
 
 /// Our own errors reach every rank, so a later one only repeats the first, or follows from it.
-bool is_news(std::string_view message, bool is_ours) {
+bool is_first_of_its_kind(std::string_view message, bool is_ours) {
   if (!first_message) return true;
   const std::size_t hash = std::hash<std::string_view>{}(message);
   std::size_t first = 0;
@@ -37,12 +34,12 @@ bool is_news(std::string_view message, bool is_ours) {
 }
 
 /// Returns whether it printed.
-bool say(const std::exception& error) {
+bool print_once(const std::exception& error) {
   const bool wants_trace = std::getenv("TORCH_SHOW_CPP_STACKTRACES") != nullptr;
-  const std::string_view message = wants_trace ? error.what() : cause_of(error);
+  const std::string message = wants_trace ? error.what() : summary_of(error);
   const bool is_ours = dynamic_cast<const Error*>(&error) != nullptr;
-  const bool prints = is_news(message, is_ours);
-  if (prints) notify(is_ours ? message : fmt::format("rank {} failed: {}", own_rank, message));
+  const bool prints = is_first_of_its_kind(message, is_ours);
+  if (prints) notify(is_ours ? message : fmt::format("rank {} failed: {}", process_rank, message));
   signal_agent(kExplainedSignal);
   return prints;
 }
@@ -53,8 +50,8 @@ bool say(const std::exception& error) {
   } catch (const std::exception& error) {
     exit_with_error(error);
   } catch (...) {
-    notify(
-        fmt::format("rank {} failed: it threw something that is not a std::exception.", own_rank));
+    notify(fmt::format("rank {} failed: it threw something that is not a std::exception.",
+                       process_rank));
   }
   std::abort();
 }
@@ -65,28 +62,28 @@ void report_uncaught_exceptions() {
   if (std::get_terminate() == handler_at_load) std::set_terminate(on_terminate);
 }
 
-void share_fatal_errors(const MpiComm& machine, int world_rank, bool is_first_machine) {
-  own_rank = world_rank;
-  on_first_machine = is_first_machine;
+void share_fatal_errors(const Bootstrap& machine) {
+  on_first_machine = machine.members().front() == 0;
   if (machine.size() > 1) first_message = SharedMemory::create(machine, sizeof(std::size_t));
 }
 
 void print_fatal_error(const std::exception& error) {
   // The first exit ends the job, so let it be that of the rank that is printing.
-  if (!say(error)) std::this_thread::sleep_for(50ms);
+  if (!print_once(error)) std::this_thread::sleep_for(50ms);
 }
 
 void exit_with_error(const std::exception& error) {
   std::fflush(nullptr);
   // Each pause lets another rank's end, which ends the job, come first: that of a rank that has
-  // returned from main, whose status is the one that matters; that of a rank that speaks for all
+  // returned from main, whose status is the one that matters; that of a rank that prints for all
   // machines; and that of the rank that is printing.
-  if (is_about_departure(error.what())) {
+  const auto* const ours = dynamic_cast<const Error*>(&error);
+  if (ours != nullptr && ours->details().kind == Error::Kind::early_exit) {
     std::this_thread::sleep_for(1s);
   } else if (!on_first_machine) {
     std::this_thread::sleep_for(500ms);
   }
-  if (!say(error)) std::this_thread::sleep_for(1s);
+  if (!print_once(error)) std::this_thread::sleep_for(1s);
   std::_Exit(1);
 }
 

@@ -2,7 +2,7 @@
 
 #include <exception>
 
-#include "comm/src/bootstrap/mpi/mpi_comm.h"
+#include "comm/src/bootstrap/bootstrap.h"
 
 namespace lockstep::detail {
 
@@ -10,14 +10,14 @@ namespace lockstep::detail {
 /// program has set is left in place.
 void report_uncaught_exceptions();
 
-/// Collective among a machine's ranks. Lets them tell whether another has already spoken.
-void share_fatal_errors(const MpiComm& machine, int world_rank, bool is_first_machine);
+/// Collective among a machine's ranks. Lets them tell whether another has printed its error.
+void share_fatal_errors(const Bootstrap& machine);
 
 /// Prints an error that this rank is about to end on, unless it follows from one that another rank
 /// has printed.
 void print_fatal_error(const std::exception& error);
 
-/// Says the last words, and ends the process with status 1.
+/// Prints the error, and ends the process with status 1.
 [[noreturn]] void exit_with_error(const std::exception& error);
 
 }  // namespace lockstep::detail

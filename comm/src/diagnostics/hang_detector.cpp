@@ -5,8 +5,12 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "comm/src/ordering/worker.h"
+#include "comm/src/util/polling.h"
 #include "comm/src/util/text.h"
+
+namespace lockstep {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Error::Details, kind, ranks, cause)
+}
 
 namespace lockstep::detail {
 
@@ -17,9 +21,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Wait, group, call, is_check, blocks_rank, is_
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankReport, checks, waits)
 
 struct HangDetector::Question {
-  static constexpr int kSubject = 0;
   std::string overview;
-  std::string deadlock;
+  Error::Details deadlock;
   std::set<std::pair<GroupId, std::uint64_t>> deadlocked_checks;
   /// The ranks whose last calls are wanted.
   std::vector<int> missing;
@@ -27,7 +30,6 @@ struct HangDetector::Question {
 };
 
 struct HangDetector::Answer {
-  static constexpr int kSubject = 1;
   RankReport report;
   std::map<int, std::string> reported_calls;
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(Answer, report, reported_calls)
@@ -35,7 +37,7 @@ struct HangDetector::Answer {
 
 namespace {
 
-constexpr auto kMailInterval = 20ms;
+constexpr auto kReadInterval = 20ms;
 constexpr auto kQuestionInterval = 250ms;
 /// A rank that was waiting counts as missing after this long without an answer.
 constexpr auto kAnswerTime = 700ms;
@@ -44,9 +46,10 @@ constexpr auto kHeadStart = 10ms;
 constexpr std::size_t kMostRemoved = 64;
 constexpr std::size_t kMostMissingLines = 4;
 
-template <class Message>
-void post(Mailbox& mailbox, int rank, const Message& message) {
-  mailbox.send(rank, Message::kSubject, nlohmann::json::to_msgpack(message));
+void post(const Bootstrap& ranks, int rank, const nlohmann::json& message) {
+  std::string bytes;
+  nlohmann::json::to_msgpack(message, bytes);
+  ranks.send(rank, std::move(bytes));
 }
 
 }  // namespace
@@ -72,19 +75,20 @@ HangDetector::ActiveWait::~ActiveWait() {
   detector_.next_warning_seconds_ = 0;
 }
 
-std::string HangDetector::ActiveWait::poll(Clock::duration waited, bool is_overdue) {
+std::optional<Error::Details> HangDetector::ActiveWait::poll(Duration waited, bool is_overdue) {
   const std::scoped_lock lock(detector_.mutex_);
-  wait_.seconds = std::chrono::duration<double>(waited).count();
+  wait_.seconds = seconds_in(waited);
   wait_.is_overdue = is_overdue;
-  if (Clock::now() >= detector_.next_mail_) {
-    detector_.next_mail_ = Clock::now() + kMailInterval;
-    detector_.read_mail();
+  if (Clock::now() >= detector_.next_read_) {
+    detector_.next_read_ = Clock::now() + kReadInterval;
+    detector_.read_messages();
     detector_.ask_if_due(*this, waited);
   }
-  if (detector_.deadlock_.empty() || !wait_.is_check) return {};
+  if (detector_.deadlocked_checks_.empty() || !wait_.is_check) return {};
   const std::uint64_t check =
       std::ranges::find(detector_.counters_, wait_.group, &CheckCounter::group)->checks;
-  return detector_.deadlocked_checks_.contains({wait_.group, check}) ? detector_.deadlock_ : "";
+  if (!detector_.deadlocked_checks_.contains({wait_.group, check})) return {};
+  return detector_.deadlock_;
 }
 
 std::string HangDetector::ActiveWait::overview() const {
@@ -92,8 +96,8 @@ std::string HangDetector::ActiveWait::overview() const {
   return detector_.overview_;
 }
 
-HangDetector::HangDetector(const MpiComm& ranks, const MpiComm& machine)
-    : rank_(ranks.rank()), size_(ranks.size()), last_calls_(ranks, machine), mailbox_(ranks) {}
+HangDetector::HangDetector(const Bootstrap& ranks, const Bootstrap& machine)
+    : last_calls_(ranks, machine), ranks_(ranks.subgroup("hangs", [](int) { return true; })) {}
 
 HangDetector::CheckCounter& HangDetector::add_group(GroupId group) {
   const std::scoped_lock lock(mutex_);
@@ -109,8 +113,8 @@ void HangDetector::remove_group(CheckCounter& counter) {
 }
 
 RankReport HangDetector::own_report() const {
-  // First, since a background task that is over by now has raised its tally by now.
-  const bool has_background_work = Worker::any_busy();
+  // First, since a background task that is over by now has raised its counter by now.
+  const bool has_background_work = runnable_threads > 1;
   RankReport report;
   for (const CheckCounter& counter : counters_) report.checks[counter.group] = counter.checks;
   for (const ActiveWait* active_wait : active_waits_) {
@@ -120,10 +124,10 @@ RankReport HangDetector::own_report() const {
   return report;
 }
 
-void HangDetector::read_mail() {
-  while (const std::optional<Mailbox::Message> received = mailbox_.receive()) {
+void HangDetector::read_messages() {
+  while (const std::optional<Mailbox::Message> received = ranks_.receive()) {
     const auto message = nlohmann::json::from_msgpack(received->bytes);
-    if (received->subject == Question::kSubject) {
+    if (message.contains("overview")) {
       answer(received->sender, message.get<Question>());
       continue;
     }
@@ -140,21 +144,21 @@ void HangDetector::answer(int asker, const Question& question) {
   for (const int rank : question.missing) {
     if (const auto call = last_calls_.last_call_of(rank)) reply.reported_calls[rank] = *call;
   }
-  post(mailbox_, asker, reply);
-  if (!question.deadlock.empty()) {
+  post(ranks_, asker, reply);
+  if (!question.deadlocked_checks.empty()) {
     deadlock_ = question.deadlock;
     deadlocked_checks_ = question.deadlocked_checks;
   }
   // Of two ranks that ask, the higher gives way.
-  if (is_asking_ && rank_ < asker) return;
+  if (is_asking_ && ranks_.rank() < asker) return;
   is_asking_ = false;
   reports_.clear();
   next_question_ = Clock::now() + 3 * kQuestionInterval;
   overview_ = question.overview;
 }
 
-void HangDetector::ask_if_due(const ActiveWait& asker, Clock::duration waited) {
-  const auto place = std::ranges::find(asker.members_, rank_) - asker.members_.begin();
+void HangDetector::ask_if_due(const ActiveWait& asker, Duration waited) {
+  const auto place = std::ranges::find(asker.members_, ranks_.rank()) - asker.members_.begin();
   const Clock::duration turn = place * kHeadStart;
   if (waited < kQuestionInterval + turn ||
       Clock::now() < next_question_ + (is_asking_ ? 0s : turn)) {
@@ -167,7 +171,7 @@ void HangDetector::ask_if_due(const ActiveWait& asker, Clock::duration waited) {
     for (const auto& [rank, asked] : unanswered_) {
       if (Clock::now() - asked > kAnswerTime) reports_.erase(rank);
     }
-    reports_[rank_] = own_report();
+    reports_[ranks_.rank()] = own_report();
     if (const RankReports stuck = deadlocked(reports_); !stuck.empty()) {
       question.deadlock = deadlock_ = explain_deadlock(stuck, reports_);
       for (const auto& [rank, report] : stuck) {
@@ -183,10 +187,10 @@ void HangDetector::ask_if_due(const ActiveWait& asker, Clock::duration waited) {
     warn_if_due();
   }
   question.overview = overview_;
-  for (int rank = 0; rank < size_; ++rank) {
+  for (int rank = 0; rank < ranks_.size(); ++rank) {
     // One open question is enough for a rank that is busy: it will answer when it next waits.
-    if (rank != rank_ && unanswered_.emplace(rank, Clock::now()).second)
-      post(mailbox_, rank, question);
+    if (rank != ranks_.rank() && unanswered_.emplace(rank, Clock::now()).second)
+      post(ranks_, rank, question);
   }
 }
 
@@ -196,7 +200,7 @@ std::vector<int> HangDetector::missing_for(const ActiveWait& asker) const {
                                [&](const Wait& wait) { return wait.group == asker.wait_.group; });
   });
   std::vector<int> missing;
-  for (int rank = 0; rank < size_; ++rank) {
+  for (int rank = 0; rank < ranks_.size(); ++rank) {
     const bool matters = !in_one_group || std::ranges::binary_search(asker.members_, rank);
     if (matters && !reports_.contains(rank)) missing.push_back(rank);
   }

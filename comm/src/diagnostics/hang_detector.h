@@ -9,7 +9,6 @@
 #include <span>
 #include <string>
 
-#include "comm/src/bootstrap/mpi/mpi_mailbox.h"
 #include "comm/src/diagnostics/last_call_table.h"
 #include "comm/src/diagnostics/wait_graph.h"
 
@@ -18,7 +17,7 @@ namespace lockstep::detail {
 /// Finds out what holds up a job. It costs nothing until a wait has lasted a good part of a second.
 ///
 /// Then one of the waiting ranks asks all the others where they are, again and again. Only ranks
-/// that are waiting too read their mail, so the ones that do not answer are the ones that are
+/// that are waiting too read their messages, so the ones that do not answer are the ones that are
 /// missing. Each question carries what the last answers showed, so any rank can name the cause.
 class HangDetector {
  public:
@@ -42,8 +41,8 @@ class HangDetector {
     ~ActiveWait();
 
     /// Answers and asks, and prints a warning when one is due. Returns why the wait can never end,
-    /// once that has been proved; empty until then.
-    [[nodiscard]] std::string poll(Clock::duration waited, bool is_overdue);
+    /// once that has been proved.
+    [[nodiscard]] std::optional<Error::Details> poll(Duration waited, bool is_overdue);
 
     /// Lines that say who waits where and who is missing, as far as is known.
     [[nodiscard]] std::string overview() const;
@@ -58,13 +57,12 @@ class HangDetector {
   };
 
   /// Collective. `machine` is this machine's part of `ranks`.
-  HangDetector(const MpiComm& ranks, const MpiComm& machine);
+  HangDetector(const Bootstrap& ranks, const Bootstrap& machine);
 
   CheckCounter& add_group(GroupId group);
-  /// The tally of a group that is gone still shows that this rank will not come to it.
+  /// The counter of a group that is gone still shows that this rank will not come to it.
   void remove_group(CheckCounter& counter);
 
-  [[nodiscard]] int rank() const { return rank_; }
   LastCallTable& last_calls() { return last_calls_; }
 
  private:
@@ -72,27 +70,25 @@ class HangDetector {
   struct Answer;
 
   [[nodiscard]] RankReport own_report() const;
-  void read_mail();
+  void read_messages();
   void answer(int asker, const Question& question);
-  void ask_if_due(const ActiveWait& asker, Clock::duration waited);
+  void ask_if_due(const ActiveWait& asker, Duration waited);
   [[nodiscard]] std::vector<int> missing_for(const ActiveWait& asker) const;
   [[nodiscard]] std::string describe_missing(const ActiveWait& asker, std::vector<int> ranks) const;
   void warn_if_due();
 
-  int rank_;
-  int size_;
   LastCallTable last_calls_;
-  Mailbox mailbox_;
+  Bootstrap ranks_;
 
   /// Background threads wait too.
   std::mutex mutex_;
   std::list<CheckCounter> counters_;
   std::list<ActiveWait*> active_waits_;
-  Clock::time_point next_mail_;
+  Clock::time_point next_read_;
 
   // What the rank that asks has found.
   std::string overview_;
-  std::string deadlock_;
+  Error::Details deadlock_;
   /// The check in each group that `deadlock_` is about.
   std::set<std::pair<GroupId, std::uint64_t>> deadlocked_checks_;
 

@@ -1,11 +1,10 @@
 #include "comm/src/diagnostics/last_call_table.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include <fmt/format.h>
 
+#include "comm/src/topology/cores.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep::detail {
@@ -19,24 +18,23 @@ void assign(std::array<char, N>& name, std::string_view text) {
 
 }  // namespace
 
-LastCallTable::LastCallTable(const MpiComm& ranks, const MpiComm& machine)
-    : neighbours_(machine.all_gather(ranks.rank())),
+LastCallTable::LastCallTable(const Bootstrap& ranks, const Bootstrap& machine)
+    : neighbours_(machine.members()),
       entries_(machine.size() > 1 ? SharedMemory::create(machine, sizeof(Entry)) : nullptr) {
   Name host{};
-  gethostname(host.data(), host.size() - 1);
+  assign(host, own_host_name());
   hosts_ = ranks.all_gather(host);
   if (entries_) own_ = reinterpret_cast<Entry*>(entries_->share(machine.rank()));
 }
 
 void LastCallTable::note(const CollectiveCall& call) {
   if (own_ == nullptr) return;
-  const std::source_location& where = call.site.where;
   assign(own_->operation, call.operation);
   assign(own_->label, call.site.label);
-  if (std::exchange(noted_file_, where.file_name()) != where.file_name()) {
-    assign(own_->file, file_name_of(where));
+  if (std::exchange(noted_file_, call.site.file()) != call.site.file()) {
+    assign(own_->file, file_name_of(call.site));
   }
-  own_->line = where.line();
+  own_->line = call.site.line();
 }
 
 std::optional<std::string> LastCallTable::last_call_of(int rank) const {

@@ -16,7 +16,7 @@ namespace lockstep::detail {
 class LastCallTable {
  public:
   /// Collective. `machine` is this machine's part of `ranks`.
-  LastCallTable(const MpiComm& ranks, const MpiComm& machine);
+  LastCallTable(const Bootstrap& ranks, const Bootstrap& machine);
 
   /// Cheap enough for every call.
   void note(const CollectiveCall& call);

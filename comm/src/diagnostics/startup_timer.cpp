@@ -1,46 +1,47 @@
 #include "comm/src/diagnostics/startup_timer.h"
 
-#include <condition_variable>
-#include <cstdlib>
-#include <mutex>
+#include <utility>
 
 #include <fmt/format.h>
 
-#include <lockstep/error.h>
-
 #include "comm/src/diagnostics/fatal_error.h"
+#include "comm/src/util/errors.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 
-std::jthread start_startup_timer(const TimeoutPolicy& timeouts, const CallSite& site) {
-  using namespace std::chrono_literals;
-  const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
-  if (rank == nullptr) rank = std::getenv("PMIX_RANK");
-  if (rank == nullptr) return {};
+using namespace std::chrono_literals;
 
-  const std::string who = fmt::format("rank {}, in World at {}", rank, describe(site.where));
+Bootstrap::Deadline startup_deadline(std::chrono::milliseconds timeout, const CallSite& site) {
   // A short timeout is meant for calls. Loading LibTorch alone can take some seconds.
-  const auto limit = std::max<std::chrono::milliseconds>(timeouts.limit(), 10s);
-  const auto overdue = std::min<std::chrono::milliseconds>(limit / 2, 30s);
-  return std::jthread([=](const std::stop_token& started) {
-    const auto lasts = [&](std::chrono::milliseconds time) {
-      std::mutex mutex;
-      std::unique_lock lock(mutex);
-      std::condition_variable_any().wait_for(lock, started, time, [] { return false; });
-      return !started.stop_requested();
+  const Duration limit = std::max<Duration>(timeout, 10s);
+  const Duration overdue = std::min<Duration>(limit / 2, 30s);
+  return [=, has_warned = false](Duration waited) mutable {
+    const auto complaint = [&](Duration time, std::string_view remedy) {
+      return Error::Details{Error::Kind::timeout,
+                            {process_rank},
+                            "World at " + describe(site),
+                            fmt::format("waited {:g} s for the other ranks to make theirs.{}",
+                                        seconds_in(time), remedy)};
     };
-    const auto complaint = [&](std::chrono::duration<double> waited) {
-      return fmt::format("{}: waited {:g} s for the other ranks to make theirs.", who,
-                         waited.count());
-    };
-    if (!lasts(overdue)) return;
-    notify(complaint(overdue));
-    if (!lasts(limit - overdue)) return;
-    exit_with_error(
-        CommunicationError(complaint(limit) +
-                           " Make the World first thing in main, on every rank, and check that the "
-                           "hosts can reach each other."));
+    if (waited >= overdue && !std::exchange(has_warned, true))
+      notify(summary_of(complaint(overdue, "")));
+    if (waited < limit) return;
+    throw_error<CommunicationError>(complaint(
+        limit,
+        " Make the World first thing in main, on every rank, and check that the hosts can "
+        "reach each other."));
+  };
+}
+
+std::jthread enforce_on_thread(Bootstrap::Deadline deadline) {
+  return std::jthread([deadline = std::move(deadline)](const std::stop_token& started) {
+    is_background_thread = true;
+    try {
+      poll_until([&] { return started.stop_requested(); }, deadline);
+    } catch (const Error& error) {
+      exit_with_error(error);
+    }
   });
 }
 

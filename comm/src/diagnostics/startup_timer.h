@@ -4,12 +4,15 @@
 
 #include <lockstep/call_site.h>
 
-#include "comm/src/diagnostics/waiter.h"
+#include "comm/src/bootstrap/bootstrap.h"
 
 namespace lockstep::detail {
 
-/// Watches over the start of a job, where MPI blocks until every rank has come. Such a call cannot
-/// be left, so unless the alarm is destroyed in time, it ends the process with a message.
-[[nodiscard]] std::jthread start_startup_timer(const TimeoutPolicy& timeouts, const CallSite& site);
+/// A deadline for the other ranks to make their `World`, with one warning before it.
+Bootstrap::Deadline startup_deadline(std::chrono::milliseconds timeout, const CallSite& site);
+
+/// For a start that blocks and cannot be left, as MPI's does. Unless the thread is destroyed in
+/// time, it ends the process with the deadline's error.
+[[nodiscard]] std::jthread enforce_on_thread(Bootstrap::Deadline deadline);
 
 }  // namespace lockstep::detail

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "comm/src/util/errors.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep::detail {
@@ -14,7 +15,7 @@ bool has_finished(const RankReport& report) {
   return std::ranges::any_of(report.waits, &Wait::is_final);
 }
 
-/// Whether a rank with these hopeless waits will never enter another check of `group`.
+/// Whether a rank with these deadlocked waits will never enter another check of `group`.
 bool never_comes(const RankReport& stuck, GroupId group) {
   return std::ranges::any_of(stuck.waits, [&](const Wait& wait) {
     // In the group where it waits it may be about to be let through.
@@ -111,14 +112,16 @@ std::string describe_waits(const RankReports& waiting, const RankReports& all) {
   return text;
 }
 
-std::string explain_deadlock(const RankReports& stuck, const RankReports& all) {
+Error::Details explain_deadlock(const RankReports& stuck, const RankReports& all) {
   for (WaitingRanks& waiting_ranks : group_by_call(stuck, all)) {
     std::erase_if(waiting_ranks.absent, [&](int rank) { return !has_finished(all.at(rank)); });
     if (!waiting_ranks.absent.empty())
-      return explain_departure(waiting_ranks.absent, waiting_ranks.ranks, waiting_ranks.wait->call);
+      return explain_early_exit(waiting_ranks.absent, waiting_ranks.ranks,
+                                waiting_ranks.wait->call);
   }
-  return "lockstep: ranks wait for each other in different groups:\n" + describe_waits(stuck, all) +
-         "Ranks that share several groups must call them in the same order.";
+  return {.kind = Error::Kind::deadlock,
+          .cause = "ranks wait for each other in different groups:\n" + describe_waits(stuck, all) +
+                   "Ranks that share several groups must call them in the same order."};
 }
 
 }  // namespace lockstep::detail

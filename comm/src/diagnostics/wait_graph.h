@@ -5,12 +5,14 @@
 #include <string>
 #include <vector>
 
-// What ranks tell each other when a wait drags on, and what follows from it. Ranks are world ranks.
+#include <lockstep/error.h>
+
+#include "comm/src/bootstrap/bootstrap.h"
+
+// What ranks tell each other when a wait lasts long, and what follows from it. Ranks are world
+// ranks.
 
 namespace lockstep::detail {
-
-/// Names a group alike on all its ranks.
-using GroupId = std::uint64_t;
 
 struct Wait {
   GroupId group = 0;
@@ -27,7 +29,7 @@ struct Wait {
   double seconds = 0;
 };
 
-/// A waiting rank's account of itself.
+/// What a waiting rank reports of itself.
 struct RankReport {
   /// How many checks it has entered in each of its groups.
   std::map<GroupId, std::uint64_t> checks{};
@@ -47,7 +49,7 @@ RankReports deadlocked(const RankReports& all);
 /// A line for each call that ranks wait in.
 std::string describe_waits(const RankReports& waiting, const RankReports& all);
 
-/// The message for `stuck`, the hopeless part of `all`.
-std::string explain_deadlock(const RankReports& stuck, const RankReports& all);
+/// The error for `stuck`, the deadlocked part of `all`.
+Error::Details explain_deadlock(const RankReports& stuck, const RankReports& all);
 
 }  // namespace lockstep::detail

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -25,7 +24,20 @@ struct TimeoutPolicy {
     return std::max(timeout, declared.load());
   }
   /// When a wait earns a warning.
-  [[nodiscard]] std::chrono::milliseconds overdue() const;
+  [[nodiscard]] std::chrono::milliseconds overdue() const {
+    return std::max(std::min<std::chrono::milliseconds>(std::chrono::seconds(30), timeout / 2),
+                    declared.load());
+  }
+};
+
+/// What the waits of all a job's groups share.
+struct Diagnostics {
+  /// Collective. `machine` is this machine's part of `ranks`.
+  Diagnostics(const Bootstrap& ranks, const Bootstrap& machine) : hang_detector(ranks, machine) {}
+
+  TimeoutPolicy timeouts;
+  HangDetector hang_detector;
+  DeviceFailure device_failure;
 };
 
 /// Does all of a group's waiting: cheaply, under a deadline, and knowing which call it is for.
@@ -46,20 +58,20 @@ class Waiter {
     [[nodiscard]] std::string describe() const;
   };
 
-  /// Lists the group's ranks that have not arrived, where a transport can tell.
+  /// Lists the group's ranks that have not arrived, where a back end can tell.
   using Absent = std::function<std::vector<int>()>;
 
-  /// `members` are the group's world ranks. They and the references must outlive the watch.
-  Waiter(const TimeoutPolicy& timeouts, HangDetector& detector, DeviceFailure& device_failure,
-         GroupId group, std::span<const int> members, int rank);
+  /// The arguments must outlive it.
+  Waiter(Diagnostics& job, const Bootstrap& ranks)
+      : job_(job), ranks_(ranks), counter_(job.hang_detector.add_group(ranks.id())) {}
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
-  ~Waiter();
+  ~Waiter() { job_.hang_detector.remove_group(counter_); }
 
   /// Notes the call that later waits belong to. Throws if the group is broken.
   void enter(const CollectiveCall& call);
 
-  /// Notes that this rank is about to post a ballot.
+  /// Notes that this rank is about to post a check header.
   void count_check() {
     counter_.checks.store(counter_.checks.load(std::memory_order_relaxed) + 1,
                           std::memory_order_release);
@@ -70,36 +82,30 @@ class Waiter {
   /// rank may have a long way to go yet, saving a model for instance.
   void wait(For what, const std::function<bool()>& ready, const Absent& absent = {});
 
-  /// Makes the group refuse every later call, and throws `message` as a `CommunicationError`.
-  [[noreturn]] void break_group(std::string message);
-  /// As `break_group`, for a device link that has failed on some rank, and so fails here too.
-  [[noreturn]] void break_links(std::string message);
-  /// As `break_group`, with this rank and its call named before the reason.
-  [[noreturn]] void fail(const std::string& reason);
+  /// Makes the group refuse every later call, and throws a `CommunicationError`.
+  [[noreturn]] void break_group(Error::Details details);
+  /// The same, where NCCL has failed on some rank, and so fails here too.
+  [[noreturn]] void break_device(Error::Details details);
+  /// As `break_group`, in this rank's present call.
+  [[noreturn]] void fail(Error::Kind kind, std::string cause);
 
   /// Makes waits on other threads throw, and the group refuse later calls.
   void close() { closed_ = true; }
 
   [[nodiscard]] std::uint64_t checks() const { return counter_.checks; }
-  [[nodiscard]] GroupId group() const { return counter_.group; }
   [[nodiscard]] const Call& call() const { return call_; }
   [[nodiscard]] bool closed() const { return closed_; }
-  [[nodiscard]] bool broken() const { return !failure_.empty(); }
+  [[nodiscard]] bool broken() const { return failure_.has_value(); }
 
  private:
-  void wait_long(For what, const std::function<bool()>& ready, const Absent& absent,
-                 HangDetector::Clock::time_point start);
   [[noreturn]] void time_out(const Absent& absent, const std::string& overview);
 
-  const TimeoutPolicy& timeouts_;
-  HangDetector& detector_;
-  DeviceFailure& device_failure_;
+  Diagnostics& job_;
+  const Bootstrap& ranks_;
   HangDetector::CheckCounter& counter_;
-  std::span<const int> members_;
-  int rank_;
   Call call_;
   Call previous_call_;
-  std::string failure_;
+  std::optional<Error::Details> failure_;
   std::atomic<bool> closed_ = false;
 };
 

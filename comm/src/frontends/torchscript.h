@@ -3,9 +3,7 @@
 #include <string>
 #include <vector>
 
-namespace torch::jit {
-struct Module;
-}
+#include "comm/src/frontends/module_view.h"
 
 namespace lockstep::detail {
 

@@ -1,45 +1,38 @@
 #pragma once
 
-#include <cstdint>
-#include <functional>
-#include <string>
-#include <unordered_map>
+#include <memory>
+#include <vector>
 
-#include "comm/src/util/collective_call.h"
+#include "comm/src/ordering/host_group.h"
 
 namespace lockstep::detail {
 
-class GroupImpl;
+/// Lets a rank without data join the calls that the others make, whichever those are. A call's
+/// `JoinTag` names the handler that makes it on such a rank.
+class JoinRegistry {
+ public:
+  /// For the calls of `group` that name `id`, which is not 0. Every rank of the group must add it.
+  void add(const std::shared_ptr<HostGroup>& group, std::uint32_t id, JoinHandler handler);
 
-/// Stands in for a rank that has no data for some collective calls.
-struct Handler {
-  /// False once what it serves is gone.
-  std::function<bool()> is_alive;
-  /// Makes the call that a cue announced. A rank that `has_failed` is only seeing the step out.
-  std::function<void(std::uint32_t argument, bool has_failed)> join;
+  /// Joins whatever the other ranks call, in `group` and in the groups within it, until all the
+  /// ranks of `group` are here. `self` describes this wait, should a call have no handler.
+  ///
+  /// An error in `group` is thrown, as it is on all its ranks. One in a smaller group is known to
+  /// that group alone, so it becomes the error of `self`, for the caller to pass on.
+  ///
+  /// `when_clear` runs as soon as this rank has no more calls to join, which may be before the end.
+  void join(HostGroup& group, CollectiveCall& self,
+            std::function<void()> when_clear = nullptr) const;
+
+  /// How many groups `join` would run handlers for.
+  [[nodiscard]] int count_within(const HostGroup& group) const;
+
+ private:
+  [[nodiscard]] std::vector<HostGroup*> within(const HostGroup& group) const;
+
+  /// Those that have ever had a handler. They stay to the end, since ranks have to agree on this
+  /// list, and models need not be destroyed at the same moment on all of them.
+  std::vector<std::shared_ptr<HostGroup>> groups_;
 };
-using Handlers = std::unordered_map<std::uint32_t, Handler>;
-
-/// The `CheckHeader::join_tag` that makes followers run the handler `id` with `argument`.
-constexpr std::uint64_t join_tag_for(std::uint32_t id, std::uint32_t argument) {
-  return std::uint64_t{id} << 32 | argument;
-}
-
-/// Lets followers join the calls of `group` that name `id`, which is not 0. Every rank of the
-/// group must register it.
-void add_handler(GroupImpl& group, std::uint32_t id, Handler handler);
-
-/// Joins whatever the other ranks call, in `group` and in the groups within it, until all the ranks
-/// of `group` are following. `self` describes this wait, should a call have no handler.
-///
-/// An error in `group` is thrown, as it is on all its ranks. One in a smaller group is known to
-/// that group alone, so it becomes the problem of `self`, for the caller to pass on.
-///
-/// `when_clear` runs as soon as this rank has no more calls to join, which may be before the end.
-void join_until_done(GroupImpl& group, CollectiveCall& self,
-                     std::function<void()> when_clear = nullptr);
-
-/// How many groups `join_until_done` would run handlers for.
-int count_joinable(GroupImpl& group);
 
 }  // namespace lockstep::detail

@@ -2,12 +2,8 @@
 
 #include <fmt/format.h>
 
-#include <lockstep/error.h>
-
-#include "comm/src/backends/c10d/c10d_backend.h"
-#include "comm/src/collectives/job.h"
 #include "comm/src/diagnostics/fatal_error.h"
-#include "comm/src/util/text.h"
+#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 namespace {
@@ -18,14 +14,14 @@ constexpr std::chrono::seconds kTimeToThrow(2);
 
 }  // namespace
 
-Watchdog::Watchdog(Job& job)
-    : job_(job), thread_([this](const std::stop_token& stop) { run(stop); }) {}
+Watchdog::Watchdog(Diagnostics& job, const BackendSet& backends)
+    : job_(job), backends_(backends), thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 std::shared_ptr<c10::Event> Watchdog::track(
-    const C10dBackend& link, const Waiter::Call& call,
+    const Bootstrap& ranks, const Waiter::Call& call,
     const std::function<std::shared_ptr<c10::Event>()>& launch) {
   const auto entry =
-      std::make_shared<Entry>(Entry{link, call, job_.timeouts.limit(), job_.timeouts.overdue()});
+      std::make_shared<Entry>(Entry{ranks, call, job_.timeouts.limit(), job_.timeouts.overdue()});
   std::unique_lock lock(mutex_);
   entries_.push_back(entry);
   lock.unlock();
@@ -42,17 +38,23 @@ void Watchdog::wait_until_idle() {
   };
   while (!is_idle() && !job_.device_failure.has_occurred())
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  check_health();
+}
+
+void Watchdog::check_health() {
+  if (backends_.has_failed())
+    job_.device_failure.set(describe_nccl_failure("it has lost another rank, or the way to it."));
 }
 
 void Watchdog::run(const std::stop_token& stop) {
-  use_on_this_thread(job_.device);
+  use_on_this_thread(backends_.device());
   while (!stop.stop_requested() && !job_.device_failure.has_occurred()) {
     std::this_thread::sleep_for(kPollInterval);
     try {
       check_deadline(oldest_unfinished());
-      job_.links.check_health();
+      check_health();
     } catch (const std::exception& error) {
-      job_.device_failure.set(describe_link_failure(cause_of(error)));
+      job_.device_failure.set(describe_nccl_failure(summary_of(error)));
     }
   }
   if (job_.device_failure.has_occurred()) handle_failure(stop);
@@ -76,14 +78,14 @@ void Watchdog::check_deadline(const std::shared_ptr<Entry>& entry) {
   entry->limit = std::max(entry->limit, job_.timeouts.limit());
   entry->overdue = std::max(entry->overdue, job_.timeouts.overdue());
   const Clock::duration waited = Clock::now() - awaited_since_;
-  // A busy device is some way behind in every step, which is no reason for a roll call.
+  // A busy device is some way behind in every step, which is no reason to ask the other ranks.
   if (waited < std::min(entry->overdue, entry->limit / 2) / 2) return;
 
   if (!active_wait_) {
     active_wait_.emplace(
-        *job_.hang_detector,
-        Wait{.group = entry->link.group(), .call = entry->call.describe() + ", on the GPU"},
-        entry->link.members(), entry->call.describe());
+        job_.hang_detector,
+        Wait{.group = entry->ranks.id(), .call = entry->call.describe() + ", on the GPU"},
+        entry->ranks.members(), entry->call.describe());
   }
   std::ignore = active_wait_->poll(waited, waited >= entry->overdue);
   if (waited < entry->limit) return;
@@ -91,8 +93,7 @@ void Watchdog::check_deadline(const std::shared_ptr<Entry>& entry) {
       "NCCL timed out: waited {:g} s for {} to end on the GPU.\n{}If no rank is missing, test the "
       "GPUs' link with `lockstep doctor`. To allow more time, use lockstep::LongWait, "
       "WorldOptions::timeout or `lockstep run --timeout`.",
-      std::chrono::duration<double>(entry->limit).count(), entry->call.describe(),
-      active_wait_->overview()));
+      seconds_in(entry->limit), entry->call.describe(), active_wait_->overview()));
 }
 
 void Watchdog::handle_failure(const std::stop_token& stop) {
@@ -101,14 +102,14 @@ void Watchdog::handle_failure(const std::stop_token& stop) {
   while (!failure.was_thrown()) {
     if (stop.stop_requested()) return;
     if (Clock::now() - start >= kTimeToThrow) {
-      exit_with_error(CommunicationError(
-          fmt::format("lockstep: rank {}: {}", job_.hang_detector->rank(), failure.reason())));
+      exit_with_error(
+          CommunicationError(fmt::format("rank {}: {}", process_rank, failure.reason())));
     }
     // The other ranks would otherwise report this one as missing.
     if (active_wait_) std::ignore = active_wait_->poll(Clock::now() - awaited_since_, false);
     std::this_thread::sleep_for(kPollInterval);
   }
-  job_.links.abort();
+  backends_.abort();
 }
 
 }  // namespace lockstep::detail

@@ -7,26 +7,22 @@
 #include <optional>
 #include <thread>
 
-#include <c10/core/Event.h>
-
+#include "comm/src/backends/c10d/backend_set.h"
 #include "comm/src/diagnostics/waiter.h"
 
 namespace lockstep::detail {
 
-struct Job;
-class C10dBackend;
-
-/// Holds the work on a job's device links to the job's deadline, from a thread of its own, since
+/// Holds a job's NCCL work to the job's deadline, from a thread of its own, since
 /// the program may be blocked on the device. It replaces c10d's timeout, which knows neither
 /// `LongWait` nor which rank is missing.
 ///
-/// Cancelled work leaves wrong values behind. So after a failure the links are aborted only once
-/// the program has been thrown the error. If it makes no call in time, the process is ended.
+/// Cancelled work leaves wrong values behind. So after a failure the back ends are aborted only
+/// once the program has been thrown the error. If it makes no call in time, the process is ended.
 class Watchdog {
  public:
-  /// One call on a link. It counts as under way from before its launch, which can block too.
+  /// One call. It counts as under way from before its launch, which can block too.
   struct Entry {
-    const C10dBackend& link;
+    const Bootstrap& ranks;
     Waiter::Call call;
     std::chrono::milliseconds limit;
     std::chrono::milliseconds overdue;
@@ -34,11 +30,11 @@ class Watchdog {
     std::shared_ptr<c10::Event> end{};
   };
 
-  /// `job` must outlive the watchdog.
-  explicit Watchdog(Job& job);
+  /// The arguments must outlive it.
+  Watchdog(Diagnostics& job, const BackendSet& backends);
 
   /// Runs `launch`, and returns its result: the event at the end of its work.
-  std::shared_ptr<c10::Event> track(const C10dBackend& link, const Waiter::Call& call,
+  std::shared_ptr<c10::Event> track(const Bootstrap& ranks, const Waiter::Call& call,
                                     const std::function<std::shared_ptr<c10::Event>()>& launch);
 
   /// Returns once all work has ended, or has failed.
@@ -50,10 +46,12 @@ class Watchdog {
   void run(const std::stop_token& stop);
   /// Drops the entries that have ended, and returns the oldest other one.
   std::shared_ptr<Entry> oldest_unfinished();
+  void check_health();
   void check_deadline(const std::shared_ptr<Entry>& entry);
   void handle_failure(const std::stop_token& stop);
 
-  Job& job_;
+  Diagnostics& job_;
+  const BackendSet& backends_;
   std::mutex mutex_;
   std::deque<std::shared_ptr<Entry>> entries_;
   /// The entry that holds up the others, and since when.

@@ -1,9 +1,18 @@
 #include "comm/src/topology/cores.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <fstream>
 
 namespace lockstep::detail {
+
+std::string own_host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
 
 cpu_set_t allowed_cores() {
   cpu_set_t cores;

@@ -4,8 +4,11 @@
 
 #include <optional>
 #include <span>
+#include <string>
 
 namespace lockstep::detail {
+
+std::string own_host_name();
 
 /// The cores that this process may run on.
 cpu_set_t allowed_cores();

@@ -1,23 +1,17 @@
 #include "comm/src/topology/verdict.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 #include <cstdlib>
 #include <fstream>
-#include <system_error>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "comm/src/util/files.h"
 #include "comm/src/util/hash.h"
 
 namespace lockstep::detail {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr int kFormat = 1;
 
@@ -83,19 +77,7 @@ void store_verdict(const Inventory& inventory, const std::vector<std::string>& u
                                        {"driver", inventory.driver},
                                        {"nccl", inventory.nccl},
                                        {"rung", name_of(rung)}};
-  const std::string text = verdict.dump(2) + '\n';
-  const fs::path path = verdict_path(inventory);
-  fs::create_directories(path.parent_path());
-
-  std::string draft = path.string() + ".XXXXXX";
-  const int file = mkstemp(draft.data());
-  const bool stored = file >= 0 && write(file, text.data(), text.size()) == std::ssize(text) &&
-                      fsync(file) == 0 && std::rename(draft.c_str(), path.c_str()) == 0;
-  const int error = errno;
-  if (file >= 0) close(file);
-  if (stored) return;
-  if (file >= 0) unlink(draft.c_str());
-  throw std::system_error(error, std::generic_category(), "cannot write " + path.string());
+  replace_file(verdict_path(inventory), verdict.dump(2) + '\n');
 }
 
 }  // namespace lockstep::detail

@@ -6,41 +6,62 @@
 
 namespace lockstep::detail {
 
-/// What a rank says about the call that it is entering. Ballots merge like a reduction, so a check
-/// costs the same few bytes at any world size; words are exchanged only after it has failed.
+/// Tells a rank without data which of its handlers joins a call. Handler 0 is none.
+struct JoinTag {
+  std::uint32_t handler = 0;
+  std::uint32_t argument = 0;
+};
+
+/// What a rank says about the call that it is entering. Headers merge like a reduction, so a check
+/// costs the same few bytes at any world size. Full diagnostics are exchanged only if it fails.
 struct CheckHeader {
+  static constexpr std::int32_t kNone = std::numeric_limits<std::int32_t>::max();
+
+  /// Each is set in the merged header if it is in any.
   enum Flag : std::uint32_t {
-    calling = 1U << 0,      ///< The rank is in a call, which `digest` and `join_tag` describe.
-    listening = 1U << 1,    ///< The rank waits to learn what the others call.
-    mismatch = 1U << 2,     ///< Two digests differed.
-    has_error = 1U << 3,    ///< The rank has a bad argument, or has failed.
-    broken = 1U << 4,       ///< The rank's device link has failed.
-    off_link = 1U << 5,     ///< The rank's data cannot use the device link.
-    detached = 1U << 6,     ///< The rank's data does not travel with this ballot.
-    finished = 1U << 7,     ///< The rank's program has ended.
-    overlapping = 1U << 8,  ///< The rank has sent gradient buckets that others may not have.
-    joined = 1U << 9,       ///< The rank is a follower that has joined the call.
+    calling = 1U << 0,     ///< The rank is in a call, which `digest` and `join_tag` describe.
+    listening = 1U << 1,   ///< The rank waits to learn what the others call.
+    joined = 1U << 2,      ///< The rank has no data, and has joined the call by its tag.
+    finished = 1U << 3,    ///< The rank's program has ended.
+    mismatch = 1U << 4,    ///< Two digests differed.
+    has_error = 1U << 5,   ///< The rank has a bad argument, or has failed.
+    broken = 1U << 6,      ///< The rank's NCCL has failed.
+    via_host = 1U << 7,    ///< The rank's data cannot use NCCL.
+    no_payload = 1U << 8,  ///< The rank's data does not travel with this header.
+    fingerprints_differ = 1U << 9,
+    layers_pending = 1U << 10,  ///< The rank's buckets have to wait for more calls of layers.
+    any = 1U << 11,             ///< A condition of the caller's holds.
   };
 
   std::uint64_t digest = 0;
-  /// Tells followers which handler joins this call.
-  std::uint64_t join_tag = 0;
-  /// Numbers that ride along for the caller: one is summed, the other minimised.
-  std::int64_t total = 0;
-  std::int32_t least = std::numeric_limits<std::int32_t>::max();
+  JoinTag join_tag{};
+  /// Summed.
+  std::int64_t count = 0;
+  /// Of the ranks that enter their own, the lowest.
+  std::int32_t first_rank = kNone;
+  /// Compared among the ranks that have one, which is not 0.
+  std::uint32_t fingerprint = 0;
+  /// The fewest gradient buckets that are ready on any rank, and the most that any has launched.
+  std::int32_t buckets_ready = kNone;
+  std::int32_t buckets_launched = 0;
   std::uint32_t flags = 0;
 
   [[nodiscard]] bool has(std::uint32_t any_of) const { return (flags & any_of) != 0; }
+  void set(Flag flag, bool on = true) { flags |= on ? flag : 0U; }
+  void set_fingerprint(std::uint64_t hash) { fingerprint = hash >> 32 | 1; }
 
   void merge(const CheckHeader& other) {
     if (!has(calling)) {
       digest = other.digest;
       join_tag = other.join_tag;
-    } else if (other.has(calling) && digest != other.digest) {
-      flags |= mismatch;
     }
-    total += other.total;
-    least = std::min(least, other.least);
+    set(mismatch, other.has(calling) && digest != other.digest);
+    if (fingerprint == 0) fingerprint = other.fingerprint;
+    set(fingerprints_differ, other.fingerprint != 0 && fingerprint != other.fingerprint);
+    count += other.count;
+    first_rank = std::min(first_rank, other.first_rank);
+    buckets_ready = std::min(buckets_ready, other.buckets_ready);
+    buckets_launched = std::max(buckets_launched, other.buckets_launched);
     flags |= other.flags;
   }
 };

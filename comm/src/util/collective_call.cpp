@@ -1,11 +1,12 @@
 #include "comm/src/util/collective_call.h"
 
-#include <functional>
+#include <bit>
 #include <vector>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "comm/src/util/errors.h"
 #include "comm/src/util/hash.h"
 #include "comm/src/util/text.h"
 
@@ -17,20 +18,37 @@ void CollectiveCall::require_at_least(std::string_view name, std::int64_t value,
   set_error(fmt::format("expected {} to be at least {}, got {}. Set it.", name, least, value));
 }
 
+void CollectiveCall::set_error_from_exception() {
+  if (!error.empty()) return;
+  thrown = std::current_exception();
+  try {
+    throw;
+  } catch (const std::exception& exception) {
+    // The message that this becomes a part of names the ranks.
+    error = summary_of(exception, /*with_ranks=*/false);
+  } catch (...) {
+    error = kNoMessage;
+  }
+}
+
 void CollectiveCall::attempt(const std::function<void()>& work) {
   try {
     if (error.empty()) work();
-  } catch (const std::exception& error) {
-    // The message that this becomes a part of names the ranks.
-    std::string_view cause = cause_of(error);
-    const std::size_t end = cause.find_first_not_of("0123456789", std::size("rank ") - 1);
-    if (cause.starts_with("rank ") && end != cause.npos && cause.substr(end).starts_with(", in ")) {
-      cause.remove_prefix(end + 2);
-    }
-    set_error(std::string(cause));
   } catch (...) {
-    set_error(std::string(kNoMessage));
+    set_error_from_exception();
   }
+}
+
+CollectiveCall CollectiveCall::with_op(Reduce reduction) const {
+  CollectiveCall step = *this;
+  step.op = reduction;
+  return step;
+}
+
+CollectiveCall CollectiveCall::with_root(int rank) const {
+  CollectiveCall step = *this;
+  step.root = rank;
+  return step;
 }
 
 std::uint64_t CollectiveCall::digest() const {
@@ -40,13 +58,13 @@ std::uint64_t CollectiveCall::digest() const {
   };
   std::uint64_t hash = hash_combine(hash_text(operation), hash_text(site.label));
   hash = hash_combine(hash, code(dtype) | code(op) << 8 | code(root) << 16);
-  hash = hash_combine(hash, header.join_tag);
+  hash = hash_combine(hash, std::bit_cast<std::uint64_t>(header.join_tag));
   for (const std::int64_t extent : shape) hash = hash_combine(hash, extent);
   return hash;
 }
 
 std::string CollectiveCall::describe() const {
-  // What a larger operation sends would only distract from a problem that has words of its own.
+  // What a larger operation sends would only distract from an error that has its own description.
   const bool in_detail = is_users_data || error.empty();
   std::vector<std::string> arguments;
   if (op && in_detail) arguments.emplace_back(name_of(*op));
@@ -56,23 +74,13 @@ std::string CollectiveCall::describe() const {
   if (!arguments.empty()) text += fmt::format("({})", fmt::join(arguments, ", "));
   if (!site.label.empty()) text += fmt::format(" \"{}\"", site.label);
   if (dtype && in_detail) text += " of " + detail::describe(*dtype, shape);
-  return text + " at " + detail::describe(site.where);
+  return text + " at " + detail::describe(site);
 }
 
 std::string_view name_of(Reduce op) {
-  switch (op) {
-    case Reduce::sum:
-      return "sum";
-    case Reduce::mean:
-      return "mean";
-    case Reduce::min:
-      return "min";
-    case Reduce::max:
-      return "max";
-    case Reduce::product:
-      return "product";
-  }
-  return "unknown";
+  constexpr std::array kNames{"sum", "mean", "min", "max", "product"};
+  const auto index = static_cast<std::size_t>(op);
+  return index < kNames.size() ? kNames[index] : "unknown";
 }
 
 std::string describe(c10::ScalarType dtype, c10::IntArrayRef shape) {

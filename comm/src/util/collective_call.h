@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <optional>
 #include <string>
@@ -18,7 +19,7 @@
 namespace lockstep::detail {
 
 /// One rank's view of a collective call. Ranks must agree on all of it but the source line, the
-/// problem and the ballot's numbers.
+/// error and the header's numbers.
 struct CollectiveCall {
   /// Stands in a shape for an extent in which ranks may differ.
   static constexpr std::int64_t kAnyExtent = -1;
@@ -35,23 +36,38 @@ struct CollectiveCall {
   /// The dtype, shape, op and root are the caller's own, and not those of some step within the
   /// call.
   bool is_users_data = false;
+  /// The exception that `error` describes, if it is about one.
+  std::exception_ptr thrown{};
 
-  /// Keeps the first problem found, which tends to be the cause of the others.
+  /// Keeps the first error, which tends to be the cause of the others.
   void set_error(std::string reason) {
     if (error.empty()) error = std::move(reason);
   }
 
-  /// Objects to an argument or option that is too small.
+  /// Within a `catch`: makes that exception the error.
+  void set_error_from_exception();
+
+  /// Sets an error if an argument or option is too small.
   void require_at_least(std::string_view name, std::int64_t value, std::int64_t least);
 
-  /// Runs this rank's own `work`, unless there is a problem already. What it throws becomes the
-  /// problem, so that the other ranks hear of it and do not wait.
+  /// Runs this rank's own `work`, unless there is an error already. What it throws becomes the
+  /// error, so that the other ranks hear of it and do not wait.
   void attempt(const std::function<void()>& work);
+
+  /// The same call, as a step of a larger operation that reduces or has a root.
+  [[nodiscard]] CollectiveCall with_op(Reduce reduction) const;
+  [[nodiscard]] CollectiveCall with_root(int rank) const;
 
   [[nodiscard]] std::uint64_t digest() const;
   /// "all_reduce(sum) of float32[2, 3] at train.cpp:42".
   [[nodiscard]] std::string describe() const;
 };
+
+/// The same place, with another label.
+inline CallSite labelled(CallSite site, std::string label) {
+  site.label = std::move(label);
+  return site;
+}
 
 std::string_view name_of(Reduce op);
 /// "float32[2, 3]".

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -26,6 +27,17 @@ inline void wait_for_stream(c10::Stream other) {
   c10::Event event(other.device_type());
   event.record(other);
   event.block(current);
+}
+
+/// Keeps a tensor's memory from being reused while `stream` may still work on it.
+inline void record_stream(const at::Tensor& tensor, c10::Stream stream) {
+  if (!tensor.defined() || !tensor.has_storage() || tensor.device() != stream.device()) return;
+  c10::impl::VirtualGuardImpl(stream.device_type())
+      .recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+}
+
+inline c10::Stream stream_from_pool(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
 }
 
 /// For a new thread. One that touches CUDA from the default device opens a context on that one too.

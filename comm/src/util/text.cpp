@@ -8,12 +8,6 @@
 #include <fmt/ranges.h>
 
 namespace lockstep::detail {
-namespace {
-
-constexpr std::string_view kDepartureRemedy =
-    "Every rank must make the same calls before it returns from main.";
-
-}  // namespace
 
 std::string describe_ranks(std::span<const int> ranks) {
   constexpr std::size_t kMostRuns = 6;
@@ -46,36 +40,21 @@ std::string quote_names(std::span<const std::string> names, std::size_t most) {
                      rest > 0 ? fmt::format(" and {} more", rest) : "");
 }
 
-std::string_view file_name_of(const std::source_location& where) {
-  const std::string_view path = where.file_name();
+std::string_view file_name_of(const CallSite& site) {
+  const std::string_view path = site.file();
   return path.substr(path.rfind('/') + 1);
 }
 
-std::string describe(const std::source_location& where) {
-  return fmt::format("{}:{}", file_name_of(where), where.line());
+std::string describe(const CallSite& site) {
+  return fmt::format("{}:{}", file_name_of(site), site.line());
 }
 
-std::string explain_departure(std::span<const int> finished, std::span<const int> waiting,
-                              std::string_view call) {
-  return fmt::format("lockstep: {} finished while {} {} in {}. {}", describe_ranks(finished),
-                     describe_ranks(waiting), waiting.size() == 1 ? "waits" : "wait", call,
-                     kDepartureRemedy);
-}
-
-bool is_about_departure(std::string_view message) {
-  return message.ends_with(kDepartureRemedy);
-}
-
-std::string_view cause_of(const std::exception& error) {
-  constexpr std::string_view kPrefix = "lockstep: ";
-  std::string_view text = error.what();
-  if (text.starts_with(kPrefix)) text.remove_prefix(kPrefix.size());
-  text = text.substr(0, text.find("\nException raised from"));
-  return text.empty() ? kNoMessage : text;
-}
-
-void notify(std::string_view message) {
-  std::fputs(fmt::format("lockstep: {}\n", message).c_str(), stderr);
+std::function<void(std::string_view)>& message_sink() {
+  // Never destroyed, since messages come at exit too.
+  static auto* const sink = new std::function<void(std::string_view)>([](std::string_view text) {
+    std::fputs(fmt::format("lockstep: {}\n", text).c_str(), stderr);
+  });
+  return *sink;
 }
 
 }  // namespace lockstep::detail

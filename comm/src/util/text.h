@@ -1,10 +1,11 @@
 #pragma once
 
-#include <exception>
-#include <source_location>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
+
+#include <lockstep/call_site.h>
 
 namespace lockstep::detail {
 
@@ -18,24 +19,17 @@ std::string quotable(std::string_view text);
 std::string quote_names(std::span<const std::string> names, std::size_t most = 6);
 
 /// Without its folders.
-std::string_view file_name_of(const std::source_location& where);
+std::string_view file_name_of(const CallSite& site);
 
 /// "train.cpp:42".
-std::string describe(const std::source_location& where);
+std::string describe(const CallSite& site);
 
-inline constexpr std::string_view kNoMessage =
-    "an exception without a message was thrown. A debugger's `catch throw` shows where.";
+/// Takes every message that is not an exception, from any thread. By default it writes each to
+/// standard error, in one piece. Replace it before the `World` is made.
+std::function<void(std::string_view)>& message_sink();
 
-/// An exception's message, fit to be quoted in another: without our prefix or LibTorch's backtrace,
-/// and never empty.
-std::string_view cause_of(const std::exception& error);
-
-/// The message for ranks whose programs have ended while others wait for them in `call`.
-std::string explain_departure(std::span<const int> finished, std::span<const int> waiting,
-                              std::string_view call);
-bool is_about_departure(std::string_view message);
-
-/// Writes one line to standard error, in one piece.
-void notify(std::string_view message);
+inline void notify(std::string_view message) {
+  message_sink()(message);
+}
 
 }  // namespace lockstep::detail

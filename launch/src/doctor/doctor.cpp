@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/src/topology/verdict.h"
+#include "comm/internal/topology.h"
 #include "launch/src/doctor/report.h"
 #include "launch/src/doctor/survey.h"
 

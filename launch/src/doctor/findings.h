@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/src/topology/link_plan.h"
+#include "comm/internal/topology.h"
 
 namespace lockstep::launch {
 

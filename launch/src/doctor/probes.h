@@ -5,7 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "comm/src/topology/ladder.h"
+#include "comm/internal/topology.h"
 #include "launch/src/doctor/child.h"
 #include "launch/src/mpi/mpirun.h"
 

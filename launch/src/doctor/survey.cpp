@@ -8,7 +8,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/topology/cores.h"
+#include "comm/internal/topology.h"
 
 namespace lockstep::detail {
 

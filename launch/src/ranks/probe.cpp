@@ -12,7 +12,6 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
-#include <mpi.h>
 #include <nlohmann/json.hpp>
 #include <torch/version.h>
 
@@ -20,9 +19,8 @@
 #include <lockstep/sampler.h>
 #include <lockstep/world.h>
 
-#include "comm/src/collectives/group_impl.h"
-#include "comm/src/collectives/route.h"
-#include "comm/src/topology/link_plan.h"
+#include "comm/internal/group.h"
+#include "comm/internal/topology.h"
 
 namespace lockstep::launch {
 namespace {
@@ -42,14 +40,10 @@ at::Tensor fresh_values(at::IntArrayRef shape, std::uint64_t seed) {
 }
 
 void describe() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> mpi{};
-  int length = 0;
-  MPI_Get_library_version(mpi.data(), &length);
-  const std::string_view mpi_text = mpi.data();
   const detail::Platform& platform = *detail::current_platform();
   say({{"libtorch", TORCH_VERSION},
        {"cuda", platform.toolkit_version()},
-       {"mpi", mpi_text.substr(0, mpi_text.find(','))},
+       {"mpi", detail::mpi_version()},
        {"uuids", platform.device_uuids()}});
 }
 
@@ -93,7 +87,7 @@ void check_collectives(const World& world, std::int64_t size) {
     at::Tensor tensor = own();
     collective(tensor);
     const bool right = tensor.defined() ? tensor.cpu().equal(expected) : !expected.defined();
-    if (!world.all(right)) throw Error("lockstep: wrong data arrived");
+    if (!world.all(right)) throw Error("wrong data arrived");
   };
   using Tensor = at::Tensor&;
   check("all_reduce", all.sum(0), [&](Tensor t) { world.all_reduce(t); });
@@ -161,7 +155,7 @@ void check_training(const World& world) {
     return one.cpu().allclose(other, 0, 1e-10);
   };
   if (!world.all(std::ranges::equal(shared.weights, alone.weights, matches))) {
-    throw Error("lockstep: the weights differ from those of one process");
+    throw Error("the weights differ from those of one process");
   }
 }
 
@@ -186,9 +180,9 @@ void check_link() {
   detail::GroupImpl& group = detail::GroupAccess::state(world);
   if (world.rank() == 0) say({{"stage", "the first exchange"}});
   // A job would fall back to staging here, but the question is whether this rung works.
-  if (group.job().wants_device_link &&
-      detail::Route::point_to_point(group, {}, world.device(), std::nullopt).link() == nullptr) {
-    throw Error("lockstep: NCCL cannot be used");
+  if (group.job().uses_nccl &&
+      detail::Route::point_to_point(group, {}, world.device(), std::nullopt).nccl() == nullptr) {
+    throw Error("NCCL cannot be used");
   }
   for (const std::int64_t size : kSizes) check_collectives(world, size);
   check_training(world);

@@ -8,9 +8,6 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/topology/cores.h"
-#include "comm/src/topology/link_plan.h"
-
 namespace lockstep::launch {
 
 using namespace detail;

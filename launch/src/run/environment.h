@@ -2,8 +2,7 @@
 
 #include <vector>
 
-#include "comm/src/topology/inventory.h"
-#include "comm/src/topology/ladder.h"
+#include "comm/internal/topology.h"
 #include "launch/src/run/protocol.h"
 
 // What a rank's program starts with.

@@ -12,7 +12,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/bootstrap/agent_signals.h"
+#include "comm/internal/topology.h"
 #include "launch/src/run/environment.h"
 #include "launch/src/run/relay.h"
 
@@ -51,12 +51,12 @@ std::string describe_end(int wait_status) {
 }
 
 Descriptor open_log(const std::filesystem::path& folder, int rank) {
-  if (folder.empty()) return {};
+  if (folder.empty()) return Descriptor();
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
   const std::string path = folder / fmt::format("rank-{}.log", rank);
-  return {open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666),
-          fmt::format("write {} on {}", path, own_host_name())};
+  return take_descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666),
+                         fmt::format("write {} on {}", path, own_host_name()));
 }
 
 class RankAgent {

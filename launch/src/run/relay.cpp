@@ -16,7 +16,7 @@ void Relay::connect() const {
 
 bool Relay::pump() {
   constexpr std::size_t kLongestLine = 1 << 16;
-  const std::string piece = channel_.reader.read_some();
+  const std::string piece = read_some(channel_.reader);
   if (log_ >= 0) write_all(log_, piece);
   if (tag_.empty()) {
     write_all(stream_, piece);

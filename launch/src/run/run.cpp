@@ -84,7 +84,8 @@ int master_port() {
   if (const long port = chosen != nullptr ? std::strtol(chosen, nullptr, 10) : 0; port > 0) {
     return static_cast<int>(port);
   }
-  const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "find a free port");
+  const Descriptor probe =
+      take_descriptor(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "find a free port");
   sockaddr_in address{};
   address.sin_family = AF_INET;
   socklen_t length = sizeof(address);

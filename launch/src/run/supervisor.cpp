@@ -65,7 +65,7 @@ class Supervisor {
 
   /// Returns false if nothing had come.
   bool pump() {
-    const std::string piece = errors_.read_some();
+    const std::string piece = read_some(errors_);
     std::vector<Notice> notices;
     const std::string output =
         reader_.feed(piece, [&](const Notice& each) { notices.push_back(each); });

@@ -7,7 +7,7 @@
 
 #include <lockstep/detection.h>
 
-#include "comm/src/util/hash.h"
+#include "comm/internal/util.h"
 #include "metrics/src/coco/curves.h"
 #include "metrics/src/coco/matching.h"
 #include "metrics/src/inputs.h"

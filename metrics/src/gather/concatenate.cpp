@@ -10,7 +10,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
-#include "comm/src/util/collective_call.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 namespace {

@@ -3,8 +3,6 @@
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/arguments.h"
-#include "comm/src/collectives/collectives.h"
 #include "metrics/src/gather/concatenate.h"
 #include "metrics/src/gather/packed_buffer.h"
 
@@ -82,21 +80,22 @@ std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, Gather
   });
 
   CollectiveCall opening = call;
-  opening.header.total = packer.bytes();
-  opening.header.least = packer.has_device_bytes() ? 0 : 1;
+  opening.header.count = packer.bytes();
+  opening.header.set(CheckHeader::any, packer.has_device_bytes());
   const CheckHeader sizes = group.check(opening);
   const bool receives = call.root.value_or(group.rank()) == group.rank();
-  if (receives && sizes.total > options.max_bytes) {
-    call.set_error(size_problem(sizes.total, options.max_bytes));
+  if (receives && sizes.count > options.max_bytes) {
+    call.set_error(size_problem(sizes.count, options.max_bytes));
   }
   // A rank learns of the others' limits before it copies anything.
   group.check(call);
 
   PackedBuffer own;
-  call.attempt([&] { own = packer.pack(options.to_host ? at::kCPU : group.job().device); });
+  call.attempt([&] { own = packer.pack(options.to_host ? at::kCPU : group.device()); });
   std::vector<at::Tensor> hosts = gather_ragged(group, call, own.host);
-  std::vector<at::Tensor> devices = sizes.least == 0 ? gather_ragged(group, call, own.device)
-                                                     : std::vector(hosts.size(), own.device);
+  std::vector<at::Tensor> devices = sizes.has(CheckHeader::any)
+                                        ? gather_ragged(group, call, own.device)
+                                        : std::vector(hosts.size(), own.device);
   own = {};
 
   std::optional<Value> result;
@@ -107,7 +106,7 @@ std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, Gather
     for (int rank = 0; rank < group.size(); ++rank) {
       received.push_back(unpack({std::move(hosts[rank]), std::move(devices[rank])}));
     }
-    result = arrange(group, std::move(received), request.arrangement, options, sizes.total);
+    result = arrange(group, std::move(received), request.arrangement, options, sizes.count);
   });
   group.check(call);
   return result;

@@ -8,8 +8,7 @@
 
 #include <lockstep/error.h>
 
-#include "comm/src/collectives/arguments.h"
-#include "comm/src/collectives/route.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 namespace {

@@ -11,8 +11,6 @@
 
 #include <lockstep/progress_bar.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/text.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/loop/modes.h"
 
@@ -42,7 +40,7 @@ bool is_out_of_memory(const std::exception& error) {
 class Share {
  public:
   Share(const GroupImpl& group, const Loop& loop)
-      : loop_(loop), device_(group.job().device), limit_(loop.max_rows) {
+      : loop_(loop), device_(group.device()), limit_(loop.max_rows) {
     const auto start_of = [&](std::int64_t rank) {
       return rank * (loop.num_samples / group.size()) +
              std::min(rank, loop.num_samples % group.size());
@@ -71,7 +69,7 @@ class Share {
         throw Error(
             fmt::format("sample {} does not fit in memory even on its own ({}). Use a smaller "
                         "input or model, or half precision.",
-                        next_, cause_of(error)));
+                        next_, summary_of(error)));
       }
       limit_ = pass_rows / 2;
       ++report_.retries;
@@ -91,7 +89,7 @@ class Share {
       throw Error(fmt::format(
           "memory ran out in `consume`, on {} rows ({}). Lower max_rows, or move its large "
           "temporaries into `forward`, which is tried again with fewer rows.",
-          rows.numel(), cause_of(error)));
+          rows.numel(), summary_of(error)));
     }
   }
 
@@ -126,8 +124,8 @@ LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop) {
         if (Clock::now() >= stint_end) break;
       }
     });
-    call.header.total = share.done();
-    done = group.check(call).total;
+    call.header.count = share.done();
+    done = group.check(call).count;
     bar.show(done);
   }
   return share.report();

@@ -5,7 +5,7 @@
 
 #include <lockstep/evaluate.h>
 
-#include "comm/src/collectives/group_impl.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 

@@ -7,8 +7,7 @@
 
 #include <lockstep/mc_dropout.h>
 
-#include "comm/src/util/hash.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/util.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/loop/loop.h"
 #include "metrics/src/loop/modes.h"

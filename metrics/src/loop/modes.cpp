@@ -3,38 +3,28 @@
 #include <algorithm>
 
 #include <fmt/format.h>
-#include <torch/csrc/jit/api/module.h>
-#include <torch/nn/module.h>
 
-#include "comm/src/util/text.h"
+#include "comm/internal/util.h"
 
 namespace lockstep::detail {
 
-void ModeGuard::add(torch::nn::Module& module) {
-  const bool normalises = module.name().find("BatchNorm") != std::string::npos ||
-                          module.named_buffers(/*recurse=*/false).contains("running_mean");
-  switches_.push_back({[&module](bool on) { module.train(on); }, module.is_training(), normalises});
-  for (const auto& child : module.children()) add(*child);
-}
-
-void ModeGuard::add(const torch::jit::Module& model) {
-  fixed_ = find_fixed_modes(model);
-  for (torch::jit::Module module : model.modules()) {
-    // A frozen module has no mode.
-    if (!module.hasattr("training")) continue;
-    switches_.push_back({[module](bool on) mutable { module.setattr("training", on); },
-                         module.is_training(), module.hasattr("running_mean")});
+ModeGuard::ModeGuard(ModelRef model, Mode mode) : mode_(mode) {
+  const auto add = [this](const std::string& /*path*/, const ModuleView::Ptr& module) {
+    modules_.emplace_back(module, module->is_training());
+  };
+  if (model.module != nullptr) walk(ModuleView::of(*model.module), add);
+  if (model.script != nullptr) {
+    walk(ModuleView::of(*model.script), add);
+    fixed_ = find_fixed_modes(*model.script);
+  }
+  for (const auto& [module, was_training] : modules_) {
+    module->set_training(mode == Mode::dropout && !module->find("running_mean") &&
+                         module->type_name().find("BatchNorm") == std::string::npos);
   }
 }
 
-ModeGuard::ModeGuard(ModelRef model, Mode mode) : mode_(mode) {
-  if (model.module != nullptr) add(*model.module);
-  if (model.script != nullptr) add(*model.script);
-  for (const Switch& each : switches_) each.train(mode == Mode::dropout && !each.normalises);
-}
-
 ModeGuard::~ModeGuard() {
-  for (const Switch& each : switches_) each.train(each.was_training);
+  for (const auto& [module, was_training] : modules_) module->set_training(was_training);
 }
 
 void ModeGuard::check_trace(const GroupImpl& group, CollectiveCall& call) const {

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include <lockstep/evaluate.h>
 
-#include "comm/src/collectives/group_impl.h"
-#include "comm/src/frontends/torchscript.h"
+#include "comm/internal/group.h"
+#include "comm/internal/modules.h"
 
 namespace lockstep::detail {
 
@@ -29,25 +28,16 @@ class ModeGuard {
   ModeGuard& operator=(const ModeGuard&) = delete;
   ~ModeGuard();
 
-  /// Objects to a layer that a trace keeps in training mode, where it should not be. If the model's
-  /// author may have meant it, rank 0 warns instead.
+  /// Sets an error for a layer that a trace keeps in training mode, where it should not be. If the
+  /// model's author may have meant it, rank 0 warns instead.
   void check_trace(const GroupImpl& group, CollectiveCall& call) const;
   /// A dropout that a trace keeps off; null if there is none.
   [[nodiscard]] const FixedMode* dropout_fixed_off() const;
 
  private:
-  struct Switch {
-    /// Also sets the module's children, which therefore come after it.
-    std::function<void(bool)> train;
-    bool was_training;
-    bool normalises;
-  };
-
-  void add(torch::nn::Module& module);
-  void add(const torch::jit::Module& model);
-
   Mode mode_;
-  std::vector<Switch> switches_;
+  /// Parents first, each with whether it was training.
+  std::vector<std::pair<ModuleView::Ptr, bool>> modules_;
   std::vector<FixedMode> fixed_;
 };
 

@@ -4,9 +4,7 @@
 #include <lockstep/collector.h>
 #include <lockstep/gather.h>
 
-#include "comm/src/collectives/arguments.h"
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/hash.h"
+#include "comm/internal/group.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/metric_state_impl.h"
 #include "metrics/src/predictions/npy_writer.h"
@@ -108,21 +106,21 @@ struct Collector::State {
   RowForm settle(CollectiveCall call) {
     GroupImpl& ranks = GroupAccess::state(group);
     call.error = problem;
-    call.header.total = count;
-    call.header.least = form ? ranks.rank() : ranks.size();
+    call.header.count = count;
+    call.header.first_rank = form ? ranks.rank() : CheckHeader::kNone;
     const CheckHeader outcome = ranks.check(call);
     std::uint64_t missing_marks = -group.all_reduce(marks, Reduce::sum, call.site);
     for (std::int64_t id = 0; id < num_samples; ++id) missing_marks += mark_of(id);
-    if (outcome.total != num_samples || missing_marks != 0) {
+    if (outcome.count != num_samples || missing_marks != 0) {
       call.set_error(
           fmt::format("expected each of {} samples once, got {} rows{}. Take the rows from "
                       "evaluate or from a Sampler, which neither pad nor drop.",
-                      num_samples, outcome.total,
-                      outcome.total == num_samples ? " with repeats among them" : ""));
+                      num_samples, outcome.count,
+                      outcome.count == num_samples ? " with repeats among them" : ""));
     }
     RowForm first = form.value_or(RowForm{at::kFloat, {}, false});
     // A rank that had no rows learns the form from the first that had.
-    if (const int root = outcome.least; root < ranks.size()) {
+    if (const int root = outcome.first_rank; root < ranks.size()) {
       const auto from_root = [&](auto value) { return group.broadcast(value, root, call.site); };
       first.dtype = static_cast<at::ScalarType>(from_root(static_cast<int>(first.dtype)));
       first.is_ragged = from_root(first.is_ragged);

@@ -9,8 +9,6 @@
 #include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/consensus.h"
-
 namespace lockstep::detail {
 namespace {
 

@@ -7,8 +7,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "comm/src/collectives/group_impl.h"
-#include "metrics/src/predictions/draft_file.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 

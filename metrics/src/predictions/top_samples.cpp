@@ -8,8 +8,7 @@
 
 #include <lockstep/top_samples.h>
 
-#include "comm/src/collectives/collectives.h"
-#include "comm/src/collectives/consensus.h"
+#include "comm/internal/group.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/metric_state_impl.h"
 
@@ -87,8 +86,8 @@ RankedSamples TopSamples::merge(const Group& group, CallSite site, bool refuses_
   // One rank's list at a time, so that memory does not grow with the number of ranks.
   for (call.root = 0; *call.root < ranks.size(); ++*call.root) {
     const bool is_root = call.root == ranks.rank();
-    call.header.total = is_root ? own.ids.numel() : 0;
-    const std::int64_t count = ranks.check(call).total;
+    call.header.count = is_root ? own.ids.numel() : 0;
+    const std::int64_t count = ranks.check(call).count;
     const Candidates theirs =
         is_root ? own : Candidates{at::empty({count}, at::kLong), at::empty({count}, at::kDouble)};
     broadcast(ranks, call, theirs.ids);

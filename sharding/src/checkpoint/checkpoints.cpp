@@ -1,13 +1,11 @@
 #include <algorithm>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <lockstep/checkpoints.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/frontends/torchscript.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
+#include "comm/internal/modules.h"
 #include "sharding/src/checkpoint/optimizer_state.h"
 #include "sharding/src/checkpoint/run.h"
 #include "sharding/src/checkpoint/schedulers.h"
@@ -58,7 +56,7 @@ Run::~Run() {
   try {
     wait();
   } catch (const std::exception& error) {
-    notify(fmt::format("the last checkpoint was not saved: {}", cause_of(error)));
+    notify(fmt::format("the last checkpoint was not saved: {}", summary_of(error)));
   }
 }
 

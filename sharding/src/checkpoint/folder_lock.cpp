@@ -9,7 +9,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/util/text.h"
+#include "comm/internal/util.h"
 
 namespace lockstep::detail {
 namespace {

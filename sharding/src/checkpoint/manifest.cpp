@@ -172,9 +172,9 @@ void Manifest::write(const fs::path& checkpoint) const {
     throw Error("expected names in UTF-8, got one that is not. Rename that object or parameter.");
   }
   body.resize(body.size() - kSealBytes);
-  NewFile file(checkpoint / kFile);
+  DraftFile file(checkpoint / kFile);
   file.append(body + seal_for(crc32_of(body)));
-  file.finish();
+  file.publish(checkpoint / kFile);
 }
 
 }  // namespace lockstep::detail

@@ -1,6 +1,5 @@
 #include "sharding/src/checkpoint/model_state.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include <ATen/ops/view_as_real.h>

@@ -5,7 +5,7 @@
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 
-#include "comm/src/backends/reduction.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 

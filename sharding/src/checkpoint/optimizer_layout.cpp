@@ -6,8 +6,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
-#include "comm/src/backends/reduction.h"
-#include "comm/src/collectives/collectives.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 namespace {

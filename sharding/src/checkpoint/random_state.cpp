@@ -5,9 +5,7 @@
 #include <ATen/Context.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/hash.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
 #include "sharding/src/checksum.h"
 
 namespace lockstep::detail {
@@ -39,7 +37,7 @@ Commit stage_random_states(RankFiles& files, const GroupImpl& group, bool seeded
   const bool is_new = group.rank() >= files.size();
   const TensorFile& file = files[is_new ? 0 : group.rank()];
   std::vector<std::pair<at::Generator, at::Tensor>> states;
-  for (const auto& [key, generator] : generators_for(group.job().device)) {
+  for (const auto& [key, generator] : generators_for(group.device())) {
     const TensorFile::Entry* entry = file.find(key);
     if (entry == nullptr) continue;
     const at::Tensor state = file.read(*entry);

@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
 #include "sharding/src/checkpoint/optimizer_state.h"
 #include "sharding/src/checkpoint/random_state.h"
 #include "sharding/src/checkpoint/run.h"

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <future>
 #include <memory>
 #include <optional>
 
@@ -56,7 +55,7 @@ class Run {
   ModelState model_;
   /// The same ranks, for the calls of a save in the background.
   std::shared_ptr<GroupImpl> background_;
-  std::shared_future<void> pending_;
+  std::optional<Work> pending_;
   fs::path saved_in_background_;
   bool has_warned_of_weights_ = false;
   bool has_had_score_ = false;

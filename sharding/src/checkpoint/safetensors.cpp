@@ -131,7 +131,7 @@ void require_tiling(const fs::path& path, const std::map<std::string, TensorFile
 
 }  // namespace
 
-Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
+Fingerprint write_tensors(DraftFile& file, const std::vector<NamedTensor>& tensors,
                           const std::vector<JoinedTensor>& joined) {
   std::vector<Outgoing> all;
   all.reserve(tensors.size() + joined.size());
@@ -146,14 +146,26 @@ Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& 
                            [](const Outgoing& each) { return each.parts.front().element_size(); });
   const std::string header = header_for(all);
   const std::uint64_t length = header.size();
-  NewFile file(path);
-  file.append({reinterpret_cast<const char*>(&length), kLengthBytes});
-  file.append(header);
+  Fingerprint written;
+  const auto append = [&](std::string_view data) {
+    file.append(data);
+    written.add(data);
+  };
+  append({reinterpret_cast<const char*>(&length), kLengthBytes});
+  append(header);
   for (const Outgoing& outgoing : all) {
     for (const at::Tensor& part : outgoing.parts)
-      file.append(memory_of(part.detach().cpu().resolve_conj().resolve_neg().contiguous()));
+      append(memory_of(part.detach().cpu().resolve_conj().resolve_neg().contiguous()));
   }
-  return file.finish();
+  return written;
+}
+
+Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
+                          const std::vector<JoinedTensor>& joined) {
+  DraftFile file(path);
+  const Fingerprint written = write_tensors(file, tensors, joined);
+  file.publish(path);
+  return written;
 }
 
 at::Tensor tensor_of_text(std::string_view text) {

@@ -18,6 +18,9 @@ struct JoinedTensor {
 /// Writes a new safetensors file and syncs it. Tensors come to the host one at a time.
 Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
                           const std::vector<JoinedTensor>& joined = {});
+/// The same, for the caller to publish.
+Fingerprint write_tensors(DraftFile& file, const std::vector<NamedTensor>& tensors,
+                          const std::vector<JoinedTensor>& joined = {});
 
 /// The values of a contiguous host tensor.
 inline std::string_view memory_of(const at::Tensor& tensor) {

@@ -3,9 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/collectives.h"
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
 #include "sharding/src/checkpoint/optimizer_layout.h"
 #include "sharding/src/checkpoint/random_state.h"
 #include "sharding/src/checkpoint/run.h"
@@ -84,7 +82,7 @@ Run::Snapshot Run::gather_snapshot(const Progress& progress, CollectiveCall call
   wait();
   GroupImpl& group = *group_;
   // If the device link has failed, the weights may be wrong: the next check must know of it.
-  group.job().links.synchronize();
+  group.queue().synchronize();
   check_position(progress, options_.sampler, call);
   require_same(group, call,
                {fmt::format("step {}, epoch {} and batch {}", progress.step, progress.epoch,
@@ -104,7 +102,7 @@ Run::Snapshot Run::gather_snapshot(const Progress& progress, CollectiveCall call
   }
   add_objects(snapshot.own, manifest, states_of(options_.objects, group, call), group, call);
   call.attempt([&] {
-    add_random_states(snapshot.own, group.job().device);
+    add_random_states(snapshot.own, group.device());
     if (group.rank() != 0) return;
     snapshot.model = std::move(weights);
     for (const NamedTensor& buffer : model_.model().buffers)
@@ -182,12 +180,13 @@ void Run::save_async(const Progress& progress, CollectiveCall call) {
   if (!background_) background_ = group_->duplicate();
   pending_ = background_->worker().submit([this, snapshot = std::move(snapshot), call]() mutable {
     saved_in_background_ = write(std::move(snapshot), *background_, call);
+    return Work::Result{};
   });
 }
 
 std::optional<fs::path> Run::wait() {
-  if (!pending_.valid()) return std::nullopt;
-  std::exchange(pending_, {}).get();
+  if (!pending_) return std::nullopt;
+  std::exchange(pending_, {})->wait();
   return saved_in_background_;
 }
 

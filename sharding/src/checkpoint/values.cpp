@@ -3,9 +3,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/hash.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
 #include "sharding/src/checksum.h"
 
 namespace lockstep::detail {

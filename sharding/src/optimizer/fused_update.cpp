@@ -3,8 +3,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/where.h>
 
-#include "comm/src/backends/reduction.h"
-#include "comm/src/collectives/route.h"
+#include "comm/internal/group.h"
 #include "sharding/src/segments.h"
 
 namespace lockstep::detail {

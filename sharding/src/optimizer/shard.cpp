@@ -5,9 +5,7 @@
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/collectives/route.h"
-#include "comm/src/util/hash.h"
+#include "comm/internal/group.h"
 #include "sharding/src/reducer/data_parallel_impl.h"
 #include "sharding/src/reducer/drift.h"
 
@@ -217,8 +215,8 @@ void Shard::step(const Groups& groups) {
     std::vector<at::Tensor> stepped;
     std::vector<Update> updates;
     call.attempt([&] { updates = update_own_parts(groups, rounds, round, stepped); });
-    call.header.total = std::ranges::count_if(stepped, &at::Tensor::is_cpu);
-    share_updates(*group_, call, updates, /*on_host=*/group_->check(call).total > 0);
+    call.header.count = std::ranges::count_if(stepped, &at::Tensor::is_cpu);
+    share_updates(*group_, call, updates, /*on_host=*/group_->check(call).count > 0);
     for (std::size_t i = 0; i < stepped.size(); ++i) write_back(stepped[i], updates[i].weights);
   }
 }

@@ -9,11 +9,10 @@
 namespace lockstep {
 namespace {
 
-[[noreturn]] void refuse_archive(const detail::Shard& shard, std::string_view operation) {
-  throw Error(fmt::format(
-      "lockstep: rank {}, in ShardedOptimizer::{}: an archive holds one process's state, and this "
-      "rank has only a part. Use lockstep::Checkpoints.",
-      shard.group().world_rank(), operation));
+[[noreturn]] void refuse_archive(std::string_view operation) {
+  detail::throw_locally(fmt::format("ShardedOptimizer::{}", operation),
+                        "an archive holds one process's state, and this "
+                        "rank has only a part. Use lockstep::Checkpoints.");
 }
 
 }  // namespace
@@ -50,11 +49,11 @@ at::Tensor ShardedOptimizer::step(LossClosure closure) {
 }
 
 void ShardedOptimizer::save(torch::serialize::OutputArchive& /*archive*/) const {
-  refuse_archive(*shard_, "save");
+  refuse_archive("save");
 }
 
 void ShardedOptimizer::load(torch::serialize::InputArchive& /*archive*/) {
-  refuse_archive(*shard_, "load");
+  refuse_archive("load");
 }
 
 }  // namespace lockstep

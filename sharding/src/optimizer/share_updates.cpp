@@ -4,7 +4,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include "comm/src/collectives/collectives.h"
+#include "comm/internal/group.h"
 #include "sharding/src/segments.h"
 
 namespace lockstep::detail {

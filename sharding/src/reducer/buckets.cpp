@@ -7,9 +7,6 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/ones.h>
 
-#include "comm/src/backends/reduction.h"
-#include "comm/src/collectives/route.h"
-#include "comm/src/util/streams.h"
 #include "sharding/src/reducer/watched_tensor.h"
 
 namespace lockstep::detail {

@@ -6,7 +6,7 @@
 
 #include <lockstep/data_parallel.h>
 
-#include "comm/src/collectives/async_reducer.h"
+#include "comm/internal/group.h"
 #include "sharding/src/partition.h"
 
 namespace lockstep::detail {

@@ -5,8 +5,7 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
 #include "sharding/src/reducer/gradient_math.h"
 
 namespace lockstep::detail {
@@ -134,8 +133,8 @@ std::vector<at::Tensor> CarriedGradients::reduce(CollectiveCall call,
                               return entry.is_foreign || entry.within_step.defined();
                             });
     CollectiveCall counting = call;
-    counting.header.total = takes_part ? 1 : 0;
-    const std::int64_t contributors = group_.check(counting).total;
+    counting.header.count = takes_part ? 1 : 0;
+    const std::int64_t contributors = group_.check(counting).count;
     CollectiveCall sum = call;
     sum.op = Reduce::sum;
     std::string unequal;

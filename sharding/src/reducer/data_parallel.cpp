@@ -6,8 +6,8 @@
 
 #include <lockstep/data_parallel.h>
 
-#include "comm/src/frontends/torchscript.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/modules.h"
+#include "comm/internal/util.h"
 #include "sharding/src/reducer/data_parallel_impl.h"
 #include "sharding/src/reducer/gradient_math.h"
 

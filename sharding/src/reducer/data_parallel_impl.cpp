@@ -8,15 +8,14 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
 #include "sharding/src/reducer/gradient_math.h"
 #include "sharding/src/reducer/share_buffers.h"
 
 namespace lockstep::detail {
 namespace {
 
-/// What the ranks add up when they meet before a pass. All but the first count ranks.
+/// What the ranks add up in the check before a pass. All but the first count ranks.
 struct PassTotals {
   double excess_weight = 0;
   double more_passes = 0;
@@ -26,7 +25,7 @@ struct PassTotals {
   double lacks_checksum = 0;
 };
 
-/// Collective. Adds up a record of doubles in place, and returns the merged ballot.
+/// Collective. Adds up a record of doubles in place, and returns the merged header.
 template <class Record>
 CheckHeader sum_over_ranks(GroupImpl& group, CollectiveCall call, Record& record) {
   const at::Tensor tensor = at::empty({sizeof(Record) / sizeof(double)}, at::kDouble);
@@ -82,7 +81,7 @@ DataParallelImpl::DataParallelImpl(GroupImpl& group, ModelView replica,
 }
 
 DataParallelImpl::~DataParallelImpl() {
-  if (step_) group_->job().backward_order.overlap({});
+  if (step_) group_->queue().end_step();
   if (!step_ || std::uncaught_exceptions() > 0 || group_->rank() != 0) return;
   notify(
       "a DataParallel ends with its step still open, so that step gave no gradients. End each "
@@ -102,8 +101,10 @@ std::vector<at::Tensor> DataParallelImpl::coalesce(const std::vector<at::Tensor>
 }
 
 CollectiveCall DataParallelImpl::call_at(std::string_view moment, const CallSite& site) const {
-  // The cue has no handler. It tells apart the steps of two models that look alike.
-  return {.operation = moment, .site = site, .header = {.join_tag = join_tag_for(0, serial_)}};
+  // The tag names no handler. It tells apart the steps of two models that look alike.
+  return {.operation = moment,
+          .site = site,
+          .header = {.join_tag = {0, static_cast<std::uint32_t>(serial_)}}};
 }
 
 void DataParallelImpl::rebuild(const CollectiveCall& call) {
@@ -192,12 +193,12 @@ StepResult DataParallelImpl::run(PassRequest request, const CallSite& site) {
 
 void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
   const c10::NoGradGuard no_grad;
-  join_until_done(*group_, call);
+  group_->job().joins.join(*group_, call);
   const bool is_first = !step_;
   const bool changed = is_first && (!reducer_ || sharded_.have_changed() ||
                                     reducer_->first_change(replica_) != nullptr);
-  const bool layers_ahead = group_->job().backward_order.layers_pending() ||
-                            (!request.is_last && count_joinable(*group_) > 0);
+  const bool layers_ahead = group_->queue().layers_pending() ||
+                            (!request.is_last && group_->job().joins.count_within(*group_) > 0);
   CollectiveCall with_checksum = call;
   bool has_checksum = false;
   if (is_first && drift_)
@@ -241,14 +242,9 @@ void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
 
 void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call) {
   StepWeights& weights = step_->weights;
-  const bool exchanges = group_->job().backward_order.layers_pending();
-  if (request.is_last) offer_buckets(/*finished=*/false);
+  const bool exchanges = group_->queue().layers_pending();
   // In every pass, since another rank may be in its last.
-  group_->job().backward_order.overlap({
-      .count_sent = [this] { return reducer_->count_sent_freely(); },
-      .catch_up = [&buckets = reducer_->buckets()](
-                      int count) { buckets.send_first(std::min(count, buckets.count_regular())); },
-  });
+  offer_buckets(request.is_last, /*is_finished=*/false);
 
   const int failures = group_->checker().failures();
   const std::uint64_t checks = group_->waiter().checks();
@@ -260,10 +256,10 @@ void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call
     throw;
   } catch (const std::exception& error) {
     if (group_->checker().failures() != failures) throw;
-    // The others know nothing of it yet: keep them company to the end of the step, then tell them.
-    call.set_error(std::string(cause_of(error)));
+    // This rank finishes the step's collectives, and then reports the error to all.
+    call.set_error_from_exception();
   } catch (...) {
-    call.set_error(std::string(kNoMessage));
+    call.set_error_from_exception();
   }
   if (group_->waiter().checks() == checks || exchanges || !weights.is_heavy(request) ||
       group_->size() == 1 || std::exchange(has_warned_of_scale_, true)) {
@@ -276,37 +272,42 @@ void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call
       group_->world_rank(), call.describe()));
 }
 
-void DataParallelImpl::offer_buckets(bool finished) {
-  if (!step_->may_send()) return;
-  Reducer& gradients = *reducer_;
-  if (!step_->layers_ahead) return gradients.release(0, /*clear=*/true);
-  // A vote orders buckets against one group's layers. Against several, they wait until all are
-  // done.
-  if (count_joinable(*group_) != 1) return;
-  group_->job().backward_order.offer({
-      .count_full =
-          [&gradients, finished] {
-            return finished ? gradients.buckets().count_regular()
-                            : gradients.buckets().count_full();
-          },
-      .release = [&gradients](int count, bool clear) { gradients.release(count, clear); },
-      .finished = finished,
-  });
+void DataParallelImpl::offer_buckets(bool is_last, bool is_finished) {
+  Reducer& reducer = *reducer_;
+  Buckets& buckets = reducer.buckets();
+  WorkQueue::Buckets offer{.count_launched = [&reducer] { return reducer.count_sent_freely(); },
+                           .count_ready = nullptr,
+                           .launch =
+                               [&](int count, bool as_they_fill) {
+                                 reducer.release(std::min(count, buckets.count_regular()),
+                                                 as_they_fill);
+                               },
+                           .is_finished = is_finished};
+  const bool may_send = is_last && step_->may_send();
+  // The calls of one group's layers can order the buckets. With several, they wait for the end.
+  if (may_send && step_->layers_ahead && group_->job().joins.count_within(*group_) == 1) {
+    offer.count_ready = [&buckets, is_finished] {
+      return is_finished ? buckets.count_regular() : buckets.count_full();
+    };
+  }
+  group_->queue().set_buckets(std::move(offer));
+  if (may_send && !step_->layers_ahead) reducer.release(0, /*as_they_fill=*/true);
 }
 
 std::vector<Usage> DataParallelImpl::check_at_end(CollectiveCall& call) {
-  Reducer& gradients = *reducer_;
+  Reducer& reducer = *reducer_;
   const auto send_regular = [&] {
-    if (step_->may_send()) gradients.release(gradients.buckets().count_regular(), /*clear=*/true);
+    if (step_->may_send())
+      reducer.release(reducer.buckets().count_regular(), /*as_they_fill=*/true);
   };
-  group_->job().backward_order.overlap({});
-  offer_buckets(/*finished=*/true);
+  offer_buckets(/*is_last=*/true, /*is_finished=*/true);
   if (!step_->layers_ahead) send_regular();
-  join_until_done(*group_, call, send_regular);
+  group_->job().joins.join(*group_, call, send_regular);
+  group_->queue().set_buckets({});
 
   try {
-    std::vector<Usage> merged = merge_usage(*group_, call, gradients.usage());
-    call.set_error(problem_with_leftovers(gradients.parameters(), merged));
+    std::vector<Usage> merged = merge_usage(*group_, call, reducer.usage());
+    call.set_error(problem_with_leftovers(reducer.parameters(), merged));
     if (!call.error.empty()) group_->check(call);
     return merged;
   } catch (const CommunicationError&) {
@@ -315,7 +316,7 @@ std::vector<Usage> DataParallelImpl::check_at_end(CollectiveCall& call) {
     throw;
   } catch (const Error&) {
     // A pass failed. Every rank has sent the same buckets, so those can end in good order.
-    gradients.buckets().finish();
+    reducer.buckets().finish();
     throw;
   }
 }
@@ -323,15 +324,15 @@ std::vector<Usage> DataParallelImpl::check_at_end(CollectiveCall& call) {
 StepResult DataParallelImpl::close(CollectiveCall call) {
   const c10::NoGradGuard no_grad;
   const std::vector<Usage> merged = check_at_end(call);
-  Reducer& gradients = *reducer_;
+  Reducer& reducer = *reducer_;
   StepWeights& weights = step_->weights;
   if (step_->accumulates) weights.add_up(*group_, call);
 
   StepResult result{.total_weight = weights.total()};
   if (weights.any()) {
     double factor = weights.final_factor();
-    if (step_->holds_buckets) gradients.buckets().scale(std::exchange(factor, 1));
-    const std::vector<at::Tensor> sums = gradients.finish_sums(call, merged);
+    if (step_->holds_buckets) reducer.buckets().scale(std::exchange(factor, 1));
+    const std::vector<at::Tensor> sums = reducer.finish_sums(call, merged);
     if (scaler_.enabled()) {
       double overflows = unscale_and_check(sums, factor / scaler_.scale()) ? 0 : 1;
       // A rank sees only its own part of a sharded sum.
@@ -341,7 +342,7 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
     } else if (factor != 1) {
       for (const at::Tensor& sum : sums) sum.mul_(factor);
     }
-    if (group_->rank() == 0) hint_.observe(gradients.parameters(), merged);
+    if (group_->rank() == 0) hint_.observe(reducer.parameters(), merged);
   }
   if (options_.report_loss) result.mean_loss = weights.mean_loss(*group_, call, replica_.device());
   if (group_->size() > 1 &&
@@ -352,11 +353,11 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
         *group_, call, replica_,
         options_.buffers == Buffers::average ? std::optional(weights.own_share()) : std::nullopt);
   }
-  unused_ = find_unused(*group_, call, gradients.parameters(), gradients.usage(), merged);
-  gradients.end_step(call, merged, weights.any() && !result.overflowed);
+  unused_ = find_unused(*group_, call, reducer.parameters(), reducer.usage(), merged);
+  reducer.end_step(call, merged, weights.any() && !result.overflowed);
   if (result.overflowed) {
     // Zeros that zero_grad(false) left would still let momentum and weight decay act.
-    for (const NamedTensor& parameter : gradients.parameters())
+    for (const NamedTensor& parameter : reducer.parameters())
       parameter.tensor.mutable_grad().reset();
   }
   carried_.end_step();
@@ -367,7 +368,7 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
 
 void DataParallelImpl::end_step() {
   step_.reset();
-  group_->job().backward_order.end_step();
+  group_->queue().end_step();
 }
 
 }  // namespace lockstep::detail

@@ -13,10 +13,9 @@ namespace lockstep::detail {
 
 /// The protocol of a training step: what ranks tell each other, and when.
 ///
-/// The ranks meet before their first backward pass, to add up its weights, and again when all have
-/// finished. They also meet before each later pass while no pass has had weight, or while their
-/// layers exchange gradient. A rank that waits at a meeting follows the others' layers (see
-/// follower.h).
+/// The ranks make a check before their first backward pass, to add up its weights, and another when
+/// all have finished. They also make one before each later pass while no pass has had weight, or
+/// while their layers exchange gradient. A rank that waits for one joins the others' layers.
 class DataParallelImpl {
  public:
   /// Collective.
@@ -66,7 +65,7 @@ class DataParallelImpl {
   void rebuild(const CollectiveCall& call);
   void open(CollectiveCall call, PassRequest& request);
   void run_pass(const PassRequest& request, CollectiveCall& call);
-  void offer_buckets(bool finished);
+  void offer_buckets(bool is_last, bool is_finished);
   /// Collective. The ranks' merged usage, or the error of any rank's pass.
   std::vector<Usage> check_at_end(CollectiveCall& call);
   StepResult close(CollectiveCall call);
@@ -92,7 +91,7 @@ class DataParallelImpl {
   UnusedHint hint_;
 };
 
-/// The door between the public handle and its state.
+/// Converts between the public handle and its state.
 struct DataParallelAccess {
   static const std::shared_ptr<DataParallelImpl>& state(const DataParallel& parallel) {
     return parallel.impl_;

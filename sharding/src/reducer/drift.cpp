@@ -7,10 +7,7 @@
 #include <ATen/Version.h>
 #include <fmt/format.h>
 
-#include "comm/src/collectives/collectives.h"
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/collectives/route.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
 #include "sharding/src/reducer/gradient_math.h"
 
 namespace lockstep::detail {
@@ -94,8 +91,8 @@ std::string describe_drift(const GroupImpl& group, std::string_view kind,
 
 bool resolve_drift(GroupImpl& group, CollectiveCall call, std::span<const NamedTensor> parameters,
                    std::span<const NamedTensor> drifted) {
-  call.header.total = std::ssize(drifted);
-  if (group.check(call).total == 0) return false;
+  call.header.count = std::ssize(drifted);
+  if (group.check(call).count == 0) return false;
   std::vector<NamedTensor> beyond_rounding(drifted.begin(), drifted.end());
   if (!compute_alike(group, call,
                      parameters.empty() ? at::kCPU : parameters.front().tensor.device())) {
@@ -144,9 +141,9 @@ DriftCheck::DriftCheck(GroupImpl& group, const CollectiveCall& call, const Model
                        bool includes_buffers)
     : group_(group), replica_(replica), includes_buffers_(includes_buffers) {
   CollectiveCall counting = call;
-  counting.header.total = replica.device().is_cpu() ? 0 : 1;
+  counting.header.count = replica.device().is_cpu() ? 0 : 1;
   const std::int64_t bytes = bytes_in(replica.parameters) + bytes_in(replica.buffers);
-  if (group.check(counting).total == 0) {
+  if (group.check(counting).count == 0) {
     // The host's cost is the bytes, and a few thousand cost nothing.
     slices_ = std::clamp<std::int64_t>(bytes >> 12, 1, kCheckPeriod);
     steps_a_slice_ = 1;
@@ -206,7 +203,7 @@ bool DriftCheck::add_checksum(CheckHeader& header) {
     pending_.emplace_back(slice(step_ / steps_a_slice_ % slices_));
   has_started_checksum_ = true;
   const bool is_ready = !pending_.empty() && pending_.front().is_ready();
-  if (is_ready) add_hash(header, pending_.front().value());
+  if (is_ready) header.set_fingerprint(pending_.front().value());
   return is_ready;
 }
 
@@ -216,7 +213,7 @@ void DriftCheck::apply(const CollectiveCall& call, const CheckHeader& outcome,
   ++step_;
   if (all_were_ready) pending_.pop_front();
   if (rounds_differently_ ? step_ % kCheckPeriod == 0
-                          : all_were_ready && !has_one_hash(outcome, group_.size())) {
+                          : all_were_ready && outcome.has(CheckHeader::fingerprints_differ)) {
     pending_.clear();
     compare_all(call);
   }

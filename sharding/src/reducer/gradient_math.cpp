@@ -11,7 +11,7 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 
-#include "comm/src/backends/reduction.h"
+#include "comm/internal/group.h"
 #include "sharding/src/segments.h"
 
 namespace lockstep::detail {

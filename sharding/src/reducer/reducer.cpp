@@ -66,7 +66,7 @@ void Reducer::begin_step(bool accumulates) {
   late_.assign(trainable_.size(), {});
   if (!next_order_.empty()) buckets_.arrange(std::exchange(next_order_, {}));
   buckets_.begin_step(accumulates);
-  clear_ = false;
+  as_they_fill_ = false;
   has_run_a_pass_ = false;
 }
 
@@ -122,13 +122,13 @@ void Reducer::on_gradient(int slot) {
   }
   if (++pass_->arrivals[slot] == 1 && pass_->is_last) {
     buckets_.complete(slot);
-    if (clear_) buckets_.send_first(buckets_.count_full());
+    if (as_they_fill_) buckets_.send_first(buckets_.count_full());
   }
 }
 
-void Reducer::release(int count, bool clear) {
-  clear_ = clear_ || clear;
-  buckets_.send_first(clear_ ? std::max(count, buckets_.count_full()) : count);
+void Reducer::release(int count, bool as_they_fill) {
+  as_they_fill_ = as_they_fill_ || as_they_fill;
+  buckets_.send_first(as_they_fill_ ? std::max(count, buckets_.count_full()) : count);
 }
 
 std::vector<at::Tensor> Reducer::finish_sums(const CollectiveCall& call,
@@ -142,9 +142,7 @@ std::vector<at::Tensor> Reducer::finish_sums(const CollectiveCall& call,
     const at::Tensor& view = buckets_.view(slot);
     at::Tensor late = std::exchange(late_[slot], {});
     if (!late.defined()) late = at::zeros(view.sizes(), view.options());
-    CollectiveCall sum = call;
-    sum.op = Reduce::sum;
-    all_reduce(group_, std::move(sum), late);
+    all_reduce(group_, call.with_op(Reduce::sum), late);
     view.add_(late);
   }
   next_order_ = order_for(merged);

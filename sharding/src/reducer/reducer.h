@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -45,11 +44,11 @@ class Reducer {
   /// Runs backward.
   void run_pass(const at::Tensor& loss, PassScale scale, bool is_last);
 
-  /// Starts the first `count` buckets; if `clear`, also the later ones as they fill.
-  void release(int count, bool clear);
+  /// Starts the first `count` buckets; if `as_they_fill`, also the later ones as they fill.
+  void release(int count, bool as_they_fill);
 
   /// How many buckets have left as they filled, which other ranks' need not have yet.
-  [[nodiscard]] int count_sent_freely() const { return clear_ ? buckets_.count_sent() : 0; }
+  [[nodiscard]] int count_sent_freely() const { return as_they_fill_ ? buckets_.count_sent() : 0; }
 
   /// Collective. Completes the sums, and returns them in large pieces.
   std::vector<at::Tensor> finish_sums(const CollectiveCall& call, std::span<const Usage> merged);
@@ -94,7 +93,7 @@ class Reducer {
   /// For each slot, what came after its bucket had left.
   std::vector<at::Tensor> late_;
   std::optional<Pass> pass_;
-  bool clear_ = false;
+  bool as_they_fill_ = false;
   bool has_run_a_pass_ = false;
   std::vector<GradientHook> hooks_;
 };

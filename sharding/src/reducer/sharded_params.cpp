@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/collectives/consensus.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::detail {
 

@@ -2,9 +2,7 @@
 
 #include <map>
 
-#include "comm/src/backends/reduction.h"
-#include "comm/src/collectives/collectives.h"
-#include "comm/src/collectives/route.h"
+#include "comm/internal/group.h"
 #include "sharding/src/segments.h"
 
 namespace lockstep::detail {
@@ -28,16 +26,12 @@ void share_buffers(GroupImpl& group, const CollectiveCall& call, const ModelView
     const bool averages = share && at::isFloatingType(dtype);
     const at::Tensor own = pack(segments);
     const at::Tensor values = averages ? own.clone() : own;
-    CollectiveCall from_first = call;
-    from_first.root = 0;
-    broadcast(group, std::move(from_first), values);
+    broadcast(group, call.with_root(0), values);
     if (averages) {
       // As distances from rank 0's, so that constants keep their bits, infinite ones too.
       const at::Tensor distances =
           own.to(accumulation_type(dtype)).sub(values).mul_(*share).masked_fill_(own.eq(values), 0);
-      CollectiveCall sum = call;
-      sum.op = Reduce::sum;
-      all_reduce(group, std::move(sum), distances);
+      all_reduce(group, call.with_op(Reduce::sum), distances);
       own.copy_(distances.add_(values));
     }
     unpack(own, segments);

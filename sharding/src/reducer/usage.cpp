@@ -1,15 +1,12 @@
 #include "sharding/src/reducer/usage.h"
 
 #include <algorithm>
-#include <cstring>
-#include <numeric>
-#include <tuple>
 
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/src/util/text.h"
+#include "comm/internal/util.h"
 
 namespace lockstep::detail {
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "comm/src/util/hash.h"
+#include "comm/internal/util.h"
 
 namespace lockstep::detail {
 

@@ -5,7 +5,7 @@
 
 #include <lockstep/sampler.h>
 
-#include "comm/src/collectives/consensus.h"
+#include "comm/internal/group.h"
 #include "sharding/src/sampler/permutation.h"
 #include "sharding/src/sampler/sampler_plan.h"
 
@@ -27,7 +27,7 @@ Sampler::Sampler(std::int64_t num_samples, const Group& group, const SamplerOpti
        fmt::format("min_rows_per_rank {}", options.min_rows_per_rank)},
       "Give every rank the whole data set's size and the same options, seed included.");
   plan_ = std::make_shared<const detail::SamplerPlan>(
-      detail::SamplerPlan{num_samples, options, ranks.rank(), ranks.size(), ranks.world_rank()});
+      detail::SamplerPlan{num_samples, options, ranks.rank(), ranks.size()});
 }
 
 std::int64_t Sampler::num_batches() const {
@@ -36,10 +36,10 @@ std::int64_t Sampler::num_batches() const {
 
 Sampler::Epoch Sampler::epoch(std::int64_t number, std::int64_t first_batch) const {
   if (first_batch < 0 || first_batch > num_batches()) {
-    throw Error(
-        fmt::format("lockstep: rank {}, in Sampler::epoch: expected a first batch from 0 to "
-                    "{}, got {}. Count it from the start of the epoch.",
-                    plan_->world_rank, num_batches(), first_batch));
+    detail::throw_locally("Sampler::epoch",
+                          fmt::format("expected a first batch from 0 to "
+                                      "{}, got {}. Count it from the start of the epoch.",
+                                      num_batches(), first_batch));
   }
   return {plan_, number, first_batch};
 }
@@ -54,10 +54,9 @@ std::int64_t Sampler::Epoch::size() const {
 
 at::Tensor Sampler::Epoch::operator[](std::int64_t index) const {
   if (index < 0 || index >= size()) {
-    throw Error(
-        fmt::format("lockstep: rank {}, in Sampler::Epoch: expected a batch below {}, got "
-                    "{}. Go on to the next epoch.",
-                    plan_->world_rank, size(), index));
+    detail::throw_locally("Sampler::Epoch", fmt::format("expected a batch below {}, got "
+                                                        "{}. Go on to the next epoch.",
+                                                        size(), index));
   }
   const SamplerOptions& options = plan_->options;
   const std::int64_t start = (first_batch_ + index) * options.global_batch_size;

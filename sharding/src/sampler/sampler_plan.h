@@ -12,7 +12,6 @@ struct SamplerPlan {
   SamplerOptions options;
   int rank;
   int ranks;
-  int world_rank;
 
   [[nodiscard]] std::int64_t num_batches() const {
     const bool has_short_batch = num_samples % options.global_batch_size != 0 && !options.drop_last;

@@ -7,8 +7,7 @@
 
 #include <lockstep/weights.h>
 
-#include "comm/src/collectives/consensus.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/group.h"
 #include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/reducer/drift.h"
 #include "sharding/src/weights/matching.h"
@@ -163,10 +162,9 @@ void load(const fs::path& path, const ModelView& model, const Group& ranks,
       call.set_error(fmt::format("{} Give every rank whole safetensors files.", error.what()));
     }
   });
-  // Not as an objection, whose length is limited.
+  // Not as the call's error, whose length is limited.
   if (const auto first = first_text(group, call, differences)) {
-    throw Error(
-        fmt::format("lockstep: rank {}, in {}: {}", first->rank, call.describe(), first->text));
+    throw_error({.ranks = {first->rank}, .call = call.describe(), .cause = first->text});
   }
   const std::string difference =
       describe_drift(group, "tensor", find_drifted(group, call, weights.values()));

@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/util/text.h"
+#include "comm/internal/util.h"
 #include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/weights/names.h"
 

@@ -114,14 +114,12 @@ void write_weights(const fs::path& path, const ModelView& model,
   const fs::path file = path.extension() == ".safetensors"
                             ? path
                             : path / (options.adapter_only ? kAdapterWeights : kModelWeights);
-  replace_file(file, [&](const fs::path& draft) { write_tensors(draft, tensors); });
+  DraftFile draft = DraftFile::beside(file);
+  write_tensors(draft, tensors);
+  draft.publish(file);
   if (config.empty()) return;
   replace_file(file.parent_path() / (options.adapter_only ? "adapter_config.json" : "config.json"),
-               [&](const fs::path& draft) {
-                 NewFile text(draft);
-                 text.append(config);
-                 text.finish();
-               });
+               config);
 }
 
 void save(const fs::path& path, const ModelView& model, const Group& ranks,
@@ -129,7 +127,7 @@ void save(const fs::path& path, const ModelView& model, const Group& ranks,
   GroupImpl& group = GroupAccess::state(ranks);
   CollectiveCall call{.operation = "save_weights", .site = std::move(site)};
   // If the device link has failed, the weights may be wrong: the next check must know of it.
-  group.job().links.synchronize();
+  group.queue().synchronize();
   if (path.empty()) call.set_error("expected a file or a folder, got an empty path. Name one.");
   resolve_drift_to_save(group, call, model.parameters, find_drifted(group, call, model.parameters));
   if (group.rank() == 0) call.attempt([&] { write_weights(path, model, options); });

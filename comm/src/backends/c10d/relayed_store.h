@@ -1,41 +1,37 @@
 #pragma once
 
-#include <mutex>
-
-#include <nlohmann/json.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
+
+#include "comm/src/bootstrap/bootstrap.h"
 
 namespace lockstep::detail {
 
-/// The store through which a back end's ranks learn NCCL's id. Each rank has its own, and the host
-/// link carries what one sets to the others, so it needs no port and no host name.
+/// The store through which a back end's ranks learn NCCL's id. Each rank has its own, and sends
+/// what it sets to the others, so it needs no port and no host name.
 class RelayedStore final : public c10d::HashStore {
  public:
-  using Bytes = std::vector<std::uint8_t>;
+  explicit RelayedStore(const Bootstrap& ranks)
+      : ranks_(ranks.subgroup("store", [](int /*rank*/) { return true; })) {}
 
-  void set(const std::string& key, const Bytes& value) override {
+  void set(const std::string& key, const std::vector<std::uint8_t>& value) override {
     HashStore::set(key, value);
-    const std::scoped_lock lock(mutex_);
-    changes_[key] = value;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      if (rank != ranks_.rank())
+        ranks_.send(rank, key + '\0' + std::string(value.begin(), value.end()));
+    }
   }
 
-  /// What this rank has set since the last time; empty if nothing.
-  Bytes take_changes() {
-    const std::scoped_lock lock(mutex_);
-    return changes_.empty() ? Bytes() : nlohmann::json::to_msgpack(std::exchange(changes_, {}));
-  }
-
-  void apply(const Bytes& changes) {
-    if (changes.empty()) return;
-    for (const auto& [key, value] : nlohmann::json::from_msgpack(changes).get<Entries>())
-      HashStore::set(key, value);
+  /// Takes in what the other ranks have set.
+  void poll() {
+    while (const auto message = ranks_.receive()) {
+      const auto end = std::ranges::find(message->bytes, '\0');
+      HashStore::set({message->bytes.begin(), end},
+                     std::vector<std::uint8_t>(end + 1, message->bytes.end()));
+    }
   }
 
  private:
-  using Entries = std::map<std::string, Bytes>;
-
-  std::mutex mutex_;
-  Entries changes_;
+  Bootstrap ranks_;
 };
 
 }  // namespace lockstep::detail

@@ -3,18 +3,10 @@
 #include <limits>
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/view_as_real.h>
 
 #include "comm/src/backends/reduction.h"
 
 namespace lockstep::detail {
-namespace {
-
-at::Tensor as_real(const at::Tensor& tensor) {
-  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
-}
-
-}  // namespace
 
 bool WireFormat::exists(at::ScalarType dtype, Reduce op) {
   // LibTorch has few device kernels for the wide unsigned types.

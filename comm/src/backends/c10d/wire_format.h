@@ -3,15 +3,21 @@
 #include <cstdint>
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/view_as_real.h>
 
 #include <lockstep/reduce.h>
 
 namespace lockstep::detail {
 
+inline at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
 /// Fits a reduction to what NCCL offers, so that it means what it means on the host. NCCL has no
 /// bool, int16 or complex, adds half precision in half precision, and may drop NaN from a minimum.
 class WireFormat {
  public:
+  /// The few reductions that no encoding fits take the host's route instead.
   static bool exists(at::ScalarType dtype, Reduce op);
 
   WireFormat(at::ScalarType dtype, Reduce op, int ranks) : dtype_(dtype), op_(op), ranks_(ranks) {}

@@ -126,14 +126,14 @@ void MpiBackend::move_parts(const char* call, std::size_t part_bytes,
 }
 
 void MpiBackend::store(const at::Tensor& result, const at::Tensor& accumulated, Reduce op) const {
-  if (op == Reduce::mean) accumulated.div_(comm_.size());
+  if (op == Reduce::mean) accumulated.div_(comm_->size());
   if (!accumulated.is_same(result)) result.copy_(accumulated);
 }
 
 void MpiBackend::broadcast(const at::Tensor& data, int root) {
   move_parts("MPI_Ibcast", data.nbytes(), {data},
              [&](std::size_t offset, int count, MPI_Datatype, MPI_Request* request) {
-               return MPI_Ibcast(advanced(data, offset), count, MPI_BYTE, root, comm_.get(),
+               return MPI_Ibcast(advanced(data, offset), count, MPI_BYTE, root, comm_->get(),
                                  request);
              });
 }
@@ -149,32 +149,32 @@ void MpiBackend::all_reduce(const at::Tensor& data, Reduce op) {
 void MpiBackend::all_reduce_chunk(const at::Tensor& chunk, Reduce op) {
   complete("MPI_Iallreduce", {chunk}, [&](MPI_Request* request) {
     return MPI_Iallreduce(MPI_IN_PLACE, chunk.data_ptr(), count_of(chunk), mpi_type_of(chunk),
-                          mpi_op_of(op), comm_.get(), request);
+                          mpi_op_of(op), comm_->get(), request);
   });
 }
 
 void MpiBackend::reduce(const at::Tensor& data, Reduce op, int root) {
-  const bool is_root = comm_.rank() == root;
+  const bool is_root = comm_->rank() == root;
   for (const at::Tensor& chunk : chunks_of(data)) {
     const at::Tensor sent = widened(chunk);
     const at::Tensor result = is_root ? at::empty(sent.sizes(), sent.options()) : at::Tensor();
     complete("MPI_Ireduce", {sent, result}, [&](MPI_Request* request) {
       return MPI_Ireduce(sent.data_ptr(), bytes_of(result), count_of(sent), mpi_type_of(sent),
-                         mpi_op_of(op), root, comm_.get(), request);
+                         mpi_op_of(op), root, comm_->get(), request);
     });
     if (is_root) store(chunk, result, op);
   }
 }
 
 void MpiBackend::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
-  const std::vector<at::Tensor> inputs = chunks_of(parts, comm_.size(), comm_.size());
-  const std::vector<at::Tensor> outputs = chunks_of(part, 1, comm_.size());
+  const std::vector<at::Tensor> inputs = chunks_of(parts, comm_->size(), comm_->size());
+  const std::vector<at::Tensor> outputs = chunks_of(part, 1, comm_->size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const at::Tensor sent = widened(inputs[i]);
     const at::Tensor result = widened(outputs[i]);
     complete("MPI_Ireduce_scatter_block", {sent, result}, [&](MPI_Request* request) {
       return MPI_Ireduce_scatter_block(sent.data_ptr(), result.data_ptr(), count_of(result),
-                                       mpi_type_of(sent), mpi_op_of(op), comm_.get(), request);
+                                       mpi_type_of(sent), mpi_op_of(op), comm_->get(), request);
     });
     store(outputs[i], result, op);
   }
@@ -184,7 +184,7 @@ void MpiBackend::all_gather(const at::Tensor& parts, const at::Tensor& part) {
   move_parts("MPI_Iallgather", part.nbytes(), {parts, part},
              [&](std::size_t offset, int count, MPI_Datatype strided, MPI_Request* request) {
                return MPI_Iallgather(advanced(part, offset), count, MPI_BYTE,
-                                     advanced(parts, offset), 1, strided, comm_.get(), request);
+                                     advanced(parts, offset), 1, strided, comm_->get(), request);
              });
 }
 
@@ -192,7 +192,7 @@ void MpiBackend::gather(const at::Tensor& parts, const at::Tensor& part, int roo
   move_parts("MPI_Igather", part.nbytes(), {parts, part},
              [&](std::size_t offset, int count, MPI_Datatype strided, MPI_Request* request) {
                return MPI_Igather(advanced(part, offset), count, MPI_BYTE, advanced(parts, offset),
-                                  1, strided, root, comm_.get(), request);
+                                  1, strided, root, comm_->get(), request);
              });
 }
 
@@ -200,15 +200,15 @@ void MpiBackend::scatter(const at::Tensor& part, const at::Tensor& parts, int ro
   move_parts("MPI_Iscatter", part.nbytes(), {parts, part},
              [&](std::size_t offset, int count, MPI_Datatype strided, MPI_Request* request) {
                return MPI_Iscatter(advanced(parts, offset), 1, strided, advanced(part, offset),
-                                   count, MPI_BYTE, root, comm_.get(), request);
+                                   count, MPI_BYTE, root, comm_->get(), request);
              });
 }
 
 void MpiBackend::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
-  move_parts("MPI_Ialltoall", sent.nbytes() / comm_.size(), {received, sent},
+  move_parts("MPI_Ialltoall", sent.nbytes() / comm_->size(), {received, sent},
              [&](std::size_t offset, int, MPI_Datatype strided, MPI_Request* request) {
                return MPI_Ialltoall(advanced(sent, offset), 1, strided, advanced(received, offset),
-                                    1, strided, comm_.get(), request);
+                                    1, strided, comm_->get(), request);
              });
 }
 

@@ -3,18 +3,17 @@
 #include <initializer_list>
 
 #include "comm/src/backends/backend.h"
-#include "comm/src/bootstrap/mpi/mpi_comm.h"
+#include "comm/src/backends/mpi/mpi_comm.h"
 #include "comm/src/diagnostics/waiter.h"
 
 namespace lockstep::detail {
 
 /// Collectives by MPI, among at least two ranks. Calls are non-blocking and polled, so that they
 /// keep the deadline, and go in chunks, since MPI counts are ints. Reductions use Lockstep's own
-/// kernels, so that every type behaves as it does in a shared window.
+/// kernels, so that every type behaves as it does in shared memory.
 class MpiBackend : public Backend {
  public:
-  /// `comm` must outlive the transport.
-  MpiBackend(const MpiComm& comm, Waiter& waiter) : comm_(comm), waiter_(waiter) {}
+  MpiBackend(SharedComm comm, Waiter& waiter) : comm_(std::move(comm)), waiter_(waiter) {}
 
   [[nodiscard]] std::string_view name() const override { return "MPI"; }
 
@@ -42,7 +41,7 @@ class MpiBackend : public Backend {
                   std::initializer_list<at::Tensor> buffers, Start start);
   void store(const at::Tensor& result, const at::Tensor& accumulated, Reduce op) const;
 
-  const MpiComm& comm_;
+  SharedComm comm_;
   Waiter& waiter_;
 };
 

@@ -1,7 +1,6 @@
 #include "comm/src/backends/shm/shm_backend.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include <ATen/ops/from_blob.h>
@@ -103,7 +102,7 @@ void ShmBackend::reduce_in_place(const SharedMemory& memory, const at::Tensor& d
 }
 
 template <class Receive>
-void ShmBackend::deal(const std::byte* parts, std::size_t part_bytes, Receive receive) {
+void ShmBackend::distribute(const std::byte* parts, std::size_t part_bytes, Receive receive) {
   const std::size_t pitch = ShmChannel::kOutboxBytes / (kCacheLine * size_) * kCacheLine;
   Sources sources(size_);
   for_each_chunk(part_bytes, pitch, [&](std::size_t offset, std::size_t count) {
@@ -124,20 +123,22 @@ void ShmBackend::deal(const std::byte* parts, std::size_t part_bytes, Receive re
 }
 
 void ShmBackend::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
-  deal(bytes_of(parts), part.nbytes(), [&](std::size_t offset, std::size_t count, Sources& from) {
-    reduce_buffers({bytes_of(part) + offset}, from, count, part.scalar_type(), op);
-  });
+  distribute(bytes_of(parts), part.nbytes(),
+             [&](std::size_t offset, std::size_t count, Sources& from) {
+               reduce_buffers({bytes_of(part) + offset}, from, count, part.scalar_type(), op);
+             });
 }
 
 void ShmBackend::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
-  deal(bytes_of(parts), part.nbytes(), [&](std::size_t offset, std::size_t count, Sources& from) {
-    std::memcpy(bytes_of(part) + offset, from[root], count);
-  });
+  distribute(bytes_of(parts), part.nbytes(),
+             [&](std::size_t offset, std::size_t count, Sources& from) {
+               std::memcpy(bytes_of(part) + offset, from[root], count);
+             });
 }
 
 void ShmBackend::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
   const std::size_t part_bytes = sent.nbytes() / size_;
-  deal(bytes_of(sent), part_bytes, [&](std::size_t offset, std::size_t count, Sources& from) {
+  distribute(bytes_of(sent), part_bytes, [&](std::size_t offset, std::size_t count, Sources& from) {
     for (int rank = 0; rank < size_; ++rank) {
       std::memcpy(bytes_of(received) + rank * part_bytes + offset, from[rank], count);
     }

@@ -9,12 +9,11 @@
 
 namespace lockstep::detail {
 
-/// Collectives among the ranks of one machine, in chunks through their shared window. Each element
+/// Collectives among the ranks of one machine, in chunks through their shared memory. Each element
 /// is reduced by one rank, in rank order, so results do not depend on timing.
 class ShmBackend final : public Backend {
  public:
-  /// `machine` must outlive the transport.
-  ShmBackend(std::shared_ptr<ShmChannel> channel, const MpiComm& machine)
+  ShmBackend(std::shared_ptr<ShmChannel> channel, const Bootstrap& machine)
       : channel_(std::move(channel)),
         machine_(machine),
         rank_(machine.rank()),
@@ -38,10 +37,10 @@ class ShmBackend final : public Backend {
   void reduce_in_place(const SharedMemory& memory, const at::Tensor& data, Reduce op);
   /// Calls `receive(offset, bytes, sources)` for each chunk of the parts addressed to this rank.
   template <class Receive>
-  void deal(const std::byte* parts, std::size_t part_bytes, Receive receive);
+  void distribute(const std::byte* parts, std::size_t part_bytes, Receive receive);
 
   std::shared_ptr<ShmChannel> channel_;
-  const MpiComm& machine_;
+  Bootstrap machine_;
   int rank_;
   int size_;
   std::vector<std::weak_ptr<SharedMemory>> allocations_;

@@ -4,7 +4,7 @@
 
 namespace lockstep::detail {
 
-std::shared_ptr<ShmChannel> ShmChannel::create(const MpiComm& machine, Waiter& waiter) {
+std::shared_ptr<ShmChannel> ShmChannel::create(const Bootstrap& machine, Waiter& waiter) {
   auto memory = SharedMemory::create(machine, 2 * sizeof(Slot));
   if (!memory) return nullptr;
   return std::make_shared<ShmChannel>(std::move(memory), machine.rank(), machine.size(), waiter);

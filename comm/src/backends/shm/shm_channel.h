@@ -11,7 +11,7 @@
 
 namespace lockstep::detail {
 
-/// The shared memory through which the ranks of one machine exchange ballots and data.
+/// The shared memory through which the ranks of one machine exchange check headers and data.
 ///
 /// Everything happens in rounds: each rank fills its outbox, publishes it, and reads the others'
 /// once all have published. A rank has two slots and uses them in turn. That is enough to need no
@@ -23,7 +23,7 @@ class ShmChannel final : public ControlChannel {
   static constexpr std::size_t kOutboxBytes = 128 << 10;
 
   /// Collective. Null on every rank if the ranks cannot share memory.
-  static std::shared_ptr<ShmChannel> create(const MpiComm& machine, Waiter& waiter);
+  static std::shared_ptr<ShmChannel> create(const Bootstrap& machine, Waiter& waiter);
 
   ShmChannel(std::shared_ptr<SharedMemory> memory, int rank, int size, Waiter& waiter)
       : memory_(std::move(memory)), rank_(rank), size_(size), waiter_(waiter) {}
@@ -47,12 +47,12 @@ class ShmChannel final : public ControlChannel {
  private:
   static constexpr std::size_t kPayloadBytes = 8 << 10;
 
-  /// The round number, the ballot and 16 bytes of payload share a cache line, so that a checked
+  /// The round number, the header and 8 bytes of payload share a cache line, so that a checked
   /// reduction of a scalar costs one transfer between cores.
   struct Slot {
     std::atomic<std::uint64_t> round;
     CheckHeader header;
-    alignas(16) std::byte payload[kPayloadBytes];
+    alignas(8) std::byte payload[kPayloadBytes];
     alignas(128) std::byte outbox[kOutboxBytes];
   };
 

@@ -1,44 +1,68 @@
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
 #include <list>
-#include <optional>
-#include <vector>
 
-#include "comm/src/bootstrap/mpi/mpi_comm.h"
+#include "comm/src/bootstrap/mailbox.h"
+#include "comm/src/bootstrap/mpi/mpi_calls.h"
 
 namespace lockstep::detail {
 
-/// Small messages between any two ranks. Nothing here blocks or throws, since the rank at the other
-/// end may be frozen or gone.
-class Mailbox {
+class MpiMailbox final : public Mailbox {
  public:
-  struct Message {
-    int sender;
-    int subject;
-    std::vector<std::uint8_t> bytes;
-  };
+  ~MpiMailbox() override {
+    // MPI may yet touch these buffers.
+    static auto* const abandoned = new std::list<Transfer>;
+    abandoned->splice(abandoned->end(), outgoing_);
+    abandoned->splice(abandoned->end(), incoming_);
+  }
 
-  /// Collective.
-  explicit Mailbox(const MpiComm& ranks);
-  Mailbox(const Mailbox&) = delete;
-  Mailbox& operator=(const Mailbox&) = delete;
-  ~Mailbox();
+  void send(int rank, std::string bytes) override {
+    Transfer& sent = outgoing_.emplace_back(Transfer{rank, std::move(bytes)});
+    MPI_Isend(sent.bytes.data(), sent.count(), MPI_BYTE, rank, 0, comm_, &sent.request);
+  }
 
-  void send(int rank, int subject, std::vector<std::uint8_t> bytes);
+  std::optional<Message> receive() override {
+    outgoing_.remove_if([](Transfer& transfer) { return transfer.has_ended(); });
+    int found = 0;
+    MPI_Message handle = MPI_MESSAGE_NULL;
+    MPI_Status status{};
+    while (MPI_Improbe(MPI_ANY_SOURCE, 0, comm_, &found, &handle, &status) == MPI_SUCCESS &&
+           found != 0) {
+      int count = 0;
+      MPI_Get_count(&status, MPI_BYTE, &count);
+      Transfer& next = incoming_.emplace_back(Transfer{status.MPI_SOURCE, std::string(count, 0)});
+      MPI_Imrecv(next.bytes.data(), count, MPI_BYTE, &handle, &next.request);
+    }
+    for (auto next = incoming_.begin(); next != incoming_.end(); ++next) {
+      // A short message must not overtake a long one.
+      if (std::ranges::find(incoming_, next->peer, &Transfer::peer) != next || !next->has_ended())
+        continue;
+      Message message{next->peer, std::move(next->bytes)};
+      incoming_.erase(next);
+      return message;
+    }
+    return std::nullopt;
+  }
 
-  /// The next letter that has arrived in full.
-  std::optional<Message> receive();
+  [[nodiscard]] bool is_sending(int rank) const override {
+    return std::ranges::count(outgoing_, rank, &Transfer::peer) > 0;
+  }
 
  private:
   struct Transfer {
-    Message message;
+    int peer;
+    std::string bytes;
     MPI_Request request = MPI_REQUEST_NULL;
 
-    [[nodiscard]] bool has_ended();
+    [[nodiscard]] int count() const { return static_cast<int>(bytes.size()); }
+    [[nodiscard]] bool has_ended() {
+      int done = 0;
+      return MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done != 0;
+    }
   };
 
-  MPI_Comm comm_ = MPI_COMM_NULL;
+  MPI_Comm comm_ = duplicate_mpi_world();
   std::list<Transfer> outgoing_;
   std::list<Transfer> incoming_;
 };

@@ -6,9 +6,8 @@
 
 #include <fmt/format.h>
 
-#include <lockstep/error.h>
-
 #include "comm/src/bootstrap/agent_signals.h"
+#include "comm/src/bootstrap/mpi/mpi_mailbox.h"
 #include "comm/src/topology/ladder.h"
 
 namespace lockstep::detail {
@@ -48,11 +47,13 @@ void refuse_foreign_launcher() {
     if (by_mpirun && name != "WORLD_SIZE") continue;
     const char* value = std::getenv(name.c_str());
     if (value == nullptr || std::strtol(value, nullptr, 10) <= 1) continue;
-    throw Error(fmt::format(
-        "lockstep: World: {0}={1} announces {1} ranks, but this process is alone: Open MPI did not "
-        "start it. Start it with `lockstep run -n {1} PROGRAM`, Open MPI's `mpirun` or `srun "
-        "--mpi=pmix`, or unset {0} to run one rank.",
-        name, value));
+    throw_locally(
+        "World",
+        fmt::format(
+            "{0}={1} announces {1} ranks, but this process is alone: Open MPI did not "
+            "start it. Start it with `lockstep run -n {1} PROGRAM`, Open MPI's `mpirun` or `srun "
+            "--mpi=pmix`, or unset {0} to run one rank.",
+            name, value));
   }
 }
 
@@ -60,41 +61,49 @@ void require_thread_multiple() {
   int level = MPI_THREAD_SINGLE;
   MPI_Query_thread(&level);
   if (level == MPI_THREAD_MULTIPLE) return;
-  int rank = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   const std::string_view name = level == MPI_THREAD_SINGLE     ? "SINGLE"
                                 : level == MPI_THREAD_FUNNELED ? "FUNNELED"
                                                                : "SERIALIZED";
-  throw Error(fmt::format(
-      "lockstep: rank {}, in World: expected MPI at MPI_THREAD_MULTIPLE, got MPI_THREAD_{}. Start "
-      "MPI with MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided), or leave starting "
-      "it to World.",
-      rank, name));
+  throw_locally("World",
+                fmt::format("expected MPI at MPI_THREAD_MULTIPLE, got MPI_THREAD_{}. Start "
+                            "MPI with MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, "
+                            "&provided), or leave starting "
+                            "it to World.",
+                            name));
 }
 
-MpiComm all_ranks() {
+Bootstrap all_ranks() {
   if (is_finalized()) {
-    throw Error(
-        "lockstep: World: MPI has been finalised. Call MPI_Finalize after the World is gone.");
+    throw_locally("World", "MPI has been finalised. Call MPI_Finalize after the World is gone.");
   }
   int initialized = 0;
   MPI_Initialized(&initialized);
   if (initialized == 0) {
-    if (!has_launcher()) return {};
+    if (!has_launcher()) return Bootstrap();
     skip_network_on_one_machine();
     signal_agent(kJoiningSignal);
     int provided = 0;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
     std::atexit(finalize);
   }
+  MPI_Comm_rank(MPI_COMM_WORLD, &process_rank);
   require_thread_multiple();
-  return MpiComm::world();
+  int size = 0;
+  MPI_Comm_size(mpi_parent(), &size);
+  return Bootstrap(process_rank, size, std::make_unique<MpiMailbox>());
 }
 
 }  // namespace
 
-MpiComm join_job() {
-  MpiComm ranks = all_ranks();
+std::string mpi_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  return {text.data(), std::strcspn(text.data(), ",")};
+}
+
+Bootstrap join_job() {
+  Bootstrap ranks = all_ranks();
   if (ranks.size() == 1) refuse_foreign_launcher();
   ++open_worlds;
   return ranks;

@@ -120,8 +120,8 @@ nlohmann::ordered_json measure(const World& world, std::string_view op, const Co
   const bool right = contest.by_lockstep().cpu().equal(contest.expected) &
                      contest.by_mpi().equal(contest.expected);
   if (!world.all(right)) {
-    throw Error(fmt::format("lockstep: {} of {} bytes gave wrong values. Run `lockstep doctor`.",
-                            op, contest.bytes));
+    throw Error(
+        fmt::format("{} of {} bytes gave wrong values. Run `lockstep doctor`.", op, contest.bytes));
   }
   const auto [us, mpi_us] = race(world, contest);
   const double algbw = static_cast<double>(contest.bytes) / us / 1e3;

@@ -2,7 +2,7 @@
 #include <mpi.h>
 
 #include "bench/contest.h"
-#include "comm/src/collectives/async_reducer.h"
+#include "comm/internal/group.h"
 
 namespace lockstep::bench {
 

@@ -1,0 +1,98 @@
+#include "comm/src/ordering/work.h"
+
+#include <mutex>
+
+#include <ATen/Parallel.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// One for all work, so that `runnable_threads` is exact: a thread counts from the moment that it
+/// has a reason to run.
+std::mutex work_mutex;
+
+}  // namespace
+
+struct Work::State {
+  void run(const Task& task) {
+    try {
+      result = task();
+    } catch (...) {
+      error = std::current_exception();
+    }
+  }
+
+  Result result;
+  std::exception_ptr error;
+  std::atomic<bool> is_done = false;
+  std::condition_variable ended;
+  int waiting_threads = 0;
+};
+
+Work::Work(const Task& task) : state_(std::make_shared<State>()) {
+  state_->run(task);
+  state_->is_done = true;
+}
+
+bool Work::is_ready() const {
+  return !state_ || (state_->is_done && (!state_->result.end || state_->result.end->query()));
+}
+
+void Work::wait_on_host() const {
+  while (state_ && !state_->is_done) {
+    std::unique_lock lock(work_mutex);
+    if (state_->is_done) return;
+    ++state_->waiting_threads;
+    --runnable_threads;
+    if (state_->ended.wait_for(lock, std::chrono::milliseconds(50),
+                               [this] { return state_->is_done.load(); }))
+      return;
+    --state_->waiting_threads;
+    ++runnable_threads;
+    lock.unlock();
+    if (interrupt_check != nullptr && !is_background_thread) interrupt_check();
+  }
+}
+
+std::vector<at::Tensor> Work::wait() const {
+  if (!state_) return {};
+  wait_on_host();
+  const auto& [tensors, end, check_device] = state_->result;
+  if (state_->error) std::rethrow_exception(state_->error);
+  if (check_device) check_device();
+  if (end) {
+    const c10::Stream stream = current_stream(end->device());
+    end->block(stream);
+    for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
+  }
+  return tensors;
+}
+
+Work Worker::submit(Work::Task task) {
+  newest_.state_ = std::make_shared<Work::State>();
+  if (!thread_.joinable())
+    thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
+  const std::scoped_lock lock(work_mutex);
+  if (queue_.empty()) ++runnable_threads;
+  queue_.emplace_back(std::move(task), newest_);
+  wake_.notify_one();
+  return newest_;
+}
+
+void Worker::serve(const std::stop_token& stop) {
+  is_background_thread = true;
+  at::init_num_threads();
+  std::unique_lock lock(work_mutex);
+  while (wake_.wait(lock, stop, [this] { return !queue_.empty(); })) {
+    auto& [task, work] = queue_.front();
+    lock.unlock();
+    work.state_->run(std::exchange(task, nullptr));
+    lock.lock();
+    runnable_threads += work.state_->waiting_threads - (queue_.size() == 1 ? 1 : 0);
+    work.state_->is_done = true;
+    work.state_->ended.notify_all();
+    queue_.pop_front();
+  }
+}
+
+}  // namespace lockstep::detail

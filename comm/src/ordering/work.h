@@ -1,0 +1,69 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "comm/src/util/polling.h"
+#include "comm/src/util/streams.h"
+
+namespace lockstep::detail {
+
+/// An operation that is under way, on a worker's thread or on the device. Copies refer to the same.
+class Work {
+ public:
+  /// What the host's part of it leaves.
+  struct Result {
+    std::vector<at::Tensor> tensors{};
+    /// Follows its part on the device, if it has one.
+    std::shared_ptr<c10::Event> end{};
+    /// Runs in each wait, and throws if that part has failed.
+    std::function<void()> check_device{};
+  };
+  using Task = std::function<Result()>;
+
+  /// Work that has ended.
+  Work() = default;
+  /// Runs the host's part now. What it throws is thrown by `wait`.
+  explicit Work(const Task& task);
+
+  /// Whether it has ended, in success or failure.
+  [[nodiscard]] bool is_ready() const;
+  /// Returns once the host's part has ended, in success or failure.
+  void wait_on_host() const;
+  /// Then throws its error, or else orders the current stream behind it, and returns its results.
+  std::vector<at::Tensor> wait() const;
+
+ private:
+  friend class Worker;
+  struct State;
+
+  std::shared_ptr<State> state_;
+};
+
+/// Runs tasks in order on a thread of its own, which starts with the first task. Neither shared
+/// memory nor MPI makes progress by itself, so this is what lets a collective overlap with compute.
+class Worker {
+ public:
+  Work submit(Work::Task task);
+
+  /// Returns once every submitted task has ended. From within a task it returns at once.
+  void drain() {
+    if (!is_background_thread) std::exchange(newest_, {}).wait_on_host();
+  }
+
+ private:
+  void serve(const std::stop_token& stop);
+
+  std::condition_variable_any wake_;
+  /// With the running one.
+  std::deque<std::pair<Work::Task, Work>> queue_;
+  Work newest_;
+  std::jthread thread_;
+};
+
+}  // namespace lockstep::detail

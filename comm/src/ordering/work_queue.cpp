@@ -1,0 +1,118 @@
+#include "comm/src/ordering/work_queue.h"
+
+#include <c10/core/StreamGuard.h>
+
+#include "comm/src/util/errors.h"
+
+namespace lockstep::detail {
+
+c10::Stream WorkQueue::stream_of(at::Device device) {
+  const std::scoped_lock lock(mutex_);
+  if (!streams_.contains(device)) streams_.emplace(device, stream_from_pool(device));
+  return streams_.at(device);
+}
+
+Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
+                       const std::vector<at::Tensor>& tensors, Task task) {
+  if (device.is_cpu())
+    return worker.submit([task = std::move(task)] { return Work::Result{task()}; });
+  const c10::Stream stream = stream_of(device);
+  for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
+  const Work::Task on_stream = [=, this, task = std::move(task), inputs_ready = mark_stream(device),
+                                earlier = may_launch ? newest_ : Work()] {
+    earlier.wait_on_host();
+    use_on_this_thread(device);
+    const c10::StreamGuard guard(stream);
+    inputs_ready->block(stream);
+    Work::Result result{task(), mark_stream(device)};
+    if (may_launch) result.check_device = [this] { throw_if_failed({}); };
+    return result;
+  };
+  if (!may_launch) return worker.submit(on_stream);
+  // Within a step it has to take its place among the buckets, which this thread launches.
+  return newest_ = buckets_.launch ? Work(on_stream) : worker.submit(on_stream);
+}
+
+void WorkQueue::prepare(CheckHeader& header) {
+  if (is_background_thread) return;
+  std::exchange(newest_, {}).wait_on_host();
+  if (buckets_.launch) header.buckets_launched = buckets_.count_launched();
+}
+
+void WorkQueue::catch_up(const CheckHeader& outcome) const {
+  if (outcome.buckets_launched > 0 && buckets_.launch)
+    buckets_.launch(outcome.buckets_launched, false);
+}
+
+Work WorkQueue::launch(const C10dBackend& backend, const Waiter::Call& call,
+                       const std::function<void()>& enqueue,
+                       const std::vector<at::Tensor>& tensors) {
+  throw_if_failed(call);
+  const c10::Stream stream = stream_of(backends_->device());
+  std::shared_ptr<c10::Event> end;
+  try {
+    end = watchdog_->track(backend.ranks(), call, [&] {
+      const c10::Stream caller = current_stream(stream.device());
+      const c10::StreamGuard guard(stream);
+      wait_for_stream(caller);
+      enqueue();
+      return mark_stream(stream.device());
+    });
+    for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
+  } catch (const std::exception& error) {
+    job_.device_failure.set(describe_nccl_failure(summary_of(error)));
+  }
+  throw_if_failed(call);
+  return Work([&] { return Work::Result{{}, end, [this, call] { throw_if_failed(call); }}; });
+}
+
+void WorkQueue::throw_if_failed(const Waiter::Call& call) const {
+  if (!job_.device_failure.has_occurred()) return;
+  job_.device_failure.note_thrown();
+  throw_error<CommunicationError>(
+      {Error::Kind::backend, {process_rank}, call.describe(), job_.device_failure.reason()});
+}
+
+void WorkQueue::set_buckets(Buckets buckets) {
+  std::exchange(newest_, {}).wait_on_host();
+  buckets_ = std::move(buckets);
+}
+
+void WorkQueue::offer_buckets(CheckHeader& header) const {
+  const bool offers = buckets_.count_ready != nullptr;
+  header.buckets_ready = offers ? buckets_.count_ready() : 0;
+  header.set(CheckHeader::layers_pending, !offers || (!buckets_.is_finished && layers_pending()));
+}
+
+void WorkQueue::launch_buckets(const CheckHeader& outcome) const {
+  if (buckets_.count_ready)
+    buckets_.launch(outcome.buckets_ready, !outcome.has(CheckHeader::layers_pending));
+}
+
+void WorkQueue::end_step() {
+  buckets_ = {};
+  may_recompute_ = false;
+}
+
+C10dBackend* WorkQueue::add(std::shared_ptr<C10dBackend> backend, at::Device device) {
+  if (!backends_) watchdog_.emplace(job_, backends_.emplace(device));
+  return backends_->add(std::move(backend));
+}
+
+void WorkQueue::synchronize() {
+  std::exchange(newest_, {}).wait_on_host();
+  if (watchdog_) watchdog_->wait_until_idle();
+}
+
+void WorkQueue::close(bool together) {
+  if (!watchdog_) return;
+  // After `exit`, the calling thread's CUDA state in LibTorch has been destroyed already.
+  std::jthread([&] {
+    use_on_this_thread(backends_->device());
+    watchdog_.reset();
+    backends_->close(together);
+  }).join();
+  if (!together) job_.device_failure.set("NCCL has been closed after an earlier error.");
+}
+
+}  // namespace lockstep::detail

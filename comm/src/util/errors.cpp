@@ -1,0 +1,36 @@
+#include "comm/src/util/errors.h"
+
+#include <c10/util/Exception.h>
+#include <fmt/format.h>
+
+#include "comm/src/util/text.h"
+
+namespace lockstep::detail {
+
+std::string summary_of(const Error::Details& details, bool with_ranks) {
+  if (details.call.empty()) return details.cause;
+  return fmt::format("{}in {}: {}", with_ranks ? describe_ranks(details.ranks) + ", " : "",
+                     details.call, details.cause);
+}
+
+std::string summary_of(const std::exception& error, bool with_ranks) {
+  const auto* const ours = dynamic_cast<const Error*>(&error);
+  const auto* const libtorchs = dynamic_cast<const c10::Error*>(&error);
+  const std::string text = ours != nullptr        ? summary_of(ours->details(), with_ranks)
+                           : libtorchs != nullptr ? libtorchs->what_without_backtrace()
+                                                  : error.what();
+  return text.empty() ? std::string(kNoMessage) : text;
+}
+
+Error::Details explain_early_exit(const std::vector<int>& finished, std::span<const int> waiting,
+                                  std::string_view call) {
+  return {.kind = Error::Kind::early_exit,
+          .ranks = finished,
+          .cause = fmt::format(
+              "{} finished while {} {} in {}. Every rank must make the same calls before it "
+              "returns from main.",
+              describe_ranks(finished), describe_ranks(waiting),
+              waiting.size() == 1 ? "waits" : "wait", call)};
+}
+
+}  // namespace lockstep::detail

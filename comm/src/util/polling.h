@@ -1,0 +1,43 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+namespace lockstep::detail {
+
+using Duration = std::chrono::steady_clock::duration;
+
+/// Whether this is one of Lockstep's own threads, and not one that the program calls from.
+inline thread_local bool is_background_thread = false;
+
+/// The program's thread and the workers that have a task, less those that wait for such a task.
+inline std::atomic<int> runnable_threads = 1;
+
+/// If set, the program's thread calls it every few milliseconds of a long wait. What it throws ends
+/// the wait, and breaks the group.
+inline void (*interrupt_check)() = nullptr;
+
+/// Returns once `ready()` holds. It yields at first, and then sleeps for a few percent of the wait
+/// so far. From 100 ms on it calls `on_long_wait(waited)` between the sleeps.
+template <class Ready, class OnLongWait>
+void poll_until(const Ready& ready, const OnLongWait& on_long_wait) {
+  using namespace std::chrono_literals;
+  const auto start = std::chrono::steady_clock::now();
+  while (!ready()) {
+    const Duration waited = std::chrono::steady_clock::now() - start;
+    if (waited >= 100ms) {
+      if (interrupt_check != nullptr && !is_background_thread) interrupt_check();
+      on_long_wait(waited);
+    }
+    waited < 2ms ? std::this_thread::yield()
+                 : std::this_thread::sleep_for(std::min<Duration>(waited / 32, 5ms));
+  }
+}
+
+inline double seconds_in(Duration time) {
+  return std::chrono::duration<double>(time).count();
+}
+
+}  // namespace lockstep::detail
