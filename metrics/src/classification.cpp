@@ -8,13 +8,8 @@
 #include "metrics/src/scoring.h"
 
 namespace lockstep {
-namespace {
 
 using namespace detail;
-
-constexpr std::int64_t kMostMatrixClasses = 4096;
-
-}  // namespace
 
 Classification::Classification(const ClassificationOptions& options)
     : Metric("Classification",
@@ -73,6 +68,7 @@ ConfusionMatrix::ConfusionMatrix(const ConfusionMatrixOptions& options)
     : Metric("ConfusionMatrix", fmt::format("num_classes {}, ignore_index {}", options.num_classes,
                                             describe_option(options.ignore_index))),
       options_(options) {
+  constexpr std::int64_t kMostMatrixClasses = 4096;
   require_option("ConfusionMatrix", "num_classes", options.num_classes, 2, kMostMatrixClasses);
   state().declare("counts", Merge::sum, at::kLong, {options.num_classes, options.num_classes});
 }

@@ -5,7 +5,6 @@
 #include <fmt/ranges.h>
 
 #include "comm/internal/group.h"
-#include "metrics/src/metric_state_impl.h"
 #include "metrics/src/row_scores.h"
 
 namespace lockstep::detail {

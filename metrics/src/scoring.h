@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstddef>
 #include <limits>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -31,10 +32,8 @@ inline double mean_of_defined(const std::vector<double>& scores) {
 /// One member of every row.
 template <class Row, class Member, class Owner>
 std::vector<Member> column(const std::vector<Row>& rows, Member Owner::* member) {
-  std::vector<Member> values;
-  values.reserve(rows.size());
-  for (const Row& row : rows) values.push_back(row.*member);
-  return values;
+  const auto values = std::views::transform(rows, member);
+  return {values.begin(), values.end()};
 }
 
 /// "0", "1", ...

@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "metrics/src/metric_state_impl.h"
+#include "comm/internal/util.h"
 
 namespace lockstep::detail {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/cat.h>
 
 #include "comm/internal/group.h"
@@ -22,12 +23,6 @@ const at::Tensor& Totals::at(std::string_view name) const {
 
 namespace lockstep::detail {
 
-struct TotalsAccess {
-  static at::Tensor& entry(Totals& totals, const std::string& name) {
-    return totals.tensors_[name];
-  }
-};
-
 namespace {
 
 /// A declared piece of state, and where its total is.
@@ -37,18 +32,15 @@ struct Entry {
 };
 
 /// Sums can be large, so they are reduced and never gathered: all of one dtype at once.
-void merge_sums(GroupImpl& group, CollectiveCall call, std::vector<Entry> entries,
+void merge_sums(GroupImpl& group, const CollectiveCall& call, std::vector<Entry> entries,
                 at::ScalarType dtype) {
   std::erase_if(entries, [&](Entry entry) {
     return entry.slot->rule != Merge::sum || entry.slot->dtype != dtype;
   });
   if (entries.empty()) return;
-  std::vector<at::Tensor> flat;
-  flat.reserve(entries.size());
-  for (const Entry& entry : entries) flat.push_back(entry.total->view(-1));
+  const auto flat = c10::fmap(entries, [](Entry entry) { return entry.total->view(-1); });
   const at::Tensor sums = at::cat(flat);
-  call.op = Reduce::sum;
-  all_reduce(group, std::move(call), sums);
+  all_reduce(group, call.with_op(Reduce::sum), sums);
   std::int64_t start = 0;
   for (const at::Tensor& total : flat) {
     total.copy_(sums.narrow(0, start, total.numel()));
@@ -79,7 +71,7 @@ void merge_the_rest(GroupImpl& group, const CollectiveCall& call, std::vector<En
 
 Totals totals_of(const MetricStateImpl& impl) {
   Totals totals;
-  for (const Slot& slot : impl.slots) TotalsAccess::entry(totals, slot.name) = slot.total();
+  for (const Slot& slot : impl.slots) MetricAccess::tensors(totals)[slot.name] = slot.total();
   return totals;
 }
 
@@ -95,31 +87,29 @@ Totals local_totals(const MetricState& state) {
 
 std::vector<Totals> group_totals(const Group& group, std::span<const MetricState* const> states,
                                  CallSite site) {
-  GroupImpl& impl = GroupAccess::state(group);
+  GroupImpl& ranks = GroupAccess::state(group);
   CollectiveCall call{.operation = "compute", .site = std::move(site)};
   std::vector<Totals> totals(states.size());
   std::vector<Entry> entries;
   std::vector<std::string> facts;
   // This waits for the device, so the agreement that follows sees a failure there.
-  try {
+  call.attempt([&] {
     for (std::size_t i = 0; i < states.size(); ++i) {
       const MetricStateImpl& impl = MetricAccess::impl(*states[i]);
       call.set_error(impl.objection());
       totals[i] = totals_of(impl);
       for (const Slot& slot : impl.slots)
-        entries.push_back({&slot, &TotalsAccess::entry(totals[i], slot.name)});
+        entries.push_back({&slot, &MetricAccess::tensors(totals[i])[slot.name]});
       std::ranges::move(impl.facts(), std::back_inserter(facts));
     }
-  } catch (const std::exception&) {
-    call.set_error_from_exception();
-  }
-  require_same(impl, call, facts,
+  });
+  require_same(ranks, call, facts,
                "Every rank must compute the same metrics, with the same options.");
   if (group.size() == 1) return totals;
 
-  merge_sums(impl, call, entries, at::kLong);
-  merge_sums(impl, call, entries, at::kDouble);
-  merge_the_rest(impl, call, entries);
+  merge_sums(ranks, call, entries, at::kLong);
+  merge_sums(ranks, call, entries, at::kDouble);
+  merge_the_rest(ranks, call, entries);
   return totals;
 }
 

@@ -69,19 +69,14 @@ at::Tensor row_sums_on(at::Device device, std::span<const Bytes> pieces) {
       at::from_blob(const_cast<std::int64_t*>(kWordWeights.data()), {kRowWords}, at::kLong));
   at::Tensor sums = at::empty({count_rows(total)}, weights.options());
 
-  auto vector = vectors.begin();
-  std::int64_t taken = 0;
   for (std::int64_t start = 0; start < total; start += kChunkBytes) {
     const std::int64_t size = std::min(kChunkBytes, total - start);
     std::vector<Segment> segments;
-    for (std::int64_t left = size; left > 0;) {
-      const std::int64_t count = std::min(left, vector->numel() - taken);
-      segments.push_back({&*vector, {taken, taken + count}});
-      left -= count;
-      taken += count;
-      if (taken < vector->numel()) continue;
-      ++vector;
-      taken = 0;
+    Range place{0, 0};
+    for (const at::Tensor& vector : vectors) {
+      place = {place.end, place.end + vector.numel()};
+      const Range own = Range{start, start + size}.within(place);
+      if (own.size() > 0) segments.push_back({&vector, own});
     }
     const at::Tensor chunk =
         at::empty({count_rows(size) * kRowBytes}, weights.options().dtype(at::kByte));

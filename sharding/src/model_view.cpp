@@ -12,7 +12,7 @@ std::string describe_parameter(const NamedTensor& parameter) {
   const at::Tensor& tensor = parameter.tensor;
   std::string text =
       fmt::format("the {}parameter '{}' of {}", tensor.requires_grad() ? "" : "frozen ",
-                  parameter.name, describe(tensor.scalar_type(), tensor.sizes()));
+                  parameter.name, describe_tensor(tensor));
   // Gradients are summed in memory order, which therefore has to be the same too.
   if (tensor.layout() == at::kStrided && !tensor.is_contiguous()) {
     text += fmt::format(" with strides [{}]", fmt::join(tensor.strides(), ", "));
@@ -58,10 +58,7 @@ ModelView ModelView::of(const ModuleView::Ptr& model) {
     for (const auto& [name, tensor] : module->buffers())
       add_once(view, view.buffers, {join_path(path, name), tensor}, seen);
   });
-  view.read_again = [lock = model->weak()] {
-    const ModuleView::Ptr alive = lock();
-    return alive ? std::optional(of(alive)) : std::nullopt;
-  };
+  view.source = model->weak();
   return view;
 }
 
@@ -80,18 +77,31 @@ std::string quote_names(std::span<const NamedTensor> tensors) {
 }
 
 void ModelView::refresh() {
-  if (auto now = read_again ? read_again() : std::nullopt) *this = std::move(*now);
+  if (const ModuleView::Ptr model = source ? source() : nullptr) *this = of(model);
 }
 
 std::string ModelView::refresh_buffers() {
-  std::optional<ModelView> model = read_again ? read_again() : std::nullopt;
-  if (!model) return {};
-  buffers = std::move(model->buffers);
-  const std::vector<NamedTensor>& now = model->parameters;
+  const ModuleView::Ptr module = source ? source() : nullptr;
+  if (!module) return {};
+  ModelView model = of(module);
+  buffers = std::move(model.buffers);
+  const std::vector<NamedTensor>& now = model.parameters;
   const auto added = std::ranges::mismatch(now, parameters, &at::Tensor::is_same,
                                            &NamedTensor::tensor, &NamedTensor::tensor)
                          .in1;
   return added == now.end() ? "" : added->name;
+}
+
+std::vector<NamedTensor> ModelView::tensors() const {
+  std::vector<NamedTensor> all = parameters;
+  all.insert(all.end(), buffers.begin(), buffers.end());
+  return all;
+}
+
+std::vector<NamedTensor> ModelView::state() const {
+  std::vector<NamedTensor> all = tensors();
+  all.insert(all.end(), aliases.begin(), aliases.end());
+  return all;
 }
 
 at::Device ModelView::device() const {
@@ -105,8 +115,7 @@ void ModelView::require_same_structure(GroupImpl& group, CollectiveCall call) co
     facts.push_back(describe_parameter(parameter));
   }
   for (const auto& [name, tensor] : buffers) {
-    facts.push_back(
-        fmt::format("the buffer '{}' of {}", name, describe(tensor.scalar_type(), tensor.sizes())));
+    facts.push_back(fmt::format("the buffer '{}' of {}", name, describe_tensor(tensor)));
   }
   const at::Device own = group.device();
   if (!own.is_cpu() && !device().is_cpu() && device() != own) {
@@ -120,12 +129,9 @@ void ModelView::require_same_structure(GroupImpl& group, CollectiveCall call) co
 }
 
 void ModelView::broadcast(GroupImpl& group, const CollectiveCall& call) const {
-  for (const auto* tensors : {&parameters, &buffers}) {
-    for (const auto& [name, tensor] : *tensors) {
-      detail::broadcast(group,
-                        {.operation = call.operation, .site = labelled(call.site, name), .root = 0},
-                        tensor);
-    }
+  for (const auto& [name, tensor] : tensors()) {
+    detail::broadcast(
+        group, {.operation = call.operation, .site = labelled(call.site, name), .root = 0}, tensor);
   }
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,6 +12,11 @@
 
 namespace lockstep::detail {
 
+/// "float32[2, 3]".
+inline std::string describe_tensor(const at::Tensor& tensor) {
+  return describe(tensor.scalar_type(), tensor.sizes());
+}
+
 /// "'a', 'b' and 3 more".
 std::string quote_names(std::span<const NamedTensor> tensors);
 
@@ -22,8 +26,8 @@ struct ModelView {
   std::vector<NamedTensor> buffers;
   /// The later names of tied tensors.
   std::vector<NamedTensor> aliases;
-  /// Reads the model as it is now. Unset, or without a result, where it cannot be asked again.
-  std::function<std::optional<ModelView>()> read_again;
+  /// Gives the model, or null where it cannot be read again. Unset for a list of tensors.
+  std::function<ModuleView::Ptr()> source;
 
   static ModelView of(const ModuleView::Ptr& model);
   static ModelView of(const torch::nn::Module& model) { return of(ModuleView::of(model)); }
@@ -37,6 +41,10 @@ struct ModelView {
   /// since; empty if it has none.
   [[nodiscard]] std::string refresh_buffers();
 
+  /// Each tensor once: the parameters, and then the buffers.
+  [[nodiscard]] std::vector<NamedTensor> tensors() const;
+  /// The same, and then the aliases, as in Python's `state_dict`.
+  [[nodiscard]] std::vector<NamedTensor> state() const;
   /// The parameters' device; the CPU if there are none.
   [[nodiscard]] at::Device device() const;
 

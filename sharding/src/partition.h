@@ -15,6 +15,10 @@ struct Range {
   std::int64_t end;
 
   [[nodiscard]] std::int64_t size() const { return end - begin; }
+  /// What it has of `part`, counted from the start of that. The size is 0 or less if nothing.
+  [[nodiscard]] Range within(Range part) const {
+    return {std::max(begin, part.begin) - part.begin, std::min(end, part.end) - part.begin};
+  }
 };
 
 /// How one parameter is divided among the ranks, in their order. Every parameter is, so the shares

@@ -19,13 +19,7 @@ struct sigaction displaced{};
 
 }  // namespace
 
-struct StopSignal::State {
-  Group group;
-  unsigned signals_at_start;
-};
-
-StopSignal::StopSignal(const Group& group)
-    : state_(std::make_unique<State>(State{group, signals_received})) {
+StopSignal::StopSignal(const Group& group) : group_(group), signals_at_start_(signals_received) {
   const std::scoped_lock lock(handler_mutex);
   if (listeners++ > 0) return;
   struct sigaction action{};
@@ -41,8 +35,8 @@ StopSignal::~StopSignal() {
 
 bool StopSignal::requested(CallSite site) const {
   detail::CollectiveCall call{.operation = "StopSignal::requested", .site = std::move(site)};
-  call.header.count = signals_received != state_->signals_at_start ? 1 : 0;
-  return detail::GroupAccess::state(state_->group).check(call).count > 0;
+  call.header.count = signals_received != signals_at_start_ ? 1 : 0;
+  return detail::GroupAccess::state(group_).check(call).count > 0;
 }
 
 }  // namespace lockstep

@@ -5,8 +5,6 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/synchronize_batch_norm.h>
-
 #include "comm/internal/modules.h"
 #include "sync_bn/src/layer.h"
 

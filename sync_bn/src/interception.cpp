@@ -102,7 +102,7 @@ at::Tensor batch_norm(const at::Tensor& input, const std::optional<at::Tensor>& 
     const std::shared_ptr<NormLayer> layer = training_layer_of(key);
     // A group of one keeps LibTorch's own path, and cuDNN with it.
     if (layer && layer->group().size() > 1) {
-      return normalize(layer, input, scale, bias.value_or(at::Tensor()), momentum, eps);
+      return normalize(layer, input, scale, bias.value_or(at::Tensor()), {momentum, eps});
     }
   }
   return at::native::batch_norm(input, weight, bias, running_mean, running_var, training, momentum,

@@ -24,13 +24,12 @@ constexpr int kMostRanksToGather = 8;
 
 /// Collective. Tells the ranks that have joined the settings that the ranks with data were called
 /// with.
-NormSettings share_settings(GroupImpl& group, CollectiveCall call,
+NormSettings share_settings(GroupImpl& group, const CollectiveCall& call,
                             std::optional<NormSettings> own) {
   const at::Tensor values = at::full({2}, std::numeric_limits<double>::lowest(), at::kDouble);
   auto& shared = *static_cast<NormSettings*>(values.data_ptr());
   if (own) shared = *own;
-  call.op = Reduce::max;
-  all_reduce(group, std::move(call), values);
+  all_reduce(group, call.with_op(Reduce::max), values);
   return shared;
 }
 

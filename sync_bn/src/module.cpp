@@ -46,7 +46,7 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   }
   if (is_training() && layer_) {
     layer_->use({weight, running_mean, running_var, num_batches_tracked});
-    return detail::normalize(layer_, input, weight, bias, momentum, options.eps());
+    return detail::normalize(layer_, input, weight, bias, {momentum, options.eps()});
   }
   return at::batch_norm(input, weight, bias, running_mean, running_var,
                         is_training() || !options.track_running_stats(), momentum, options.eps(),

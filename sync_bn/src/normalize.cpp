@@ -85,11 +85,10 @@ std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
 }  // namespace
 
 at::Tensor normalize(const std::shared_ptr<NormLayer>& layer, const at::Tensor& input,
-                     const at::Tensor& weight, const at::Tensor& bias, double momentum,
-                     double eps) {
+                     const at::Tensor& weight, const at::Tensor& bias, NormSettings settings) {
   const auto pass = c10::make_intrusive<SavedPass>();
   pass->layer = layer;
-  pass->settings = {momentum, eps};
+  pass->settings = settings;
   pass->has_bias = bias.defined();
   pass->wants_input_gradient = at::GradMode::is_enabled() && input.requires_grad();
 

@@ -1,3 +1,4 @@
+#include <ATen/core/functional.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
@@ -18,11 +19,9 @@ using namespace detail;
 
 void require_same_layers(GroupImpl& group, CollectiveCall call,
                          const std::vector<FoundLayer>& layers) {
-  std::vector<std::string> facts;
-  facts.reserve(layers.size());
-  for (const FoundLayer& layer : layers) {
-    facts.push_back(fmt::format("the batch norm '{}' of {} channels", layer.name, layer.channels));
-  }
+  const auto facts = c10::fmap(layers, [](const FoundLayer& layer) {
+    return fmt::format("the batch norm '{}' of {} channels", layer.name, layer.channels);
+  });
   require_same(group, std::move(call), facts, "Build the same model on every rank.");
 }
 
@@ -63,7 +62,7 @@ void desynchronize(const std::vector<FoundLayer>& layers) {
 void average(const std::vector<FoundLayer>& layers, const Group& ranks, CallSite site) {
   const c10::NoGradGuard no_grad;
   GroupImpl& group = GroupAccess::state(ranks);
-  CollectiveCall call{.operation = "average_running_statistics", .site = std::move(site)};
+  const CollectiveCall call{.operation = "average_running_statistics", .site = std::move(site)};
   require_same_layers(group, call, layers);
   for (const FoundLayer& layer : layers) {
     const auto& [weight, mean, variance, tracked] = layer.tensors;
@@ -71,16 +70,14 @@ void average(const std::vector<FoundLayer>& layers, const Group& ranks, CallSite
     const at::Tensor own = at::cat({mean, variance}).to(at::kDouble);
     const at::Tensor one = at::ones({1}, own.options());
     const at::Tensor sums = at::cat({own, one}).mul_(tracked.defined() ? tracked : one);
-    call.op = Reduce::sum;
-    all_reduce(group, call, sums);
+    all_reduce(group, call.with_op(Reduce::sum), sums);
 
     // Where no rank has seen a batch, the initial values stand.
     const at::Tensor batches = sums[-1];
     const auto halves = at::where(batches.gt(0), sums.slice(0, 0, -1).div(batches), own).chunk(2);
     mean.copy_(halves[0]);
     variance.copy_(halves[1]);
-    call.op = Reduce::max;
-    if (tracked.defined()) all_reduce(group, call, tracked);
+    if (tracked.defined()) all_reduce(group, call.with_op(Reduce::max), tracked);
   }
 }
 

@@ -23,7 +23,6 @@ enum class Merge { sum, min, max, concatenate };
 namespace detail {
 struct MetricStateImpl;
 struct MetricAccess;
-struct TotalsAccess;
 }  // namespace detail
 
 /// A metric's merged state, as CPU tensors.
@@ -33,7 +32,7 @@ class LOCKSTEP_API Totals {
   [[nodiscard]] const ::at::Tensor& at(std::string_view name) const;
 
  private:
-  friend struct detail::TotalsAccess;
+  friend struct detail::MetricAccess;
   std::map<std::string, ::at::Tensor, std::less<>> tensors_;
 };
 
@@ -79,6 +78,7 @@ namespace detail {
 
 struct MetricAccess {
   static MetricStateImpl& impl(const MetricState& state) { return *state.impl_; }
+  static auto& tensors(Totals& totals) { return totals.tensors_; }
   template <class Result>
   static const MetricState* state(const Metric<Result>& metric) {
     return &metric.state_;

@@ -11,6 +11,7 @@
 #include <fmt/format.h>
 
 #include "comm/internal/group.h"
+#include "metrics/src/inputs.h"
 
 namespace lockstep::detail {
 namespace {
@@ -23,10 +24,6 @@ std::string describe_size(std::int64_t bytes) {
   std::size_t unit = 0;
   for (; size >= 1024 && unit + 1 < kUnits.size(); ++unit) size /= 1024;
   return fmt::format("{:.{}f} {}", size, unit == 0 ? 0 : 1, kUnits[unit]);
-}
-
-std::string describe_tensor(const at::Tensor& tensor) {
-  return describe(tensor.scalar_type(), tensor.sizes());
 }
 
 /// An integer must survive exactly. A fraction may be rounded, but not to an integer or infinity.
@@ -179,8 +176,8 @@ class Joiner {
       const bool is_alike = tensor.dtype() == first.dtype() && tensor.dim() == first.dim();
       if (!is_alike || (!options_.pad_value && tensor.sizes().slice(1) != first.sizes().slice(1))) {
         throw Error(fmt::format(
-            "{} is {} on rank {}, but {} on rank {}. {}", path.text(), describe_tensor(tensor),
-            rank, describe_tensor(first), parts.front().rank,
+            "{} is {} on rank {}, but {} on rank {}. {}", path.text(), describe_input(tensor), rank,
+            describe_input(first), parts.front().rank,
             is_alike ? "Only the first dimension may differ, unless you set a pad_value."
                      : "Give them the same dtype and number of dimensions."));
       }
@@ -196,7 +193,7 @@ class Joiner {
     if (!can_hold(first.scalar_type(), *options_.pad_value)) {
       throw Error(fmt::format(
           "{} is {}, which cannot hold the pad_value {}. Choose another, or convert the tensor.",
-          path.text(), describe_tensor(first), describe_padding(options_)));
+          path.text(), describe_input(first), describe_padding(options_)));
     }
     bytes_ += padding * first.element_size();
     if (bytes_ > options_.max_bytes) {

@@ -44,10 +44,9 @@ void require_same_request(const std::vector<Part>& types, const std::vector<Part
 Value arrange(const GroupImpl& group, std::vector<std::vector<Value>> received,
               Arrangement arrangement, const GatherOptions& options, std::int64_t bytes) {
   const auto parts_of = [&](Item item) {
-    std::vector<Part> parts;
-    parts.reserve(received.size());
+    std::vector<Part> parts(received.size());
     for (int rank = 0; rank < group.size(); ++rank) {
-      parts.push_back({&received[rank][item], group.members()[rank]});
+      parts[rank] = {&received[rank][item], group.members()[rank]};
     }
     return parts;
   };
@@ -101,10 +100,9 @@ std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, Gather
   std::optional<Value> result;
   call.attempt([&] {
     if (!receives) return;
-    std::vector<std::vector<Value>> received;
-    received.reserve(hosts.size());
+    std::vector<std::vector<Value>> received(hosts.size());
     for (int rank = 0; rank < group.size(); ++rank) {
-      received.push_back(unpack({std::move(hosts[rank]), std::move(devices[rank])}));
+      received[rank] = unpack({std::move(hosts[rank]), std::move(devices[rank])});
     }
     result = arrange(group, std::move(received), request.arrangement, options, sizes.count);
   });

@@ -113,15 +113,11 @@ class Reader {
 
 }  // namespace
 
-void Packer::add(const Value& value) {
-  write(value, {});
-}
-
 std::int64_t Packer::bytes() const {
   return start_of_tensors(outline_.size()) + host_.bytes + device_.bytes;
 }
 
-void Packer::write(const Value& value, const Path& path) {
+void Packer::add(const Value& value, const Path& path) {
   put(outline_, value.kind);
   if (value.kind == Kind::tensor) return write_tensor(value.tensor, path);
   put(outline_, value.width);
@@ -130,7 +126,7 @@ void Packer::write(const Value& value, const Path& path) {
   put(outline_, value.children.size());
   for (std::size_t i = 0; i < value.children.size(); ++i) {
     if (value.kind == Kind::map) put_text(outline_, value.children[i].key);
-    write(value.children[i], path.into(value, i));
+    add(value.children[i], path.into(value, i));
   }
 }
 
@@ -143,8 +139,7 @@ void Packer::write_tensor(const at::Tensor& tensor, const Path& path) {
   const std::int64_t offset =
       tensor.numel() > 0 ? round_up(section.bytes, tensor.element_size()) : 0;
   if (tensor.numel() > 0) {
-    section.tensors.push_back(&tensor);
-    section.offsets.push_back(offset);
+    section.tensors.emplace_back(&tensor, offset);
     section.bytes = offset + tensor.numel() * tensor.element_size();
   }
   put(outline_, tensor.is_cpu() ? Place::host : Place::device);
@@ -162,26 +157,24 @@ PackedBuffer Packer::pack(at::Device place) const {
   char* const start = static_cast<char*>(host.data_ptr());
   std::memcpy(start, &length, sizeof(length));
   outline_.copy(start + sizeof(length), length);
-  for (std::size_t i = 0; i < host_.tensors.size(); ++i) {
-    const at::Tensor& tensor = *host_.tensors[i];
-    const std::int64_t offset = first_tensor + host_.offsets[i];
-    if (is_plain(tensor)) {
-      std::memcpy(start + offset, tensor.const_data_ptr(), tensor.nbytes());
+  for (const auto& [tensor, offset] : host_.tensors) {
+    if (is_plain(*tensor)) {
+      std::memcpy(start + first_tensor + offset, tensor->const_data_ptr(), tensor->nbytes());
     } else {
-      view_of(host, offset, tensor.scalar_type(), tensor.sizes()).copy_(tensor);
+      view_of(host, first_tensor + offset, tensor->scalar_type(), tensor->sizes()).copy_(*tensor);
     }
   }
   if (device_.tensors.empty()) return {host, at::empty({0}, at::device(place).dtype(at::kByte))};
 
   // Joined where they are, so that they leave their device in one copy.
-  const at::Device source = device_.tensors.front()->device();
+  const at::Device source = device_.tensors.front().first->device();
   const at::Tensor filler = at::zeros({kAlignment}, at::device(source).dtype(at::kByte));
   std::vector<at::Tensor> pieces;
   std::int64_t end = 0;
-  for (std::size_t i = 0; i < device_.tensors.size(); ++i) {
-    if (device_.offsets[i] > end) pieces.push_back(filler.narrow(0, 0, device_.offsets[i] - end));
-    pieces.push_back(as_bytes(*device_.tensors[i]).to(source));
-    end = device_.offsets[i] + pieces.back().numel();
+  for (const auto& [tensor, offset] : device_.tensors) {
+    if (offset > end) pieces.push_back(filler.narrow(0, 0, offset - end));
+    pieces.push_back(as_bytes(*tensor).to(source));
+    end = offset + pieces.back().numel();
   }
   return {host, at::cat(pieces).to(place)};
 }

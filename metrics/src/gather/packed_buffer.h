@@ -22,7 +22,7 @@ struct PackedBuffer {
 class Packer {
  public:
   /// `value` must outlive the packer. Throws `Error` for a tensor that cannot travel.
-  void add(const Value& value);
+  void add(const Value& value, const Path& path = {});
 
   [[nodiscard]] std::int64_t bytes() const;
   [[nodiscard]] bool has_device_bytes() const { return device_.bytes > 0; }
@@ -32,12 +32,11 @@ class Packer {
 
  private:
   struct Section {
-    std::vector<const at::Tensor*> tensors;
-    std::vector<std::int64_t> offsets;
+    /// Each with its offset.
+    std::vector<std::pair<const at::Tensor*, std::int64_t>> tensors;
     std::int64_t bytes = 0;
   };
 
-  void write(const Value& value, const Path& path);
   void write_tensor(const at::Tensor& tensor, const Path& path);
 
   std::string outline_;

@@ -6,7 +6,7 @@
 
 #include <lockstep/error.h>
 
-#include "comm/internal/group.h"
+#include "metrics/src/inputs.h"
 
 namespace lockstep::detail {
 
@@ -19,8 +19,7 @@ void require_same_keys(Part first, Part other, const Path& path) {
       right == found.end() || (left != expected.end() && left->key < right->key);
   throw Error(
       fmt::format("{}.{} is {} on rank {}, unlike in the first such map, from rank {}. Give these "
-                  "maps the same "
-                  "keys, or use a vector of pairs where keys may differ.",
+                  "maps the same keys, or use a vector of pairs where keys may differ.",
                   path.text(), is_missing ? left->key : right->key,
                   is_missing ? "missing" : "present", other.rank, first.rank));
 }
@@ -35,8 +34,8 @@ void SchemaChecker::require(Part part, const Path& path) {
     throw Error(fmt::format(
         "{} is {} on rank {}, but the first such tensor, from rank {}, is {}. Convert them to one "
         "dtype.",
-        path.text(), describe(value.tensor.scalar_type(), value.tensor.sizes()), part.rank,
-        first_.rank, describe(expected.scalar_type(), expected.sizes())));
+        path.text(), describe_input(value.tensor), part.rank, first_.rank,
+        describe_input(expected)));
   }
   if (value.kind == Value::Kind::list || value.children.empty()) return;
   if (first_.value == nullptr) {

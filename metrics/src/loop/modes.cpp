@@ -4,8 +4,6 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/util.h"
-
 namespace lockstep::detail {
 
 ModeGuard::ModeGuard(ModelRef model, Mode mode) : mode_(mode) {

@@ -6,7 +6,6 @@
 
 #include "comm/internal/group.h"
 #include "metrics/src/inputs.h"
-#include "metrics/src/metric_state_impl.h"
 #include "metrics/src/predictions/npy_writer.h"
 
 namespace lockstep {
@@ -44,9 +43,9 @@ struct Collector::State {
   /// The first failure, after which rows are missing.
   std::string problem{};
 
-  /// Runs `keep` on the checked ids. A failure is thrown, and remembered for `finish`.
-  template <class Keep>
-  void append(const at::Tensor& rows, std::int64_t given, Keep keep) {
+  /// `tensors` are one batch, or else the ragged rows. A failure is thrown, and remembered for
+  /// `finish`.
+  void append(const at::Tensor& rows, std::int64_t given, at::TensorList tensors, bool is_ragged) {
     CollectiveCall call{.operation = {}, .site = {}, .error = problem};
     call.attempt([&] {
       if (!rows.defined() || rows.dim() != 1 || rows.is_floating_point() || rows.numel() != given) {
@@ -65,11 +64,28 @@ struct Collector::State {
         marks += mark_of(id);
       }
       count += given;
-      if (given > 0) keep(batch);
+      if (given > 0) keep(batch, tensors, is_ragged);
       if (!file) ids.insert(ids.end(), batch.begin(), batch.end());
     });
     problem = call.error;
     if (!problem.empty()) throw_locally("Collector::append", problem);
+  }
+
+  void keep(std::span<const std::int64_t> batch, at::TensorList tensors, bool is_ragged) {
+    std::int64_t more_bytes = 0;
+    for (const at::Tensor& tensor : tensors) {
+      require_form(tensor, is_ragged);
+      more_bytes += tensor.numel() * tensor.element_size() + (is_ragged ? kTensorOverhead : 0);
+    }
+    charge(more_bytes);
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      at::Tensor host = copy_to_host(tensors[i]);
+      if (file) {
+        is_ragged ? file->write_ragged(batch[i], host) : file->write(batch, host);
+      } else {
+        pieces.push_back(std::move(host));
+      }
+    }
   }
 
   void require_form(const at::Tensor& tensor, bool is_ragged) {
@@ -95,10 +111,8 @@ struct Collector::State {
     if (file || projected <= static_cast<double>(options.max_bytes)) return;
     throw Error(fmt::format(
         "the predictions for {} samples would take {:.3g} GB, judging by the first {}, and the "
-        "budget "
-        "is {:.3g} GB. Keep less (the argmax, not the logits), use a metric, which keeps only "
-        "counts, "
-        "stream to a file with CollectorOptions::path, or raise max_bytes.",
+        "budget is {:.3g} GB. Keep less (the argmax, not the logits), use a metric, which keeps "
+        "only counts, stream to a file with CollectorOptions::path, or raise max_bytes.",
         num_samples, projected / 1e9, count, static_cast<double>(options.max_bytes) / 1e9));
   }
 
@@ -156,31 +170,12 @@ Collector& Collector::operator=(Collector&&) noexcept = default;
 Collector::~Collector() = default;
 
 void Collector::append(const at::Tensor& rows, const at::Tensor& values) {
-  State& state = *state_;
-  state.append(rows, values.defined() && values.dim() > 0 ? values.size(0) : 0,
-               [&](std::span<const std::int64_t> ids) {
-                 state.require_form(values, /*is_ragged=*/false);
-                 state.charge(values.numel() * values.element_size());
-                 at::Tensor host = copy_to_host(values);
-                 state.file ? state.file->write(ids, host)
-                            : state.pieces.push_back(std::move(host));
-               });
+  const std::int64_t given = values.defined() && values.dim() > 0 ? values.size(0) : 0;
+  state_->append(rows, given, values, /*is_ragged=*/false);
 }
 
 void Collector::append(const at::Tensor& rows, const std::vector<at::Tensor>& ragged) {
-  State& state = *state_;
-  state.append(rows, std::ssize(ragged), [&](std::span<const std::int64_t> ids) {
-    std::int64_t bytes = 0;
-    for (const at::Tensor& row : ragged) {
-      state.require_form(row, /*is_ragged=*/true);
-      bytes += row.numel() * row.element_size() + kTensorOverhead;
-    }
-    state.charge(bytes);
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      at::Tensor host = copy_to_host(ragged[i]);
-      state.file ? state.file->write_ragged(ids[i], host) : state.pieces.push_back(std::move(host));
-    }
-  });
+  state_->append(rows, std::ssize(ragged), ragged, /*is_ragged=*/true);
 }
 
 Collected Collector::finish(CallSite site) {

@@ -96,10 +96,9 @@ void NpyWriter::write_ragged(std::int64_t id, const at::Tensor& row) {
   const std::int64_t length = row.size(0);
   const std::array record{id, static_cast<std::int64_t>(stored.nbytes())};
   offsets_->write(offset_place(id + 1), &length, kOffsetBytes);
-  waiting_->write(waiting_bytes_, record.data(), sizeof(record));
-  waiting_bytes_ += sizeof(record);
-  waiting_->write(waiting_bytes_, stored.const_data_ptr(), record[1]);
-  waiting_bytes_ += record[1];
+  waiting_->append({reinterpret_cast<const char*>(record.data()), sizeof(record)});
+  waiting_->append({static_cast<const char*>(stored.const_data_ptr()), stored.nbytes()});
+  waiting_bytes_ += static_cast<std::int64_t>(sizeof(record)) + record[1];
 }
 
 std::int64_t NpyWriter::turn_lengths_into_offsets() const {

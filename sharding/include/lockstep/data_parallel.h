@@ -20,7 +20,7 @@ namespace lockstep {
 
 namespace detail {
 class DataParallelImpl;
-struct DataParallelAccess;
+class Run;
 }  // namespace detail
 
 /// Dynamic loss scaling, which keeps half-precision gradients from underflowing. The scale halves
@@ -147,7 +147,8 @@ class LOCKSTEP_API DataParallel {
   void verify_replicas(const Group& buffer_group, CallSite site = {}) const;
 
  private:
-  friend struct detail::DataParallelAccess;
+  friend class detail::Run;
+  friend class ShardedOptimizer;
 
   std::shared_ptr<detail::DataParallelImpl> impl_;
 };

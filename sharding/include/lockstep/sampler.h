@@ -10,8 +10,8 @@
 namespace lockstep {
 
 namespace detail {
+class Run;
 struct SamplerPlan;
-struct SamplerAccess;
 }  // namespace detail
 
 struct SamplerOptions {
@@ -86,7 +86,7 @@ class LOCKSTEP_API Sampler {
   [[nodiscard]] Epoch epoch(std::int64_t number, std::int64_t first_batch = 0) const;
 
  private:
-  friend struct detail::SamplerAccess;
+  friend class detail::Run;
 
   std::shared_ptr<const detail::SamplerPlan> plan_;
 };

@@ -11,7 +11,7 @@ namespace lockstep {
 
 namespace detail {
 class Shard;
-struct ShardedOptimizerAccess;
+struct OptimizerAdapter;
 }  // namespace detail
 
 struct ShardedOptimizerOptions {
@@ -55,7 +55,7 @@ class LOCKSTEP_API ShardedOptimizer final : public torch::optim::Optimizer {
   void load(torch::serialize::InputArchive& archive) override;
 
  private:
-  friend struct detail::ShardedOptimizerAccess;
+  friend struct detail::OptimizerAdapter;
 
   std::unique_ptr<detail::Shard> shard_;
 };

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include <lockstep/group.h>
 
 namespace lockstep {
@@ -28,8 +26,8 @@ class LOCKSTEP_API StopSignal {
   [[nodiscard]] bool requested(CallSite site = {}) const;
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  Group group_;
+  unsigned signals_at_start_;
 };
 
 }  // namespace lockstep

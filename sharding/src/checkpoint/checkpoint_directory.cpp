@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <charconv>
 #include <mutex>
+#include <ranges>
 
 #include <fmt/format.h>
 
@@ -151,10 +152,8 @@ std::vector<CheckpointDirectory::Item> CheckpointDirectory::list_by(const KeepBe
     if (const auto rank = manifest ? rank_of(manifest->retention, best) : std::nullopt)
       ranked.emplace(std::pair(*rank, item), item);
   }
-  std::vector<Item> items;
-  items.reserve(ranked.size());
-  for (const auto& [place, item] : ranked) items.push_back(item);
-  return items;
+  const auto items = std::views::values(ranked);
+  return {items.begin(), items.end()};
 }
 
 CheckpointDirectory::Stamp CheckpointDirectory::stamp() const {

@@ -9,7 +9,6 @@
 #include "sharding/src/checkpoint/optimizer_state.h"
 #include "sharding/src/checkpoint/run.h"
 #include "sharding/src/checkpoint/schedulers.h"
-#include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/reducer/data_parallel_impl.h"
 #include "sharding/src/sampler/sampler_plan.h"
 
@@ -17,8 +16,7 @@ namespace lockstep {
 namespace detail {
 namespace {
 
-Manifest::Order order_of(const Sampler& sampler) {
-  const SamplerPlan& plan = SamplerAccess::plan(sampler);
+Manifest::Order order_of(const SamplerPlan& plan) {
   return {{"num_samples", plan.num_samples},
           {"global_batch_size", plan.options.global_batch_size},
           {"shuffle", plan.options.shuffle ? 1 : 0},
@@ -26,18 +24,15 @@ Manifest::Order order_of(const Sampler& sampler) {
           {"drop_last", plan.options.drop_last ? 1 : 0}};
 }
 
-at::Tensor first_parameter(const ModelView& model) {
-  return model.parameters.empty() ? at::Tensor() : model.parameters.front().tensor;
-}
-
 }  // namespace
 
-Run::Run(fs::path folder, ModelView model, bool is_list, const Group& group,
-         const CheckpointOptions& options, CallSite site)
+Run::Run(fs::path folder, ModelView model, const Group& group, const CheckpointOptions& options,
+         CallSite site)
     : group_(GroupAccess::state(group).shared_from_this()),
       options_(options),
-      directory_(std::move(folder), first_parameter(model)),
-      model_(std::move(model), options.trainable_only, is_list) {
+      directory_(std::move(folder),
+                 model.parameters.empty() ? at::Tensor() : model.parameters.front().tensor),
+      model_(std::move(model), options.trainable_only) {
   CollectiveCall call{.operation = "Checkpoints", .site = std::move(site)};
   call.require_at_least("keep", options.keep, 1);
   if (directory_.folder().empty())
@@ -66,9 +61,8 @@ Manifest Run::describe(CollectiveCall call) {
   call.attempt([&] {
     model_.refresh();
     const ModelView& model = model_.model();
-    for (const auto& [name, tensor] : state_of(model)) {
-      facts.push_back(
-          fmt::format("'{}' of {}", name, detail::describe(tensor.scalar_type(), tensor.sizes())));
+    for (const auto& [name, tensor] : model.state()) {
+      facts.push_back(fmt::format("'{}' of {}", name, describe_tensor(tensor)));
     }
     for (torch::optim::Optimizer* optimizer : options_.optimizers) {
       const auto& described =
@@ -81,12 +75,12 @@ Manifest Run::describe(CollectiveCall call) {
       facts.push_back(fmt::format("a scheduler at step {}", manifest.scheduler_steps.back()));
     }
     for (const DataParallel* parallel : options_.loss_scales) {
-      manifest.loss_scales.push_back(DataParallelAccess::state(*parallel)->scaler().state());
+      manifest.loss_scales.push_back(parallel->impl_->scaler().state());
       facts.push_back(fmt::format("a loss scale of {}", parallel->loss_scale()));
     }
     for (const auto& [name, object] : options_.objects)
       facts.push_back(fmt::format("the object '{}'", name));
-    if (options_.sampler != nullptr) manifest.sampler = order_of(*options_.sampler);
+    if (options_.sampler != nullptr) manifest.sampler = order_of(*options_.sampler->plan_);
   });
   require_same(*group_, std::move(call), facts, "Build and step the same objects on every rank.");
   return manifest;
@@ -99,20 +93,20 @@ using detail::Run;
 
 Checkpoints::Checkpoints(std::filesystem::path folder, const torch::nn::Module& model,
                          const Group& group, const CheckpointOptions& options, CallSite site)
-    : run_(std::make_unique<Run>(std::move(folder), ModelView::of(model), /*is_list=*/false, group,
-                                 options, std::move(site))) {}
+    : run_(std::make_unique<Run>(std::move(folder), ModelView::of(model), group, options,
+                                 std::move(site))) {}
 
 Checkpoints::Checkpoints(std::filesystem::path folder, const torch::jit::Module& model,
                          const Group& group, const CheckpointOptions& options, CallSite site)
-    : run_(std::make_unique<Run>(std::move(folder), ModelView::of(model), /*is_list=*/false, group,
-                                 options, std::move(site))) {
+    : run_(std::make_unique<Run>(std::move(folder), ModelView::of(model), group, options,
+                                 std::move(site))) {
   detail::keep_unoptimised(model);
 }
 
 Checkpoints::Checkpoints(std::filesystem::path folder, const std::vector<at::Tensor>& parameters,
                          const Group& group, const CheckpointOptions& options, CallSite site)
-    : run_(std::make_unique<Run>(std::move(folder), ModelView::of(parameters), /*is_list=*/true,
-                                 group, options, std::move(site))) {}
+    : run_(std::make_unique<Run>(std::move(folder), ModelView::of(parameters), group, options,
+                                 std::move(site))) {}
 
 Checkpoints::Checkpoints(Checkpoints&&) noexcept = default;
 Checkpoints& Checkpoints::operator=(Checkpoints&&) noexcept = default;

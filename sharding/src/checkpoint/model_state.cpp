@@ -1,5 +1,6 @@
 #include "sharding/src/checkpoint/model_state.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include <ATen/ops/view_as_real.h>
@@ -10,13 +11,6 @@
 
 namespace lockstep::detail {
 namespace {
-
-/// Each tensor once: the parameters, and then the buffers.
-std::vector<NamedTensor> distinct_tensors(const ModelView& model) {
-  std::vector<NamedTensor> tensors = model.parameters;
-  tensors.insert(tensors.end(), model.buffers.begin(), model.buffers.end());
-  return tensors;
-}
 
 std::string buffer_key(const NamedTensor& buffer) {
   return "buffer/" + buffer.name;
@@ -31,15 +25,15 @@ std::string buffer_key(const NamedTensor& buffer) {
 
 void stage_entry(StagedWeights& weights, const NamedTensor& target, const TensorFile& file,
                  const TensorFile::Entry& entry, bool replace) {
-  std::string problem = weights.misfit(target, entry);
+  std::string problem = misfit_of(target, entry, /*may_convert=*/false);
   if (problem.empty()) problem = weights.add(target, file, entry, replace);
   if (!problem.empty()) refuse_model(problem, file.path());
 }
 
 StagedWeights stage_model_file(const TensorFile& file, const ModelView& model,
                                const Manifest& saved) {
-  StagedWeights weights(StagedWeights::Types::must_match);
-  const std::vector<NamedTensor> state = state_of(model);
+  StagedWeights weights;
+  const std::vector<NamedTensor> state = model.state();
   std::set<std::string_view> names;
   std::set<const c10::TensorImpl*> found;
   for (const NamedTensor& target : state) {
@@ -66,16 +60,16 @@ StagedWeights stage_model_file(const TensorFile& file, const ModelView& model,
 
 }  // namespace
 
-ModelState::ModelState(ModelView model, bool trainable_only, bool is_list)
-    : model_(std::move(model)), trainable_only_(trainable_only), is_list_(is_list) {
+ModelState::ModelState(ModelView model, bool trainable_only)
+    : model_(std::move(model)), trainable_only_(trainable_only) {
   for (const auto& [name, tensor] : model_.parameters)
     was_trainable_[name] = tensor.requires_grad();
 }
 
 void ModelState::take_baseline() {
-  if (is_list_ && initial_.empty()) initial_ = checksums_of(model_.parameters);
+  if (!model_.source && initial_.empty()) initial_ = checksums_of(model_.parameters);
   if (!trainable_only_) return;
-  std::vector<NamedTensor> constant = distinct_tensors(model_);
+  std::vector<NamedTensor> constant = model_.tensors();
   // Running statistics may have been trained before this object was made.
   std::erase_if(constant, [](const NamedTensor& each) {
     return each.tensor.requires_grad() || each.name.ends_with("running_mean") ||
@@ -88,7 +82,7 @@ void ModelState::take_baseline() {
 
 std::vector<NamedTensor> ModelState::add_to(RankContents& contents, Manifest& manifest,
                                             GroupImpl& group, CollectiveCall call) {
-  const std::vector<NamedTensor> tensors = distinct_tensors(model_);
+  const std::vector<NamedTensor> tensors = model_.tensors();
   std::vector<std::uint64_t> checksums;
   if (group.size() > 1 || trainable_only_) call.attempt([&] { checksums = checksums_of(tensors); });
   std::vector<NamedTensor> drifted;
@@ -118,7 +112,7 @@ std::vector<NamedTensor> ModelState::add_to(RankContents& contents, Manifest& ma
     manifest.omitted.insert(*before);
     omitted.insert(tensors[i].tensor.unsafeGetTensorImpl());
   }
-  std::vector<NamedTensor> state = state_of(model_);
+  std::vector<NamedTensor> state = model_.state();
   std::erase_if(state, [&](const NamedTensor& each) {
     return omitted.contains(each.tensor.unsafeGetTensorImpl());
   });
@@ -152,24 +146,20 @@ void ModelState::check_omitted(const Manifest& saved, const fs::path& checkpoint
 
 void ModelState::check_order(const Manifest& saved, const fs::path& checkpoint) const {
   if (saved.initial.size() != initial_.size()) return;
+  std::vector<std::size_t> moved;
   std::map<std::uint64_t, std::size_t> places;
   for (std::size_t i = 0; i < initial_.size(); ++i) {
-    if (initial_[i] != saved.initial[i]) places.emplace(saved.initial[i], i);
+    if (initial_[i] == saved.initial[i]) continue;
+    moved.push_back(i);
+    places.emplace(saved.initial[i], i);
   }
   // Only a true reordering counts: equal values could also be chance, as zeros are.
-  const auto has_moved = [&](std::size_t i) { return initial_[i] != saved.initial[i]; };
-  std::optional<std::size_t> first;
-  for (std::size_t i = 0; i < initial_.size(); ++i) {
-    if (!has_moved(i)) continue;
-    if (!places.contains(initial_[i])) return;
-    if (!first) first = i;
-  }
-  if (!first) return;
-  throw Error(
-      fmt::format("expected the tensors in the order of '{}', got at position {} the one that "
-                  "began at {}. List "
-                  "them as before. With a module and `.trainable_only`, tensors go by their names.",
-                  checkpoint.string(), *first, places.at(initial_[*first])));
+  const auto was_elsewhere = [&](std::size_t i) { return places.contains(initial_[i]); };
+  if (moved.empty() || !std::ranges::all_of(moved, was_elsewhere)) return;
+  throw Error(fmt::format(
+      "expected the tensors in the order of '{}', got at position {} the one that began at {}. "
+      "List them as before. With a module and `.trainable_only`, tensors go by their names.",
+      checkpoint.string(), moved.front(), places.at(initial_[moved.front()])));
 }
 
 Commit ModelState::stage(RankFiles& files, const Manifest& saved, const GroupImpl& group,

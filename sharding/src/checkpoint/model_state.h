@@ -13,8 +13,7 @@ namespace lockstep::detail {
 /// began, to tell what the run has changed from what the program sets up each time.
 class ModelState {
  public:
-  /// A model that `is_list` has positions for names.
-  ModelState(ModelView model, bool trainable_only, bool is_list);
+  ModelState(ModelView model, bool trainable_only);
 
   [[nodiscard]] const ModelView& model() const { return model_; }
   void refresh() { model_.refresh(); }
@@ -38,11 +37,11 @@ class ModelState {
 
   ModelView model_;
   bool trainable_only_;
-  bool is_list_;
   /// By name: whether a parameter needed a gradient at first.
   std::map<std::string, bool> was_trainable_;
   /// For `trainable_only`: the checksums of the tensors that a checkpoint may leave out.
   std::map<std::string, std::uint64_t> baseline_;
+  /// For a list of tensors: their checksums at first.
   std::vector<std::uint64_t> initial_;
 };
 

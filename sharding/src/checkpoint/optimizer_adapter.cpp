@@ -12,10 +12,9 @@ namespace lockstep::detail {
 OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView& model,
                                    const GroupImpl& group, const Shard::Groups& added)
     : optimizer(optimizer) {
-  if (const auto* sharded = dynamic_cast<ShardedOptimizer*>(&optimizer)) {
-    shard = &ShardedOptimizerAccess::state(*sharded);
-  }
-  algorithm = shard != nullptr ? &shard->algorithm() : Algorithm::of(optimizer);
+  if (const auto* sharded = dynamic_cast<ShardedOptimizer*>(&optimizer))
+    shard = sharded->shard_.get();
+  algorithm = shard != nullptr ? &shard->algorithm() : Algorithm::of(typeid(optimizer));
   if (algorithm == nullptr) {
     throw Error(fmt::format(
         "expected a ShardedOptimizer, {}, got {}, whose state is unknown. Leave it out, and offer "
@@ -29,7 +28,7 @@ OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView&
 
   std::map<const c10::TensorImpl*, std::string_view> names;
   for (const auto& [name, tensor] : model.parameters) names[tensor.unsafeGetTensorImpl()] = name;
-  description.algorithm = algorithm->name();
+  description.algorithm = algorithm->name;
   // A tied tensor may be listed several times.
   std::set<std::string_view> seen;
   description.is_packed = shard != nullptr;
@@ -44,7 +43,7 @@ OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView&
         throw Error(fmt::format(
             "expected an optimizer of the model's parameters, got one with another tensor, of {}. "
             "Pass a module that holds all that is trained.",
-            describe(parameter.scalar_type(), parameter.sizes())));
+            describe_tensor(parameter)));
       }
       if (!seen.insert(name->second).second) continue;
       described.parameters.emplace_back(name->second);

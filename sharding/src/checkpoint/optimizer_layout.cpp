@@ -39,7 +39,7 @@ std::string packed_key(std::size_t number, std::string_view quantity, at::Scalar
 
 /// In alphabetical order.
 std::vector<std::string> packed_quantities(const Algorithm& algorithm) {
-  std::vector<std::string> names = algorithm.quantities();
+  std::vector<std::string> names = algorithm.quantities;
   names.emplace_back("master");
   std::ranges::sort(names);
   return names;
@@ -63,7 +63,7 @@ at::Tensor add_packed(RankContents& contents, std::size_t number, const Optimize
   const std::vector<std::string> quantities = packed_quantities(*adapter.algorithm);
   at::Tensor index = at::empty({std::ssize(adapter.members), kIndexColumns}, at::kLong);
   auto* row = static_cast<IndexRow*>(index.data_ptr());
-  std::map<std::pair<std::size_t, at::ScalarType>, std::vector<at::Tensor>> vectors;
+  std::map<std::pair<std::size_t, at::ScalarType>, JoinedTensor> vectors;
   for (const OptimizerAdapter::Member& member : adapter.members) {
     Moments moments = adapter.moments_of(member);
     if (member.master != nullptr && member.master->defined())
@@ -73,13 +73,15 @@ at::Tensor add_packed(RankContents& contents, std::size_t number, const Optimize
       const auto found = moments.tensors.find(quantities[bit]);
       if (found == moments.tensors.end()) continue;
       row->quantities |= 1 << bit;
-      vectors[{bit, packed_dtype(member)}].push_back(found->second.to(packed_dtype(member)));
+      JoinedTensor& vector = vectors[{bit, packed_dtype(member)}];
+      vector.shape[0] += vector.parts.emplace_back(found->second.to(packed_dtype(member))).numel();
     }
     ++row;
   }
-  for (auto& [kind, parts] : vectors)
-    contents.joined.push_back(
-        {packed_key(number, quantities[kind.first], kind.second), std::move(parts)});
+  for (auto& [kind, vector] : vectors) {
+    vector.name = packed_key(number, quantities[kind.first], kind.second);
+    contents.joined.push_back(std::move(vector));
+  }
   return index;
 }
 
@@ -87,11 +89,10 @@ at::Tensor add_packed(RankContents& contents, std::size_t number, const Optimize
 /// lies in `entry` from `offset` on.
 void read_overlap(const at::Tensor& values, Range range, Range part, const TensorFile& file,
                   const TensorFile::Entry& entry, std::int64_t offset) {
-  const std::int64_t begin = std::max(range.begin, part.begin);
-  const std::int64_t count = std::min(range.end, part.end) - begin;
-  if (count <= 0) return;
-  values.narrow(0, begin - range.begin, count)
-      .copy_(file.read(entry, offset + begin - part.begin, count));
+  const Range saved = range.within(part);
+  if (saved.size() <= 0) return;
+  values.narrow(0, part.within(range).begin, saved.size())
+      .copy_(file.read(entry, offset + saved.begin, saved.size()));
 }
 
 at::Tensor empty_range(const OptimizerAdapter::Member& member, at::ScalarType dtype) {
@@ -185,8 +186,7 @@ class SavedPacked final : public SavedOptimizer {
     at::Tensor values = empty_range(member, dtype);
     for (int rank = 0; rank < files_.size(); ++rank) {
       const Range part = row.partition.of(rank);
-      if (part.size() == 0 || part.end <= member.range.begin || member.range.end <= part.begin)
-        continue;
+      if (member.range.within(part).size() <= 0) continue;
       const Vector& vector = vector_of(rank, bit, row.dtype);
       read_overlap(values, member.range, part, files_[rank], *vector.entry, vector.offsets[place]);
     }
@@ -247,8 +247,7 @@ void add_optimizer_state(RankContents& contents, std::size_t number,
   }
   at::Tensor index;
   call.attempt([&] { index = add_packed(contents, number, adapter); });
-  call.op = Reduce::max;
-  all_reduce(group, std::move(call), index);
+  all_reduce(group, call.with_op(Reduce::max), index);
   if (group.rank() == 0) contents.tensors.push_back({index_key(number), index});
 }
 

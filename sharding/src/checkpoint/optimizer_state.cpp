@@ -64,7 +64,7 @@ Moments read_moments(SavedOptimizer& saved, const OptimizerAdapter& adapter,
   const at::Tensor& parameter = member.parameter;
   const at::ScalarType dtype = member.master != nullptr ? at::kFloat : parameter.scalar_type();
   Moments moments{.step = saved.step_of(member)};
-  for (const std::string& quantity : adapter.algorithm->quantities()) {
+  for (const std::string& quantity : adapter.algorithm->quantities) {
     const at::Tensor values = saved.read(quantity, member, dtype);
     if (!values.defined()) continue;
     // A stock optimizer's state has the strides of its parameter.
@@ -103,18 +103,15 @@ Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::si
   const OptimizerAdapter adapter(optimizer, model, group, added);
   require_same_optimizer(adapter.description, saved, files.checkpoint() / Manifest::kFile);
   const std::unique_ptr<SavedOptimizer> state = open_optimizer(files, manifest, number, adapter);
-  std::vector<Moments> staged;
-  std::vector<at::Tensor> masters;
+  std::vector<PartState> staged;
   for (const OptimizerAdapter::Member& member : adapter.members) {
-    const bool has_part = member.range.size() > 0;
-    staged.push_back(has_part ? read_moments(*state, adapter, member, files.checkpoint())
-                              : Moments());
-    masters.push_back(has_part && member.master != nullptr
-                          ? state->read("master", member, at::kFloat)
-                          : at::Tensor());
+    PartState& part = staged.emplace_back();
+    if (member.range.size() == 0) continue;
+    part.moments = read_moments(*state, adapter, member, files.checkpoint());
+    if (member.master != nullptr) part.master = state->read("master", member, at::kFloat);
   }
 
-  return [adapter, saved, added, staged, masters, &optimizer] {
+  return [adapter, saved, added, staged, &optimizer] {
     optimizer.state().clear();
     for (const optim::OptimizerParamGroup& more : added) optimizer.add_param_group(more);
     if (adapter.shard != nullptr) adapter.shard->claim(added);
@@ -123,8 +120,8 @@ Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::si
     }
     for (std::size_t i = 0; i < staged.size(); ++i) {
       const OptimizerAdapter::Member& member = adapter.members[i];
-      if (member.master != nullptr) *member.master = masters[i];
-      adapter.set_moments(member, staged[i]);
+      if (member.master != nullptr) *member.master = staged[i].master;
+      adapter.set_moments(member, staged[i].moments);
     }
   };
 }

@@ -1,3 +1,4 @@
+#include <ATen/core/functional.h>
 #include <fmt/format.h>
 
 #include "comm/internal/group.h"
@@ -69,10 +70,8 @@ std::vector<CheckpointDirectory::Item> list_together(const CheckpointDirectory& 
                     "that name in `.keep_best` and in the progress's values.",
                     best->value, shelf.folder().string()));
   });
-  std::vector<std::string> facts;
-  facts.reserve(items.size());
-  for (const CheckpointDirectory::Item& item : items)
-    facts.push_back("the checkpoint " + item.name());
+  const auto facts =
+      c10::fmap(items, [](const auto& item) { return "the checkpoint " + item.name(); });
   require_same(group, std::move(call), facts,
                fmt::format("Choose a folder that all nodes share, which '{}' is not.",
                            shelf.folder().string()));
@@ -110,7 +109,7 @@ void Run::stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_a
     }
     for (std::size_t i = 0; i < options_.loss_scales.size(); ++i) {
       if (!saved.loss_scales[i]) continue;
-      DataParallelAccess::state(*options_.loss_scales[i])->scaler().restore(*saved.loss_scales[i]);
+      options_.loss_scales[i]->impl_->scaler().restore(*saved.loss_scales[i]);
     }
   });
   if (saved.retention.is_finite == false) {

@@ -16,8 +16,8 @@ class Run {
  public:
   enum class Which { newest, best };
 
-  Run(fs::path folder, ModelView model, bool is_list, const Group& group,
-      const CheckpointOptions& options, CallSite site);
+  Run(fs::path folder, ModelView model, const Group& group, const CheckpointOptions& options,
+      CallSite site);
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
   ~Run();

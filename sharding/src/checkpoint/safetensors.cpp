@@ -47,29 +47,21 @@ std::int64_t width_of(at::ScalarType dtype) {
   return static_cast<std::int64_t>(c10::elementSize(dtype));
 }
 
-struct Outgoing {
-  const std::string* name;
-  std::span<const at::Tensor> parts;
-  std::vector<std::int64_t> shape;
-};
-
-std::string header_for(const std::vector<Outgoing>& tensors) {
+std::string header_for(const std::vector<JoinedTensor>& tensors) {
   nlohmann::json header{{kMetadata, {{"format", "pt"}}}};
   std::size_t offset = 0;
-  for (const Outgoing& outgoing : tensors) {
-    const std::string& name = *outgoing.name;
-    const at::Tensor& tensor = outgoing.parts.front();
+  for (const auto& [name, parts, shape] : tensors) {
+    const at::Tensor& tensor = parts.front();
     const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &Type::dtype);
     if (type == kTypes.end() || tensor.layout() != at::kStrided) {
       throw Error(fmt::format(
           "expected dense tensors of the types that safetensors has, got '{}' of {}. Convert it.",
-          name, describe(tensor.scalar_type(), tensor.sizes())));
+          name, describe_tensor(tensor)));
     }
     if (header.contains(name)) throw Error(fmt::format("the name '{}' is taken. Rename it.", name));
     const std::size_t start = offset;
-    for (const at::Tensor& part : outgoing.parts) offset += part.nbytes();
-    header[name] = {
-        {"dtype", type->name}, {"shape", outgoing.shape}, {"data_offsets", {start, offset}}};
+    for (const at::Tensor& part : parts) offset += part.nbytes();
+    header[name] = {{"dtype", type->name}, {"shape", shape}, {"data_offsets", {start, offset}}};
   }
   try {
     std::string text = header.dump();
@@ -131,19 +123,17 @@ void require_tiling(const fs::path& path, const std::map<std::string, TensorFile
 
 }  // namespace
 
-Fingerprint write_tensors(DraftFile& file, const std::vector<NamedTensor>& tensors,
-                          const std::vector<JoinedTensor>& joined) {
-  std::vector<Outgoing> all;
+Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
+                          const std::vector<JoinedTensor>& joined, bool replaces) {
+  DraftFile file = replaces ? DraftFile::beside(path) : DraftFile(path);
+  std::vector<JoinedTensor> all;
   all.reserve(tensors.size() + joined.size());
-  for (const auto& [name, tensor] : tensors)
-    all.push_back({&name, {&tensor, 1}, tensor.sizes().vec()});
-  for (const auto& [name, parts] : joined) {
-    Outgoing& vector = all.emplace_back(Outgoing{&name, parts, {0}});
-    for (const at::Tensor& part : parts) vector.shape[0] += part.numel();
-  }
+  for (const auto& [name, tensor] : tensors) all.push_back({name, {tensor}, tensor.sizes().vec()});
+  all.insert(all.end(), joined.begin(), joined.end());
   // Wide types first, so that every tensor is aligned for a reader that maps the file.
-  std::ranges::stable_sort(all, std::greater(),
-                           [](const Outgoing& each) { return each.parts.front().element_size(); });
+  std::ranges::stable_sort(all, std::greater(), [](const JoinedTensor& each) {
+    return each.parts.front().element_size();
+  });
   const std::string header = header_for(all);
   const std::uint64_t length = header.size();
   Fingerprint written;
@@ -153,25 +143,12 @@ Fingerprint write_tensors(DraftFile& file, const std::vector<NamedTensor>& tenso
   };
   append({reinterpret_cast<const char*>(&length), kLengthBytes});
   append(header);
-  for (const Outgoing& outgoing : all) {
-    for (const at::Tensor& part : outgoing.parts)
+  for (const JoinedTensor& each : all) {
+    for (const at::Tensor& part : each.parts)
       append(memory_of(part.detach().cpu().resolve_conj().resolve_neg().contiguous()));
   }
-  return written;
-}
-
-Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
-                          const std::vector<JoinedTensor>& joined) {
-  DraftFile file(path);
-  const Fingerprint written = write_tensors(file, tensors, joined);
   file.publish(path);
   return written;
-}
-
-at::Tensor tensor_of_text(std::string_view text) {
-  at::Tensor bytes = at::empty({std::ssize(text)}, at::kByte);
-  std::ranges::copy(text, static_cast<char*>(bytes.data_ptr()));
-  return bytes;
 }
 
 TensorFile::TensorFile(fs::path path) : path_(std::move(path)) {

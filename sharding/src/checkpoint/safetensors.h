@@ -9,26 +9,22 @@
 
 namespace lockstep::detail {
 
-/// Several tensors of one dtype, to be stored as one vector.
+/// Tensors of one dtype, to be stored as one of this `shape`.
 struct JoinedTensor {
-  std::string name;
-  std::vector<at::Tensor> parts;
+  std::string name{};
+  std::vector<at::Tensor> parts{};
+  std::vector<std::int64_t> shape{0};
 };
 
-/// Writes a new safetensors file and syncs it. Tensors come to the host one at a time.
+/// Writes a safetensors file and syncs it. Tensors come to the host one at a time. If it `replaces`
+/// a file, that happens in one step.
 Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
-                          const std::vector<JoinedTensor>& joined = {});
-/// The same, for the caller to publish.
-Fingerprint write_tensors(DraftFile& file, const std::vector<NamedTensor>& tensors,
-                          const std::vector<JoinedTensor>& joined = {});
+                          const std::vector<JoinedTensor>& joined = {}, bool replaces = false);
 
 /// The values of a contiguous host tensor.
 inline std::string_view memory_of(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
-
-/// A vector of bytes.
-at::Tensor tensor_of_text(std::string_view text);
 
 /// A safetensors file whose header has been checked against its size, so that reading from it can
 /// take no more memory than the file is long. It is open only while it is being read.

@@ -59,23 +59,6 @@ std::optional<Manifest::Score> score_in(const Progress& progress, const KeepBest
   return std::isfinite(score) ? std::optional(Manifest::Score{best.value, score}) : std::nullopt;
 }
 
-/// Replaces tensors with copies on the host. A tied one is copied once.
-class HostCopier {
- public:
-  void operator()(at::Tensor& tensor) {
-    auto& [original, copy] = copies_[tensor.unsafeGetTensorImpl()];
-    if (!copy.defined()) {
-      original = tensor;
-      copy = tensor.detach().to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true);
-    }
-    tensor = copy;
-  }
-
- private:
-  /// The original is held, so that its address goes to no other.
-  std::map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> copies_;
-};
-
 }  // namespace
 
 Run::Snapshot Run::gather_snapshot(const Progress& progress, CollectiveCall call) {
@@ -100,7 +83,7 @@ Run::Snapshot Run::gather_snapshot(const Progress& progress, CollectiveCall call
                         OptimizerAdapter(*options_.optimizers[number], model_.model(), group),
                         group, call);
   }
-  add_objects(snapshot.own, manifest, states_of(options_.objects, group, call), group, call);
+  add_objects(snapshot.own, manifest, options_.objects, group, call);
   call.attempt([&] {
     add_random_states(snapshot.own, group.device());
     if (group.rank() != 0) return;
@@ -170,11 +153,19 @@ fs::path Run::save(const Progress& progress, const CollectiveCall& call) {
 void Run::save_async(const Progress& progress, CollectiveCall call) {
   Snapshot snapshot = gather_snapshot(progress, call);
   call.attempt([&] {
-    HostCopier copy;
+    // A tied tensor is copied once. The original is held, so that its address goes to no other.
+    std::map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> copies;
+    const auto copy = [&](at::Tensor& tensor) {
+      auto& [original, on_host] = copies[tensor.unsafeGetTensorImpl()];
+      if (!on_host.defined()) {
+        original = tensor;
+        on_host = tensor.detach().to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true);
+      }
+      tensor = on_host;
+    };
     for (NamedTensor& each : snapshot.model) copy(each.tensor);
     for (NamedTensor& each : snapshot.own.tensors) copy(each.tensor);
-    for (JoinedTensor& each : snapshot.own.joined)
-      std::ranges::for_each(each.parts, std::ref(copy));
+    for (JoinedTensor& each : snapshot.own.joined) std::ranges::for_each(each.parts, copy);
   });
   group_->check(call);
   if (!background_) background_ = group_->duplicate();

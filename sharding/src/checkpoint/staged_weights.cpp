@@ -5,17 +5,9 @@
 
 namespace lockstep::detail {
 
-std::vector<NamedTensor> state_of(const ModelView& model) {
-  std::vector<NamedTensor> state = model.parameters;
-  state.insert(state.end(), model.buffers.begin(), model.buffers.end());
-  state.insert(state.end(), model.aliases.begin(), model.aliases.end());
-  return state;
-}
-
-std::string StagedWeights::misfit(const NamedTensor& target, const TensorFile::Entry& entry) const {
+std::string misfit_of(const NamedTensor& target, const TensorFile::Entry& entry, bool may_convert) {
   const at::ScalarType dtype = target.tensor.scalar_type();
-  const bool converts =
-      types_ == Types::are_converted && at::isComplexType(entry.dtype) == at::isComplexType(dtype);
+  const bool converts = may_convert && at::isComplexType(entry.dtype) == at::isComplexType(dtype);
   if (target.tensor.sizes() == at::IntArrayRef(entry.shape) && (entry.dtype == dtype || converts))
     return {};
   return fmt::format("expected '{}' to be {}, as in the model, got {}", target.name,
@@ -25,26 +17,20 @@ std::string StagedWeights::misfit(const NamedTensor& target, const TensorFile::E
 std::string StagedWeights::add(const NamedTensor& target, const TensorFile& file,
                                const TensorFile::Entry& entry, bool replace) {
   const at::Tensor values = file.read(entry).to(target.tensor.scalar_type());
-  const auto [place, is_new] =
-      places_.emplace(target.tensor.unsafeGetTensorImpl(), assignments_.size());
-  if (is_new) assignments_.push_back({target, values});
-  Assignment& known = assignments_[place->second];
-  if (replace) known.values = values;
-  if (is_new || replace || memory_of(known.values) == memory_of(values)) return {};
-  return fmt::format("'{}' and '{}' are tied in the model, but differ", known.target.name,
-                     target.name);
-}
-
-std::vector<NamedTensor> StagedWeights::values() const {
-  std::vector<NamedTensor> named;
-  named.reserve(assignments_.size());
-  for (const auto& [target, values] : assignments_) named.push_back({target.name, values});
-  return named;
+  const auto [place, is_new] = places_.emplace(target.tensor.unsafeGetTensorImpl(), values_.size());
+  if (is_new) {
+    values_.push_back({target.name, values});
+    targets_.push_back(target.tensor);
+  }
+  NamedTensor& known = values_[place->second];
+  if (replace) known.tensor = values;
+  if (is_new || replace || memory_of(known.tensor) == memory_of(values)) return {};
+  return fmt::format("'{}' and '{}' are tied in the model, but differ", known.name, target.name);
 }
 
 void StagedWeights::commit() const {
   const c10::NoGradGuard no_grad;
-  for (const auto& [target, values] : assignments_) target.tensor.copy_(values);
+  for (std::size_t i = 0; i < targets_.size(); ++i) targets_[i].copy_(values_[i].tensor);
 }
 
 }  // namespace lockstep::detail

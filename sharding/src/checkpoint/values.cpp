@@ -1,5 +1,6 @@
 #include "sharding/src/checkpoint/values.h"
 
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
@@ -21,8 +22,7 @@ std::string object_prefix(std::size_t number) {
 std::uint64_t hash_of(const std::vector<NamedTensor>& tensors) {
   std::uint64_t hash = 0;
   for (const auto& [name, tensor] : tensors) {
-    hash = hash_combine(
-        hash, std::hash<std::string>{}(name + describe(tensor.scalar_type(), tensor.sizes())));
+    hash = hash_combine(hash, std::hash<std::string>{}(name + describe_tensor(tensor)));
   }
   for (const std::uint64_t checksum : checksums_of(tensors)) hash = hash_combine(hash, checksum);
   return hash;
@@ -33,6 +33,26 @@ void attempt_on(const std::string& name, CollectiveCall& call, const std::functi
   if (!call.error.empty()) return;
   call.attempt(work);
   if (!call.error.empty()) call.error = fmt::format("for the object '{}', {}", name, call.error);
+}
+
+/// Collective. Asks each object for its state.
+ObjectStates states_of(const Objects& objects, GroupImpl& group, CollectiveCall call) {
+  ObjectStates states;
+  for (const auto& item : objects) {
+    attempt_on(item.first, call, [&] {
+      StateDict& state = states[item.first] =
+          item.second.save(GroupAccess::wrap(group.shared_from_this()));
+      // The object may go on to change them in place.
+      for (auto& [name, value] : state) {
+        at::Tensor* const tensor = std::get_if<at::Tensor>(&value);
+        if (tensor != nullptr && tensor->defined())
+          *tensor = tensor->detach().to(at::kCPU, tensor->scalar_type(), false, /*copy=*/true);
+      }
+    });
+    // Before the next, which may be collective.
+    group.check(call);
+  }
+  return states;
 }
 
 }  // namespace
@@ -48,7 +68,8 @@ std::vector<NamedTensor> tensors_of_values(std::string_view prefix, const StateD
     } else if (const auto* real = std::get_if<double>(&item.second)) {
       add(kReal, at::scalar_tensor(*real, at::kDouble));
     } else if (const auto* text = std::get_if<std::string>(&item.second)) {
-      add(kText, tensor_of_text(*text));
+      add(kText,
+          at::from_blob(const_cast<char*>(text->data()), {std::ssize(*text)}, at::kByte).clone());
     } else if (const auto& tensor = std::get<at::Tensor>(item.second); tensor.defined()) {
       add(kTensor, tensor);
     } else {
@@ -80,28 +101,9 @@ StateDict read_values(const TensorFile& file, std::string_view prefix) {
   return values;
 }
 
-ObjectStates states_of(const Objects& objects, GroupImpl& group, CollectiveCall call) {
-  ObjectStates states;
-  for (const auto& item : objects) {
-    attempt_on(item.first, call, [&] {
-      StateDict& state = states[item.first] =
-          item.second.save(GroupAccess::wrap(group.shared_from_this()));
-      // The object may go on to change them in place.
-      for (auto& [name, value] : state) {
-        at::Tensor* const tensor = std::get_if<at::Tensor>(&value);
-        if (tensor != nullptr && tensor->defined())
-          *tensor = tensor->detach().to(at::kCPU, tensor->scalar_type(), false, /*copy=*/true);
-      }
-    });
-    // Before the next, which may be collective.
-    group.check(call);
-  }
-  return states;
-}
-
-void add_objects(RankContents& contents, Manifest& manifest, const ObjectStates& states,
+void add_objects(RankContents& contents, Manifest& manifest, const Objects& objects,
                  GroupImpl& group, CollectiveCall call) {
-  for (const auto& item : states) {
+  for (const auto& item : states_of(objects, group, call)) {
     std::vector<NamedTensor> tensors;
     std::uint64_t hash = 0;
     attempt_on(item.first, call, [&] {

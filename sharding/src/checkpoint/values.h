@@ -18,11 +18,8 @@ StateDict read_values(const TensorFile& file, std::string_view prefix);
 using Objects = std::map<std::string, Stateful>;
 using ObjectStates = std::map<std::string, StateDict>;
 
-/// Collective. Asks each object for its state.
-ObjectStates states_of(const Objects& objects, GroupImpl& group, CollectiveCall call);
-
 /// Collective. Adds the states that this rank saves, and enters the objects in the manifest.
-void add_objects(RankContents& contents, Manifest& manifest, const ObjectStates& states,
+void add_objects(RankContents& contents, Manifest& manifest, const Objects& objects,
                  GroupImpl& group, CollectiveCall call);
 
 /// Reads this rank's states of the objects that were saved. Adds to `notes` what is not restored.

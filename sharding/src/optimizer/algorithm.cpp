@@ -1,6 +1,5 @@
 #include "sharding/src/optimizer/algorithm.h"
 
-#include <algorithm>
 #include <array>
 #include <type_traits>
 
@@ -61,27 +60,21 @@ void for_each_tensor(State& state, Visit visit) {
   }
 }
 
-class Recognisable : public Algorithm {
- public:
-  [[nodiscard]] virtual bool takes(const optim::OptimizerOptions& options) const = 0;
-  [[nodiscard]] virtual bool runs_in(const optim::Optimizer& optimizer) const = 0;
-};
-
 template <class Optimizer, class Options, class State>
-class LibTorchAlgorithm final : public Recognisable {
+class LibTorchAlgorithm final : public Algorithm {
   static constexpr bool kCountsSteps = !std::is_same_v<Optimizer, optim::SGD>;
 
  public:
-  LibTorchAlgorithm(std::string_view name, const UpdateRule& rule) : name_(name), rule_(rule) {}
+  LibTorchAlgorithm(std::string_view title, const UpdateRule& update) : Algorithm(title, update) {
+    const State blank;
+    for_each_tensor(blank, [&](const char* quantity, const at::Tensor& /*none*/, Need /*need*/) {
+      quantities.emplace_back(quantity);
+    });
+  }
 
-  [[nodiscard]] bool takes(const optim::OptimizerOptions& options) const override {
-    return typeid(options) == typeid(Options);
+  [[nodiscard]] bool has_type(const std::type_info& type) const override {
+    return type == typeid(Optimizer) || type == typeid(Options);
   }
-  [[nodiscard]] bool runs_in(const optim::Optimizer& optimizer) const override {
-    return typeid(optimizer) == typeid(Optimizer);
-  }
-  [[nodiscard]] std::string_view name() const override { return name_; }
-  [[nodiscard]] const UpdateRule& rule() const override { return rule_; }
 
   void validate(const optim::OptimizerOptions& defaults) const override {
     const Optimizer stock(std::vector<optim::OptimizerParamGroup>(),
@@ -99,15 +92,6 @@ class LibTorchAlgorithm final : public Recognisable {
     for_each_setting(dynamic_cast<Options&>(options), [&]<class T>(const char* name, T& value) {
       value = static_cast<T>(settings.at(name));
     });
-  }
-
-  [[nodiscard]] std::vector<std::string> quantities() const override {
-    std::vector<std::string> names;
-    const State blank;
-    for_each_tensor(blank, [&](const char* name, const at::Tensor& /*none*/, Need /*need*/) {
-      names.emplace_back(name);
-    });
-    return names;
   }
 
   [[nodiscard]] bool is_complete(const Moments& moments) const override {
@@ -149,14 +133,11 @@ class LibTorchAlgorithm final : public Recognisable {
       optimizer.state()[parameter.unsafeGetTensorImpl()] = state_of({0, {{"sum", sum}}});
     }
   }
-
- private:
-  std::string_view name_;
-  const UpdateRule& rule_;
 };
 
-template <class Matches>
-const Algorithm* find_algorithm(Matches matches) {
+}  // namespace
+
+const Algorithm* Algorithm::of(const std::type_info& type) {
   static const LibTorchAlgorithm<optim::SGD, optim::SGDOptions, optim::SGDParamState> sgd("SGD",
                                                                                           sgd_rule);
   static const LibTorchAlgorithm<optim::Adam, optim::AdamOptions, optim::AdamParamState> adam(
@@ -167,19 +148,11 @@ const Algorithm* find_algorithm(Matches matches) {
       rmsprop("RMSprop", rmsprop_rule);
   static const LibTorchAlgorithm<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>
       adagrad("Adagrad", adagrad_rule);
-  const std::array<const Recognisable*, 5> all{&sgd, &adam, &adamw, &rmsprop, &adagrad};
-  const auto found = std::ranges::find_if(all, matches);
-  return found == all.end() ? nullptr : *found;
-}
-
-}  // namespace
-
-const Algorithm* Algorithm::of(const optim::OptimizerOptions& options) {
-  return find_algorithm([&](const Recognisable* known) { return known->takes(options); });
-}
-
-const Algorithm* Algorithm::of(const optim::Optimizer& optimizer) {
-  return find_algorithm([&](const Recognisable* known) { return known->runs_in(optimizer); });
+  for (const Algorithm* known :
+       std::array<const Algorithm*, 5>{&sgd, &adam, &adamw, &rmsprop, &adagrad}) {
+    if (known->has_type(type)) return known;
+  }
+  return nullptr;
 }
 
 }  // namespace lockstep::detail

@@ -18,14 +18,13 @@ class Algorithm {
  public:
   static constexpr std::string_view kNames = "SGD, Adam, AdamW, RMSprop or Adagrad";
 
-  /// Null for any other kind.
-  static const Algorithm* of(const optim::OptimizerOptions& options);
-  static const Algorithm* of(const optim::Optimizer& optimizer);
+  /// By the type of an optimizer or of its options. Null for any other kind.
+  static const Algorithm* of(const std::type_info& type);
 
+  Algorithm(std::string_view name, const UpdateRule& rule) : name(name), rule(rule) {}
   virtual ~Algorithm() = default;
 
-  [[nodiscard]] virtual std::string_view name() const = 0;
-  [[nodiscard]] virtual const UpdateRule& rule() const = 0;
+  [[nodiscard]] virtual bool has_type(const std::type_info& type) const = 0;
   /// Throws if LibTorch's optimizer rejects them.
   virtual void validate(const optim::OptimizerOptions& defaults) const = 0;
 
@@ -34,8 +33,6 @@ class Algorithm {
   /// `settings` has the names that `settings_of` gives.
   virtual void apply(const Hyperparameters& settings, optim::OptimizerOptions& options) const = 0;
 
-  /// Every name that `Moments::tensors` may have.
-  [[nodiscard]] virtual std::vector<std::string> quantities() const = 0;
   /// Whether `moments` has all that a step relies on, whatever the options.
   [[nodiscard]] virtual bool is_complete(const Moments& moments) const = 0;
   [[nodiscard]] virtual Moments moments_of(const optim::OptimizerParamState& state) const = 0;
@@ -44,6 +41,11 @@ class Algorithm {
 
   /// Gives a parameter that has no state what the optimizer's constructor would have given it.
   virtual void admit(optim::Optimizer& optimizer, const at::Tensor& parameter) const = 0;
+
+  std::string_view name;
+  const UpdateRule& rule;
+  /// Every name that `Moments::tensors` may have.
+  std::vector<std::string> quantities;
 };
 
 }  // namespace lockstep::detail

@@ -18,7 +18,7 @@ Shard::Shard(const std::shared_ptr<DataParallelImpl>& parallel_impl, const Group
       group_(parallel_impl->group().shared_from_this()),
       options_(options),
       site_(std::move(site)),
-      algorithm_(Algorithm::of(defaults)),
+      algorithm_(Algorithm::of(typeid(defaults))),
       parameters_(parallel_impl->replica().parameters) {
   for (const Partition& partition : Partition::of_all(parameters_, group_->size())) {
     const at::Tensor& parameter = parameters_[pieces_.size()].tensor;
@@ -63,17 +63,17 @@ std::size_t Shard::index_of(const at::Tensor& parameter) const {
   throw Error(fmt::format(
       "expected parameters of the DataParallel's model, got another tensor, of {}. Register it in "
       "the model, or give it an optimizer of its own.",
-      describe(parameter.scalar_type(), parameter.sizes())));
+      describe_tensor(parameter)));
 }
 
 std::string Shard::describe_options(const Groups& groups, std::size_t number) const {
   const optim::OptimizerOptions& options = groups[number].options();
-  if (Algorithm::of(options) != algorithm_) {
+  if (Algorithm::of(typeid(options)) != algorithm_) {
     throw Error(fmt::format(
         "expected {}Options in group {}, got {}. Give each algorithm an optimizer of its own.",
-        algorithm_->name(), number, c10::demangle(typeid(options).name())));
+        algorithm_->name, number, c10::demangle(typeid(options).name())));
   }
-  std::string text = fmt::format("group {} of {} with", number, algorithm_->name());
+  std::string text = fmt::format("group {} of {} with", number, algorithm_->name);
   for (const auto& [name, value] : algorithm_->settings_of(options)) {
     text += fmt::format(" {}={}", name, value);
   }
@@ -162,7 +162,7 @@ std::vector<int> Shard::plan_rounds(const Groups& groups) const {
 }
 
 std::vector<Update> Shard::update_own_parts(const Groups& groups, std::span<const int> rounds,
-                                            int round, std::vector<at::Tensor>& stepped) {
+                                            int round) {
   std::vector<Update> updates;
   auto own_round = rounds.begin();
   for (const optim::OptimizerParamGroup& members : groups) {
@@ -176,12 +176,11 @@ std::vector<Update> Shard::update_own_parts(const Groups& groups, std::span<cons
                   "expected a gradient with the dtype, device and shape of '",
                   parameters_[index].name, "'. Call zero_grad() after converting the model.");
       Piece& piece = pieces_[index];
-      stepped.push_back(parameter);
-      updates.push_back({parameter.contiguous(), piece.partition});
+      updates.push_back({parameter, parameter.contiguous(), piece.partition});
       if (const Range own = piece.partition.of(group_->rank()); own.size() > 0)
         parts.push_back({updates.back().weights, gradient.contiguous(), own, &piece.state});
     }
-    update_parts(algorithm_->rule(), algorithm_->settings_of(members.options()), defaults_, parts);
+    update_parts(algorithm_->rule, algorithm_->settings_of(members.options()), defaults_, parts);
   }
   return updates;
 }
@@ -212,12 +211,11 @@ void Shard::step(const Groups& groups) {
   if (!plain.empty()) group_->check(call);
 
   for (int round = 0; round <= last_round; ++round) {
-    std::vector<at::Tensor> stepped;
     std::vector<Update> updates;
-    call.attempt([&] { updates = update_own_parts(groups, rounds, round, stepped); });
-    call.header.count = std::ranges::count_if(stepped, &at::Tensor::is_cpu);
+    call.attempt([&] { updates = update_own_parts(groups, rounds, round); });
+    call.header.count = std::ranges::count_if(updates, &at::Tensor::is_cpu, &Update::parameter);
     share_updates(*group_, call, updates, /*on_host=*/group_->check(call).count > 0);
-    for (std::size_t i = 0; i < stepped.size(); ++i) write_back(stepped[i], updates[i].weights);
+    for (const Update& update : updates) write_back(update.parameter, update.weights);
   }
 }
 

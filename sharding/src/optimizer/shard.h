@@ -54,9 +54,9 @@ class Shard {
   /// For each listed parameter, the round in which it is updated, or -1 if it is not. Parameters
   /// that share memory take turns, as they do in one process; all others are in round 0.
   [[nodiscard]] std::vector<int> plan_rounds(const Groups& groups) const;
-  /// Updates this rank's parts. Returns an entry for each parameter in `stepped`.
-  std::vector<Update> update_own_parts(const Groups& groups, std::span<const int> rounds, int round,
-                                       std::vector<at::Tensor>& stepped);
+  /// Updates this rank's parts. Returns an entry for each parameter of the round.
+  std::vector<Update> update_own_parts(const Groups& groups, std::span<const int> rounds,
+                                       int round);
 
   std::weak_ptr<DataParallelImpl> impl_;
   std::shared_ptr<GroupImpl> group_;
@@ -69,11 +69,6 @@ class Shard {
   std::vector<NamedTensor> parameters_;
   std::vector<Piece> pieces_;
   std::unordered_map<const c10::TensorImpl*, std::size_t> indices_;
-};
-
-/// The door between the public handle and its state.
-struct ShardedOptimizerAccess {
-  static Shard& state(const ShardedOptimizer& optimizer) { return *optimizer.shard_; }
 };
 
 }  // namespace lockstep::detail

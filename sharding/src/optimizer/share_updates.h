@@ -7,7 +7,8 @@
 namespace lockstep::detail {
 
 struct Update {
-  /// Contiguous, with new values in this rank's part.
+  at::Tensor parameter;
+  /// The same, contiguous and with new values in this rank's part.
   at::Tensor weights;
   Partition partition;
 };

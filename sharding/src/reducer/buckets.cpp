@@ -20,19 +20,26 @@ std::int64_t aligned(std::int64_t offset) {
 
 }  // namespace
 
-Buckets::Buckets(GroupImpl& group, const CollectiveCall& call, std::vector<Member> members,
-                 at::Device device, const DataParallelOptions& options)
-    : options_(options), rank_(group.rank()), ranks_(group.size()), sums_(group, call, device) {
+Buckets::Buckets(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+                 const ShardedParams& sharded_params, const DataParallelOptions& options)
+    : options_(options),
+      rank_(group.rank()),
+      ranks_(group.size()),
+      sums_(group, call, replica.device()) {
   const bool narrows = options.bfloat16_transfer && ranks_ > 1;
   std::map<at::ScalarType, std::int64_t> totals;
-  for (Member& member : members) {
+  const std::vector<Partition> partitions = Partition::of_all(replica.parameters, ranks_);
+  for (std::size_t i = 0; i < partitions.size(); ++i) {
+    const at::Tensor& parameter = replica.parameters[i].tensor;
+    if (!parameter.requires_grad()) continue;
+    Slot& slot = slots_.emplace_back(Slot{parameter});
+    if (sharded_params.is_sharded(i)) slot.partition = partitions[i];
     // A smaller gradient is still in the cache when it is copied.
     constexpr std::size_t kUnbucketedBytes = 1 << 20;
-    const bool is_unbucketed = sums_.shares_cores() && !narrows && !member.partition &&
-                               member.parameter.nbytes() >= kUnbucketedBytes &&
-                               member.parameter.is_non_overlapping_and_dense();
-    slots_.push_back({std::move(member.parameter), member.partition, is_unbucketed});
-    totals[slots_.back().parameter.scalar_type()] += aligned(slots_.back().extent());
+    slot.is_unbucketed = sums_.shares_cores() && !narrows && !slot.partition &&
+                         parameter.nbytes() >= kUnbucketedBytes &&
+                         parameter.is_non_overlapping_and_dense();
+    totals[parameter.scalar_type()] += aligned(slot.extent());
   }
   for (const auto& [dtype, numel] : totals) {
     arrays_[dtype] = sums_.allocate(numel, dtype);
@@ -94,7 +101,7 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
   const at::Tensor& array = arrays_.at(dtype);
   const at::Tensor& wire = wire_arrays_.contains(dtype) ? wire_arrays_.at(dtype) : array;
   std::ranges::stable_sort(slots, {}, [this](int slot) {
-    return std::pair(is_sharded(slot), slots_[slot].is_reduce_scattered());
+    return std::pair(slots_[slot].partition.has_value(), slots_[slot].is_reduce_scattered());
   });
   Bucket& bucket = buckets_.emplace_back(Bucket{std::move(slots)});
   const std::int64_t start = offset;

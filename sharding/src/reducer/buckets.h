@@ -8,6 +8,7 @@
 
 #include "comm/internal/group.h"
 #include "sharding/src/partition.h"
+#include "sharding/src/reducer/sharded_params.h"
 
 namespace lockstep::detail {
 
@@ -32,15 +33,10 @@ class Buckets {
     bool operator==(const Place&) const = default;
   };
 
-  struct Member {
-    at::Tensor parameter;
-    /// Set where each rank needs only its own part of the sum.
-    std::optional<Partition> partition;
-  };
-
-  /// Collective. Lays the parameters out last to first, which is roughly backward's order.
-  Buckets(GroupImpl& group, const CollectiveCall& call, std::vector<Member> members,
-          at::Device device, const DataParallelOptions& options);
+  /// Collective. Lays the trainable parameters out last to first, which is roughly backward's
+  /// order.
+  Buckets(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+          const ShardedParams& sharded_params, const DataParallelOptions& options);
 
   /// Between steps, and alike on every rank. `order` has every slot, regular ones first.
   void arrange(std::vector<Place> order);
@@ -50,7 +46,6 @@ class Buckets {
   /// The same, in memory that no other gradient uses.
   const at::Tensor& writable(int slot);
   [[nodiscard]] bool launched(int slot) const { return buckets_[slots_[slot].bucket].launched; }
-  [[nodiscard]] bool is_sharded(int slot) const { return slots_[slot].partition.has_value(); }
 
   /// If the step `accumulates`, 16-bit gradients add up in float, beside the buckets.
   void begin_step(bool accumulates);
@@ -90,7 +85,8 @@ class Buckets {
     }
 
     at::Tensor parameter;
-    std::optional<Partition> partition;
+    /// Set where each rank needs only its own part of the sum.
+    std::optional<Partition> partition{};
     bool is_unbucketed = false;
     at::Tensor memory{};
     at::Tensor view{};

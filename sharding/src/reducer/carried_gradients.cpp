@@ -135,8 +135,7 @@ std::vector<at::Tensor> CarriedGradients::reduce(CollectiveCall call,
     CollectiveCall counting = call;
     counting.header.count = takes_part ? 1 : 0;
     const std::int64_t contributors = group_.check(counting).count;
-    CollectiveCall sum = call;
-    sum.op = Reduce::sum;
+    const CollectiveCall sum = call.with_op(Reduce::sum);
     std::string unequal;
     for (std::size_t slot = 0; slot < indices.size(); ++slot) {
       const auto& [name, parameter] = replica_.parameters[indices[slot]];

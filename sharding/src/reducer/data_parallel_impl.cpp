@@ -27,11 +27,10 @@ struct PassTotals {
 
 /// Collective. Adds up a record of doubles in place, and returns the merged header.
 template <class Record>
-CheckHeader sum_over_ranks(GroupImpl& group, CollectiveCall call, Record& record) {
+CheckHeader sum_over_ranks(GroupImpl& group, const CollectiveCall& call, Record& record) {
   const at::Tensor tensor = at::empty({sizeof(Record) / sizeof(double)}, at::kDouble);
   Record& shared = *static_cast<Record*>(tensor.data_ptr()) = record;
-  call.op = Reduce::sum;
-  const CheckHeader outcome = all_reduce(group, std::move(call), tensor);
+  const CheckHeader outcome = all_reduce(group, call.with_op(Reduce::sum), tensor);
   record = shared;
   return outcome;
 }
@@ -100,13 +99,6 @@ std::vector<at::Tensor> DataParallelImpl::coalesce(const std::vector<at::Tensor>
   return reducer_ ? reducer_->buckets().coalesce(gradients) : gradients;
 }
 
-CollectiveCall DataParallelImpl::call_at(std::string_view moment, const CallSite& site) const {
-  // The tag names no handler. It tells apart the steps of two models that look alike.
-  return {.operation = moment,
-          .site = site,
-          .header = {.join_tag = {0, static_cast<std::uint32_t>(serial_)}}};
-}
-
 void DataParallelImpl::rebuild(const CollectiveCall& call) {
   reducer_.reset();
   replica_.require_same_structure(*group_, call);
@@ -133,7 +125,7 @@ void DataParallelImpl::check_request(const PassRequest& request, CollectiveCall&
   } else if (loss.numel() != 1 || !loss.is_floating_point()) {
     call.set_error(
         fmt::format("expected a loss of one floating-point number, got {}. Take its mean.",
-                    describe(loss.scalar_type(), loss.sizes())));
+                    describe_tensor(loss)));
   } else if (loss.requires_grad() && !replica_.parameters.empty() &&
              loss.device() != replica_.device()) {
     call.set_error(
@@ -155,9 +147,8 @@ void DataParallelImpl::take_weight(PassRequest& request, CollectiveCall& call) {
   }
   if (const std::optional<at::Tensor> tensor = std::exchange(request.weight_tensor, {})) {
     if (!tensor->defined() || tensor->numel() != 1 || tensor->is_complex()) {
-      call.set_error(fmt::format(
-          "expected a weight of one real number, got {}. Take its sum.",
-          tensor->defined() ? describe(tensor->scalar_type(), tensor->sizes()) : "nothing"));
+      call.set_error(fmt::format("expected a weight of one real number, got {}. Take its sum.",
+                                 tensor->defined() ? describe_tensor(*tensor) : "nothing"));
     } else if (!tensor->is_cpu() && tensor->device() == replica_.device() && !step_ &&
                request.is_last && !scaler_.enabled()) {
       request.weight_tensor = tensor;
@@ -170,7 +161,9 @@ void DataParallelImpl::take_weight(PassRequest& request, CollectiveCall& call) {
 
 StepResult DataParallelImpl::run(PassRequest request, const CallSite& site) {
   has_begun_ = true;
-  CollectiveCall call = call_at("backward", site);
+  CollectiveCall call{.operation = "backward", .site = site};
+  // The tag names no handler. It tells apart the steps of two models that look alike.
+  call.header.join_tag = {0, static_cast<std::uint32_t>(serial_)};
   take_weight(request, call);
   check_request(request, call);
   call.attempt([&] { step_ ? carried_.take_plain() : carried_.copy_aside(); });
@@ -209,7 +202,7 @@ void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
                  .changed = changed ? 1.0 : 0.0,
                  .weight_on_device = request.weight_tensor ? 1.0 : 0.0,
                  .lacks_checksum = has_checksum ? 0.0 : 1.0};
-  const CheckHeader outcome = sum_over_ranks(*group_, std::move(with_checksum), all);
+  const CheckHeader outcome = sum_over_ranks(*group_, with_checksum, all);
 
   if (all.weight_on_device > 0 && all.more_passes > 0) {
     // The other ranks' later passes need the total on the host.

@@ -30,7 +30,6 @@ class DataParallelImpl {
 
   [[nodiscard]] GroupImpl& group() const { return *group_; }
   [[nodiscard]] ModelView& replica() { return replica_; }
-  [[nodiscard]] const ModelView& replica() const { return replica_; }
   [[nodiscard]] const std::vector<UnusedParameter>& unused() const { return unused_; }
   [[nodiscard]] LossScaler& scaler() { return scaler_; }
   [[nodiscard]] const CarriedGradients& carried() const { return carried_; }
@@ -58,7 +57,6 @@ class DataParallelImpl {
     [[nodiscard]] bool may_send() const { return weights.any() && !holds_buckets; }
   };
 
-  [[nodiscard]] CollectiveCall call_at(std::string_view moment, const CallSite& site) const;
   void check_request(const PassRequest& request, CollectiveCall& call);
   /// Leaves the weight a tensor only if the step may be able to do without its value.
   void take_weight(PassRequest& request, CollectiveCall& call);
@@ -89,13 +87,6 @@ class DataParallelImpl {
   bool has_warned_of_scale_ = false;
   std::vector<UnusedParameter> unused_;
   UnusedHint hint_;
-};
-
-/// Converts between the public handle and its state.
-struct DataParallelAccess {
-  static const std::shared_ptr<DataParallelImpl>& state(const DataParallel& parallel) {
-    return parallel.impl_;
-  }
 };
 
 }  // namespace lockstep::detail

@@ -53,15 +53,14 @@ bool compute_alike(GroupImpl& group, const CollectiveCall& call, at::Device devi
 
 }  // namespace
 
-std::vector<NamedTensor> take_rounding(GroupImpl& group, CollectiveCall call,
+std::vector<NamedTensor> take_rounding(GroupImpl& group, const CollectiveCall& call,
                                        std::span<const NamedTensor> parameters) {
   // A forward pass may have saved the parameters for backward, which this must not spoil.
   const BelowAutograd guard;
-  call.root = 0;
   std::vector<NamedTensor> drifted;
   for (const NamedTensor& parameter : parameters) {
     const at::Tensor first = parameter.tensor.clone();
-    broadcast(group, call, first);
+    broadcast(group, call.with_root(0), first);
     if (is_within_rounding(parameter.tensor, first)) {
       parameter.tensor.copy_(first);
     } else {
@@ -181,13 +180,12 @@ std::vector<Bytes> DriftCheck::slice(std::int64_t index) const {
   std::vector<Bytes> pieces;
   const auto add_slice_of = [&](std::span<const NamedTensor> tensors) {
     const std::int64_t total = bytes_in(tensors);
-    // Counted from the start of the tensor at hand.
-    Range wanted{total * index / slices_, total * (index + 1) / slices_};
+    const Range wanted{total * index / slices_, total * (index + 1) / slices_};
+    Range place{0, 0};
     for (const auto& [name, tensor] : tensors) {
-      if (wanted.end <= 0) break;
-      const std::int64_t size = bytes_in(tensor);
-      const Range own{std::max<std::int64_t>(wanted.begin, 0), std::min(wanted.end, size)};
-      wanted = {wanted.begin - size, wanted.end - size};
+      if (place.end >= wanted.end) break;
+      place = {place.end, place.end + bytes_in(tensor)};
+      const Range own = wanted.within(place);
       if (own.size() <= 0) continue;
       pieces.push_back(
           {tensor.is_non_overlapping_and_dense() ? tensor : tensor.detach().contiguous(), own});

@@ -20,7 +20,7 @@ std::string describe_drift(const GroupImpl& group, std::string_view kind,
                            std::span<const NamedTensor> drifted);
 
 /// Collective. Takes rank 0's values where they differ by rounding only, and returns the others.
-std::vector<NamedTensor> take_rounding(GroupImpl& group, CollectiveCall call,
+std::vector<NamedTensor> take_rounding(GroupImpl& group, const CollectiveCall& call,
                                        std::span<const NamedTensor> parameters);
 
 /// Collective. Throws on every rank if any has `drifted` parameters, with one exception. Ranks that

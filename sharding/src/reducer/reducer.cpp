@@ -14,38 +14,20 @@ namespace {
 
 std::atomic<int> passes_under_way = 0;
 
-std::vector<Buckets::Member> members_of(const ModelView& replica,
-                                        const ShardedParams& sharded_params, int ranks) {
-  const std::vector<Partition> partitions = Partition::of_all(replica.parameters, ranks);
-  std::vector<Buckets::Member> members;
-  for (std::size_t i = 0; i < partitions.size(); ++i) {
-    const at::Tensor& parameter = replica.parameters[i].tensor;
-    if (!parameter.requires_grad()) continue;
-    members.push_back(
-        {parameter, sharded_params.is_sharded(i) ? std::optional(partitions[i]) : std::nullopt});
-  }
-  return members;
-}
-
 }  // namespace
 
-Reducer::Form::Form(const at::Tensor& parameter)
-    : trainable(parameter.requires_grad()),
-      dtype(parameter.scalar_type()),
-      device(parameter.device()),
-      shape(parameter.sizes()),
-      strides(parameter.strides()) {}
+Reducer::Form Reducer::form_of(const at::Tensor& parameter) {
+  return {parameter.requires_grad(), parameter.scalar_type(), parameter.device(),
+          at::DimVector(parameter.sizes()), at::DimVector(parameter.strides())};
+}
 
 Reducer::Reducer(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
                  const ShardedParams& sharded_params, CarriedGradients& carried,
                  const DataParallelOptions& options)
-    : group_(group),
-      carried_(carried),
-      buckets_(group, call, members_of(replica, sharded_params, group.size()), replica.device(),
-               options) {
+    : group_(group), carried_(carried), buckets_(group, call, replica, sharded_params, options) {
   for (std::size_t index = 0; index < replica.parameters.size(); ++index) {
     const NamedTensor& parameter = replica.parameters[index];
-    forms_.emplace_back(parameter.tensor);
+    forms_.push_back(form_of(parameter.tensor));
     if (!parameter.tensor.requires_grad()) continue;
     hooks_.emplace_back(parameter.tensor,
                         [this, slot = static_cast<int>(trainable_.size())] { on_gradient(slot); });
@@ -56,7 +38,7 @@ Reducer::Reducer(GroupImpl& group, const CollectiveCall& call, const ModelView& 
 
 const NamedTensor* Reducer::first_change(const ModelView& replica) const {
   for (std::size_t i = 0; i < forms_.size(); ++i) {
-    if (Form(replica.parameters[i].tensor) != forms_[i]) return &replica.parameters[i];
+    if (form_of(replica.parameters[i].tensor) != forms_[i]) return &replica.parameters[i];
   }
   return nullptr;
 }

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "sharding/src/model_view.h"
@@ -62,16 +63,8 @@ class Reducer {
   [[nodiscard]] std::span<const Usage> usage();
 
  private:
-  struct Form {
-    explicit Form(const at::Tensor& parameter);
-    bool operator==(const Form&) const = default;
-
-    bool trainable;
-    at::ScalarType dtype;
-    at::Device device;
-    at::DimVector shape;
-    at::DimVector strides;
-  };
+  /// Whether a parameter is trainable, and its dtype, device, shape and strides.
+  using Form = std::tuple<bool, at::ScalarType, at::Device, at::DimVector, at::DimVector>;
   struct Pass {
     bool is_last;
     PassScale scale;
@@ -79,6 +72,7 @@ class Reducer {
     int arrival_count = 0;
   };
 
+  static Form form_of(const at::Tensor& parameter);
   void on_gradient(int slot);
 
   GroupImpl& group_;

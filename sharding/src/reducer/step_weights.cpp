@@ -22,14 +22,13 @@ void StepWeights::raise_reference(double total_excess) {
   if (!any()) total_ = unit_ = total_excess;
 }
 
-void StepWeights::add_on_device(GroupImpl& group, CollectiveCall call, const PassRequest& request,
-                                at::Device device) {
+void StepWeights::add_on_device(GroupImpl& group, const CollectiveCall& call,
+                                const PassRequest& request, at::Device device) {
   own_on_device_ = request.weight_tensor
                        ? request.weight_tensor->detach().reshape({}).to(at::kDouble)
                        : at::full({}, request.weight, at::device(device).dtype(at::kDouble));
   total_on_device_ = own_on_device_.clone();
-  call.op = Reduce::sum;
-  all_reduce(group, std::move(call), total_on_device_);
+  all_reduce(group, call.with_op(Reduce::sum), total_on_device_);
   total_ = unit_ = 1;
 }
 
@@ -67,10 +66,9 @@ void StepWeights::add_loss(const PassRequest& request) {
   weighted_losses_ = weighted_losses_.defined() ? weighted_losses_.add(term) : term;
 }
 
-void StepWeights::add_up(GroupImpl& group, CollectiveCall call) {
+void StepWeights::add_up(GroupImpl& group, const CollectiveCall& call) {
   const at::Tensor total = at::scalar_tensor(own_, at::kDouble);
-  call.op = Reduce::sum;
-  all_reduce(group, std::move(call), total);
+  all_reduce(group, call.with_op(Reduce::sum), total);
   total_ = total.item<double>();
 }
 
@@ -83,12 +81,12 @@ at::Tensor StepWeights::own_share() const {
                                   : at::scalar_tensor(any() ? own_ / total_ : 0, at::kDouble);
 }
 
-at::Tensor StepWeights::mean_loss(GroupImpl& group, CollectiveCall call, at::Device device) const {
+at::Tensor StepWeights::mean_loss(GroupImpl& group, const CollectiveCall& call,
+                                  at::Device device) const {
   const at::Tensor sum = weighted_losses_.defined()
                              ? weighted_losses_.to(device)
                              : at::zeros({}, at::device(device).dtype(at::kDouble));
-  call.op = Reduce::sum;
-  all_reduce(group, std::move(call), sum);
+  all_reduce(group, call.with_op(Reduce::sum), sum);
   return total_on_device_.defined() ? sum.div(total_on_device_) : sum.div(total_);
 }
 

@@ -34,7 +34,7 @@ class StepWeights {
   /// Takes the ranks' sum of that.
   void raise_reference(double total_excess);
   /// Collective. In place of those two, in a step of one pass a rank, where a weight is on a GPU.
-  void add_on_device(GroupImpl& group, CollectiveCall call, const PassRequest& request,
+  void add_on_device(GroupImpl& group, const CollectiveCall& call, const PassRequest& request,
                      at::Device device);
 
   /// Whether some pass may have had weight.
@@ -50,7 +50,7 @@ class StepWeights {
   void add_loss(const PassRequest& request);
 
   /// Collective, after the passes, unless there was only one a rank.
-  void add_up(GroupImpl& group, CollectiveCall call);
+  void add_up(GroupImpl& group, const CollectiveCall& call);
   /// Σ weight; NaN if only the device knows it.
   [[nodiscard]] double total() const;
   /// What the sums have yet to be multiplied by.
@@ -58,7 +58,7 @@ class StepWeights {
   /// This rank's part of Σ weight, as a tensor.
   [[nodiscard]] at::Tensor own_share() const;
   /// Collective. Σ weight·loss / Σ weight, over the passes that `add_loss` saw.
-  [[nodiscard]] at::Tensor mean_loss(GroupImpl& group, CollectiveCall call,
+  [[nodiscard]] at::Tensor mean_loss(GroupImpl& group, const CollectiveCall& call,
                                      at::Device device) const;
 
  private:

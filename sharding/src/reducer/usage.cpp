@@ -10,13 +10,13 @@
 
 namespace lockstep::detail {
 
-std::vector<Usage> merge_usage(GroupImpl& group, CollectiveCall call, std::span<const Usage> own) {
+std::vector<Usage> merge_usage(GroupImpl& group, const CollectiveCall& call,
+                               std::span<const Usage> own) {
   constexpr std::int64_t kFields = sizeof(Usage) / sizeof(std::int32_t);
   const at::Tensor table = at::empty({std::ssize(own), kFields}, at::kInt);
   auto* const records = static_cast<Usage*>(table.data_ptr());
   std::ranges::copy(own, records);
-  call.op = Reduce::max;
-  all_reduce(group, std::move(call), table);
+  all_reduce(group, call.with_op(Reduce::max), table);
   return {records, records + own.size()};
 }
 

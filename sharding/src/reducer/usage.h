@@ -30,7 +30,8 @@ struct Usage {
 };
 
 /// Collective: the check that ends a step, which also throws any rank's problem on all of them.
-std::vector<Usage> merge_usage(GroupImpl& group, CollectiveCall call, std::span<const Usage> own);
+std::vector<Usage> merge_usage(GroupImpl& group, const CollectiveCall& call,
+                               std::span<const Usage> own);
 
 /// Why the gradients that the step began with cannot be carried on; empty if they can.
 std::string problem_with_leftovers(std::span<const NamedTensor> parameters,

@@ -28,9 +28,4 @@ struct SamplerPlan {
   }
 };
 
-/// The door between the public handle and its state.
-struct SamplerAccess {
-  static const SamplerPlan& plan(const Sampler& sampler) { return *sampler.plan_; }
-};
-
 }  // namespace lockstep::detail

@@ -54,13 +54,12 @@ std::optional<LoadWeightsOptions> with_better_names(const ModelView& model,
 }
 
 /// The shortest starts that cover all that differs, and nothing that loads.
-std::set<std::string> starts_to_ignore(const Matching& matching, const WeightFiles& files,
-                                       const StagedWeights& weights) {
+std::set<std::string> starts_to_ignore(const Matching& matching) {
   std::vector<std::string> bad = matching.missing;
   bad.insert(bad.end(), matching.leftover.begin(), matching.leftover.end());
   std::set<std::string> good;
-  for (const auto& [target, source] : matching.pairs) {
-    if (weights.misfit(target, *files.tensors().at(source).entry).empty()) {
+  for (const auto& [target, source, misfit] : matching.pairs) {
+    if (misfit.empty()) {
       good.insert({target.name, source});
     } else {
       bad.push_back(target.name);
@@ -81,8 +80,7 @@ std::set<std::string> starts_to_ignore(const Matching& matching, const WeightFil
 
 std::string explain_differences(const ModelView& model, const WeightFiles& files,
                                 const LoadWeightsOptions& options, const Matching& matching,
-                                const std::vector<std::string>& misfits,
-                                const StagedWeights& weights) {
+                                const std::vector<std::string>& misfits) {
   std::string text = fmt::format("expected the model's tensors in '{}', got these differences:",
                                  files.path().string());
   if (!matching.missing.empty()) {
@@ -105,7 +103,7 @@ std::string explain_differences(const ModelView& model, const WeightFiles& files
   const auto better = with_better_names(model, files, options, matching);
   const Matching rest = better ? match_names(model, files, *better) : matching;
   std::vector<std::string> remedies;
-  if (std::set<std::string> starts = starts_to_ignore(rest, files, weights);
+  if (std::set<std::string> starts = starts_to_ignore(rest);
       !starts.empty() && !rest.pairs.empty()) {
     starts.insert(options.ignore.begin(), options.ignore.end());
     remedies.push_back(fmt::format(".ignore = {}", starts));
@@ -128,19 +126,18 @@ std::string stage_files(const fs::path& path, const ModelView& model,
                         std::string& note) {
   const WeightFiles files(path);
   const Matching matching = match_names(model, files, options);
-  std::vector<std::string> misfits;
-  for (const auto& [target, source] : matching.pairs)
-    misfits.push_back(weights.misfit(target, *files.tensors().at(source).entry));
+  std::vector<std::string> misfits(matching.pairs.size());
+  std::ranges::transform(matching.pairs, misfits.begin(), &Matching::Pair::misfit);
   std::erase(misfits, "");
   if (misfits.empty() && matching.count_differences() == 0) {
-    for (const auto& [target, source] : matching.pairs) {
-      const auto [file, entry] = files.tensors().at(source);
-      misfits.push_back(weights.add(target, *file, *entry));
+    for (const Matching::Pair& pair : matching.pairs) {
+      const auto [file, entry] = files.tensors().at(pair.source);
+      misfits.push_back(weights.add(pair.target, *file, *entry));
     }
     std::erase(misfits, "");
   }
   if (!misfits.empty() || matching.count_differences() > 0)
-    return explain_differences(model, files, options, matching, misfits, weights);
+    return explain_differences(model, files, options, matching, misfits);
   if (!matching.notes.empty()) {
     note = fmt::format("loaded {} tensors from '{}'. {}", matching.pairs.size(),
                        files.path().string(), fmt::join(matching.notes, " "));
@@ -152,7 +149,7 @@ void load(const fs::path& path, const ModelView& model, const Group& ranks,
           const LoadWeightsOptions& options, CallSite site) {
   GroupImpl& group = GroupAccess::state(ranks);
   CollectiveCall call{.operation = "load_weights", .site = std::move(site)};
-  StagedWeights weights(StagedWeights::Types::are_converted);
+  StagedWeights weights;
   std::string differences;
   std::string note;
   call.attempt([&] {

@@ -58,7 +58,7 @@ std::string wrapper_of(const Keys& keys) {
 class Matcher {
  public:
   Matcher(const ModelView& model, const WeightFiles& files, const LoadWeightsOptions& options)
-      : files_(files), options_(options), targets_(state_of(model)) {
+      : files_(files), options_(options), targets_(model.state()) {
     for (const NamedTensor& parameter : model.parameters)
       parameters_.insert(parameter.tensor.unsafeGetTensorImpl());
     // An adapter's file has no weights of the modules that it adapts.
@@ -118,7 +118,8 @@ class Matcher {
       const std::string& source = in_file.find(*key)->second;
       taken.insert(source);
       if (is_ignored(target.name) || is_ignored(source)) continue;
-      matching.pairs.push_back({target, source});
+      const TensorFile::Entry& entry = *files_.tensors().at(source).entry;
+      matching.pairs.push_back({target, source, misfit_of(target, entry, /*may_convert=*/true)});
       filled.insert(memory_of_target(target));
     }
 
@@ -132,7 +133,18 @@ class Matcher {
       if (taken.contains(name) || is_ignored(name)) continue;
       (may_be_left(name, *source.entry, reading) ? unused : matching.leftover).push_back(name);
     }
-    add_notes(matching, reading, kept, unused);
+
+    std::vector<std::string>& notes = matching.notes;
+    const auto example = std::ranges::find_if(
+        matching.pairs, [](const Matching::Pair& pair) { return pair.target.name != pair.source; });
+    if (example != matching.pairs.end() &&
+        (reading.is_plain || !reading.file_prefix.empty() || !reading.model_prefix.empty())) {
+      notes.push_back(fmt::format("Names differ as the file's '{}' does from the model's '{}'.",
+                                  quotable(example->source), example->target.name));
+    }
+    if (!unused.empty())
+      notes.push_back(fmt::format("The model has no use for {}.", quote_names(unused)));
+    if (!kept.empty()) notes.push_back(fmt::format("It keeps its own {}.", quote_names(kept)));
     return matching;
   }
 
@@ -187,24 +199,6 @@ class Matcher {
     // A layer's true bias has one dimension.
     const bool is_bias = name.ends_with(".bias") && entry.shape.size() == 1;
     return (is_derived_buffer(name) && !is_bias) || is_optional_weight(name);
-  }
-
-  static void add_notes(Matching& matching, const Reading& reading,
-                        const std::vector<std::string>& kept,
-                        const std::vector<std::string>& unused) {
-    std::vector<std::string>& notes = matching.notes;
-    if (reading.is_plain || !reading.file_prefix.empty() || !reading.model_prefix.empty()) {
-      const auto example = std::ranges::find_if(matching.pairs, [](const Matching::Pair& pair) {
-        return pair.target.name != pair.source;
-      });
-      if (example != matching.pairs.end()) {
-        notes.push_back(fmt::format("Names differ as the file's '{}' does from the model's '{}'.",
-                                    quotable(example->source), example->target.name));
-      }
-    }
-    if (!unused.empty())
-      notes.push_back(fmt::format("The model has no use for {}.", quote_names(unused)));
-    if (!kept.empty()) notes.push_back(fmt::format("It keeps its own {}.", quote_names(kept)));
   }
 
   const WeightFiles& files_;

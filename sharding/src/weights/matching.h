@@ -14,6 +14,8 @@ struct Matching {
   struct Pair {
     NamedTensor target;
     std::string source;
+    /// Why the values do not fit; empty if they do.
+    std::string misfit;
   };
 
   std::vector<Pair> pairs{};

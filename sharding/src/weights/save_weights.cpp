@@ -6,7 +6,6 @@
 
 #include <lockstep/weights.h>
 
-#include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/reducer/drift.h"
 #include "sharding/src/weights/names.h"
 #include "sharding/src/weights/weight_files.h"
@@ -89,7 +88,7 @@ std::string describe_adapter(const std::vector<NamedTensor>& tensors, double alp
 void write_weights(const fs::path& path, const ModelView& model,
                    const SaveWeightsOptions& options) {
   std::vector<NamedTensor> tensors;
-  for (const auto& [name, tensor] : state_of(model)) {
+  for (const auto& [name, tensor] : model.state()) {
     if (name.starts_with(options.prefix))
       tensors.push_back({name.substr(options.prefix.size()), tensor});
   }
@@ -114,9 +113,7 @@ void write_weights(const fs::path& path, const ModelView& model,
   const fs::path file = path.extension() == ".safetensors"
                             ? path
                             : path / (options.adapter_only ? kAdapterWeights : kModelWeights);
-  DraftFile draft = DraftFile::beside(file);
-  write_tensors(draft, tensors);
-  draft.publish(file);
+  write_tensors(file, tensors, {}, /*replaces=*/true);
   if (config.empty()) return;
   replace_file(file.parent_path() / (options.adapter_only ? "adapter_config.json" : "config.json"),
                config);
