@@ -34,7 +34,7 @@ struct Fault {
   at::Tensor example;
 };
 
-/// What is behind a `MetricState`.
+/// The implementation of `MetricState`.
 struct MetricStateImpl {
   std::string name;
   std::string settings;
@@ -43,12 +43,12 @@ struct MetricStateImpl {
   /// The first problem that the host found in an update.
   std::string error{};
 
-  /// What two ledgers must share to be merged, one line each.
+  /// What two states must share to be merged, one line each.
   [[nodiscard]] std::vector<std::string> facts() const;
   /// What was wrong with an update; empty if nothing was. Waits for the device.
   [[nodiscard]] std::string fault() const;
   /// The same, with the metric's name.
-  [[nodiscard]] std::string objection() const;
+  [[nodiscard]] std::string update_error() const;
 };
 
 /// Makes `compute` throw `problem`, for a bad value that the host has seen.

@@ -18,7 +18,7 @@ struct RowScores {
 /// them once, and skips the rows whose labels do not count.
 RowScores score_rows(const at::Tensor& scores, const Labels& labels, RowQuestions questions = {});
 
-/// The way for other devices, for double and for strided classes: ATen, on bounded tiles.
+/// The fallback for other devices, for double and for strided classes: ATen, on bounded tiles.
 RowScores score_rows_by_aten(const at::Tensor& scores, const Labels& labels,
                              RowQuestions questions);
 

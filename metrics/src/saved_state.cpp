@@ -29,9 +29,10 @@ void require_saved_settings(std::string_view metric, const StateDict& saved,
 StateDict save_state(const MetricState& state, const Group& group) {
   const MetricStateImpl& impl = MetricAccess::impl(state);
   // Bad values must fail the resumed run's `compute`, and not this save.
-  MetricState sound(impl.name, impl.settings);
-  MetricAccess::impl(sound).slots = impl.slots;
-  const Totals totals = group_totals(group, std::array<const MetricState*, 1>{&sound}, {}).front();
+  MetricState without_faults(impl.name, impl.settings);
+  MetricAccess::impl(without_faults).slots = impl.slots;
+  const Totals totals =
+      group_totals(group, std::array<const MetricState*, 1>{&without_faults}, {}).front();
   const auto fault =
       first_text(GroupAccess::state(group), {.operation = "state_dict", .site = {}}, impl.fault());
 

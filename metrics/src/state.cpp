@@ -73,7 +73,7 @@ at::Tensor Slot::total() const {
     for (const at::Tensor& part : parts) combine(result, part.cpu());
     return result;
   }
-  // Neighbours on one device leave it in one copy.
+  // Consecutive parts on one device are copied to the host together.
   std::vector<at::Tensor> runs;
   for (auto first = parts.begin(); first != parts.end();) {
     const auto is_elsewhere = [&](const at::Tensor& part) {
@@ -97,7 +97,7 @@ std::vector<std::string> MetricStateImpl::facts() const {
   return lines;
 }
 
-std::string MetricStateImpl::objection() const {
+std::string MetricStateImpl::update_error() const {
   const std::string text = fault();
   return text.empty() ? text : fmt::format("in {}::update, {}", name, text);
 }

@@ -79,7 +79,7 @@ Totals totals_of(const MetricStateImpl& impl) {
 
 Totals local_totals(const MetricState& state) {
   const MetricStateImpl& impl = MetricAccess::impl(state);
-  if (const std::string problem = impl.objection(); !problem.empty()) {
+  if (const std::string problem = impl.update_error(); !problem.empty()) {
     throw_locally("compute", problem);
   }
   return totals_of(impl);
@@ -92,11 +92,11 @@ std::vector<Totals> group_totals(const Group& group, std::span<const MetricState
   std::vector<Totals> totals(states.size());
   std::vector<Entry> entries;
   std::vector<std::string> facts;
-  // This waits for the device, so the agreement that follows sees a failure there.
+  // This waits for the device, so the next check sees a failure there.
   call.attempt([&] {
     for (std::size_t i = 0; i < states.size(); ++i) {
       const MetricStateImpl& impl = MetricAccess::impl(*states[i]);
-      call.set_error(impl.objection());
+      call.set_error(impl.update_error());
       totals[i] = totals_of(impl);
       for (const Slot& slot : impl.slots)
         entries.push_back({&slot, &MetricAccess::tensors(totals[i])[slot.name]});

@@ -18,11 +18,11 @@ struct UpsampledBest {
   at::Tensor classes;
 };
 
-/// The way for the rest: one image's argmax at full size, by ATen, a few classes at a time.
+/// The fallback: one image's argmax at full size, by ATen, a few classes at a time.
 UpsampledBest best_upsampled_by_aten(const at::Tensor& image, at::IntArrayRef size,
                                      bool align_corners);
 
-/// Adds a batch to the state "counts", by whichever way suits.
+/// Adds a batch to the state "counts", by the kernel or the fallback.
 void count_upsampled(MetricState& state, const at::Tensor& logits, const Labels& labels,
                      bool align_corners);
 

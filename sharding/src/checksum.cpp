@@ -52,7 +52,7 @@ std::uint64_t checksum_on_host(std::span<const Bytes> pieces) {
 }
 
 at::Tensor row_sums_on(at::Device device, std::span<const Bytes> pieces) {
-  // The products take twice as much again.
+  // The products take twice as much memory as a chunk.
   constexpr std::int64_t kChunkBytes = 8 << 20;
   const BelowAutograd guard;
   std::vector<at::Tensor> vectors;

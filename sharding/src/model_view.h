@@ -34,7 +34,7 @@ struct ModelView {
   static ModelView of(const torch::jit::Module& model) { return of(ModuleView::of(model)); }
   static ModelView of(const std::vector<at::Tensor>& parameters);
 
-  /// Takes up the model's present tensors. TorchScript replaces a buffer when it assigns to one.
+  /// Reads the model's current tensors. TorchScript replaces a buffer when it assigns to one.
   void refresh();
 
   /// The same for its buffers alone. Returns the name of a parameter that the model has gained

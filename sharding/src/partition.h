@@ -26,7 +26,7 @@ struct Range {
 /// change.
 class Partition {
  public:
-  /// The ranks take turns at the odd elements of small parameters, lest the first get them all.
+  /// The remainders of small parameters go round-robin, so that rank 0 does not get them all.
   static std::vector<Partition> of_all(std::span<const NamedTensor> parameters, int ranks) {
     std::vector<Partition> partitions;
     std::int64_t turn = 0;
@@ -63,7 +63,7 @@ class Partition {
 
   std::int64_t numel_;
   std::int64_t ranks_;
-  /// The first rank that gets an odd element.
+  /// The first rank that gets an element of the remainder.
   std::int64_t turn_;
 };
 

@@ -8,7 +8,7 @@
 
 namespace lockstep::detail {
 
-/// A tensor's values on their way to the host, which need not wait for them.
+/// An asynchronous copy of a tensor to the host.
 class Readback {
  public:
   explicit Readback(const at::Tensor& tensor)

@@ -14,7 +14,7 @@ namespace lockstep::detail {
 /// Some elements of a dense tensor, in memory order. All the segments of a call have one dtype and
 /// device.
 struct Segment {
-  /// Null for elements of the vector that `unpack` is to pass over.
+  /// Null for elements of the vector that `unpack` skips.
   const at::Tensor* tensor;
   Range range;
 };

@@ -20,7 +20,7 @@ struct FoundLayer {
   /// These do not keep the model alive.
   TensorReader read;
   std::function<bool()> is_training;
-  /// Set for a `SyncBatchNorm` module, which needs no interception: hands it its new layer.
+  /// Set for a `SyncBatchNorm` module, which needs no interception: gives it its new layer.
   std::function<void(std::shared_ptr<NormLayer>)> rebind{};
 };
 

@@ -63,7 +63,7 @@ Entry identify(const at::Tensor& key) {
     const auto layers = group ? model->find() : std::nullopt;
     for (const FoundLayer& found : layers.value_or(std::vector<FoundLayer>())) {
       if (found.rebind || !found.tensors.key().is_same(key)) continue;
-      // The ranks have agreed on no number for it, but have the same name.
+      // It has no serial number, but has the same name on every rank.
       constexpr std::uint32_t kByName = 1U << 30;
       const std::uint32_t id = kByName | std::hash<std::string>{}(found.name) % kByName;
       return {WeakTensor(key),

@@ -6,8 +6,8 @@
 #include "sync_bn/src/discovery.h"
 
 // A C++ model cannot have its layers swapped: `forward` is not virtual, and `replace_module` does
-// not reach the members that hold them. So Lockstep steps in one level down, with a kernel for
-// `aten::batch_norm` that knows a layer by one of its tensors and passes all other calls on.
+// not reach the members that hold them. So Lockstep registers a kernel for `aten::batch_norm` that
+// knows a layer by one of its tensors and passes all other calls on.
 
 namespace lockstep::detail {
 

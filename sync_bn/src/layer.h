@@ -37,7 +37,7 @@ struct NormTensors {
   }
 };
 
-/// Gives a layer's present tensors; nothing once its module is gone.
+/// Gives a layer's current tensors; nothing once its module is gone.
 using TensorReader = std::function<std::optional<NormTensors>()>;
 
 /// One pass of the whole group's batch through a layer.
@@ -48,7 +48,7 @@ struct Batch {
   std::int64_t count = 0;
   /// Pairs a backward with its forward, for a layer that is used several times.
   std::uint32_t number = 0;
-  /// What its statistics and sums travel as: float, or double.
+  /// What its statistics and sums are sent as: float, or double.
   at::ScalarType dtype = at::kFloat;
 };
 
@@ -65,7 +65,7 @@ class NormLayer {
   NormLayer(GroupImpl& group, std::uint32_t id, CallSite site, std::int64_t channels,
             const NormTensors& tensors, TensorReader read);
 
-  /// Takes up tensors that have replaced the layer's: these, or those that its module has now.
+  /// Switches to tensors that have replaced the layer's: these, or those that its module has now.
   void use(const NormTensors& tensors);
   void refresh();
   /// As `NormTensors::key`.

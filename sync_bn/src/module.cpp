@@ -27,15 +27,15 @@ void SyncBatchNormImpl::reset() {
     num_batches_tracked = register_buffer("num_batches_tracked", at::zeros({}, at::kLong));
   }
 
-  // Building a module is not collective, so its number must not disturb those that are agreed.
-  constexpr std::uint32_t kUnagreed = 1U << 31;
+  // Building a module is not collective, so its id must not collide with a collective serial.
+  constexpr std::uint32_t kLocalSerial = 1U << 31;
   detail::GroupImpl& group = detail::GroupAccess::state(group_);
   const int number = group.next_local_serial();
   const std::string name =
       site_.label.empty() ? fmt::format("SyncBatchNorm {}", number) : site_.label;
   layer_ =
-      detail::NormLayer::create(group, kUnagreed | number, detail::labelled(site_, name), channels,
-                                {weight, running_mean, running_var, num_batches_tracked});
+      detail::NormLayer::create(group, kLocalSerial | number, detail::labelled(site_, name),
+                                channels, {weight, running_mean, running_var, num_batches_tracked});
 }
 
 at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {

@@ -46,7 +46,7 @@ class LOCKSTEP_API MetricState {
   MetricState& operator=(const MetricState& other);
   ~MetricState();
 
-  /// Adds a piece of state, which starts empty: as zeros for a sum, and as the dtype's far end for
+  /// Adds a piece of state, which starts empty: as zeros for a sum, and as the dtype's limit for
   /// `min` and `max`. These three are int64 or double. To `concatenate`, `shape` is that of a row.
   void declare(std::string name, Merge rule, at::ScalarType dtype, at::IntArrayRef shape = {});
 
@@ -137,7 +137,7 @@ class Metric {
   }
 
  protected:
-  /// `settings` spells out the options on which ranks must agree.
+  /// `settings` lists the options that must be the same on all ranks.
   explicit Metric(std::string name, std::string settings = {})
       : state_(std::move(name), std::move(settings)) {}
   Metric(const Metric&) = default;

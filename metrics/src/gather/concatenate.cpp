@@ -46,9 +46,10 @@ std::int64_t rows_of(const Value& value) {
   return value.tensor.dim() == 0 ? 1 : value.tensor.size(0);
 }
 
-class Joiner {
+class Concatenator {
  public:
-  Joiner(const std::optional<RowOrder>& order, const GatherOptions& options, std::int64_t bytes)
+  Concatenator(const std::optional<RowOrder>& order, const GatherOptions& options,
+               std::int64_t bytes)
       : order_(order), options_(options), bytes_(bytes) {}
 
   Value join(const std::vector<Part>& parts, const Path& path) {
@@ -156,7 +157,7 @@ class Joiner {
       row += tensor.size(0);
     }
     if (!order_) return joined;
-    // The parcels can go once their last view has.
+    // A packed buffer is freed with its last view.
     empty.reset();
     for (const Part& part : parts) part.value->tensor.reset();
     const at::Tensor rows = at::from_blob(const_cast<std::int64_t*>(order_->rows.data()),
@@ -230,7 +231,7 @@ RowOrder order_by_id(const std::vector<Part>& ids) {
 
 Value concatenate(const std::vector<Part>& parts, const std::optional<RowOrder>& order,
                   const GatherOptions& options, std::int64_t bytes) {
-  return Joiner(order, options, bytes).join(parts, {});
+  return Concatenator(order, options, bytes).join(parts, {});
 }
 
 std::string describe_padding(const GatherOptions& options) {

@@ -23,8 +23,8 @@ struct RowOrder {
 /// The first row of each id, in ascending order of id. Each part holds int64 `numbers`.
 RowOrder order_by_id(const std::vector<Part>& ids);
 
-/// Joins the ranks' values as `gather_concatenated` describes, and leaves them in pieces. Throws
-/// `Error` if they disagree, or if padding takes their `bytes` over the limit.
+/// Concatenates the ranks' values as `gather_concatenated` describes, and moves from them. Throws
+/// `Error` if they do not match, or if padding takes their `bytes` over the limit.
 Value concatenate(const std::vector<Part>& parts, const std::optional<RowOrder>& order,
                   const GatherOptions& options, std::int64_t bytes);
 

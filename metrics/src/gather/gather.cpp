@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 namespace {
 
-/// What each parcel holds.
+/// The values in each packed buffer.
 enum Item : std::uint8_t { kType, kPadding, kIds, kValue };
 
 Value ids_as_numbers(const at::Tensor& ids) {

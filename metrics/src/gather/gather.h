@@ -17,7 +17,7 @@ struct GatherRequest {
   Value ids{};
 };
 
-/// `gather_value`, for callers that bring their own signature.
+/// `gather_value`, for callers that describe the call themselves.
 std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, GatherRequest request,
                                    const GatherOptions& options);
 

@@ -24,22 +24,22 @@ std::int64_t round_up(std::int64_t offset, std::int64_t step) {
   return (offset + step - 1) / step * step;
 }
 
-/// A parcel opens with the length of its outline.
-std::int64_t start_of_tensors(std::size_t outline_bytes) {
-  return round_up(static_cast<std::int64_t>(sizeof(std::size_t) + outline_bytes), kAlignment);
+/// A packed buffer starts with the length of its header.
+std::int64_t start_of_tensors(std::size_t header_bytes) {
+  return round_up(static_cast<std::int64_t>(sizeof(std::size_t) + header_bytes), kAlignment);
 }
 
 template <class T>
-void put(std::string& outline, T number) {
-  outline.append(reinterpret_cast<const char*>(&number), sizeof(T));
+void put(std::string& header, T number) {
+  header.append(reinterpret_cast<const char*>(&number), sizeof(T));
 }
 
-void put_text(std::string& outline, const std::string& text) {
-  put(outline, text.size());
-  outline += text;
+void put_text(std::string& header, const std::string& text) {
+  put(header, text.size());
+  header += text;
 }
 
-/// Goes round the dispatcher, which would take most of the time for many small tensors.
+/// Bypasses the dispatcher, which would take most of the time for many small tensors.
 at::Tensor view_of(const at::Tensor& bytes, std::int64_t offset, at::ScalarType dtype,
                    at::IntArrayRef shape) {
   at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
@@ -114,24 +114,24 @@ class Reader {
 }  // namespace
 
 std::int64_t Packer::bytes() const {
-  return start_of_tensors(outline_.size()) + host_.bytes + device_.bytes;
+  return start_of_tensors(header_.size()) + host_.bytes + device_.bytes;
 }
 
 void Packer::add(const Value& value, const Path& path) {
-  put(outline_, value.kind);
+  put(header_, value.kind);
   if (value.kind == Kind::tensor) return write_tensor(value.tensor, path);
-  put(outline_, value.width);
-  put_text(outline_, value.bytes);
+  put(header_, value.width);
+  put_text(header_, value.bytes);
   if (value.kind == Kind::plain || value.kind == Kind::numbers) return;
-  put(outline_, value.children.size());
+  put(header_, value.children.size());
   for (std::size_t i = 0; i < value.children.size(); ++i) {
-    if (value.kind == Kind::map) put_text(outline_, value.children[i].key);
+    if (value.kind == Kind::map) put_text(header_, value.children[i].key);
     add(value.children[i], path.into(value, i));
   }
 }
 
 void Packer::write_tensor(const at::Tensor& tensor, const Path& path) {
-  if (!tensor.defined()) return put(outline_, Place::nowhere);
+  if (!tensor.defined()) return put(header_, Place::nowhere);
   if (CollectiveCall check{.operation = {}, .site = {}}; !take_input(check, tensor, 1)) {
     throw Error(path.text() + ": " + check.error);
   }
@@ -142,21 +142,21 @@ void Packer::write_tensor(const at::Tensor& tensor, const Path& path) {
     section.tensors.emplace_back(&tensor, offset);
     section.bytes = offset + tensor.numel() * tensor.element_size();
   }
-  put(outline_, tensor.is_cpu() ? Place::host : Place::device);
-  put(outline_, tensor.scalar_type());
-  put(outline_, offset);
-  put(outline_, static_cast<std::uint16_t>(tensor.dim()));
-  for (const std::int64_t extent : tensor.sizes()) put(outline_, extent);
+  put(header_, tensor.is_cpu() ? Place::host : Place::device);
+  put(header_, tensor.scalar_type());
+  put(header_, offset);
+  put(header_, static_cast<std::uint16_t>(tensor.dim()));
+  for (const std::int64_t extent : tensor.sizes()) put(header_, extent);
 }
 
 PackedBuffer Packer::pack(at::Device place) const {
   const BelowAutograd guard;
-  const std::size_t length = outline_.size();
+  const std::size_t length = header_.size();
   const std::int64_t first_tensor = start_of_tensors(length);
   const at::Tensor host = at::empty({first_tensor + host_.bytes}, at::kByte);
   char* const start = static_cast<char*>(host.data_ptr());
   std::memcpy(start, &length, sizeof(length));
-  outline_.copy(start + sizeof(length), length);
+  header_.copy(start + sizeof(length), length);
   for (const auto& [tensor, offset] : host_.tensors) {
     if (is_plain(*tensor)) {
       std::memcpy(start + first_tensor + offset, tensor->const_data_ptr(), tensor->nbytes());
@@ -166,7 +166,7 @@ PackedBuffer Packer::pack(at::Device place) const {
   }
   if (device_.tensors.empty()) return {host, at::empty({0}, at::device(place).dtype(at::kByte))};
 
-  // Joined where they are, so that they leave their device in one copy.
+  // Concatenated on their device, so that one copy transfers them all.
   const at::Device source = device_.tensors.front().first->device();
   const at::Tensor filler = at::zeros({kAlignment}, at::device(source).dtype(at::kByte));
   std::vector<at::Tensor> pieces;

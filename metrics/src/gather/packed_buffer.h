@@ -10,18 +10,18 @@
 
 namespace lockstep::detail {
 
-/// One rank's nested values as two runs of bytes, however many leaves they have.
+/// One rank's nested values as two byte tensors, however many leaves they have.
 struct PackedBuffer {
-  /// The structure, followed by the CPU tensors.
+  /// A header with the structure, followed by the CPU tensors.
   at::Tensor host;
   /// All other tensors. Undefined or empty if there are none.
   at::Tensor device;
 };
 
-/// Lays values out as a parcel. Tensors are not copied until `pack`, so the size is known first.
+/// Builds a `PackedBuffer`. Tensors are not copied until `pack`, so the size is known first.
 class Packer {
  public:
-  /// `value` must outlive the packer. Throws `Error` for a tensor that cannot travel.
+  /// `value` must outlive the packer. Throws `Error` for a tensor that cannot be sent.
   void add(const Value& value, const Path& path = {});
 
   [[nodiscard]] std::int64_t bytes() const;
@@ -39,12 +39,12 @@ class Packer {
 
   void write_tensor(const at::Tensor& tensor, const Path& path);
 
-  std::string outline_;
+  std::string header_;
   Section host_;
   Section device_;
 };
 
-/// The values in the order of `add`. Their tensors are views of the parcel.
+/// The values in the order of `add`. Their tensors are views of the buffer.
 std::vector<Value> unpack(const PackedBuffer& buffer);
 
 }  // namespace lockstep::detail

@@ -15,8 +15,8 @@ struct Part {
 /// Throws `Error` unless both maps have the same keys.
 void require_same_keys(Part first, Part other, const Path& path);
 
-/// Compares values that stand side by side, such as records, and throws `Error` for one whose map
-/// keys or dtypes are not those seen before. Empty values pass, and so does anything in a vector.
+/// Compares sibling values, such as records, and throws `Error` for one whose map keys or dtypes
+/// are not those seen before. Empty values pass, and so does anything in a vector.
 class SchemaChecker {
  public:
   void require(Part part, const Path& path);

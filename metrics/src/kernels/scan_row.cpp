@@ -26,7 +26,7 @@ using Tag = hn::CappedTag<float, 16>;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
-/// A row is taken in blocks that stay in the L1 cache while each question is put to them.
+/// A row is read in blocks that stay in the L1 cache for all the passes over them.
 constexpr std::int64_t kBlock = 1024;
 /// Blocks are padded to a multiple of this, which is two of the widest vectors.
 constexpr std::int64_t kPadding = 32;
@@ -39,7 +39,7 @@ struct Block {
   /// Where the row goes on.
   const char* upcoming;
 
-  /// Has memory deliver a part of the next block while this one is worked on.
+  /// Prefetches a part of the next block.
   void prefetch(std::int64_t index) const { hwy::Prefetch(upcoming + index * sizeof(float)); }
 };
 

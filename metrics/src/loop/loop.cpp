@@ -19,8 +19,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// Ranks work on their own for this long, and then compare notes: progress, and any failure.
-constexpr auto kStint = std::chrono::milliseconds(500);
+/// The time between two checks, in which ranks exchange their progress and any error.
+constexpr auto kCheckInterval = std::chrono::milliseconds(500);
 
 bool is_out_of_memory(const std::exception& error) {
   if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
@@ -36,7 +36,7 @@ bool is_out_of_memory(const std::exception& error) {
       [&](const char* words) { return text.find(words) != std::string_view::npos; });
 }
 
-/// This rank's run of samples.
+/// This rank's range of samples.
 class Share {
  public:
   Share(const GroupImpl& group, const Loop& loop)
@@ -115,13 +115,13 @@ LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop) {
   const c10::NoGradGuard no_grad;
   Share share(group, loop);
   ProgressBar bar("evaluating", loop.num_samples, loop.show_progress && group.rank() == 0);
-  // The first stint is one batch, so that a mistake shows on all ranks at once.
-  auto stint_end = Clock::now();
-  for (std::int64_t done = 0; done < loop.num_samples; stint_end = Clock::now() + kStint) {
+  // The first check comes after one batch, so that a mistake shows on all ranks at once.
+  auto next_check = Clock::now();
+  for (std::int64_t done = 0; done < loop.num_samples; next_check = Clock::now() + kCheckInterval) {
     call.attempt([&] {
       while (!share.is_finished()) {
         share.advance();
-        if (Clock::now() >= stint_end) break;
+        if (Clock::now() >= next_check) break;
       }
     });
     call.header.count = share.done();

@@ -16,8 +16,8 @@ using namespace detail;
 /// What a tensor costs besides its values, which for short ragged rows is most of it.
 constexpr std::int64_t kTensorOverhead = 256;
 
-/// Ids in any order add up to the same mark, so completeness is checked in constant memory.
-std::uint64_t mark_of(std::int64_t id) {
+/// The sum of these does not depend on the order, so completeness is checked in constant memory.
+std::uint64_t hash_of_id(std::int64_t id) {
   return scramble(id + kGoldenStep);
 }
 
@@ -35,7 +35,7 @@ struct Collector::State {
   std::optional<NpyWriter> file{};
   std::optional<RowForm> form{};
   std::int64_t count = 0;
-  std::uint64_t marks = 0;
+  std::uint64_t id_hashes = 0;
   std::int64_t bytes = 0;
   std::vector<std::int64_t> ids{};
   /// A batch each, or a ragged row each.
@@ -61,7 +61,7 @@ struct Collector::State {
               fmt::format("expected rows from 0 to {}, got {}. Pass indices into the data set.",
                           num_samples - 1, id));
         }
-        marks += mark_of(id);
+        id_hashes += hash_of_id(id);
       }
       count += given;
       if (given > 0) keep(batch, tensors, is_ragged);
@@ -117,15 +117,15 @@ struct Collector::State {
   }
 
   /// Collective. Checks that each sample came once and in one form, and returns that form.
-  RowForm settle(CollectiveCall call) {
+  RowForm check_complete(CollectiveCall call) {
     GroupImpl& ranks = GroupAccess::state(group);
     call.error = problem;
     call.header.count = count;
     call.header.first_rank = form ? ranks.rank() : CheckHeader::kNone;
     const CheckHeader outcome = ranks.check(call);
-    std::uint64_t missing_marks = -group.all_reduce(marks, Reduce::sum, call.site);
-    for (std::int64_t id = 0; id < num_samples; ++id) missing_marks += mark_of(id);
-    if (outcome.count != num_samples || missing_marks != 0) {
+    std::uint64_t missing_hashes = -group.all_reduce(id_hashes, Reduce::sum, call.site);
+    for (std::int64_t id = 0; id < num_samples; ++id) missing_hashes += hash_of_id(id);
+    if (outcome.count != num_samples || missing_hashes != 0) {
       call.set_error(
           fmt::format("expected each of {} samples once, got {} rows{}. Take the rows from "
                       "evaluate or from a Sampler, which neither pad nor drop.",
@@ -181,7 +181,7 @@ void Collector::append(const at::Tensor& rows, const std::vector<at::Tensor>& ra
 Collected Collector::finish(CallSite site) {
   State& state = *state_;
   const CollectiveCall call{.operation = "Collector::finish", .site = std::move(site)};
-  const RowForm form = state.settle(call);
+  const RowForm form = state.check_complete(call);
   state.problem = "the collector has finished. Make a new one for another pass.";
   if (state.file) {
     state.file->finish(call, form);

@@ -90,15 +90,15 @@ void NpyWriter::write(std::span<const std::int64_t> ids, const at::Tensor& value
 }
 
 void NpyWriter::write_ragged(std::int64_t id, const at::Tensor& row) {
-  if (!waiting_)
-    waiting_.emplace(fmt::format("{}-rank-{}", draft_name_, group_.rank()), /*creates=*/true);
+  if (!spill_)
+    spill_.emplace(fmt::format("{}-rank-{}", draft_name_, group_.rank()), /*creates=*/true);
   const at::Tensor stored = row.to(stored_type(row.scalar_type()));
   const std::int64_t length = row.size(0);
   const std::array record{id, static_cast<std::int64_t>(stored.nbytes())};
   offsets_->write(offset_place(id + 1), &length, kOffsetBytes);
-  waiting_->append({reinterpret_cast<const char*>(record.data()), sizeof(record)});
-  waiting_->append({static_cast<const char*>(stored.const_data_ptr()), stored.nbytes()});
-  waiting_bytes_ += static_cast<std::int64_t>(sizeof(record)) + record[1];
+  spill_->append({reinterpret_cast<const char*>(record.data()), sizeof(record)});
+  spill_->append({static_cast<const char*>(stored.const_data_ptr()), stored.nbytes()});
+  spill_bytes_ += static_cast<std::int64_t>(sizeof(record)) + record[1];
 }
 
 std::int64_t NpyWriter::turn_lengths_into_offsets() const {
@@ -115,12 +115,12 @@ std::int64_t NpyWriter::turn_lengths_into_offsets() const {
 
 void NpyWriter::place_ragged_rows(std::int64_t item_bytes) const {
   std::vector<char> row;
-  for (std::int64_t at = 0; at < waiting_bytes_; at += std::ssize(row)) {
+  for (std::int64_t at = 0; at < spill_bytes_; at += std::ssize(row)) {
     std::array<std::int64_t, 2> record{};
-    waiting_->read(at, record.data(), sizeof(record));
+    spill_->read(at, record.data(), sizeof(record));
     at += sizeof(record);
     row.resize(record[1]);
-    waiting_->read(at, row.data(), std::ssize(row));
+    spill_->read(at, row.data(), std::ssize(row));
     std::int64_t start = 0;
     offsets_->read(offset_place(record[0]), &start, kOffsetBytes);
     values_->write(kHeaderBytes + start * item_bytes, row.data(), std::ssize(row));

@@ -25,7 +25,7 @@ struct RowForm {
 /// Writes rows to a NumPy file (format 1.0) in data-set order, in whatever order they come.
 ///
 /// Rows of one size go straight to their places. A ragged row's place is known only at the end, so
-/// until then it waits in a file of its rank's own, and its length in the file of offsets.
+/// until then it is kept in its rank's spill file, and its length in the file of offsets.
 class NpyWriter {
  public:
   /// Collective.
@@ -50,8 +50,8 @@ class NpyWriter {
   std::string draft_name_;
   std::optional<DraftFile> values_;
   std::optional<DraftFile> offsets_;
-  std::optional<DraftFile> waiting_;
-  std::int64_t waiting_bytes_ = 0;
+  std::optional<DraftFile> spill_;
+  std::int64_t spill_bytes_ = 0;
 };
 
 }  // namespace lockstep::detail

@@ -17,8 +17,8 @@ namespace {
 
 using namespace detail;
 
-/// Candidates pile up to twice k, or this, before they are sorted, so sorting costs little a row.
-constexpr std::int64_t kLeastPile = 4096;
+/// Candidates are sorted only once there are 2k, or this many, which amortises the sort.
+constexpr std::int64_t kLeastCandidates = 4096;
 
 struct Candidates {
   at::Tensor ids;
@@ -58,7 +58,7 @@ void TopSamples::update(const at::Tensor& ids, const at::Tensor& scores) {
   // CUDA sorts a NaN whose sign bit is set last.
   keys_.push_back(keys.masked_fill_(keys.isnan(), std::numeric_limits<double>::quiet_NaN()));
   candidates_ += ids.numel();
-  if (candidates_ < std::max(2 * options_.k, kLeastPile)) return;
+  if (candidates_ < std::max(2 * options_.k, kLeastCandidates)) return;
   Candidates best = best_of(ids_, keys_, options_.k);
   candidates_ = best.ids.numel();
   ids_ = {std::move(best.ids)};

@@ -150,7 +150,7 @@ class LOCKSTEP_API Checkpoints {
   std::optional<std::filesystem::path> wait();
 
   /// Collective. Loads the newest checkpoint, or returns nothing if there is none. A damaged one is
-  /// passed over with a warning. If all are damaged, or the newest sound one does not fit this
+  /// skipped with a warning. If all are damaged, or the newest intact one does not fit this
   /// program, it throws on every rank and changes nothing.
   ///
   /// What the run froze or unfroze after this object was made, and the parameter groups that it

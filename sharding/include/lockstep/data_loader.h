@@ -17,7 +17,7 @@ namespace lockstep {
 
 namespace detail {
 
-/// Hands an epoch to a `torch::data` loader, less the empty batches, on which it would assert.
+/// Feeds an epoch to a `torch::data` loader, without the empty batches, on which it would assert.
 class EpochRequests final : public torch::data::samplers::Sampler<> {
  public:
   explicit EpochRequests(lockstep::Sampler::Epoch batches) : batches_(std::move(batches)) {}

@@ -54,7 +54,7 @@ struct DataParallelOptions {
   bool report_loss = false;
 };
 
-/// What a step came to. It is the same on every rank.
+/// The result of a step. It is the same on every rank.
 struct StepResult {
   /// The sum of the weights of all passes on all ranks. NaN if they stayed on the GPU.
   double total_weight = 0;
@@ -143,7 +143,7 @@ class LOCKSTEP_API DataParallel {
 
   /// Collective. Throws on every rank, naming the first parameter or buffer whose bits differ.
   void verify_replicas(CallSite site = {}) const;
-  /// The same, where buffers agree only within `buffer_group`, as with per-node batch norm.
+  /// The same, where buffers are equal only within `buffer_group`, as with per-node batch norm.
   void verify_replicas(const Group& buffer_group, CallSite site = {}) const;
 
  private:

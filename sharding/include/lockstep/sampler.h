@@ -26,7 +26,7 @@ struct SamplerOptions {
   std::int64_t min_rows_per_rank = 1;
 };
 
-/// Deals out the sample indices of each epoch: every sample once, none padded or repeated.
+/// Distributes the sample indices of each epoch: every sample once, none padded or repeated.
 ///
 /// The global batches depend on the seed and the epoch alone, not on the number of ranks, the
 /// platform or the release. Every rank gets the same number of batches, some of which may be empty.

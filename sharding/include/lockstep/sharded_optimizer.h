@@ -16,7 +16,7 @@ struct OptimizerAdapter;
 
 struct ShardedOptimizerOptions {
   /// Leaves the whole gradient on every rank, for code that reads or edits `grad()`. Through NCCL,
-  /// a step then sends half as much again.
+  /// a step then sends 50% more.
   bool whole_gradients = false;
 };
 

@@ -62,7 +62,7 @@ void remove_own(const fs::path& folder, std::vector<std::string> files) {
 }
 
 /// Only a manifest that matches its checksum shows that a folder is ours.
-std::optional<Manifest> sound_manifest(const fs::path& checkpoint) {
+std::optional<Manifest> valid_manifest(const fs::path& checkpoint) {
   if (!is_real_folder(checkpoint)) return std::nullopt;
   try {
     return Manifest::read(checkpoint);
@@ -73,7 +73,7 @@ std::optional<Manifest> sound_manifest(const fs::path& checkpoint) {
 
 /// Whatever is remembered of it, only what its manifest lists now is removed.
 void remove_checkpoint(const fs::path& checkpoint) {
-  const std::optional<Manifest> manifest = sound_manifest(checkpoint);
+  const std::optional<Manifest> manifest = valid_manifest(checkpoint);
   if (!manifest) return;
   std::vector<std::string> files(manifest->rank_files.size());
   for (std::int64_t rank = 0; rank < std::ssize(files); ++rank)
@@ -130,7 +130,7 @@ std::string CheckpointDirectory::Item::name() const {
 }
 
 std::vector<CheckpointDirectory::Item> CheckpointDirectory::list() const {
-  if (sound_manifest(folder_)) {
+  if (valid_manifest(folder_)) {
     throw Error(
         fmt::format("expected the folder of a run, got '{}', which is one checkpoint. Put it into "
                     "a folder, under a name such as step-00001000, and pass that folder.",
@@ -148,7 +148,7 @@ std::vector<CheckpointDirectory::Item> CheckpointDirectory::list() const {
 std::vector<CheckpointDirectory::Item> CheckpointDirectory::list_by(const KeepBest& best) const {
   std::map<std::pair<double, Item>, Item> ranked;
   for (const Item& item : list()) {
-    const std::optional<Manifest> manifest = sound_manifest(folder_ / item.name());
+    const std::optional<Manifest> manifest = valid_manifest(folder_ / item.name());
     if (const auto rank = manifest ? rank_of(manifest->retention, best) : std::nullopt)
       ranked.emplace(std::pair(*rank, item), item);
   }
@@ -231,20 +231,20 @@ void CheckpointDirectory::prune(std::int64_t step, std::int64_t keep,
   bool has_finite = false;
   for (auto& [item, known] : known_) {
     if (!std::exchange(known.was_read, true)) {
-      if (const auto manifest = sound_manifest(folder_ / item.name()))
+      if (const auto manifest = valid_manifest(folder_ / item.name()))
         known.retention = manifest->retention;
     }
     if (item.step > step || !known.retention || known.retention->run != lineage_->run ||
         lineage_->foreign.contains(item))
       continue;
-    const bool is_sound = !damaged_.contains(item);
-    const bool is_last_finite = is_sound && !has_finite && known.retention->is_finite != false;
-    has_finite = has_finite || (is_sound && known.retention->is_finite == true);
-    const auto rank = best && is_sound ? rank_of(*known.retention, *best) : std::nullopt;
+    const bool is_intact = !damaged_.contains(item);
+    const bool is_last_finite = is_intact && !has_finite && known.retention->is_finite != false;
+    has_finite = has_finite || (is_intact && known.retention->is_finite == true);
+    const auto rank = best && is_intact ? rank_of(*known.retention, *best) : std::nullopt;
     if (rank && (!leader || *rank <= leader->first)) leader = {*rank, item};
     if (kept == keep || item.step == oldest_kept) {
       if (!is_last_finite) surplus.push_back(item);
-    } else if (is_sound) {
+    } else if (is_intact) {
       ++kept;
       oldest_kept = item.step;
     }

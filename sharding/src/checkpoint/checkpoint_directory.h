@@ -21,7 +21,7 @@ class CheckpointDirectory {
  public:
   struct Item {
     std::int64_t step;
-    /// Tells apart saves of one step, so that none has to make way before the next is complete.
+    /// Tells apart saves of one step, so that none has to be removed before the next is complete.
     std::int64_t repeat;
 
     [[nodiscard]] std::string name() const;
@@ -36,8 +36,8 @@ class CheckpointDirectory {
     std::set<Item> foreign;
   };
 
-  /// `model` is one of the model's tensors, or undefined. A later shelf of this process for the
-  /// same folder and tensor goes on with the same run.
+  /// `model` is one of the model's tensors, or undefined. A later `CheckpointDirectory` of this
+  /// process for the same folder and tensor continues the same run.
   CheckpointDirectory(fs::path folder, const at::Tensor& model);
 
   [[nodiscard]] const fs::path& folder() const { return folder_; }
@@ -47,13 +47,13 @@ class CheckpointDirectory {
   [[nodiscard]] std::vector<Item> list_by(const KeepBest& best) const;
   /// It then neither counts among those that are kept, nor keeps an earlier step from being saved.
   void note_damaged(const Item& item) { damaged_.insert(item); }
-  /// Makes that run's checkpoints this shelf's to remove, up to the `newest` that there is now.
+  /// Lets `prune` remove that run's checkpoints, up to the `newest` that there is now.
   void continue_run(const std::string& run, const Item& newest);
 
   /// Locks the folder, clears away the drafts of saves that crashed, and returns a new one's name.
   [[nodiscard]] std::string begin_draft(std::int64_t step);
   void discard_draft(const std::string& draft) const;
-  /// Enters the run in the manifest and writes it. Returns the checkpoint's name.
+  /// Records the run in the manifest and writes it. Returns the checkpoint's name.
   [[nodiscard]] std::string publish(const std::string& draft, Manifest& manifest);
   /// Removes the run's checkpoints up to `step`, but for the last `keep`, the last finite one and
   /// the best. Does not throw.
@@ -64,12 +64,12 @@ class CheckpointDirectory {
   using Stamp = std::pair<fs::file_time_type, std::int64_t>;
   struct Known {
     bool was_read = false;
-    /// Unset without a sound manifest.
+    /// Unset without a valid manifest.
     std::optional<Manifest::Retention> retention{};
   };
 
   [[nodiscard]] Stamp stamp() const;
-  /// Lists the folder again, unless only this shelf has changed it, so that a save takes no longer
+  /// Lists the folder again, unless only this object has changed it, so that a save takes no longer
   /// for the many that are kept.
   void catch_up();
 

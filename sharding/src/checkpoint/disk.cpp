@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::int64_t kChunkBytes = 1 << 20;
 
-/// A lack of permission or of resources says nothing against the file.
+/// A lack of permission or of resources does not mean that the file is damaged.
 [[noreturn]] void fail_to_read(const fs::path& path) {
   const int error = errno;
   if (error != ENOENT && error != ENOTDIR && error != ELOOP && error != EIO) fail_to("read", path);

@@ -15,13 +15,13 @@ constexpr std::int64_t kVersion = 2;
 constexpr std::int64_t kMostBytes = 100'000'000;
 
 /// The file ends with its own checksum, which covers all that comes before it.
-constexpr std::size_t kSealBytes = 12;
+constexpr std::size_t kTrailerBytes = 12;
 std::uint32_t crc32_of(std::string_view body) {
   Fingerprint fingerprint;
   fingerprint.add(body);
   return fingerprint.crc32;
 }
-std::string seal_for(std::uint32_t crc32) {
+std::string trailer_for(std::uint32_t crc32) {
   return fmt::format("{:08x}\"\n}}\n", crc32);
 }
 
@@ -120,10 +120,11 @@ Manifest Manifest::read(const fs::path& checkpoint) {
           fmt::format("expected format version {} or older, got {} in '{}'. Use a newer Lockstep.",
                       kVersion, version, path.string()));
     }
-    // A text with the two keys above is longer than a seal.
+    // A text with the two keys above is longer than the trailer.
     const std::uint32_t crc32 =
-        crc32_of(std::string_view(text).substr(0, text.size() - kSealBytes));
-    if (!text.ends_with(seal_for(crc32))) throw DamagedFile(path, "it does not match its checksum");
+        crc32_of(std::string_view(text).substr(0, text.size() - kTrailerBytes));
+    if (!text.ends_with(trailer_for(crc32)))
+      throw DamagedFile(path, "it does not match its checksum");
     Manifest manifest = manifest_in(json);
     manifest.crc32 = crc32;
     return manifest;
@@ -171,9 +172,9 @@ void Manifest::write(const fs::path& checkpoint) const {
   } catch (const Json::type_error&) {
     throw Error("expected names in UTF-8, got one that is not. Rename that object or parameter.");
   }
-  body.resize(body.size() - kSealBytes);
+  body.resize(body.size() - kTrailerBytes);
   DraftFile file(checkpoint / kFile);
-  file.append(body + seal_for(crc32_of(body)));
+  file.append(body + trailer_for(crc32_of(body)));
   file.publish(checkpoint / kFile);
 }
 

@@ -184,10 +184,10 @@ Commit ModelState::stage(RankFiles& files, const Manifest& saved, const GroupImp
     (saved.toggled.contains(parameter.name) && can_train ? to_toggle : left).push_back(parameter);
   }
   if (trains && !left.empty()) {
-    notes.push_back(
-        fmt::format("this program differs from the saved run in whether {} is frozen, and has its "
-                    "way.",
-                    quote_names(left)));
+    notes.push_back(fmt::format(
+        "this program differs from the saved run in whether {} is frozen, and keeps its "
+        "own setting.",
+        quote_names(left)));
   }
   return [this, weights = std::move(weights), to_toggle, frozen = saved.frozen,
           omitted = saved.omitted] {

@@ -17,7 +17,7 @@ class ModelState {
 
   [[nodiscard]] const ModelView& model() const { return model_; }
   void refresh() { model_.refresh(); }
-  /// Notes the values as they are now, if they are needed later.
+  /// Records the values as they are now, if they are needed later.
   void take_baseline();
 
   /// Collective. Compares the replicas, and adds the buffers in which this rank differs from rank

@@ -5,7 +5,7 @@
 
 namespace lockstep::detail {
 
-/// A stock or a sharded optimizer, seen alike: as state for a range of each parameter.
+/// One interface to a LibTorch or a sharded optimizer: state for a range of each parameter.
 struct OptimizerAdapter {
   struct Member {
     std::string name;
@@ -27,7 +27,7 @@ struct OptimizerAdapter {
   void set_moments(const Member& member, const Moments& moments) const;
 
   optim::Optimizer& optimizer;
-  /// Null for a stock optimizer.
+  /// Null for a LibTorch optimizer.
   Shard* shard = nullptr;
   const Algorithm* algorithm;
   std::vector<Member> members;

@@ -67,7 +67,7 @@ Moments read_moments(SavedOptimizer& saved, const OptimizerAdapter& adapter,
   for (const std::string& quantity : adapter.algorithm->quantities) {
     const at::Tensor values = saved.read(quantity, member, dtype);
     if (!values.defined()) continue;
-    // A stock optimizer's state has the strides of its parameter.
+    // A LibTorch optimizer's state has the strides of its parameter.
     moments.tensors[quantity] =
         adapter.shard != nullptr
             ? values
@@ -114,7 +114,7 @@ Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::si
   return [adapter, saved, added, staged, &optimizer] {
     optimizer.state().clear();
     for (const optim::OptimizerParamGroup& more : added) optimizer.add_param_group(more);
-    if (adapter.shard != nullptr) adapter.shard->claim(added);
+    if (adapter.shard != nullptr) adapter.shard->register_parameters(added);
     for (std::size_t i = 0; i < saved.groups.size(); ++i) {
       adapter.algorithm->apply(saved.groups[i].options, optimizer.param_groups()[i].options());
     }

@@ -55,7 +55,7 @@ Commit stage_random_states(RankFiles& files, const GroupImpl& group, bool seeded
       }
       states.emplace_back(generator, trial.get_state());
     } catch (const c10::Error&) {
-      // The file is sound, and the weights in it are worth more than a repeatable dropout mask.
+      // The file is intact, and the weights in it are worth more than a repeatable dropout mask.
       notify(
           fmt::format("this LibTorch cannot use '{}' of '{}', so random draws will differ from the "
                       "saved run's.",

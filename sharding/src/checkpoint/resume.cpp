@@ -12,8 +12,8 @@
 namespace lockstep::detail {
 namespace {
 
-/// Collective. Runs `work`, and returns what damage any rank met in it; empty if none did. Any
-/// other error is thrown on all ranks, since an older checkpoint is no cure for it.
+/// Collective. Runs `work`, and returns the damage that any rank found; empty if none did. Any
+/// other error is thrown on all ranks, since an older checkpoint would not avoid it.
 std::string find_damage(GroupImpl& group, CollectiveCall call, const std::function<void()>& work) {
   std::string damage;
   call.attempt([&] {
@@ -56,25 +56,25 @@ void require_same_parts(const Manifest& own, const Manifest& saved, const fs::pa
 
 /// Collective. The checkpoints, which every rank must see: the newest first, or with `best` the
 /// best.
-std::vector<CheckpointDirectory::Item> list_together(const CheckpointDirectory& shelf,
+std::vector<CheckpointDirectory::Item> list_together(const CheckpointDirectory& directory,
                                                      const std::optional<KeepBest>& best,
                                                      GroupImpl& group, CollectiveCall call) {
   std::vector<CheckpointDirectory::Item> items;
   call.attempt([&] {
-    items = shelf.list();
+    items = directory.list();
     if (!best || items.empty()) return;
-    items = shelf.list_by(*best);
+    items = directory.list_by(*best);
     if (!items.empty()) return;
     throw Error(
         fmt::format("expected a checkpoint with the score '{}' in '{}', got none. Save with "
                     "that name in `.keep_best` and in the progress's values.",
-                    best->value, shelf.folder().string()));
+                    best->value, directory.folder().string()));
   });
   const auto facts =
       c10::fmap(items, [](const auto& item) { return "the checkpoint " + item.name(); });
   require_same(group, std::move(call), facts,
                fmt::format("Choose a folder that all nodes share, which '{}' is not.",
-                           shelf.folder().string()));
+                           directory.folder().string()));
   return items;
 }
 
@@ -166,8 +166,8 @@ std::optional<Progress> Run::resume(Which which, CollectiveCall call) {
     has_had_score_ = true;
     for (std::size_t i = 0; i < damages.size(); ++i) directory_.note_damaged(items[i]);
     if (group.rank() != 0) return staged.progress;
-    for (const std::string& passed_over : damages)
-      notify(fmt::format("{} Resuming from '{}' instead.", passed_over, checkpoint.string()));
+    for (const std::string& skipped : damages)
+      notify(fmt::format("{} Resuming from '{}' instead.", skipped, checkpoint.string()));
     for (const std::string& note : staged.notes)
       notify(fmt::format("resuming from '{}': {}", checkpoint.string(), note));
     return staged.progress;

@@ -39,12 +39,12 @@ class Run {
   /// All that a resume has read and checked.
   struct Staged;
 
-  /// Looks at the model afresh. Throws on every rank unless all have the same, and it can be saved.
+  /// Reads the model again. Throws on every rank unless all have the same, and it can be saved.
   /// Returns a manifest of the optimizers, schedulers, loss scales and sampler.
   [[nodiscard]] Manifest describe(CollectiveCall call);
   /// Its tensors are those of the run, and not copies.
   [[nodiscard]] Snapshot gather_snapshot(const Progress& progress, CollectiveCall call);
-  /// Uses nothing of the run but its shelf and options, so it may go on beside training.
+  /// Uses nothing of the run but its directory and options, so it may run during training.
   fs::path write(Snapshot snapshot, GroupImpl& group, CollectiveCall call);
   /// Changes nothing.
   void stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_alike, Staged& staged);

@@ -29,10 +29,10 @@ template struct PlateauAccess<&Plateau::best, &Plateau::num_bad_epochs, &Plateau
                               &Plateau::last_epoch>;
 
 unsigned& step_count_of(torch::optim::LRScheduler& scheduler) {
-  struct Heir : torch::optim::LRScheduler {
-    static constexpr auto count() { return &Heir::step_count_; }
+  struct Derived : torch::optim::LRScheduler {
+    static constexpr auto count() { return &Derived::step_count_; }
   };
-  return scheduler.*Heir::count();
+  return scheduler.*Derived::count();
 }
 
 }  // namespace detail

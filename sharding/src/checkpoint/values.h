@@ -18,7 +18,7 @@ StateDict read_values(const TensorFile& file, std::string_view prefix);
 using Objects = std::map<std::string, Stateful>;
 using ObjectStates = std::map<std::string, StateDict>;
 
-/// Collective. Adds the states that this rank saves, and enters the objects in the manifest.
+/// Collective. Adds the states that this rank saves, and records the objects in the manifest.
 void add_objects(RankContents& contents, Manifest& manifest, const Objects& objects,
                  GroupImpl& group, CollectiveCall call);
 

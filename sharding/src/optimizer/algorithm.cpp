@@ -77,8 +77,8 @@ class LibTorchAlgorithm final : public Algorithm {
   }
 
   void validate(const optim::OptimizerOptions& defaults) const override {
-    const Optimizer stock(std::vector<optim::OptimizerParamGroup>(),
-                          dynamic_cast<const Options&>(defaults));
+    const Optimizer unsharded(std::vector<optim::OptimizerParamGroup>(),
+                              dynamic_cast<const Options&>(defaults));
   }
 
   [[nodiscard]] Hyperparameters settings_of(const optim::OptimizerOptions& options) const override {

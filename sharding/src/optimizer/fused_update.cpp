@@ -11,7 +11,7 @@ namespace {
 
 /// In elements.
 struct Limits {
-  /// A smaller part costs less to copy than to hand to an operator on its own.
+  /// A smaller part costs less to copy than to pass to an operator on its own.
   std::int64_t in_place;
   /// Bounds the temporaries of one batch. A CPU's should stay in its cache.
   std::int64_t batch;
@@ -21,7 +21,7 @@ constexpr Limits kGpuLimits{1 << 16, 1 << 25};
 /// A packed part needs a copy of each of its operands.
 constexpr std::int64_t kPackedCost = 4;
 
-/// Parts whose operands are handed over as one vector each.
+/// Parts whose operands are passed as one vector each.
 using Run = std::vector<const Part*>;
 
 template <class TensorOf>
@@ -110,7 +110,7 @@ class Batch {
   std::vector<std::pair<at::Tensor, std::vector<Segment>>> loaded_;
 };
 
-/// Makes the state that a part lacks, and lets the rest follow a parameter that was converted.
+/// Makes the state that a part lacks, and converts the rest if the parameter was converted.
 void complete_state(const Part& part, const UpdateRule::InitialState& needed) {
   const at::ScalarType exact = accumulation_type(part.weights.scalar_type());
   const auto complete = [&](at::Tensor& tensor, double start) {

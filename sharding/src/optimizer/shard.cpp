@@ -46,13 +46,13 @@ Shard::Shard(const std::shared_ptr<DataParallelImpl>& parallel_impl, const Group
     }
   });
   require_same(*group_, call, facts, "Pass the same parameters and options on every rank.");
-  claim(groups);
+  register_parameters(groups);
 }
 
 Shard::~Shard() {
   const std::shared_ptr<DataParallelImpl> parallel_impl = impl_.lock();
   for (std::size_t index = 0; parallel_impl && index < pieces_.size(); ++index) {
-    if (pieces_[index].is_claimed)
+    if (pieces_[index].is_registered)
       parallel_impl->sharded_params().remove(index, options_.whole_gradients);
   }
 }
@@ -80,14 +80,14 @@ std::string Shard::describe_options(const Groups& groups, std::size_t number) co
   return text;
 }
 
-void Shard::claim(const Groups& groups) {
+void Shard::register_parameters(const Groups& groups) {
   const std::shared_ptr<DataParallelImpl> parallel_impl = impl_.lock();
   if (!parallel_impl) return;
   ShardedParams& sharded_params = parallel_impl->sharded_params();
   for (const optim::OptimizerParamGroup& members : groups) {
     for (const at::Tensor& parameter : members.params()) {
       const std::size_t index = index_of(parameter);
-      if (!std::exchange(pieces_[index].is_claimed, true))
+      if (!std::exchange(pieces_[index].is_registered, true))
         sharded_params.add(index, options_.whole_gradients);
     }
   }
@@ -201,7 +201,7 @@ void Shard::step(const Groups& groups) {
   require_same(
       *group_, call, facts,
       "Step schedulers, change options and call zero_grad() on every rank, idle ones too.");
-  claim(groups);
+  register_parameters(groups);
   if (const auto unequal = take_rounding(*group_, call, plain); !unequal.empty()) {
     call.set_error(fmt::format(
         "expected the same gradients on every rank, got others in {} from a plain backward() after "

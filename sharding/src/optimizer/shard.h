@@ -20,7 +20,7 @@ class Shard {
   struct Piece {
     Partition partition;
     PartState state{};
-    bool is_claimed = false;
+    bool is_registered = false;
   };
 
   /// Collective.
@@ -33,8 +33,8 @@ class Shard {
 
   /// Collective. The groups are passed anew, since schedulers and users change them at will.
   void step(const Groups& groups);
-  /// Has the next step of the `DataParallel` shard these parameters' gradients.
-  void claim(const Groups& groups);
+  /// Makes the next step of the `DataParallel` shard these parameters' gradients.
+  void register_parameters(const Groups& groups);
 
   [[nodiscard]] GroupImpl& group() const { return *group_; }
   [[nodiscard]] const Algorithm& algorithm() const { return *algorithm_; }
@@ -47,12 +47,12 @@ class Shard {
   [[nodiscard]] std::size_t index_of(const at::Tensor& parameter) const;
   /// Throws unless a group's options suit the algorithm.
   [[nodiscard]] std::string describe_options(const Groups& groups, std::size_t number) const;
-  /// Throws unless a step can be taken. Returns what the ranks have to agree on.
-  /// Adds to `plain` the gradients that a plain `backward()` has added to.
+  /// Throws unless a step can be taken. Returns what must be the same on all ranks. Adds to `plain`
+  /// the gradients that a plain `backward()` has added to.
   [[nodiscard]] std::vector<std::string> check_step(const Groups& groups,
                                                     std::vector<NamedTensor>& plain) const;
   /// For each listed parameter, the round in which it is updated, or -1 if it is not. Parameters
-  /// that share memory take turns, as they do in one process; all others are in round 0.
+  /// that share memory are updated one by one, as in one process; all others are in round 0.
   [[nodiscard]] std::vector<int> plan_rounds(const Groups& groups) const;
   /// Updates this rank's parts. Returns an entry for each parameter of the round.
   std::vector<Update> update_own_parts(const Groups& groups, std::span<const int> rounds,

@@ -14,7 +14,7 @@ namespace {
 /// launch.
 constexpr std::int64_t kHostRoundBytes = 16 << 20;
 constexpr std::int64_t kGpuRoundBytes = 128 << 20;
-/// NCCL leaves its vector path for a rank's share that is not aligned.
+/// NCCL cannot use vector instructions for a rank's share that is not aligned.
 constexpr std::int64_t kShareAlignment = 8;
 
 /// Packs parts of one dtype side by side, and all-gathers them whenever a round is full.

@@ -121,7 +121,7 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
                     : in_order.detach();
     end = offset + slot.extent();
     if (slot.is_reduce_scattered()) {
-      bucket.alone.push_back(wire.slice(0, offset, end));
+      bucket.scattered.push_back(wire.slice(0, offset, end));
     } else {
       common_end = end;
     }
@@ -165,7 +165,7 @@ const at::Tensor& Buckets::view(int slot) {
 }
 
 const at::Tensor& Buckets::writable(int slot) {
-  // Backward may hand one piece of memory to several tensors.
+  // Backward may give one piece of memory to several tensors.
   if (slots_[slot].is_unbucketed && view(slot).storage().use_count() > 1) {
     slots_[slot].view = view(slot).clone();
   }
@@ -187,7 +187,7 @@ void Buckets::begin_step(bool accumulates) {
     bucket.launched = false;
     bucket.streams.clear();
   }
-  sent_count_ = 0;
+  launched_count_ = 0;
 }
 
 void Buckets::add(int slot, at::Tensor gradient, double factor) {
@@ -221,16 +221,16 @@ void Buckets::scale(double factor) {
 }
 
 int Buckets::count_full() const {
-  int count = sent_count_;
+  int count = launched_count_;
   while (count < regular_count_ && buckets_[count].incomplete == 0) ++count;
   return count;
 }
 
-void Buckets::send_first(int count) {
-  for (; sent_count_ < count; ++sent_count_) send(sent_count_);
+void Buckets::launch_first(int count) {
+  for (; launched_count_ < count; ++launched_count_) launch(launched_count_);
 }
 
-void Buckets::send(int index) {
+void Buckets::launch(int index) {
   Bucket& bucket = buckets_[index];
   if (std::exchange(bucket.launched, true)) return;
   for (const c10::Stream& stream : bucket.streams) wait_for_stream(stream);
@@ -243,7 +243,7 @@ void Buckets::send(int index) {
   if (!bucket.wire.is_same(bucket.data)) bucket.wire.copy_(bucket.data);
   if (!sums_.can_scatter()) return sums_.start_sum(bucket.wire);
   sums_.start_sum(bucket.common);
-  sums_.start_sum_of_parts(bucket.alone);
+  sums_.start_sum_of_parts(bucket.scattered);
 }
 
 std::vector<at::Tensor> Buckets::finish() {
@@ -253,7 +253,7 @@ std::vector<at::Tensor> Buckets::finish() {
     summed.push_back(bucket.data);
     for (const int slot : bucket.slots) {
       if (!slots_[slot].is_unbucketed) continue;
-      // As it lies in memory, which is as its parameter does on every rank.
+      // In memory order, which is its parameter's on every rank.
       summed.push_back(writable(slot).as_strided({view(slot).numel()}, {1}));
       sums_.start_sum(summed.back());
     }

@@ -12,20 +12,20 @@
 
 namespace lockstep::detail {
 
-/// The memory that gradients are summed in: one array for each dtype, cut into buckets that leave
-/// in the same order on every rank. A slot is one parameter's place in it. Slots are aligned for
-/// vector instructions, and the gaps between them hold zeros.
+/// The memory that gradients are summed in: one array for each dtype, cut into buckets that are
+/// launched in the same order on every rank. A slot is one parameter's place in it. Slots are
+/// aligned for vector instructions, and the gaps between them hold zeros.
 ///
 /// Among the CPUs of one machine, a step is bound by memory traffic and not by waiting. There a
-/// large gradient is loose: it stays where backward made it, and is summed at the end, with half
-/// the traffic.
+/// large gradient is unbucketed: it stays where backward made it, and is summed at the end, with
+/// half the traffic.
 class Buckets {
  public:
-  /// When a slot is expected to fill, which decides when its bucket can leave.
+  /// When a slot is expected to fill, which decides when its bucket can be launched.
   enum class Timing {
-    regular,    ///< Once in each last pass: it leaves during backward.
-    irregular,  ///< On some ranks only, or several times: it leaves when the step is over.
-    unused,     ///< Nowhere: it need not leave at all.
+    regular,    ///< Once in each last pass: launched during backward.
+    irregular,  ///< On some ranks only, or several times: launched when the step is over.
+    unused,     ///< Nowhere: need not be launched.
   };
   struct Place {
     Timing timing;
@@ -51,21 +51,21 @@ class Buckets {
   void begin_step(bool accumulates);
   /// Adds `factor` times the gradient to what the slot has got in this step.
   void add(int slot, at::Tensor gradient, double factor);
-  /// Multiplies all that this rank has added. No bucket has left.
+  /// Multiplies all that this rank has added. No bucket has been launched.
   void scale(double factor);
-  /// Makes this step's buckets leave as zeros if `condition`, on their device, turns out true.
+  /// Zeroes this step's buckets at their launch if `condition`, on their device, turns out true.
   void discard_if(at::Tensor condition) { discard_ = std::move(condition); }
-  /// Notes that the slot expects no more in this step.
+  /// Records that the slot expects no more in this step.
   void complete(int slot) { --buckets_[slots_[slot].bucket].incomplete; }
 
   /// The number of leading buckets that are complete.
   [[nodiscard]] int count_full() const;
   [[nodiscard]] int count_regular() const { return regular_count_; }
-  [[nodiscard]] int count_sent() const { return sent_count_; }
-  /// Starts the sums of the first `count` buckets, as far as they have not been.
-  void send_first(int count);
-  /// Starts the sum of the slot's bucket, unless it has been.
-  void send_bucket_of(int slot) { send(slots_[slot].bucket); }
+  [[nodiscard]] int count_launched() const { return launched_count_; }
+  /// Launches the first `count` buckets, unless they have been.
+  void launch_first(int count);
+  /// Launches the slot's bucket, unless it has been.
+  void launch_bucket_of(int slot) { launch(slots_[slot].bucket); }
 
   /// Waits for the sums, and returns the memory that took part.
   std::vector<at::Tensor> finish();
@@ -97,11 +97,11 @@ class Buckets {
   struct Bucket {
     std::vector<int> slots;
     at::Tensor data{};
-    /// What travels: `data`, or its place in the bfloat16 array.
+    /// What is sent: `data`, or its place in the bfloat16 array.
     at::Tensor wire{};
-    /// The leading part of `wire`, and each of the slots that travel alone.
+    /// The leading part of `wire`, and each of the slots that are reduce-scattered.
     at::Tensor common{};
-    std::vector<at::Tensor> alone{};
+    std::vector<at::Tensor> scattered{};
     /// The small sharded slots, which lie together, and which of their elements are not this
     /// rank's.
     at::Tensor small_sharded{};
@@ -117,14 +117,14 @@ class Buckets {
   void close_bucket(std::vector<int> slots, std::int64_t& offset);
   void mark_foreign_parts(Bucket& bucket) const;
   void find_gaps();
-  void send(int index);
+  void launch(int index);
 
   DataParallelOptions options_;
   int rank_;
   int ranks_;
   AsyncReducer sums_;
   std::map<at::ScalarType, at::Tensor> arrays_;
-  /// For the arrays that travel as bfloat16. Made ahead, so that a send cannot run out of memory.
+  /// For the arrays sent as bfloat16. Made ahead, so that a launch cannot run out of memory.
   std::map<at::ScalarType, at::Tensor> wire_arrays_;
   /// The indices of each array's elements that belong to no parameter.
   std::map<at::ScalarType, at::Tensor> gaps_;
@@ -134,8 +134,8 @@ class Buckets {
   int regular_count_ = 0;
   bool accumulates_ = false;
   at::Tensor discard_;
-  /// The leading buckets that have left.
-  int sent_count_ = 0;
+  /// The leading buckets that have been launched.
+  int launched_count_ = 0;
 };
 
 }  // namespace lockstep::detail

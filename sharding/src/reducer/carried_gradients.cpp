@@ -49,7 +49,7 @@ void CarriedGradients::note_plain(std::size_t index, bool in_another_pass) {
   const bool last_was_dropped =
       history.has_plain && !history.is_from_another_pass && version != history.version + 1;
   history = {.version = version, .has_plain = true, .is_from_another_pass = in_another_pass};
-  // A program that never takes a step through Lockstep is out of the drift check's reach.
+  // A program that never takes a step through Lockstep never runs the drift check.
   if (!last_was_dropped || group_.size() == 1 || group_.rank() != 0 ||
       std::exchange(has_warned_of_unshared_, true))
     return;
@@ -128,7 +128,7 @@ std::vector<at::Tensor> CarriedGradients::reduce(CollectiveCall call,
   for (const std::size_t index : indices) carried.push_back(entries_[index].earlier);
 
   if (std::ranges::any_of(merged, [](const Usage& all) { return all.foreign + all.plain > 0; })) {
-    // An idle rank that ran no plain backward has no say in its mean.
+    // An idle rank that ran no plain backward does not count in its mean.
     const bool takes_part = ran_a_pass || std::ranges::any_of(entries_, [](const Entry& entry) {
                               return entry.is_foreign || entry.within_step.defined();
                             });

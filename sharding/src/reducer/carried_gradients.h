@@ -30,13 +30,13 @@ class CarriedGradients {
   /// Before each later call of the step. Takes what has come since the last.
   void take_plain();
 
-  /// Enters what the ranks have to know of each other.
+  /// Fills in the fields of `usage` that are about carried gradients.
   void describe(std::size_t index, Usage& usage) const;
   /// Collective if there were plain gradients. Returns what to add to each slot's sum, which is the
   /// same on every rank, or is this rank's part. `indices` are the slots' positions.
   std::vector<at::Tensor> reduce(CollectiveCall call, std::span<const std::size_t> indices,
                                  std::span<const Usage> merged, bool ran_a_pass);
-  /// Notes the gradients as the step leaves them.
+  /// Records the gradients as the step leaves them.
   void end_step();
   /// Gives each parameter the gradient that it had before the step, after an error.
   void abandon_step();

@@ -268,34 +268,34 @@ void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call
 void DataParallelImpl::offer_buckets(bool is_last, bool is_finished) {
   Reducer& reducer = *reducer_;
   Buckets& buckets = reducer.buckets();
-  WorkQueue::Buckets offer{.count_launched = [&reducer] { return reducer.count_sent_freely(); },
-                           .count_ready = nullptr,
-                           .launch =
-                               [&](int count, bool as_they_fill) {
-                                 reducer.release(std::min(count, buckets.count_regular()),
-                                                 as_they_fill);
-                               },
-                           .is_finished = is_finished};
-  const bool may_send = is_last && step_->may_send();
+  WorkQueue::Buckets offer{
+      .count_launched = [&reducer] { return reducer.count_launched_eagerly(); },
+      .count_ready = nullptr,
+      .launch =
+          [&](int count, bool as_they_fill) {
+            reducer.launch(std::min(count, buckets.count_regular()), as_they_fill);
+          },
+      .is_finished = is_finished};
+  const bool may_launch = is_last && step_->may_launch();
   // The calls of one group's layers can order the buckets. With several, they wait for the end.
-  if (may_send && step_->layers_ahead && group_->job().joins.count_within(*group_) == 1) {
+  if (may_launch && step_->layers_ahead && group_->job().joins.count_within(*group_) == 1) {
     offer.count_ready = [&buckets, is_finished] {
       return is_finished ? buckets.count_regular() : buckets.count_full();
     };
   }
   group_->queue().set_buckets(std::move(offer));
-  if (may_send && !step_->layers_ahead) reducer.release(0, /*as_they_fill=*/true);
+  if (may_launch && !step_->layers_ahead) reducer.launch(0, /*as_they_fill=*/true);
 }
 
 std::vector<Usage> DataParallelImpl::check_at_end(CollectiveCall& call) {
   Reducer& reducer = *reducer_;
-  const auto send_regular = [&] {
-    if (step_->may_send())
-      reducer.release(reducer.buckets().count_regular(), /*as_they_fill=*/true);
+  const auto launch_regular = [&] {
+    if (step_->may_launch())
+      reducer.launch(reducer.buckets().count_regular(), /*as_they_fill=*/true);
   };
   offer_buckets(/*is_last=*/true, /*is_finished=*/true);
-  if (!step_->layers_ahead) send_regular();
-  group_->job().joins.join(*group_, call, send_regular);
+  if (!step_->layers_ahead) launch_regular();
+  group_->job().joins.join(*group_, call, launch_regular);
   group_->queue().set_buckets({});
 
   try {
@@ -308,7 +308,7 @@ std::vector<Usage> DataParallelImpl::check_at_end(CollectiveCall& call) {
   } catch (const MismatchError&) {
     throw;
   } catch (const Error&) {
-    // A pass failed. Every rank has sent the same buckets, so those can end in good order.
+    // A pass failed. Every rank has launched the same buckets, so those can finish.
     reducer.buckets().finish();
     throw;
   }

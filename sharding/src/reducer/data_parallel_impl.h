@@ -46,15 +46,15 @@ class DataParallelImpl {
     bool accumulates = false;
     /// The buckets wait for Σ weight, since sums in another unit could overflow half precision.
     bool holds_buckets = false;
-    /// As of the latest opening: some rank has another pass to come.
+    /// As of the latest check: some rank has another pass to come.
     bool more_passes = false;
-    /// As of the latest opening: some rank's layers may communicate in this step yet.
+    /// As of the latest check: some rank's layers may communicate in this step yet.
     bool layers_ahead = false;
 
     [[nodiscard]] bool checks_again() const {
       return more_passes && (!weights.any() || layers_ahead);
     }
-    [[nodiscard]] bool may_send() const { return weights.any() && !holds_buckets; }
+    [[nodiscard]] bool may_launch() const { return weights.any() && !holds_buckets; }
   };
 
   void check_request(const PassRequest& request, CollectiveCall& call);

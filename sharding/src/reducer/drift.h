@@ -40,8 +40,8 @@ void resolve_drift_to_save(GroupImpl& group, const CollectiveCall& call,
 void require_same_values(const ModelView& replica, GroupImpl& group, GroupImpl& buffer_group,
                          CollectiveCall call);
 
-/// Compares a slice of the replicas in each step. Its checksum rides on the step's first ballot, in
-/// a later step if a GPU has yet to deliver it. Only a mismatch costs more.
+/// Compares a slice of the replicas in each step. Its checksum is sent in the header of the step's
+/// first check, or in a later step if the GPU has not finished it. Only a mismatch costs more.
 class DriftCheck {
  public:
   /// Collective. The group and the replica must outlive it.
@@ -55,7 +55,7 @@ class DriftCheck {
   static std::vector<NamedTensor> guarded(std::span<const NamedTensor> parameters,
                                           const GroupImpl& group);
 
-  /// Before a step's first check. Returns false if the oldest checksum is still on its way.
+  /// Before a step's first check. Returns false if the oldest checksum is not ready.
   bool add_checksum(CheckHeader& header);
   /// Collective, after that check. Throws if parameters differ, and warns once if buffers do.
   void apply(const CollectiveCall& call, const CheckHeader& outcome, bool all_were_ready);

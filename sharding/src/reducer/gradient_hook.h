@@ -8,7 +8,7 @@
 namespace lockstep::detail {
 
 /// For as long as it lives, calls a function each time autograd has added to a leaf's `grad()`. It
-/// hangs on the tensor, not on a graph node, so it survives `to()` and sees recomputed segments.
+/// is on the tensor, not on a graph node, so it survives `to()` and sees recomputed segments.
 class GradientHook {
  public:
   GradientHook(at::Tensor leaf, std::function<void()> on_gradient);

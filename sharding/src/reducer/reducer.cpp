@@ -104,19 +104,19 @@ void Reducer::on_gradient(int slot) {
   }
   if (++pass_->arrivals[slot] == 1 && pass_->is_last) {
     buckets_.complete(slot);
-    if (as_they_fill_) buckets_.send_first(buckets_.count_full());
+    if (as_they_fill_) buckets_.launch_first(buckets_.count_full());
   }
 }
 
-void Reducer::release(int count, bool as_they_fill) {
+void Reducer::launch(int count, bool as_they_fill) {
   as_they_fill_ = as_they_fill_ || as_they_fill;
-  buckets_.send_first(as_they_fill_ ? std::max(count, buckets_.count_full()) : count);
+  buckets_.launch_first(as_they_fill_ ? std::max(count, buckets_.count_full()) : count);
 }
 
 std::vector<at::Tensor> Reducer::finish_sums(const CollectiveCall& call,
                                              std::span<const Usage> merged) {
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
-    if (merged[slot].arrival != 0) buckets_.send_bucket_of(slot);
+    if (merged[slot].arrival != 0) buckets_.launch_bucket_of(slot);
   }
   std::vector<at::Tensor> sums = buckets_.finish();
   for (int slot = 0; slot < std::ssize(merged); ++slot) {

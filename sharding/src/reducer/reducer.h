@@ -45,11 +45,13 @@ class Reducer {
   /// Runs backward.
   void run_pass(const at::Tensor& loss, PassScale scale, bool is_last);
 
-  /// Starts the first `count` buckets; if `as_they_fill`, also the later ones as they fill.
-  void release(int count, bool as_they_fill);
+  /// Launches the first `count` buckets; if `as_they_fill`, also the later ones as they fill.
+  void launch(int count, bool as_they_fill);
 
-  /// How many buckets have left as they filled, which other ranks' need not have yet.
-  [[nodiscard]] int count_sent_freely() const { return as_they_fill_ ? buckets_.count_sent() : 0; }
+  /// How many buckets were launched as they filled. Other ranks may be behind.
+  [[nodiscard]] int count_launched_eagerly() const {
+    return as_they_fill_ ? buckets_.count_launched() : 0;
+  }
 
   /// Collective. Completes the sums, and returns them in large pieces.
   std::vector<at::Tensor> finish_sums(const CollectiveCall& call, std::span<const Usage> merged);
@@ -84,7 +86,7 @@ class Reducer {
   Buckets buckets_;
   std::vector<Buckets::Place> next_order_;
   std::vector<Usage> usage_;
-  /// For each slot, what came after its bucket had left.
+  /// For each slot, what came after its bucket was launched.
   std::vector<at::Tensor> late_;
   std::optional<Pass> pass_;
   bool as_they_fill_ = false;

@@ -21,7 +21,7 @@ class ShardedParams {
   void remove(std::size_t index, bool keeps_whole);
 
   [[nodiscard]] bool have_changed() const;
-  /// Collective. Puts the claims into effect.
+  /// Collective. Applies the calls of `add` and `remove`.
   void apply_changes(GroupImpl& group, const CollectiveCall& call);
 
   [[nodiscard]] bool is_sharded(std::size_t index) const { return entries_[index].is_sharded; }
@@ -32,9 +32,9 @@ class ShardedParams {
   }
   [[nodiscard]] bool any() const { return any_; }
 
-  /// Notes the gradients as Lockstep leaves them.
+  /// Records the gradients as Lockstep leaves them.
   void record_gradients();
-  /// Objects to a sharded gradient that was edited since: whoever did it saw only a part of it.
+  /// The error for a sharded gradient that was edited since: whoever did it saw only a part of it.
   [[nodiscard]] std::string problem_with_gradient(std::size_t index) const;
 
  private:

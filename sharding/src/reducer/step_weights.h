@@ -17,7 +17,7 @@ struct PassRequest {
   bool is_last = true;
 };
 
-/// Objects to a weight that is negative or not finite.
+/// Sets an error for a weight that is negative or not finite.
 void check_weight(double weight, CollectiveCall& call);
 
 /// The arithmetic that makes a step's sums Σ weight·∇loss / Σ weight.
@@ -29,7 +29,7 @@ void check_weight(double weight, CollectiveCall& call);
 /// added, and the sums by unit / Σ weight at the end. For one pass a rank, both factors are 1.
 class StepWeights {
  public:
-  /// What this rank adds to a meeting, for the pass that follows it.
+  /// What this rank adds in the check before a pass.
   [[nodiscard]] double excess(double weight) const { return weight > reference_ ? weight : 0; }
   /// Takes the ranks' sum of that.
   void raise_reference(double total_excess);
@@ -45,7 +45,7 @@ class StepWeights {
   }
 
   /// Counts a pass, which has a loss. One that `exchanges` gradient with other ranks' passes keeps
-  /// to their reference, and keeps what they hand it even if it has no weight.
+  /// to their reference, and keeps what they send it even if it has no weight.
   PassScale add_pass(const PassRequest& request, double loss_scale, bool exchanges);
   void add_loss(const PassRequest& request);
 

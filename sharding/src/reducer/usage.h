@@ -17,7 +17,7 @@ struct Usage {
   std::int32_t missed = 0;
   /// The rank's last pass did not reach it exactly once.
   std::int32_t irregular = 0;
-  /// A gradient came after its bucket had left.
+  /// A gradient came after its bucket was launched.
   std::int32_t late = 0;
   /// The step began with a gradient that the last step had not put there.
   std::int32_t foreign = 0;

@@ -16,8 +16,8 @@ namespace {
 /// Names as they are compared, each with the name that it came from.
 using Keys = std::multimap<std::string, std::string, std::less<>>;
 
-/// One way to read the names.
-struct Reading {
+/// One way to map the file's names to the model's.
+struct NameMapping {
   bool is_plain = false;
   std::string file_prefix{};
   std::string model_prefix{};
@@ -34,15 +34,16 @@ std::string renamed(const std::string& name, const LoadWeightsOptions& options) 
 /// The prefix of `longer` without which most of its keys are in `shorter`, and how many are. The
 /// count is 0 if two prefixes do equally well, as a teacher's and a student's would.
 std::pair<std::string, int> best_prefix(const Keys& longer, const Keys& shorter) {
-  std::map<std::string, int> votes;
+  std::map<std::string, int> matches;
   for (const auto& [key, name] : longer) {
     for (std::size_t dot = key.find('.'); dot != key.npos; dot = key.find('.', dot + 1)) {
-      if (shorter.contains(std::string_view(key).substr(dot + 1))) ++votes[key.substr(0, dot + 1)];
+      if (shorter.contains(std::string_view(key).substr(dot + 1)))
+        ++matches[key.substr(0, dot + 1)];
     }
   }
-  const auto count_of = [](const auto& vote) { return vote.second; };
-  const auto best = std::ranges::max_element(votes, {}, count_of);
-  if (best == votes.end() || std::ranges::count(votes, best->second, count_of) > 1) return {};
+  const auto count_of = [](const auto& each) { return each.second; };
+  const auto best = std::ranges::max_element(matches, {}, count_of);
+  if (best == matches.end() || std::ranges::count(matches, best->second, count_of) > 1) return {};
   return *best;
 }
 
@@ -77,37 +78,37 @@ class Matcher {
     }
   }
 
-  [[nodiscard]] std::vector<Reading> readings() const {
-    std::vector<Reading> found;
+  [[nodiscard]] std::vector<NameMapping> mappings() const {
+    std::vector<NameMapping> found;
     for (const bool is_plain : {false, true}) {
       found.push_back({is_plain});
       const Keys in_file = file_keys(found.back());
       Keys in_model;
       for (const NamedTensor& target : targets_)
         in_model.emplace(*key_of(target.name, is_plain, ""), target.name);
-      if (auto [prefix, votes] = best_prefix(in_file, in_model); votes > 0)
+      if (auto [prefix, matches] = best_prefix(in_file, in_model); matches > 0)
         found.push_back({.is_plain = is_plain, .file_prefix = std::move(prefix)});
-      if (auto [prefix, votes] = best_prefix(in_model, in_file); votes > 0)
+      if (auto [prefix, matches] = best_prefix(in_model, in_file); matches > 0)
         found.push_back({.is_plain = is_plain, .model_prefix = std::move(prefix)});
       // A wrapper around a base model, and a file with that model under a task's prefix.
       const std::string wrapper = wrapper_of(in_model);
       if (wrapper.empty()) continue;
       Keys wrapped;
       for (const auto& [key, name] : in_model) wrapped.emplace(key.substr(wrapper.size()), name);
-      if (auto [prefix, votes] = best_prefix(in_file, wrapped); votes > 0)
+      if (auto [prefix, matches] = best_prefix(in_file, wrapped); matches > 0)
         found.push_back({is_plain, std::move(prefix), wrapper});
     }
     return found;
   }
 
-  [[nodiscard]] Matching match(const Reading& reading) const {
+  [[nodiscard]] Matching match(const NameMapping& mapping) const {
     Matching matching;
-    const Keys in_file = file_keys(reading);
+    const Keys in_file = file_keys(mapping);
     std::set<std::string_view> taken;
     std::set<Memory> filled;
     std::vector<const NamedTensor*> unmatched;
     for (const NamedTensor& target : targets_) {
-      const auto key = key_of(target.name, reading.is_plain, reading.model_prefix);
+      const auto key = key_of(target.name, mapping.is_plain, mapping.model_prefix);
       // An adapter's copy of a module goes beside the original, and not over it.
       const bool is_found = key && in_file.count(*key) == 1 &&
                             !(is_adapter_ && has_part(target.name, "original_module"));
@@ -131,14 +132,14 @@ class Matcher {
     std::vector<std::string> unused;
     for (const auto& [name, source] : files_.tensors()) {
       if (taken.contains(name) || is_ignored(name)) continue;
-      (may_be_left(name, *source.entry, reading) ? unused : matching.leftover).push_back(name);
+      (may_be_left(name, *source.entry, mapping) ? unused : matching.leftover).push_back(name);
     }
 
     std::vector<std::string>& notes = matching.notes;
     const auto example = std::ranges::find_if(
         matching.pairs, [](const Matching::Pair& pair) { return pair.target.name != pair.source; });
     if (example != matching.pairs.end() &&
-        (reading.is_plain || !reading.file_prefix.empty() || !reading.model_prefix.empty())) {
+        (mapping.is_plain || !mapping.file_prefix.empty() || !mapping.model_prefix.empty())) {
       notes.push_back(fmt::format("Names differ as the file's '{}' does from the model's '{}'.",
                                   quotable(example->source), example->target.name));
     }
@@ -164,10 +165,10 @@ class Matcher {
     return key.starts_with(prefix) ? std::optional(key.substr(prefix.size())) : std::nullopt;
   }
 
-  [[nodiscard]] Keys file_keys(const Reading& reading) const {
+  [[nodiscard]] Keys file_keys(const NameMapping& mapping) const {
     Keys keys;
     for (const auto& [name, source] : files_.tensors()) {
-      if (auto key = key_of(renamed(name, options_), reading.is_plain, reading.file_prefix))
+      if (auto key = key_of(renamed(name, options_), mapping.is_plain, mapping.file_prefix))
         keys.emplace(std::move(*key), name);
     }
     return keys;
@@ -192,10 +193,10 @@ class Matcher {
   }
 
   [[nodiscard]] bool may_be_left(const std::string& name, const TensorFile::Entry& entry,
-                                 const Reading& reading) const {
+                                 const NameMapping& mapping) const {
     if (adapted_module(name)) return false;
     // A task's head, beside the base model that was asked for.
-    if (!key_of(renamed(name, options_), reading.is_plain, reading.file_prefix)) return true;
+    if (!key_of(renamed(name, options_), mapping.is_plain, mapping.file_prefix)) return true;
     // A layer's true bias has one dimension.
     const bool is_bias = name.ends_with(".bias") && entry.shape.size() == 1;
     return (is_derived_buffer(name) && !is_bias) || is_optional_weight(name);
@@ -216,11 +217,11 @@ Matching match_names(const ModelView& model, const WeightFiles& files,
   const Matcher matcher(model, files, options);
   Matching best = matcher.match({});
   if (best.count_differences() == 0) return best;
-  for (const Reading& reading : matcher.readings()) {
-    Matching other = matcher.match(reading);
+  for (const NameMapping& mapping : matcher.mappings()) {
+    Matching other = matcher.match(mapping);
     // Never at the price of pairs, since whatever is outside a prefix counts as harmless.
     if (other.pairs.size() > best.pairs.size() ||
-        (other.pairs.size() == best.pairs.size() && reading.file_prefix.empty() &&
+        (other.pairs.size() == best.pairs.size() && mapping.file_prefix.empty() &&
          other.count_differences() < best.count_differences())) {
       best = std::move(other);
     }

@@ -29,7 +29,7 @@ struct Matching {
   [[nodiscard]] std::size_t count_differences() const { return missing.size() + leftover.size(); }
 };
 
-/// By the names as they are if that leaves no difference, and else by the closest reading of them.
+/// By the names as they are if that leaves no difference, and else by the closest mapping of them.
 Matching match_names(const ModelView& model, const WeightFiles& files,
                      const LoadWeightsOptions& options);
 

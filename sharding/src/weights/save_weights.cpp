@@ -123,7 +123,7 @@ void save(const fs::path& path, const ModelView& model, const Group& ranks,
           const SaveWeightsOptions& options, CallSite site) {
   GroupImpl& group = GroupAccess::state(ranks);
   CollectiveCall call{.operation = "save_weights", .site = std::move(site)};
-  // If the device link has failed, the weights may be wrong: the next check must know of it.
+  // If NCCL has failed, the weights may be wrong: the next check must know of it.
   group.queue().synchronize();
   if (path.empty()) call.set_error("expected a file or a folder, got an empty path. Name one.");
   resolve_drift_to_save(group, call, model.parameters, find_drifted(group, call, model.parameters));

@@ -99,7 +99,7 @@ Value to_value(const T& from) {
   return to;
 }
 
-/// `from` must have come from a `T`, and is left in pieces. What `to` held is replaced.
+/// `from` must have come from a `T`, and is moved from. What `to` held is replaced.
 template <class T>
 void from_value(Value& from, T& to) {
   if constexpr (Plain<T>) {
