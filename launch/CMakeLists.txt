@@ -28,10 +28,8 @@ if(LOCKSTEP_HAS_CUDA)
 endif()
 
 # The programs that it starts as ranks.
-add_library(lockstep_probe STATIC src/ranks/probe.cpp)
-target_link_libraries(lockstep_probe PUBLIC lockstep_internal nlohmann_json::nlohmann_json)
-add_executable(launcher_probe src/ranks/probe_main.cpp)
-target_link_libraries(launcher_probe PRIVATE lockstep_probe)
+add_executable(launcher_probe src/ranks/probe.cpp)
+target_link_libraries(launcher_probe PRIVATE lockstep_internal nlohmann_json::nlohmann_json)
 
 add_executable(launcher_bench src/ranks/mpi/bench.cpp)
 target_link_libraries(launcher_bench PRIVATE

@@ -19,9 +19,13 @@ struct detail::PendingState {
 
 namespace {
 
-CollectiveCall on_users_data(CollectiveCall call) {
-  call.is_users_data = true;
-  return call;
+CollectiveCall users_call(std::string_view operation, CallSite&& site,
+                          std::optional<Reduce> op = {}, std::optional<int> root = {}) {
+  return {.operation = operation,
+          .site = std::move(site),
+          .op = op,
+          .root = root,
+          .is_users_data = true};
 }
 
 /// Not an error, since the result may be only for a log, or the program may make up for it.
@@ -79,20 +83,15 @@ void Group::barrier(CallSite site) const {
 }
 
 void Group::broadcast(const at::Tensor& tensor, int root, CallSite site) const {
-  detail::broadcast(
-      *impl_, on_users_data({.operation = "broadcast", .site = std::move(site), .root = root}),
-      tensor);
+  detail::broadcast(*impl_, users_call("broadcast", std::move(site), {}, root), tensor);
 }
 
 void Group::all_reduce(const at::Tensor& tensor, Reduce op, CallSite site) const {
-  detail::all_reduce(*impl_,
-                     on_users_data({.operation = "all_reduce", .site = std::move(site), .op = op}),
-                     tensor);
+  detail::all_reduce(*impl_, users_call("all_reduce", std::move(site), op), tensor);
 }
 
 Pending Group::all_reduce_async(const at::Tensor& tensor, Reduce op, CallSite site) const {
-  const CollectiveCall call =
-      on_users_data({.operation = "all_reduce", .site = std::move(site), .op = op});
+  const CollectiveCall call = users_call("all_reduce", std::move(site), op);
   const detail::Work work = detail::start(*impl_, tensor.defined() ? tensor.device() : at::kCPU,
                                           {tensor}, [&group = *impl_, call, tensor] {
                                             detail::all_reduce(group, call, tensor);
@@ -102,61 +101,45 @@ Pending Group::all_reduce_async(const at::Tensor& tensor, Reduce op, CallSite si
 }
 
 void Group::reduce(const at::Tensor& tensor, Reduce op, int root, CallSite site) const {
-  detail::reduce(
-      *impl_,
-      on_users_data({.operation = "reduce", .site = std::move(site), .op = op, .root = root}),
-      tensor);
+  detail::reduce(*impl_, users_call("reduce", std::move(site), op, root), tensor);
 }
 
 at::Tensor Group::all_gather(const at::Tensor& tensor, CallSite site) const {
   warn_if_in_graph(*impl_, tensor, site);
-  return detail::gather(*impl_, on_users_data({.operation = "all_gather", .site = std::move(site)}),
-                        tensor)
-      .parts;
+  return detail::gather(*impl_, users_call("all_gather", std::move(site)), tensor).parts;
 }
 
 void Group::all_gather_into(const at::Tensor& parts, const at::Tensor& tensor,
                             CallSite site) const {
   warn_if_in_graph(*impl_, tensor, site);
-  detail::all_gather_into(
-      *impl_, on_users_data({.operation = "all_gather", .site = std::move(site)}), parts, tensor);
+  detail::all_gather_into(*impl_, users_call("all_gather", std::move(site)), parts, tensor);
 }
 
 std::vector<at::Tensor> Group::all_gather_ragged(const at::Tensor& tensor, CallSite site) const {
   warn_if_in_graph(*impl_, tensor, site);
-  return detail::gather_ragged(
-      *impl_, on_users_data({.operation = "all_gather_ragged", .site = std::move(site)}), tensor);
+  return detail::gather_ragged(*impl_, users_call("all_gather_ragged", std::move(site)), tensor);
 }
 
 at::Tensor Group::gather(const at::Tensor& tensor, int root, CallSite site) const {
-  return detail::gather(
-             *impl_, on_users_data({.operation = "gather", .site = std::move(site), .root = root}),
-             tensor)
-      .parts;
+  return detail::gather(*impl_, users_call("gather", std::move(site), {}, root), tensor).parts;
 }
 
 std::vector<at::Tensor> Group::gather_ragged(const at::Tensor& tensor, int root,
                                              CallSite site) const {
-  return detail::gather_ragged(
-      *impl_, on_users_data({.operation = "gather_ragged", .site = std::move(site), .root = root}),
-      tensor);
+  return detail::gather_ragged(*impl_, users_call("gather_ragged", std::move(site), {}, root),
+                               tensor);
 }
 
 at::Tensor Group::scatter(const at::Tensor& parts, int root, CallSite site) const {
-  return detail::scatter(
-      *impl_, on_users_data({.operation = "scatter", .site = std::move(site), .root = root}),
-      parts);
+  return detail::scatter(*impl_, users_call("scatter", std::move(site), {}, root), parts);
 }
 
 at::Tensor Group::reduce_scatter(const at::Tensor& parts, Reduce op, CallSite site) const {
-  return detail::reduce_scatter(
-      *impl_, on_users_data({.operation = "reduce_scatter", .site = std::move(site), .op = op}),
-      parts);
+  return detail::reduce_scatter(*impl_, users_call("reduce_scatter", std::move(site), op), parts);
 }
 
 at::Tensor Group::all_to_all(const at::Tensor& parts, CallSite site) const {
-  return detail::all_to_all(
-      *impl_, on_users_data({.operation = "all_to_all", .site = std::move(site)}), parts);
+  return detail::all_to_all(*impl_, users_call("all_to_all", std::move(site)), parts);
 }
 
 at::Tensor Group::tensor_of(const void* value, at::ScalarType dtype) {

@@ -12,14 +12,9 @@ namespace lockstep::detail {
 namespace {
 
 /// For a call with an error, `tensor` may be undefined; the check throws.
-CheckHeader check_with_route_flags(GroupImpl& group, CollectiveCall& call,
-                                   const at::Tensor& tensor) {
-  if (tensor.defined()) Route::propose(group, call, tensor.device());
-  return group.check(call);
-}
-
 Route check_and_route(GroupImpl& group, CollectiveCall& call, const at::Tensor& tensor) {
-  const CheckHeader outcome = check_with_route_flags(group, call, tensor);
+  if (tensor.defined()) Route::propose(group, call, tensor.device());
+  const CheckHeader outcome = group.check(call);
   return {group, outcome, tensor.device()};
 }
 
@@ -90,8 +85,8 @@ at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tenso
 
 at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& parts) {
   const BelowAutograd guard;
-  take_parts(call, parts, group.size());
-  const CheckHeader outcome = check_with_route_flags(group, call, parts);
+  if (take_parts(call, parts, group.size())) Route::propose(group, call, parts.device());
+  const CheckHeader outcome = group.check(call);
   const Route route = Route::point_to_point(group, outcome, parts.device(), std::nullopt);
   const at::Tensor received = route.output(parts.sizes(), parts.scalar_type());
   if (received.numel() > 0) route.run(&Backend::all_to_all, received, route.input(parts));

@@ -18,7 +18,7 @@ struct DoctorOptions {
 
 /// What the doctor examines.
 struct DoctorTarget {
-  /// The program of ranks/probe.h.
+  /// The program of ranks/probe.cpp.
   Arguments probe;
   /// The folder that holds `sys` and `dev`.
   std::filesystem::path root = "/";

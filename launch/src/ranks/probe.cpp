@@ -1,4 +1,10 @@
-#include "launch/src/ranks/probe.h"
+// `probe TASK` does one of the doctor's tasks, and prints what it finds as lines of JSON. Before
+// each stage it prints `{"stage": ...}`, so that a hang can be placed. Throws if a check fails.
+//
+//   describe       alone: the versions, and the UUIDs of the GPUs
+//   describe-host  the same, and the rung of this host's link plan
+//   copies         alone: direct copies between each pair of GPUs, each way
+//   link           on ranks: the rung of LOCKSTEP_LINK; collectives, training and bandwidth
 
 #include <array>
 #include <chrono>
@@ -189,8 +195,6 @@ void check_link() {
   measure_bandwidth(world);
 }
 
-}  // namespace
-
 void probe(std::string_view task) {
   if (task == "describe") return describe();
   if (task == "describe-host") return describe_host();
@@ -199,4 +203,13 @@ void probe(std::string_view task) {
   throw std::invalid_argument(fmt::format("unknown task '{}'", task));
 }
 
+}  // namespace
 }  // namespace lockstep::launch
+
+int main(int argc, char** argv) {
+  if (argc != 2) {
+    std::fputs("This program is a part of `lockstep doctor`. Run that.\n", stderr);
+    return 2;
+  }
+  lockstep::launch::probe(argv[1]);
+}
