@@ -4,6 +4,7 @@ project(lockstep VERSION 0.1.0 DESCRIPTION "The multi-GPU layer for LibTorch" LA
 option(LOCKSTEP_BUILD_EXAMPLES "Build the example programs" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_INSTALL "Generate the rules to install and to pack" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_WITH_MPI "Use Open MPI, which jobs on several machines need" ON)
 option(LOCKSTEP_MOCK_GPU "Build the mock GPUs and their tests; needs LOCKSTEP_TORCH_WHEEL" OFF)
 set(LOCKSTEP_TORCH_WHEEL "" CACHE PATH "The folder of a CUDA PyTorch from pip, to build without the CUDA Toolkit")
 option(LOCKSTEP_UNITY_BUILD "Compile several files at a time, which is much faster" ON)

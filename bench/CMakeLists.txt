@@ -1,6 +1,8 @@
 # Lockstep's side of ./dev bench. It times the buckets' sums and the drift check, which are private.
-add_executable(contender EXCLUDE_FROM_ALL mpi/buckets.cpp checkpoints.cpp main.cpp metrics.cpp training.cpp)
-target_link_libraries(contender PRIVATE lockstep_internal)
+if(LOCKSTEP_WITH_MPI)
+  add_executable(contender EXCLUDE_FROM_ALL mpi/buckets.cpp checkpoints.cpp main.cpp metrics.cpp training.cpp)
+  target_link_libraries(contender PRIVATE lockstep_internal MPI::MPI_CXX)
+endif()
 
 # For the GPU kit.
 add_executable(resnet EXCLUDE_FROM_ALL resnet.cpp)

@@ -2,7 +2,8 @@
 # from the project's root.
 add_library(lockstep_settings INTERFACE)
 target_include_directories(lockstep_settings INTERFACE ${PROJECT_SOURCE_DIR})
-target_compile_options(lockstep_settings INTERFACE -Wall -Wextra -Wpedantic)
+# With -pthread, as MPI has it, so that one precompiled header serves all.
+target_compile_options(lockstep_settings INTERFACE -pthread -Wall -Wextra -Wpedantic)
 target_link_libraries(lockstep_settings INTERFACE ${lockstep_fmt} Threads::Threads)
 
 function(lockstep_reuse_precompiled_headers target source)

@@ -11,16 +11,17 @@ lockstep_component(comm
     src/backends/c10d/c10d_backend.cpp
     src/backends/c10d/wire_format.cpp
     src/backends/host_backends.cpp
-    src/backends/mpi/connect.cpp
-    src/backends/mpi/mpi_backend.cpp
     src/backends/platform.cpp
+    src/backends/messages/connect.cpp
     src/backends/reduction.cpp
     src/backends/shm/shm_backend.cpp
     src/backends/shm/shm_channel.cpp
     src/backends/vector_sum.cpp
     src/bootstrap/bootstrap.cpp
-    src/bootstrap/mpi/session.cpp
+    src/bootstrap/launcher_info.cpp
     src/bootstrap/shared_memory.cpp
+    src/bootstrap/store/store_mailbox.cpp
+    src/bootstrap/store/stores.cpp
     src/check/collective_checker.cpp
     src/check/mismatch_report.cpp
     src/collectives/arguments.cpp
@@ -49,10 +50,20 @@ lockstep_component(comm
     src/util/collective_call.cpp
     src/util/errors.cpp
     src/world.cpp
-  LIBRARIES lockstep_base MPI::MPI_CXX hwy::hwy)
+    src/world_start.cpp
+  LIBRARIES lockstep_base hwy::hwy)
 target_link_libraries(lockstep_comm PRIVATE nlohmann_json::nlohmann_json)
 set_source_files_properties(src/backends/reduction.cpp src/backends/vector_sum.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+
+if(LOCKSTEP_WITH_MPI)
+  lockstep_component(mpi
+    SOURCES src/backends/mpi/connect.cpp src/backends/mpi/mpi_backend.cpp src/bootstrap/mpi/session.cpp)
+  target_link_libraries(lockstep_mpi PRIVATE MPI::MPI_CXX)
+else()
+  lockstep_component(mpi SOURCES src/backends/mpi/stub.cpp src/bootstrap/mpi/stub.cpp)
+endif()
+target_link_libraries(lockstep_mpi PUBLIC lockstep_comm)
 
 if(LOCKSTEP_HAS_CUDA)
   target_sources(lockstep_comm PRIVATE src/backends/c10d/cuda_platform.cpp)

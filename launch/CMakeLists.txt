@@ -2,7 +2,10 @@
 add_library(lockstep_launch STATIC
   src/hosts.cpp
   src/mpi/mpirun.cpp
+  src/mpi/mpirun_job.cpp
   src/processes.cpp
+  src/run/direct_job.cpp
+  src/run/program_file.cpp
   src/run/environment.cpp
   src/run/rank_agent.cpp
   src/run/protocol.cpp
@@ -31,9 +34,14 @@ endif()
 add_executable(launcher_probe src/ranks/probe.cpp)
 target_link_libraries(launcher_probe PRIVATE lockstep_internal nlohmann_json::nlohmann_json)
 
-add_executable(launcher_bench src/ranks/mpi/bench.cpp)
-target_link_libraries(launcher_bench PRIVATE
-  lockstep lockstep_settings MPI::MPI_CXX nlohmann_json::nlohmann_json)
+add_executable(launcher_bench src/ranks/bench.cpp)
+target_link_libraries(launcher_bench PRIVATE lockstep lockstep_settings nlohmann_json::nlohmann_json)
+if(LOCKSTEP_WITH_MPI)
+  target_sources(launcher_bench PRIVATE src/ranks/mpi/peer.cpp)
+  target_link_libraries(launcher_bench PRIVATE MPI::MPI_CXX)
+else()
+  target_sources(launcher_bench PRIVATE src/ranks/mpi/stub.cpp)
+endif()
 
 foreach(helper bench probe)
   set_target_properties(launcher_${helper} PROPERTIES

@@ -30,6 +30,7 @@ add_library(test_process STATIC support/process.cpp)
 target_link_libraries(test_process PUBLIC lockstep_settings GTest::gmock_main nlohmann_json::nlohmann_json)
 target_compile_definitions(test_process PUBLIC
   LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}"
+  LOCKSTEP_ONE_NODE_SLURM="${CMAKE_CURRENT_SOURCE_DIR}/support/one_node_slurm.sh"
   LOCKSTEP_TWO_HOSTS="${two_hosts}"
   LOCKSTEP_TEST_DRIVER="${mock_folder}"
   LOCKSTEP_TEST_PROGRAMS="${PROJECT_BINARY_DIR}/bin:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
@@ -71,7 +72,14 @@ function(lockstep_rank_tests name)
   foreach(job IN LISTS arg_QUICK arg_FULL)
     cmake_path(GET job STEM path)
     string(REGEX MATCH "[0-9]+$" ranks ${job})
-    set(start $<TARGET_FILE:launcher> run -n ${ranks})
+    set(start $<TARGET_FILE:launcher> run -n ${ranks} --no-mpirun)
+    if(path MATCHES "^(mpi|nodes|hosts|.*-mpirun)$")
+      if(NOT LOCKSTEP_WITH_MPI)
+        continue()
+      endif()
+      set(start $<TARGET_FILE:launcher> run -n ${ranks} --mpirun)
+      string(REPLACE -mpirun "" path ${path})
+    endif()
     set(variables LOCKSTEP_TEST_PATH=${path})
     set(labels "")
     if(path STREQUAL hosts)
@@ -103,6 +111,15 @@ function(lockstep_process_suite name)
   lockstep_test_program(${name} test_process ${ARGN})
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1 --gtest_output=json:${results}/${name}.json)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endfunction()
+
+# Runs such a suite again, with `lockstep run --mpirun` where it would start ranks directly.
+function(lockstep_again_by_mpirun name filter)
+  if(LOCKSTEP_WITH_MPI)
+    add_test(NAME ${name}.mpirun COMMAND ${name}_test --gtest_brief=1 --gtest_filter=${filter}
+      --gtest_output=json:${results}/${name}.mpirun.json)
+    set_tests_properties(${name}.mpirun PROPERTIES TIMEOUT 900 ENVIRONMENT LOCKSTEP_TEST_START=--mpirun)
+  endif()
 endfunction()
 
 add_subdirectory(mock_cuda)

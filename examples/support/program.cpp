@@ -19,7 +19,8 @@ void Program::parse(int argc, char** argv) {
     app_.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     // The first rank's status is the job's. Another that failed first would cut its message short.
-    const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
+    const char* rank = std::getenv("RANK");
+    if (rank == nullptr) rank = std::getenv("OMPI_COMM_WORLD_RANK");
     std::exit(rank == nullptr || std::string_view(rank) == "0" ? app_.exit(error) : 0);
   }
 }

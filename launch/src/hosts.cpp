@@ -79,16 +79,21 @@ Placement parse_file(const std::string& path) {
     std::string word;
     if (!(words >> word)) continue;
     Host host = parse_host(word, place);
+    bool is_left_out = false;
     while (words >> word) {
-      if (word.starts_with("slots=")) {
+      if (word == "slots=0") {
+        is_left_out = true;
+      } else if (word.starts_with("slots=")) {
         host.ranks = parse_count(word.substr(word.find('=') + 1), place);
       } else if (!word.starts_with("max_slots=") && !word.starts_with("max-slots=")) {
         throw std::runtime_error(fmt::format("{}: expected slots=RANKS, got '{}'.", place, word));
       }
     }
-    add(hosts, host);
+    if (!is_left_out) add(hosts, host);
   }
-  if (hosts.empty()) throw std::runtime_error(fmt::format("the hostfile {} names no host.", path));
+  if (hosts.empty())
+    throw std::runtime_error(
+        fmt::format("the hostfile {} names no host, or only ones with slots=0.", path));
   return hosts;
 }
 

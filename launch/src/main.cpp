@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 
 #include "launch/src/doctor/doctor.h"
-#include "launch/src/run/rank_agent.h"
+#include "launch/src/mpi/mpirun_job.h"
 #include "launch/src/run/run.h"
 
 namespace lockstep::launch {
@@ -59,6 +59,8 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
   command->add_flag("--tag-output", options.tag_output, "Start each line with its rank");
   command->add_option("--log-dir", options.log_dir, "Also keep each rank's output in a file there")
       ->option_text("DIR");
+  command->add_flag("--mpirun,!--no-mpirun", options.by_mpirun,
+                    "Start the ranks by mpirun; default: if the program links MPI");
   command->add_flag("--dry-run", options.dry_run, "Print the plan, and start nothing");
   // For the help alone: see program_index.
   command->add_option("PROGRAM", "The program, followed by its own arguments");
@@ -131,7 +133,7 @@ int program_index(const CLI::App& run_command, int argc, char** argv) {
 
 int run_command_line(int argc, char** argv) {
   if (argc > 1 && argv[1] == kRankCommand) {
-    return stand_in_for_rank(decode_spec({argv + 2, argv + argc}));
+    return stand_in_for_rank({argv + 2, argv + argc});
   }
   CLI::App app("Runs, checks and measures jobs of several ranks.", "lockstep");
   app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);

@@ -1,7 +1,6 @@
 #include "launch/src/processes.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
@@ -134,9 +133,19 @@ bool reap_children(const std::function<void(pid_t, int)>& on_end) {
   return child == 0;
 }
 
+bool is_ignored(int signal) {
+  struct sigaction action{};
+  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
 void block_signals(const std::vector<int>& signals) {
   const sigset_t set = set_of(signals);
   sigprocmask(SIG_SETMASK, &set, nullptr);
+}
+
+SignalBlock::SignalBlock(const std::vector<int>& signals) {
+  const sigset_t set = set_of(signals);
+  sigprocmask(SIG_BLOCK, &set, &before_);
 }
 
 Descriptor take_descriptor(int number, const std::string& purpose) {
@@ -145,8 +154,7 @@ Descriptor take_descriptor(int number, const std::string& purpose) {
 }
 
 std::string read_some(Descriptor& reader) {
-  pollfd state{.fd = reader.get(), .events = POLLIN, .revents = 0};
-  if (poll(&state, 1, 0) <= 0) return {};
+  if (!is_ready(reader.get(), POLLIN)) return {};
   std::array<char, 16384> buffer;
   const ssize_t count = read(reader.get(), buffer.data(), buffer.size());
   if (count > 0) return {buffer.data(), static_cast<std::size_t>(count)};
@@ -154,18 +162,23 @@ std::string read_some(Descriptor& reader) {
   return {};
 }
 
-void write_all(int descriptor, std::string_view text) {
+bool is_ready(int descriptor, short event, std::chrono::milliseconds limit) {
+  pollfd state{.fd = descriptor, .events = event, .revents = 0};
+  return poll(&state, 1, static_cast<int>(limit.count())) > 0;
+}
+
+int write_all(int descriptor, std::string_view text) {
   while (!text.empty()) {
     const ssize_t count = write(descriptor, text.data(), text.size());
-    if (count > 0) {
+    if (count >= 0) {
       text.remove_prefix(count);
     } else if (errno == EAGAIN || errno == EINTR) {
-      pollfd state{.fd = descriptor, .events = POLLOUT, .revents = 0};
-      poll(&state, 1, -1);
+      is_ready(descriptor, POLLOUT, std::chrono::seconds(1));
     } else {
-      return;
+      return errno;
     }
   }
+  return 0;
 }
 
 Channel make_pipe() {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <poll.h>
 #include <sys/types.h>
 
 #include <chrono>
+#include <csignal>
 #include <functional>
 #include <initializer_list>
 #include <optional>
@@ -48,8 +50,22 @@ void signal_descendants(int signal);
 /// Collects the children that have ended. Returns false once there are none left at all.
 bool reap_children(const std::function<void(pid_t child, int wait_status)>& on_end);
 
+bool is_ignored(int signal);
+
 /// Blocks exactly these signals.
 void block_signals(const std::vector<int>& signals);
+
+/// Blocks these signals too, for as long as it lives.
+class SignalBlock {
+ public:
+  explicit SignalBlock(const std::vector<int>& signals);
+  SignalBlock(const SignalBlock&) = delete;
+  SignalBlock& operator=(const SignalBlock&) = delete;
+  ~SignalBlock() { sigprocmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
 
 /// Takes a new descriptor. For a negative one it throws, where `purpose` completes "cannot ...".
 Descriptor take_descriptor(int number, const std::string& purpose);
@@ -57,8 +73,12 @@ Descriptor take_descriptor(int number, const std::string& purpose);
 /// What can be read without waiting, a chunk at a time. At the end of the data it closes `reader`.
 std::string read_some(Descriptor& reader);
 
-/// Writes all of `text`, unless nobody reads it any more.
-void write_all(int descriptor, std::string_view text);
+/// Whether a call on `descriptor` would return at once, or does within `limit`. `event` is `POLLIN`
+/// or `POLLOUT`.
+bool is_ready(int descriptor, short event, std::chrono::milliseconds limit = {});
+
+/// Writes all of `text`. Returns 0, or the `errno` that stopped it.
+int write_all(int descriptor, std::string_view text);
 
 struct Channel {
   Descriptor reader;

@@ -108,9 +108,10 @@ RC_GTEST_PROP(Collectives, AllToAll, ()) {
 TEST(Collectives, TakeThePathUnderTest) {
   LOCKSTEP_NEEDS_RANKS(> 1);
   detail::GroupImpl& group = detail::GroupAccess::state(world());
-  EXPECT_EQ(group.host().name(), test_path() == "mpi"     ? "MPI"
-                                 : test_path() == "nodes" ? "shared window + MPI"
-                                                          : "shared window");
+  EXPECT_EQ(group.host().name(), test_path() == "mpi"        ? "MPI"
+                                 : test_path() == "messages" ? "messages"
+                                 : test_path() == "nodes"    ? "shared window + MPI"
+                                                             : "shared window");
   world().all_reduce(at::ones({1}, device()));
   EXPECT_EQ(group.may_use_nccl(device()), test_path() == "cuda-nccl");
 }

@@ -136,6 +136,13 @@ const std::map<std::string, int (*)()> programs{
        return instead_of_a_sum([] { std::raise(SIGSEGV); });
      }},
     {"freezes", [] { return instead_of_a_sum([] { std::raise(SIGSTOP); }); }},
+    {"first-freezes",
+     [] {
+       const World world;
+       if (world.rank() == 0) std::raise(SIGSTOP);
+       world.barrier();
+       return 0;
+     }},
     {"is-slow", [] { return work_on_one_rank(false); }},
     {"is-slow-as-declared", [] { return work_on_one_rank(true); }},
     {"trains-for-ever", train_for_ever},

@@ -2,6 +2,8 @@
 // what it saw on lines that start with its rank.
 
 #include <sched.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
@@ -12,6 +14,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/ones.h>
 #include <fmt/format.h>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
 
 #include <lockstep/data_parallel.h>
 #include <lockstep/world.h>
@@ -72,7 +75,63 @@ void outlive_world() {
   sum(World());
 }
 
+/// Rank 1 makes a child while rank 0 waits in a sum.
+void with_child(const std::function<void(const World&)>& child) {
+  const World world;
+  const at::Tensor weight = at::ones({}).requires_grad_();
+  DataParallel parallel({weight}, world);
+  parallel.backward(weight.mul(3), 1);
+  if (world.rank() == 1) {
+    if (fork() == 0) return child(world);
+    int status = 0;
+    wait(&status);
+    say(world, fmt::format("child={} ", WEXITSTATUS(status)));
+  }
+  sum(world);
+}
+
+void make_again(const std::function<void()>& failing) {
+  try {
+    failing();
+  } catch (const std::exception& error) {
+    fmt::print("caught {}\n", error.what());
+  }
+  sum(World());
+}
+
+void join_through_a_store() {
+  const auto store = c10::make_intrusive<c10d::FileStore>(std::getenv("STORE"), -1);
+  for (int round = 0; round < 2; ++round) sum(World(store, std::stoi(std::getenv("PLACE")), 2));
+}
+
 const std::map<std::string, void (*)()> scenarios{
+    {"given-store", join_through_a_store},
+    {"forks", [] { with_child([](const World& /*world*/) {}); }},
+    {"forks-and-sums", [] { with_child(sum); }},
+    {"runs-a-program",
+     [] {
+       with_child(
+           [](const World& /*world*/) { execlp("scenario", "scenario", "describe", nullptr); });
+     }},
+    {"runs-a-job",
+     [] {
+       with_child([](const World& /*world*/) {
+         execlp("lockstep", "lockstep", "run", "-n", "3", "scenario", "sum", nullptr);
+       });
+     }},
+    {"again-after-bad-options", [] { make_again([] { const World world({.threads = 0}); }); }},
+    {"again-after-an-exception",
+     [] {
+       make_again([] {
+         const World world;
+         world.all_reduce(at::Tensor());
+       });
+     }},
+    {"catches-an-early-exit",
+     [] {
+       const World world;
+       if (world.rank() == 0) report_failures(world, [&] { world.barrier(); });
+     }},
     {"describe", [] { describe(World()); }},
     {"option-of-3-threads", [] { describe(World({.threads = 3})); }},
     {"sets-7-threads",

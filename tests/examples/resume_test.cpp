@@ -89,8 +89,7 @@ TEST_F(TrainClassifier, ResumedOnTheSameRanksIsBitIdenticalWithDropout) {
 
 TEST_F(TrainClassifier, SavesAndStopsWhenOneRankGetsSigterm) {
   // Each rank notes its process id, and then becomes the program.
-  const std::string wrapper =
-      scratch.write("rank.sh", R"(echo $$ >"$0.$OMPI_COMM_WORLD_RANK"; exec "$@")");
+  const std::string wrapper = scratch.write("rank.sh", R"(echo $$ >"$0.$RANK"; exec "$@")");
   const Outcome stopped = run(fmt::format(
       "lockstep run --share-gpus -n 2 bash {0} train_classifier --json --steps 1000000 "
       "--checkpoint {1}/run "

@@ -1,4 +1,5 @@
-lockstep_process_suite(launcher launcher_test.cpp stopping_test.cpp)
+lockstep_process_suite(launcher launcher_test.cpp output_test.cpp stopping_test.cpp)
+lockstep_again_by_mpirun(launcher Stopping.*:Failing.*:Output.*:Run.RankZero*:Run.Tags*-*Lengthened)
 target_link_libraries(launcher_test PRIVATE lockstep_launch)
 lockstep_process_suite(hosts hosts_test.cpp)
 lockstep_process_suite(doctor doctor_test.cpp)

@@ -64,6 +64,16 @@ TEST_F(TwoHosts, AFaultOnTheOtherHostIsNamedOnce) {
                             "barrier \"before the fault\""));
 }
 
+TEST_F(TwoHosts, RanksThatMpiHasNotStartedAreRefusedWithTheRemedy) {
+  const Outcome outcome = on_node_a(
+      "job=\"MASTER_ADDR=192.0.2.1 MASTER_PORT=29500 WORLD_SIZE=2 CUDA_VISIBLE_DEVICES= $(command "
+      "-v scenario) sum\"\n"
+      "$ON_NODE_B node-b env RANK=1 $job & env RANK=0 $job; echo $?; wait $!; echo $?");
+  EXPECT_EQ(outcome.out, "1\n1\n");
+  EXPECT_THAT(outcome.err,
+              ContainsRegex("expected all ranks on one machine.*lockstep run --hosts"));
+}
+
 TEST_F(TwoHosts, ACutLinkEndsBothSidesWithAMessage) {
   const Outcome outcome =
       on_node_a(launch +

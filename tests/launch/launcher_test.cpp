@@ -136,6 +136,43 @@ TEST(Run, AMistakeGetsAShortMessage) {
               HasSubstr("cannot make the log folder"));
 }
 
+TEST(Run, AScriptThatCannotRunIsToldWhy) {
+  const ScratchFolder folder;
+  const auto error_for = [&](std::string_view script) {
+    return run(fmt::format("chmod +x '{0}'; lockstep run -n 2 '{0}'",
+                           folder.write("script", script)))
+        .err;
+  };
+  EXPECT_THAT(error_for("#!/bin/sh\r\ntrue\r\n"), MatchesRegex("lockstep: [^\n]+CRLF[^\n]+\n"));
+  EXPECT_THAT(error_for("#! /no/python -u\n"), HasSubstr("names '/no/python', which is not"));
+}
+
+TEST(Run, FewOpenFilesAreEnoughOrAreNamed) {
+  EXPECT_EQ(occurrences(run("ulimit -n 32; lockstep run -n 2 scenario sum").out, "sum=6 "), 2);
+  EXPECT_THAT(run("ulimit -n 32; setpriv --bounding-set=-all lockstep run --mpirun -n 2 true || "
+                  "lockstep run --mpirun -n 2 true")
+                  .err,
+              HasSubstr("`ulimit -n` allows 32"));
+}
+
+TEST(Run, AHostWithoutSlotsIsLeftOut) {
+  const ScratchFolder folder;
+  const auto plan_for = [&](std::string_view hosts) {
+    return run(
+        fmt::format("lockstep run --dry-run --hostfile '{}' true", folder.write("hosts", hosts)));
+  };
+  EXPECT_THAT(plan_for("a slots=0\nb slots=1\n").out,
+              AllOf(HasSubstr("rank 0: on b"), Not(HasSubstr("rank 1"))));
+  EXPECT_THAT(plan_for("a slots=0\n").err, HasSubstr("slots=0"));
+}
+
+TEST(Run, UsesMpirunOnlyForAProgramThatLinksMpiOrOnRequest) {
+  EXPECT_EQ(run("lockstep run -n 2 sh -c 'echo -n x$OMPI_COMM_WORLD_SIZE'").out, "xx");
+  EXPECT_EQ(run("lockstep run --mpirun -n 2 sh -c 'echo -n x$OMPI_COMM_WORLD_SIZE'").out, "x2x2");
+  EXPECT_THAT(run("lockstep run -n 2 env own_mpi multiple").err,
+              HasSubstr("lockstep run --mpirun"));
+}
+
 TEST(Run, DoesNotLoadLibTorch) {
   EXPECT_THAT(run("ldd \"$(command -v lockstep)\"").out,
               AllOf(HasSubstr("libc.so"), Not(HasSubstr("libtorch"))));

@@ -18,12 +18,12 @@ class Stopping : public ::testing::Test {
   Outcome interrupt(const std::string& action, const std::string& on_term,
                     const std::string& start = "lockstep run") const {
     const std::string rank =
-        folder.write("rank", fmt::format("trap '{}' TERM; setsid sleep 100 & touch up$RANK\n"
+        folder.write("rank", fmt::format("trap '{}' TERM; setsid sleep 100 & echo $$ >up$RANK\n"
                                          "until [ -e finish ]; do sleep 0.05 & wait $!; done",
                                          on_term));
     return run_leaving_nothing(
         fmt::format("cd '{}'; rm -f up* saved*; set -m; {} -n 2 bash '{}' & job=$!; set +m\n"
-                    "until [ -e up0 -a -e up1 ]; do sleep 0.05; done; {}; wait $job 2>/dev/null",
+                    "until [ -s up0 -a -s up1 ]; do sleep 0.05; done; {}; wait $job 2>/dev/null",
                     folder.path(), start, rank, action));
   }
 
@@ -69,6 +69,16 @@ TEST_F(Stopping, AHangUpEndsTheJobExceptUnderNohup) {
   EXPECT_NE(interrupt("kill -HUP -$job", save).status, 0);
   const Outcome outcome =
       interrupt("kill -HUP -$job; sleep 1; touch finish", save, "nohup lockstep run");
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+}
+
+TEST_F(Stopping, CtrlZStopsTheRanksAndFgResumesThem) {
+  const Outcome outcome = interrupt(
+      "kill -TSTP -$job; until [ $(cat /proc/{$job,$(cat up0),$(cat up1)}/stat | grep -c ') T') = "
+      "3 ]; do sleep 0.05; done; "
+      "echo stopped; touch finish; kill -CONT -$job",
+      save);
+  EXPECT_EQ(outcome.out, "stopped\n");
   EXPECT_EQ(outcome.status, 0) << outcome.err;
 }
 

@@ -15,14 +15,16 @@ class HostPlatform final : public detail::Platform {
   [[nodiscard]] int partition_of(int rank) const override {
     return test_path() == "nodes" ? rank / 2 : 0;
   }
-  [[nodiscard]] bool may_share_memory() const override { return test_path() != "mpi"; }
+  [[nodiscard]] bool may_share_memory() const override {
+    return test_path() != "mpi" && test_path() != "messages";
+  }
 };
 
 bool enter_cuda(bool through_nccl) {
   const auto gpus = std::ssize(detail::current_platform()->device_uuids());
   if (gpus == 0) return false;
   setenv("LOCKSTEP_SHARE_GPUS", "1", 1);
-  const char* ranks = std::getenv("OMPI_COMM_WORLD_SIZE");
+  const char* ranks = std::getenv("WORLD_SIZE");
   if (!through_nccl) {
     setenv("LOCKSTEP_LINK", "staging", 1);
   } else if (ranks != nullptr && std::stoi(ranks) > gpus) {
@@ -48,7 +50,7 @@ std::filesystem::path test_data(std::string_view name) {
 bool enter_test_path() {
   const std::string_view path = test_path();
   if (path == "cuda-staging" || path == "cuda-nccl") return enter_cuda(path == "cuda-nccl");
-  if (path == "window" || path == "mpi" || path == "nodes") {
+  if (path == "window" || path == "mpi" || path == "messages" || path == "nodes") {
     detail::current_platform() = std::make_shared<HostPlatform>();
   } else {
     throw std::invalid_argument("unknown LOCKSTEP_TEST_PATH: " + std::string(path));

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <regex>
 #include <sstream>
 
 #include <fmt/format.h>
@@ -27,7 +28,11 @@ nlohmann::json Outcome::json() const {
 
 Outcome run(const std::string& command, int deadline_seconds) {
   const ScratchFolder folder;
-  const std::string script = folder.write("command", command);
+  const char* flag = std::getenv("LOCKSTEP_TEST_START");
+  const std::string script = folder.write(
+      "command", flag != nullptr ? std::regex_replace(command, std::regex("lockstep run"),
+                                                      fmt::format("$& {}", flag))
+                                 : command);
   // NOLINTNEXTLINE(bugprone-command-processor): the tests are about what a user types in a shell.
   const int status = std::system(
       fmt::format("PATH='{0}':$PATH MOCK_CUDA_LOG='{2}.mock' timeout --kill-after=10 {1} bash "

@@ -21,7 +21,8 @@ struct Outcome {
 };
 
 /// Runs a shell command with the built programs on its PATH. At the deadline it is ended, and its
-/// status is 124. The test fails if the mock GPUs complain.
+/// status is 124. The test fails if the mock GPUs complain. LOCKSTEP_TEST_START may hold a flag for
+/// each `lockstep run` in it.
 Outcome run(const std::string& command, int deadline_seconds = 120);
 
 /// As `run`. The test fails unless the processes that the command started are gone soon after it,

@@ -6,6 +6,7 @@
 
 #include <lockstep/export.h>
 #include <lockstep/group.h>
+#include <lockstep/store.h>
 
 namespace lockstep {
 
@@ -26,15 +27,18 @@ struct WorldOptions {
 
 /// All the ranks of a job. Make one at the top of `main`, and keep it until the end.
 ///
-/// Under `lockstep run` or `mpirun` it joins the other ranks; a lone process is a world of one. It
-/// starts MPI unless the program has, in which case it needs `MPI_THREAD_MULTIPLE` and leaves
-/// `MPI_Finalize` to the program. Its groups refuse calls once it is gone; tensors stay valid, and
-/// another `World` may follow.
+/// Under `lockstep run`, `mpirun`, torchrun or `srun` it joins the other ranks; a lone process is a
+/// world of one, and so is a rank's child. Under `mpirun` it starts MPI unless the program has, in
+/// which case it needs `MPI_THREAD_MULTIPLE` and leaves `MPI_Finalize` to the program. Its groups
+/// refuse calls once it is gone; tensors stay valid, and another `World` may follow.
 ///
 /// Let exceptions out of `main`: the job then ends with their message, once, and its rank.
 class LOCKSTEP_API World : public Group {
  public:
   explicit World(const WorldOptions& options = {}, CallSite site = {});
+  /// Joins `size` ranks of one machine through `store`, whatever has started them.
+  World(const Store& store, int rank, int size, const WorldOptions& options = {},
+        CallSite site = {});
 
   /// Waits for the other ranks to finish, unless an exception is on its way out.
   ~World();
@@ -56,6 +60,8 @@ class LOCKSTEP_API World : public Group {
   void seed_per_rank(std::uint64_t seed) const;
 
  private:
+  explicit World(detail::GroupImpl& world);
+
   int exceptions_at_start_;
 };
 

@@ -1,5 +1,6 @@
 #include "comm/src/backends/host_backends.h"
 
+#include "comm/src/backends/messages/connect.h"
 #include "comm/src/backends/shm/shm_backend.h"
 
 namespace lockstep::detail {
@@ -57,6 +58,7 @@ HostBackends HostNetwork::connect(const Bootstrap& ranks, Waiter& waiter) const 
   auto channel = may_share_memory ? ShmChannel::create(node, waiter) : nullptr;
   if (channel && node.size() == ranks.size())
     return {channel, std::make_unique<ShmBackend>(channel, node)};
+  if (!between_nodes) return connect_by_messages(ranks, waiter);
   if (std::ranges::count(ranks.all_gather<int>(channel ? 1 : 0), 0) > 0) channel = nullptr;
   return between_nodes(ranks, node, std::move(channel), waiter);
 }

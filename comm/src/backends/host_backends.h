@@ -24,6 +24,7 @@ struct HostNetwork {
   /// The node index of each world rank.
   std::vector<int> node_of;
   bool may_share_memory = true;
+  /// Without one, messages do.
   Connector between_nodes;
 
   /// Those of `ranks` on this node.

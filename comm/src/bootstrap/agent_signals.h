@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <csignal>
 #include <cstdlib>
 
@@ -11,15 +13,25 @@ namespace lockstep::detail {
 /// Holds the agent's process id.
 inline constexpr const char* kAgentVariable = "LOCKSTEP_AGENT";
 
+/// Where the launcher has started the ranks itself: "SIZE FILE", with the file of their store.
+inline constexpr const char* kStoreVariable = "LOCKSTEP_STORE";
+
 /// The rank is about to wait for all the others to start.
 inline constexpr int kJoiningSignal = SIGWINCH;
 /// The rank is about to fail, and the cause has been printed.
 inline constexpr int kExplainedSignal = SIGURG;
 
+/// The first call takes the agent for this process, so that the rank's children cannot speak for
+/// it.
 inline void signal_agent(int signal) {
-  const char* text = std::getenv(kAgentVariable);
-  const auto agent = static_cast<pid_t>(text != nullptr ? std::strtol(text, nullptr, 10) : 0);
-  if (agent > 1) kill(agent, signal);
+  static const pid_t rank = getpid();
+  static const pid_t agent = [] {
+    const char* text = std::getenv(kAgentVariable);
+    const auto id = static_cast<pid_t>(text != nullptr ? std::strtol(text, nullptr, 10) : 0);
+    unsetenv(kAgentVariable);
+    return id;
+  }();
+  if (agent > 1 && getpid() == rank) kill(agent, signal);
 }
 
 }  // namespace lockstep::detail

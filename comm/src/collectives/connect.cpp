@@ -86,7 +86,7 @@ bool succeeds_everywhere(GroupImpl& group, RelayedStore& store,
   const CollectiveCall call{.operation = "the first use of NCCL",
                             .site = group.waiter().call().site};
   const milliseconds limit = std::min(group.job().diagnostics.timeouts.timeout / 2, kLongestStart);
-  const auto deadline = std::chrono::steady_clock::now() + limit;
+  Stopwatch stopwatch;
   while (true) {
     const bool has_ended = fault.wait_for(kRoundInterval) == std::future_status::ready;
     const bool has_failed = has_ended && !fault.get().empty();
@@ -97,7 +97,7 @@ bool succeeds_everywhere(GroupImpl& group, RelayedStore& store,
     CollectiveCall round = call;
     if (!has_ended) round.header.first_rank = group.rank();
     round.header.set(CheckHeader::any, has_failed);
-    if (!has_ended && std::chrono::steady_clock::now() > deadline) {
+    if (!has_ended && stopwatch.read() > limit) {
       round.set_error(fmt::format(
           "the GPUs did not exchange data within {:g} s. Run `lockstep doctor`, which finds "
           "settings that work and stores them, or set LOCKSTEP_LINK=staging to do without NCCL.",

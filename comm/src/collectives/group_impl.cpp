@@ -6,7 +6,11 @@ namespace lockstep::detail {
 namespace {
 
 std::shared_ptr<GroupImpl> add_group(const std::shared_ptr<Job>& job, Bootstrap ranks) {
-  auto group = std::make_shared<GroupImpl>(job, std::move(ranks));
+  // A forked child would wait for threads that it does not have.
+  std::shared_ptr<GroupImpl> group(new GroupImpl(job, std::move(ranks)),
+                                   [process = OwnerProcess()](GroupImpl* own) {
+                                     if (process.is_this_one()) delete own;
+                                   });
   std::erase_if(job->groups, [](const auto& known) { return known.expired(); });
   job->groups.push_back(group);
   return group;

@@ -21,6 +21,7 @@ struct Job {
   c10::Device device = c10::kCPU;
   /// False where device tensors are staged through the host.
   bool uses_nccl = false;
+  bool uses_mpi = false;
   bool has_warned_of_gathered_graph = false;
 
   /// Has `exit` end the job before it destroys the static objects made so far. A back end makes

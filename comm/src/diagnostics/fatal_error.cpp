@@ -11,6 +11,7 @@
 #include "comm/src/bootstrap/agent_signals.h"
 #include "comm/src/bootstrap/shared_memory.h"
 #include "comm/src/util/errors.h"
+#include "comm/src/util/owner_process.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep::detail {
@@ -23,10 +24,11 @@ const std::terminate_handler handler_at_load = std::get_terminate();
 bool on_first_machine = true;
 /// Holds the hash of the first message that a rank of this machine has ended on.
 std::shared_ptr<SharedMemory> first_message;
+OwnerProcess rank_process;
 
 /// Our own errors reach every rank, so a later one only repeats the first, or follows from it.
 bool is_first_of_its_kind(std::string_view message, bool is_ours) {
-  if (!first_message) return true;
+  if (!first_message || !rank_process.is_this_one()) return true;
   const std::size_t hash = std::hash<std::string_view>{}(message);
   std::size_t first = 0;
   auto& slot = *reinterpret_cast<std::atomic<std::size_t>*>(first_message->share(0));
@@ -63,6 +65,7 @@ void report_uncaught_exceptions() {
 }
 
 void share_fatal_errors(const Bootstrap& machine) {
+  rank_process = {};
   on_first_machine = machine.members().front() == 0;
   if (machine.size() > 1) first_message = SharedMemory::create(machine, sizeof(std::size_t));
 }

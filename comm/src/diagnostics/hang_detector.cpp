@@ -43,6 +43,7 @@ constexpr auto kQuestionInterval = 250ms;
 constexpr auto kAnswerTime = 700ms;
 /// Ranks that start to wait together do not start to ask together.
 constexpr auto kHeadStart = 10ms;
+constexpr auto kTimeForLauncher = 2s;
 constexpr std::size_t kMostRemoved = 64;
 constexpr std::size_t kMostMissingLines = 4;
 
@@ -83,6 +84,21 @@ std::optional<Error::Details> HangDetector::ActiveWait::poll(Duration waited, bo
     detector_.next_read_ = Clock::now() + kReadInterval;
     detector_.read_messages();
     detector_.ask_if_due(*this, waited);
+  }
+  if (waited >= next_look_) {
+    // Only on the second look, since most launchers end the job at once, and know the cause.
+    next_look_ = waited + kTimeForLauncher;
+    const std::optional<int> ended = detector_.last_calls_.find_ended();
+    if (std::exchange(has_seen_end_, ended.has_value()) && ended) {
+      return Error::Details{
+          .kind = Error::Kind::early_exit,
+          .ranks = {*ended},
+          .cause =
+              fmt::format("rank {}, on {}, has ended while rank {} waits in {}; it was last seen "
+                          "in {}. Its own output, or its exit status, says why.",
+                          *ended, detector_.last_calls_.host_of(*ended), detector_.ranks_.rank(),
+                          wait_.call, *detector_.last_calls_.last_call_of(*ended))};
+    }
   }
   if (detector_.deadlocked_checks_.empty() || !wait_.is_check) return {};
   const std::uint64_t check =

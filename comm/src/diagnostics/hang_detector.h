@@ -54,6 +54,9 @@ class HangDetector {
     Wait wait_;
     std::span<const int> members_;
     std::string previous_call_;
+    /// Whether a rank had ended at the last look, and when the next is due.
+    bool has_seen_end_ = false;
+    Duration next_look_ = std::chrono::seconds(1);
   };
 
   /// Collective. `machine` is this machine's part of `ranks`.

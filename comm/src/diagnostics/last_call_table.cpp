@@ -1,5 +1,8 @@
 #include "comm/src/diagnostics/last_call_table.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include <fmt/format.h>
@@ -24,7 +27,9 @@ LastCallTable::LastCallTable(const Bootstrap& ranks, const Bootstrap& machine)
   Name host{};
   assign(host, own_host_name());
   hosts_ = ranks.all_gather(host);
-  if (entries_) own_ = reinterpret_cast<Entry*>(entries_->share(machine.rank()));
+  if (!entries_) return;
+  own_ = reinterpret_cast<Entry*>(entries_->share(machine.rank()));
+  own_->process = getpid();
 }
 
 void LastCallTable::note(const CollectiveCall& call) {
@@ -40,11 +45,23 @@ void LastCallTable::note(const CollectiveCall& call) {
 std::optional<std::string> LastCallTable::last_call_of(int rank) const {
   const auto place = std::ranges::find(neighbours_, rank);
   if (!entries_ || place == neighbours_.end()) return std::nullopt;
-  const Entry entry = *reinterpret_cast<const Entry*>(
+  const Entry& entry = *reinterpret_cast<const Entry*>(
       entries_->share(static_cast<int>(place - neighbours_.begin())));
   const std::string label =
       entry.label[0] != '\0' ? fmt::format(" \"{}\"", entry.label.data()) : "";
   return fmt::format("{}{} at {}:{}", entry.operation.data(), label, entry.file.data(), entry.line);
+}
+
+std::optional<int> LastCallTable::find_ended() const {
+  for (int place = 0; entries_ && place < std::ssize(neighbours_); ++place) {
+    const pid_t process = reinterpret_cast<const Entry*>(entries_->share(place))->process;
+    // Unlike `kill`, this also tells a process that its parent has yet to collect.
+    struct stat status{};
+    if (process != 0 && stat(fmt::format("/proc/{}/exe", process).c_str(), &status) != 0 &&
+        errno == ENOENT)
+      return neighbours_[place];
+  }
+  return std::nullopt;
 }
 
 }  // namespace lockstep::detail

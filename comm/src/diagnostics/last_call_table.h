@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,6 +27,9 @@ class LastCallTable {
   /// "barrier at train.cpp:42", for a rank of this machine.
   [[nodiscard]] std::optional<std::string> last_call_of(int rank) const;
 
+  /// A rank of this machine whose process is gone.
+  [[nodiscard]] std::optional<int> find_ended() const;
+
  private:
   using Name = std::array<char, 64>;
 
@@ -34,6 +38,7 @@ class LastCallTable {
     Name label;
     Name file;
     std::uint32_t line;
+    std::atomic<pid_t> process;
   };
 
   std::vector<Name> hosts_;

@@ -27,6 +27,11 @@ std::string Waiter::Call::describe() const {
 }
 
 void Waiter::enter(const CollectiveCall& call) {
+  if (!job_.process.is_this_one()) {
+    throw_locally(call.describe(),
+                  "a forked child of the rank made the call. Only the process that made the World "
+                  "can use its groups.");
+  }
   if (closed_) {
     throw_locally(call.describe(),
                   "a group was called after its World was destroyed. Keep the World alive for as "

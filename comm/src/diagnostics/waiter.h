@@ -9,6 +9,7 @@
 #include "comm/src/diagnostics/device_failure.h"
 #include "comm/src/diagnostics/hang_detector.h"
 #include "comm/src/util/collective_call.h"
+#include "comm/src/util/owner_process.h"
 
 namespace lockstep::detail {
 
@@ -38,6 +39,7 @@ struct Diagnostics {
   TimeoutPolicy timeouts;
   HangDetector hang_detector;
   DeviceFailure device_failure;
+  OwnerProcess process;
 };
 
 /// Does all of a group's waiting: cheaply, under a deadline, and knowing which call it is for.

@@ -70,14 +70,14 @@ std::shared_ptr<Watchdog::Entry> Watchdog::oldest_unfinished() {
 
 void Watchdog::check_deadline(const std::shared_ptr<Entry>& entry) {
   if (std::exchange(awaited_, entry) != entry) {
-    awaited_since_ = Clock::now();
+    awaited_for_ = {};
     active_wait_.reset();
   }
   if (!entry) return;
   // The host runs ahead, so a `LongWait` may end before the work that it was meant for.
   entry->limit = std::max(entry->limit, job_.timeouts.limit());
   entry->overdue = std::max(entry->overdue, job_.timeouts.overdue());
-  const Clock::duration waited = Clock::now() - awaited_since_;
+  const Duration waited = awaited_for_.read();
   // A busy device is some way behind in every step, which is no reason to ask the other ranks.
   if (waited < std::min(entry->overdue, entry->limit / 2) / 2) return;
 
@@ -98,15 +98,15 @@ void Watchdog::check_deadline(const std::shared_ptr<Entry>& entry) {
 
 void Watchdog::handle_failure(const std::stop_token& stop) {
   const DeviceFailure& failure = job_.device_failure;
-  const Clock::time_point start = Clock::now();
+  Stopwatch since_failure;
   while (!failure.was_thrown()) {
     if (stop.stop_requested()) return;
-    if (Clock::now() - start >= kTimeToThrow) {
+    if (since_failure.read() >= kTimeToThrow) {
       exit_with_error(
           CommunicationError(fmt::format("rank {}: {}", process_rank, failure.reason())));
     }
     // The other ranks would otherwise report this one as missing.
-    if (active_wait_) std::ignore = active_wait_->poll(Clock::now() - awaited_since_, false);
+    if (active_wait_) std::ignore = active_wait_->poll(awaited_for_.read(), false);
     std::this_thread::sleep_for(kPollInterval);
   }
   backends_.abort();

@@ -41,8 +41,6 @@ class Watchdog {
   void wait_until_idle();
 
  private:
-  using Clock = HangDetector::Clock;
-
   void run(const std::stop_token& stop);
   /// Drops the entries that have ended, and returns the oldest other one.
   std::shared_ptr<Entry> oldest_unfinished();
@@ -54,9 +52,9 @@ class Watchdog {
   const BackendSet& backends_;
   std::mutex mutex_;
   std::deque<std::shared_ptr<Entry>> entries_;
-  /// The entry that holds up the others, and since when.
+  /// The entry that holds up the others, and for how long.
   std::shared_ptr<Entry> awaited_;
-  Clock::time_point awaited_since_;
+  Stopwatch awaited_for_;
   std::optional<HangDetector::ActiveWait> active_wait_;
   /// Last, so that it stops before the rest is destroyed.
   std::jthread thread_;

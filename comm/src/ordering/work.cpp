@@ -4,6 +4,9 @@
 
 #include <ATen/Parallel.h>
 
+#include "comm/src/util/errors.h"
+#include "comm/src/util/owner_process.h"
+
 namespace lockstep::detail {
 namespace {
 
@@ -27,6 +30,7 @@ struct Work::State {
   std::atomic<bool> is_done = false;
   std::condition_variable ended;
   int waiting_threads = 0;
+  OwnerProcess process;
 };
 
 Work::Work(const Task& task) : state_(std::make_shared<State>()) {
@@ -39,7 +43,7 @@ bool Work::is_ready() const {
 }
 
 void Work::wait_on_host() const {
-  while (state_ && !state_->is_done) {
+  while (state_ && !state_->is_done && state_->process.is_this_one()) {
     std::unique_lock lock(work_mutex);
     if (state_->is_done) return;
     ++state_->waiting_threads;
@@ -57,6 +61,8 @@ void Work::wait_on_host() const {
 std::vector<at::Tensor> Work::wait() const {
   if (!state_) return {};
   wait_on_host();
+  if (!state_->is_done)
+    throw_locally("wait", "a forked child cannot wait for the work of its parent.");
   const auto& [tensors, end, check_device] = state_->result;
   if (state_->error) std::rethrow_exception(state_->error);
   if (check_device) check_device();

@@ -14,6 +14,12 @@ std::string own_host_name() {
   return name.data();
 }
 
+std::uint64_t machine_key() {
+  std::string boot;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
+  return std::hash<std::string>{}(own_host_name() + boot);
+}
+
 cpu_set_t allowed_cores() {
   cpu_set_t cores;
   CPU_ZERO(&cores);

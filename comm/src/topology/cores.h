@@ -2,6 +2,7 @@
 
 #include <sched.h>
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -9,6 +10,9 @@
 namespace lockstep::detail {
 
 std::string own_host_name();
+
+/// Equal for the processes of one machine.
+std::uint64_t machine_key();
 
 /// The cores that this process may run on.
 cpu_set_t allowed_cores();

@@ -59,7 +59,7 @@ DraftFile DraftFile::beside(const fs::path& final_path) {
 }
 
 DraftFile::~DraftFile() {
-  if (owns_) unlink(path_.c_str());
+  if (owns_ && process_.is_this_one()) unlink(path_.c_str());
 }
 
 void DraftFile::append(std::string_view data) {

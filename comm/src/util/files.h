@@ -6,6 +6,8 @@
 #include <string_view>
 #include <utility>
 
+#include "comm/src/util/owner_process.h"
+
 // Files that last through a power cut, and errors that say what the system refused.
 
 namespace lockstep::detail {
@@ -55,6 +57,7 @@ class DraftFile {
  private:
   fs::path path_;
   bool owns_;
+  OwnerProcess process_;
   Descriptor descriptor_;
   std::int64_t appended_ = 0;
 };

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 namespace lockstep::detail {
 
@@ -19,14 +20,29 @@ inline std::atomic<int> runnable_threads = 1;
 /// the wait, and breaks the group.
 inline void (*interrupt_check)() = nullptr;
 
+/// Counts the time in which this process was running. It must be read several times a second: a
+/// longer gap is taken for a stop, as by Ctrl-Z or a scheduler.
+class Stopwatch {
+ public:
+  Duration read() {
+    const auto now = std::chrono::steady_clock::now();
+    return total_ +=
+           std::min<Duration>(now - std::exchange(last_, now), std::chrono::milliseconds(500));
+  }
+
+ private:
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+  Duration total_{};
+};
+
 /// Returns once `ready()` holds. It yields at first, and then sleeps for a few percent of the wait
 /// so far. From 100 ms on it calls `on_long_wait(waited)` between the sleeps.
 template <class Ready, class OnLongWait>
 void poll_until(const Ready& ready, const OnLongWait& on_long_wait) {
   using namespace std::chrono_literals;
-  const auto start = std::chrono::steady_clock::now();
+  Stopwatch stopwatch;
   while (!ready()) {
-    const Duration waited = std::chrono::steady_clock::now() - start;
+    const Duration waited = stopwatch.read();
     if (waited >= 100ms) {
       if (interrupt_check != nullptr && !is_background_thread) interrupt_check();
       on_long_wait(waited);

@@ -46,7 +46,7 @@ std::optional<int> wait_for(pid_t child, std::chrono::seconds limit) {
 
 }  // namespace
 
-ChildResult run_child(const std::function<void()>& work, std::chrono::seconds deadline) {
+ChildResult run_child(const std::function<int()>& work, std::chrono::seconds deadline) {
   const Capture out;
   const Capture err;
   adopt_orphans();
@@ -54,13 +54,12 @@ ChildResult run_child(const std::function<void()>& work, std::chrono::seconds de
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     out.redirect(STDOUT_FILENO);
     err.redirect(STDERR_FILENO);
-    work();
-    return 0;
+    return work();
   });
 
   const std::optional<int> status = wait_for(child, deadline);
   if (!status) {
-    // Politely first, so that mpirun removes its files.
+    // Politely first, so that the ranks are ended in order.
     kill(child, SIGTERM);
     const bool has_ended = wait_for(child, 3s).has_value();
     signal_descendants(SIGKILL);

@@ -14,9 +14,9 @@ struct ChildResult {
   std::string err;
 };
 
-/// Runs `work` in a child process and collects its output. At the deadline the child is ended with
-/// everything that it started. This returns even if one of them is stuck in a driver and cannot
-/// die.
-ChildResult run_child(const std::function<void()>& work, std::chrono::seconds deadline);
+/// Runs `work` in a child process, which exits with what it returns, and collects its output. At
+/// the deadline the child is ended with everything that it started. This returns even if one of
+/// them is stuck in a driver and cannot die.
+ChildResult run_child(const std::function<int()>& work, std::chrono::seconds deadline);
 
 }  // namespace lockstep::launch

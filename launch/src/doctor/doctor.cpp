@@ -73,7 +73,8 @@ class Diagnosis {
            .detail = result.failure(),
            .remedy = rung ? remedy_for(*rung)
                      : is_local(placement_)
-                         ? "Check that Open MPI can start ranks here: mpirun -n 2 hostname."
+                         ? "Check that processes here may share memory, and open each other's "
+                           "files in /proc."
                          : "Check that no firewall stands between the hosts. If they have several "
                            "networks, name one with OMPI_MCA_btl_tcp_if_include."});
       return std::nullopt;

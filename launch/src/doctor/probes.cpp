@@ -5,25 +5,19 @@
 
 #include <fmt/format.h>
 
+#include "launch/src/run/environment.h"
+#include "launch/src/run/supervisor.h"
+
 namespace lockstep::launch {
-namespace {
-
-/// Our own first message, or else the first line that is more than a rule.
-std::string first_complaint(const std::string& text) {
-  constexpr std::string_view kOurs = "lockstep: ";
-  const std::size_t ours = text.find(kOurs);
-  const std::size_t start =
-      ours != std::string::npos ? ours + kOurs.size() : text.find_first_not_of("-\n ");
-  if (start == std::string::npos) return "it ended without a word";
-  return text.substr(start, text.find('\n', start) - start);
-}
-
-}  // namespace
 
 std::string ProbeResult::failure() const {
   const std::string stage = facts.value("stage", "starting");
   if (child.timed_out) return fmt::format("{}: hung, and was ended", stage);
-  return fmt::format("{}: {}", stage, first_complaint(child.err));
+  // Without an error of the probe's, the first line that is more than a rule.
+  const std::string text = facts.value("error", child.err);
+  const std::size_t start = text.find_first_not_of("-\n ");
+  if (start == std::string::npos) return fmt::format("{}: it ended without a word", stage);
+  return fmt::format("{}: {}", stage, text.substr(start, text.find('\n', start) - start));
 }
 
 ProbeResult Probes::run(const std::string& task, const Placement& ranks,
@@ -38,14 +32,23 @@ ProbeResult Probes::run(const std::string& task, const Placement& ranks,
     setenv("LOCKSTEP_PLAN_EXPLAINED", "1", /*overwrite=*/1);
     Arguments command = program_;
     command.push_back(task);
-    replace_process(ranks.empty() ? command : mpirun_command(ranks, command, names));
+    forget_outer_launcher();
+    if (ranks.empty() || !is_local(ranks))
+      replace_process(ranks.empty() ? command : mpirun_command(ranks, command, names));
+    const LaunchSpec spec{.placement = ranks,
+                          .master_address = "127.0.0.1",
+                          .grace_seconds = 0.5,
+                          .program = command};
+    return supervise(spec, [&] { return start_directly(spec); }).status;
   };
   ProbeResult result{.child = run_child(start, deadline_)};
   std::istringstream lines(result.child.out);
   for (std::string line; std::getline(lines, line);) {
     // NCCL's own log may be among the lines.
     const auto parsed = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (parsed.is_object()) result.facts.update(parsed);
+    // The first error is the cause of the others.
+    if (parsed.is_object() && !(parsed.contains("error") && result.facts.contains("error")))
+      result.facts.update(parsed);
   }
   return result;
 }

@@ -27,7 +27,7 @@ class Probes {
   Probes(Arguments program, std::chrono::seconds deadline)
       : program_(std::move(program)), deadline_(deadline) {}
 
-  /// Runs a task of ranks/probe.cpp on these ranks; for none, alone and without MPI.
+  /// Runs a task of ranks/probe.cpp on these ranks; for none, alone.
   [[nodiscard]] ProbeResult run(const std::string& task, const Placement& ranks = {},
                                 const detail::Settings& environment = {}) const;
 

@@ -15,6 +15,10 @@ namespace {
 
 /// The one that belongs to the MPI of this build comes first: another's ranks would not meet.
 std::string find_mpirun() {
+  if (std::string_view(LOCKSTEP_MPIRUN).empty())
+    throw std::runtime_error(
+        "this build of Lockstep has no MPI, which several hosts and --mpirun need. Build it with "
+        "Open MPI.");
   for (const char* candidate : {LOCKSTEP_MPIRUN, "mpirun"}) {
     if (const auto found = find_program(candidate)) return *found;
   }
@@ -42,6 +46,11 @@ std::set<std::string> travelling_variables(const Arguments& chosen) {
 }
 
 }  // namespace
+
+bool has_mpi() {
+  return !std::string_view(LOCKSTEP_MPIRUN).empty() &&
+         (find_program(LOCKSTEP_MPIRUN) || find_program("mpirun"));
+}
 
 Arguments mpirun_command(const Placement& placement, const Arguments& program,
                          const Arguments& variables) {

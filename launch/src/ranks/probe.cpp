@@ -1,5 +1,6 @@
 // `probe TASK` does one of the doctor's tasks, and prints what it finds as lines of JSON. Before
-// each stage it prints `{"stage": ...}`, so that a hang can be placed. Throws if a check fails.
+// each stage it prints `{"stage": ...}`, so that a hang can be placed. Throws if a check fails, and
+// prints Lockstep's messages as `{"error": ...}`.
 //
 //   describe       alone: the versions, and the UUIDs of the GPUs
 //   describe-host  the same, and the rung of this host's link plan
@@ -35,7 +36,7 @@ namespace {
 constexpr std::array<std::int64_t, 2> kSizes{3, 1 << 20};
 
 void say(const nlohmann::json& facts) {
-  std::puts(facts.dump().c_str());
+  std::puts(facts.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace).c_str());
   std::fflush(stdout);
 }
 
@@ -196,6 +197,7 @@ void check_link() {
 }
 
 void probe(std::string_view task) {
+  detail::message_sink() = [](std::string_view text) { say({{"error", text}}); };
   if (task == "describe") return describe();
   if (task == "describe-host") return describe_host();
   if (task == "copies") return check_copies();

@@ -20,17 +20,27 @@ RankInfo rank_info_of(int rank, const Placement& placement) {
   return info;
 }
 
+void forget_outer_launcher() {
+  for (const char* name : {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE",
+                           "OMPI_COMM_WORLD_SIZE", "PMIX_RANK", kStoreVariable})
+    unsetenv(name);
+}
+
 Settings rank_variables(const LaunchSpec& spec, const RankInfo& info) {
   using std::to_string;
-  return {{"RANK", to_string(info.rank)},
-          {"LOCAL_RANK", to_string(info.local_rank)},
-          {"GROUP_RANK", to_string(info.node)},
-          {"WORLD_SIZE", to_string(count_ranks(spec.placement))},
-          {"LOCAL_WORLD_SIZE", to_string(info.local_size)},
-          {"GROUP_WORLD_SIZE", to_string(spec.placement.size())},
-          {"MASTER_ADDR", spec.master_address},
-          {"MASTER_PORT", to_string(spec.master_port)},
-          {"TORCHELASTIC_RESTART_COUNT", to_string(spec.restarts)}};
+  Settings variables{{"RANK", to_string(info.rank)},
+                     {"LOCAL_RANK", to_string(info.local_rank)},
+                     {"GROUP_RANK", to_string(info.node)},
+                     {"WORLD_SIZE", to_string(count_ranks(spec.placement))},
+                     {"LOCAL_WORLD_SIZE", to_string(info.local_size)},
+                     {"GROUP_WORLD_SIZE", to_string(spec.placement.size())},
+                     {"MASTER_ADDR", spec.master_address},
+                     {"MASTER_PORT", to_string(spec.master_port)},
+                     {"TORCHELASTIC_RESTART_COUNT", to_string(spec.restarts)}};
+  if (spec.store_file.empty()) return variables;
+  variables[kStoreVariable] = fmt::format("{} {}", count_ranks(spec.placement), spec.store_file);
+  variables["LOCKSTEP_RANK"] = to_string(info.rank);
+  return variables;
 }
 
 Inventory inventory_for_job(double timeout_seconds) {
@@ -132,7 +142,8 @@ void prepare_rank(const LaunchSpec& spec, const RankInfo& info) {
   CPU_ZERO(&mask);
   for (const int core : share) CPU_SET(core, &mask);
   sched_setaffinity(0, sizeof(mask), &mask);
-  if (std::ssize(cores) < info.local_size) export_settings({{"OMPI_MCA_mpi_yield_when_idle", "1"}});
+  if (std::ssize(cores) < info.local_size && spec.store_file.empty())
+    export_settings({{"OMPI_MCA_mpi_yield_when_idle", "1"}});
 }
 
 }  // namespace lockstep::launch

@@ -19,7 +19,11 @@ struct RankInfo {
 
 RankInfo rank_info_of(int rank, const Placement& placement);
 
-/// The variables that torchrun sets.
+/// Unsets the variables by which a `World` would take a launcher that has started this one for its
+/// own.
+void forget_outer_launcher();
+
+/// The variables that torchrun sets, and those that lead to the ranks' store.
 detail::Settings rank_variables(const LaunchSpec& spec, const RankInfo& info);
 
 /// Leaves the driver alone if the user has hidden all GPUs. It gets `timeout_seconds` to answer,

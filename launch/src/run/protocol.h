@@ -8,26 +8,24 @@
 #include "launch/src/hosts.h"
 #include "launch/src/processes.h"
 
-// How the supervisor of a job and the keepers of its ranks talk. All of it goes through mpirun,
-// which reaches every host:
+// How the supervisor of a job and the agents of its ranks talk: requests go down as signals, and
+// notices come up as marked lines.
 //
-//   lockstep run ── mpirun ── stand-in ── keeper ── the program, and its children
-//
-//   orders    down, as the stand-in's arguments
-//   stop      down, as a signal that mpirun passes on
-//   notices   up, as marked lines among standard error
+//   lockstep run ── agent ── the program, and its children
+//   lockstep run ── mpirun ── stand-in ── agent ── the program, and its children
 
 namespace lockstep::launch {
 
-/// The hidden first argument that makes `lockstep` a rank's stand-in.
-inline constexpr std::string_view kRankCommand = "as-rank";
-
-/// Asks for a rank to be stopped. On SIGTERM, mpirun would end the job with no time to save.
+/// mpirun passes these on. On SIGTERM it would end the job with no time to save, and on SIGTSTP it
+/// would stop only the stand-in.
 inline constexpr int kStopSignal = SIGALRM;
+inline constexpr int kSuspendSignal = SIGABRT;
+/// As `kStopSignal`, after a failure. mpirun is ended instead.
+inline constexpr int kAbortSignal = SIGQUIT;
 
 /// The longest grace period once a rank has failed: the others cannot save anything without it.
 inline constexpr Clock::duration kGraceAfterFailure = std::chrono::seconds(1);
-/// The longest once mpirun is gone, and with it the ranks' output.
+/// The longest once the launcher is gone.
 inline constexpr Clock::duration kOrphanGrace = std::chrono::seconds(3);
 
 struct LaunchSpec {
@@ -39,6 +37,10 @@ struct LaunchSpec {
   /// The time between SIGTERM and SIGKILL.
   double grace_seconds = 0;
   bool tag_output = false;
+  /// Marks this job's notices, so that no output can pass for one.
+  std::string token{};
+  /// The file through which the ranks find each other; empty under mpirun.
+  std::string store_file{};
   /// Empty for no logs.
   std::string log_dir{};
   Arguments program{};
@@ -47,10 +49,6 @@ struct LaunchSpec {
     return std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(grace_seconds));
   }
 };
-
-/// Words that mpirun passes on untouched, whatever the program's arguments look like.
-Arguments encode(const LaunchSpec& spec);
-LaunchSpec decode_spec(const Arguments& words);
 
 struct Notice {
   enum class Kind : char {
@@ -66,18 +64,25 @@ struct Notice {
   std::string text{};
 };
 
-std::string encode(const Notice& notice);
+std::string encode(const Notice& notice, std::string_view token = {});
+
+/// The failure of a job whose output could not be written, for this `errno`. A reader that has left
+/// ends it without a word, as it ends any program in a pipeline.
+Notice output_failure(int error);
 
 /// Separates notices from the output around them.
 class NoticeReader {
  public:
-  /// Takes the next piece of standard error, and returns the part that is for the user.
+  explicit NoticeReader(std::string_view token = {});
+
+  /// Takes the next piece of a stream, and returns the part that is for the user.
   std::string feed(std::string_view piece, const std::function<void(const Notice&)>& on_notice);
 
   /// What was held back, since it might have been the start of a notice.
   [[nodiscard]] const std::string& rest() const { return held_; }
 
  private:
+  std::string mark_;
   std::string held_;
 };
 

@@ -30,11 +30,6 @@ constexpr Clock::duration kTimeToDie = 1s;
 constexpr int kLostPeerStatus = 14;
 constexpr Clock::duration kTimeForTheCause = 500ms;
 
-/// SIGPIPE is here to have no effect.
-const std::vector<int> heard_signals{SIGCHLD,     SIGTERM, SIGINT,         SIGHUP,
-                                     kStopSignal, SIGUSR1, SIGUSR2,        SIGTSTP,
-                                     SIGCONT,     SIGPIPE, kJoiningSignal, kExplainedSignal};
-
 std::string describe_end(int wait_status) {
   if (!WIFSIGNALED(wait_status))
     return fmt::format("exited with status {}.", WEXITSTATUS(wait_status));
@@ -61,12 +56,19 @@ Descriptor open_log(const std::filesystem::path& folder, int rank) {
 
 class RankAgent {
  public:
-  RankAgent(const LaunchSpec& spec, const RankInfo& info)
-      : info_(info), grace_(spec.grace()), log_(open_log(spec.log_dir, info.rank)) {
+  RankAgent(const LaunchSpec& spec, const RankInfo& info, int notices)
+      : spec_(spec),
+        notices_(notices),
+        info_(info),
+        grace_(spec.grace()),
+        log_(open_log(spec.log_dir, info.rank)) {
     if (spec.tag_output || log_.get() >= 0) {
       const std::string tag = spec.tag_output ? fmt::format("[rank {}] ", info.rank) : "";
       for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
         relays_.emplace_back(stream, tag, log_.get());
+    } else if (!is_under_mpirun() && isatty(STDOUT_FILENO) == 0) {
+      // The program would hold back its lines, and lose them if it is stopped.
+      relays_.emplace_back(STDOUT_FILENO, "", -1);
     }
     adopt_orphans();
     setenv(kAgentVariable, std::to_string(getpid()).c_str(), /*overwrite=*/1);
@@ -89,22 +91,34 @@ class RankAgent {
       listen(std::max(kill_time_, Clock::now() + 10ms));
     }
     for (Relay& relay : relays_) relay.flush();
+    report_output_errors();
     tell({.kind = Notice::Kind::done, .status = status_});
-
+    if (!is_under_mpirun()) return status_;
+    // mpirun carries the two streams apart, and the supervisor waits for the end of each.
+    write_all(STDOUT_FILENO, encode({.kind = Notice::Kind::done, .rank = info_.rank}, spec_.token));
     // A bad exit makes mpirun kill the other ranks at once, and bury the cause under a page of its
     // own. So leave it to the supervisor to end the job, unless the supervisor is out of reach.
-    const Clock::time_point deadline = Clock::now() + (is_stopping_ ? grace_ : 0s) + 2s;
-    while ((status_ != 0 || is_stopping_) && !is_orphan() && Clock::now() < deadline)
-      listen(deadline);
+    const Clock::time_point end = Clock::now();
+    const auto deadline = [&] { return end + (is_stopping_ ? grace_ + 1min : 2s); };
+    while ((status_ != 0 || is_stopping_) && !is_orphan() && Clock::now() < deadline())
+      listen(deadline());
     return status_;
   }
 
  private:
-  [[nodiscard]] bool is_orphan() const { return getppid() != stand_in_; }
+  [[nodiscard]] bool is_under_mpirun() const { return spec_.store_file.empty(); }
+  [[nodiscard]] bool is_orphan() const { return getppid() != parent_; }
 
   void tell(Notice notice) const {
     notice.rank = info_.rank;
-    write_all(STDERR_FILENO, encode(notice));
+    write_all(notices_, encode(notice, spec_.token));
+  }
+
+  void report_output_errors() {
+    for (const Relay& relay : relays_) {
+      if (relay.error() != 0 && !std::exchange(has_lost_output_, true))
+        tell(output_failure(relay.error()));
+    }
   }
 
   /// Returns the signal that it acted on, or 0.
@@ -114,13 +128,18 @@ class RankAgent {
     for (const Relay& relay : relays_) readers.push_back(relay.reader());
     const int signal = signals_.wait(readers, deadline);
     for (Relay& relay : relays_) relay.pump();
+    report_output_errors();
 
     if (signal == kJoiningSignal) {
       tell({.kind = Notice::Kind::joining});
     } else if (signal == kExplainedSignal) {
       is_explained_ = true;
-    } else if (signal == SIGUSR1 || signal == SIGUSR2 || signal == SIGTSTP || signal == SIGCONT) {
-      if (!has_ended_) kill(-program_, signal == SIGTSTP ? SIGSTOP : signal);
+    } else if (signal == SIGUSR1 || signal == SIGUSR2) {
+      if (!has_ended_) kill(-program_, signal);
+    } else if (signal == kSuspendSignal || signal == SIGCONT) {
+      signal_descendants(signal == SIGCONT ? SIGCONT : SIGSTOP);
+    } else if (signal == kAbortSignal) {
+      terminate(std::min(grace_, kGraceAfterFailure));
     } else if (is_orphan()) {
       terminate(std::min(grace_, is_stopping_ ? kGraceAfterFailure : kOrphanGrace));
     } else if (signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == kStopSignal) {
@@ -154,13 +173,14 @@ class RankAgent {
   }
 
   void report_end(int wait_status) {
-    // The program's last signals and words come before its end.
+    // The program's last signals and output come before its end.
     while (listen(Clock::now()) != 0) continue;
     for (Relay& relay : relays_) relay.flush();
     status_ = exit_code_of(wait_status);
-    // A program that this keeper has told to end is not the cause of anything.
+    // A program that this agent has told to end is not the cause of anything.
     if (term_time_ || (status_ == 0 && !is_explained_)) return;
-    if (status_ == kLostPeerStatus) std::this_thread::sleep_for(kTimeForTheCause);
+    if (status_ == kLostPeerStatus && is_under_mpirun())
+      std::this_thread::sleep_for(kTimeForTheCause);
 
     status_ = std::max(status_, 1);
     const std::string text =
@@ -170,16 +190,19 @@ class RankAgent {
     tell({.kind = Notice::Kind::failed, .status = status_, .text = is_news ? text : ""});
   }
 
-  const pid_t stand_in_ = getppid();
+  const pid_t parent_ = getppid();
+  const LaunchSpec& spec_;
+  int notices_;
   RankInfo info_;
   Clock::duration grace_;
-  Signals signals_{heard_signals};
+  Signals signals_{agent_signals()};
   Descriptor log_;
   std::vector<Relay> relays_;
   pid_t program_ = 0;
   bool has_ended_ = false;
   bool is_explained_ = false;
   bool is_stopping_ = false;
+  bool has_lost_output_ = false;
   int status_ = 0;
   std::optional<Clock::time_point> term_time_;
   Clock::time_point kill_time_ = Clock::time_point::max();
@@ -187,22 +210,15 @@ class RankAgent {
 
 }  // namespace
 
-int stand_in_for_rank(const LaunchSpec& spec) {
-  const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
-  if (rank == nullptr) throw std::runtime_error("this command is a part of `lockstep run`.");
-  const RankInfo info = rank_info_of(std::stoi(rank), spec.placement);
+const std::vector<int>& agent_signals() {
+  static const std::vector<int> signals{
+      SIGCHLD, SIGTERM,     SIGINT,         SIGHUP,       SIGUSR1,        SIGUSR2,         SIGCONT,
+      SIGPIPE, kStopSignal, kSuspendSignal, kAbortSignal, kJoiningSignal, kExplainedSignal};
+  return signals;
+}
 
-  Signals signals(heard_signals);
-  const pid_t agent = start_child(SIGTERM, [&] {
-    setpgid(0, 0);
-    return RankAgent(spec, info).run();
-  });
-  int status = 0;
-  while (reap_children([&](pid_t, int wait_status) { status = exit_code_of(wait_status); })) {
-    const int signal = signals.wait();
-    if (signal != 0 && signal != kJoiningSignal) kill(agent, signal);
-  }
-  return status;
+int run_agent(const LaunchSpec& spec, int rank, int notices) {
+  return RankAgent(spec, rank_info_of(rank, spec.placement), notices).run();
 }
 
 }  // namespace lockstep::launch

@@ -4,11 +4,12 @@
 
 namespace lockstep::launch {
 
-/// What mpirun starts in place of a rank's program. Returns the program's exit status.
-///
-/// mpirun ends a job by killing its ranks outright. So this process only stands in: its child, the
-/// keeper, is out of mpirun's reach, starts the program, says how it ended, and sees to it that the
-/// program and its children get SIGTERM first and are gone in the end.
-int stand_in_for_rank(const LaunchSpec& spec);
+/// The signals that an agent acts on. SIGPIPE is among them to have no effect.
+const std::vector<int>& agent_signals();
+
+/// Makes this process a rank's agent, and returns the program's exit status. The agent starts the
+/// program, passes its output on, writes to `notices` how it ended, and sees to it that the program
+/// and its children get SIGTERM first and are gone in the end, even if the launcher is killed.
+int run_agent(const LaunchSpec& spec, int rank, int notices);
 
 }  // namespace lockstep::launch

@@ -14,12 +14,21 @@ void Relay::connect() const {
   dup2(channel_.writer.get(), stream_);
 }
 
+void Relay::pass_on(int descriptor, std::string_view text) {
+  if (const int error = write_all(descriptor, text); error_ == 0) error_ = error;
+}
+
 bool Relay::pump() {
   constexpr std::size_t kLongestLine = 1 << 16;
   const std::string piece = read_some(channel_.reader);
-  if (log_ >= 0) write_all(log_, piece);
+  if (log_ >= 0) pass_on(log_, piece);
   if (tag_.empty()) {
-    write_all(stream_, piece);
+    // Whole lines, so that the ranks' do not mix; but a prompt or a progress bar is not held back.
+    unfinished_ += piece;
+    const bool has_more = unfinished_.size() < kLongestLine && is_ready(reader(), POLLIN);
+    const std::size_t length = has_more ? unfinished_.rfind('\n') + 1 : unfinished_.size();
+    pass_on(stream_, std::string_view(unfinished_).substr(0, length));
+    unfinished_.erase(0, length);
     return !piece.empty();
   }
   // One write for each line, so that the ranks' lines do not mix. A progress bar's end in '\r'.
@@ -27,9 +36,9 @@ bool Relay::pump() {
   for (const char letter : piece) {
     const bool ends_bar = previous == '\r' && letter != '\n';
     if (ends_bar || unfinished_.size() >= kLongestLine)
-      write_all(stream_, tag_ + std::exchange(unfinished_, {}));
+      pass_on(stream_, tag_ + std::exchange(unfinished_, {}));
     unfinished_ += previous = letter;
-    if (letter == '\n') write_all(stream_, tag_ + std::exchange(unfinished_, {}));
+    if (letter == '\n') pass_on(stream_, tag_ + std::exchange(unfinished_, {}));
   }
   return !piece.empty();
 }
@@ -37,7 +46,8 @@ bool Relay::pump() {
 void Relay::flush() {
   // Bounded, since a child of the program may still be writing.
   for (int pieces = 0; pieces < 64 && pump();) ++pieces;
-  if (!unfinished_.empty()) write_all(stream_, tag_ + std::exchange(unfinished_, {}) + '\n');
+  if (!unfinished_.empty())
+    pass_on(stream_, tag_ + std::exchange(unfinished_, {}) + (tag_.empty() ? "" : "\n"));
 }
 
 }  // namespace lockstep::launch

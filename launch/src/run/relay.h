@@ -24,12 +24,18 @@ class Relay {
   /// Passes on all that has come, even an unfinished line.
   void flush();
 
+  /// The `errno` of the first write that has failed, or 0.
+  [[nodiscard]] int error() const { return error_; }
+
  private:
+  void pass_on(int descriptor, std::string_view text);
+
   int stream_;
   std::string tag_;
   int log_;
   Channel channel_;
   std::string unfinished_;
+  int error_ = 0;
 };
 
 }  // namespace lockstep::launch

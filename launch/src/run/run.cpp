@@ -14,25 +14,15 @@
 #include <fmt/ranges.h>
 
 #include "launch/src/mpi/mpirun.h"
+#include "launch/src/mpi/mpirun_job.h"
 #include "launch/src/run/environment.h"
+#include "launch/src/run/program_file.h"
 #include "launch/src/run/supervisor.h"
 
 namespace lockstep::launch {
 namespace {
 
 using namespace detail;
-
-Arguments with_full_path(Arguments program) {
-  const std::string name = program.front();
-  const auto found = find_program(name);
-  if (!found) {
-    throw std::runtime_error(
-        fmt::format("cannot run '{}': it is not an executable file{}.", name,
-                    find_program("./" + name) ? " on the PATH. Write ./" + name : ""));
-  }
-  program.front() = std::filesystem::absolute(*found);
-  return program;
-}
 
 std::string make_log_dir(const std::string& folder) {
   std::error_code error;
@@ -61,7 +51,7 @@ Arguments export_variables(const Arguments& variables) {
 /// What the options and the link plan add to every rank's environment.
 Settings job_variables(const RunOptions& options, const Placement& placement,
                        const Inventory& inventory) {
-  // On other hosts, each rank's keeper looks at the GPUs that are there.
+  // On other hosts, each rank's agent looks at the GPUs that are there.
   Settings settings = is_local(placement) ? link_variables(inventory, count_ranks(placement),
                                                            /*is_one_node=*/true, /*explains=*/true)
                                           : Settings{};
@@ -96,10 +86,12 @@ int master_port() {
   return ntohs(address.sin_port);
 }
 
-Arguments command_for(const LaunchSpec& spec, const Arguments& variables) {
-  Arguments stand_in = encode(spec);
-  stand_in.insert(stand_in.begin(), {own_path(), std::string(kRankCommand)});
-  return mpirun_command(spec.placement, stand_in, variables);
+bool needs_mpirun(const RunOptions& options, const LaunchSpec& spec) {
+  if (is_local(spec.placement))
+    return options.by_mpirun.value_or(has_mpi() && links_mpi(spec.program.front()));
+  if (options.by_mpirun == false)
+    throw std::runtime_error("--no-mpirun is for this machine alone. Leave it out, or the hosts.");
+  return true;
 }
 
 /// As a shell would read it back.
@@ -115,8 +107,7 @@ std::string quoted(const std::string& word) {
   return text + "'";
 }
 
-void print_plan(const LaunchSpec& spec, const Inventory& inventory, Settings settings,
-                const Arguments& command) {
+void print_plan(const LaunchSpec& spec, const Inventory& inventory, Settings settings) {
   const std::vector<int> cores = cores_in_order();
   const char* threads = std::getenv("OMP_NUM_THREADS");
   for (int rank = 0; rank < count_ranks(spec.placement); ++rank) {
@@ -133,14 +124,18 @@ void print_plan(const LaunchSpec& spec, const Inventory& inventory, Settings set
   settings["MASTER_ADDR"] = spec.master_address;
   settings["MASTER_PORT"] = std::to_string(spec.master_port);
   for (const auto& [name, value] : settings) fmt::print("{}={}\n", name, value);
+}
+
+void print_command(std::string_view start, const Arguments& command) {
   std::string line;
   for (const std::string& word : command) line += (line.empty() ? "" : " ") + quoted(word);
-  fmt::print("{}\n", line);
+  fmt::print("{}{}\n", start, line);
 }
 
 }  // namespace
 
 int run(const RunOptions& options) {
+  forget_outer_launcher();
   const Arguments variables = export_variables(options.variables);
   const Inventory inventory = inventory_for_job(options.timeout_seconds);
   const int gpus = static_cast<int>(visible_gpus(inventory).size());
@@ -150,17 +145,24 @@ int run(const RunOptions& options) {
                   .master_port = master_port(),
                   .grace_seconds = options.grace_seconds,
                   .tag_output = options.tag_output,
+                  .token = unique_suffix(),
                   .log_dir = options.dry_run ? options.log_dir : make_log_dir(options.log_dir),
-                  .program = with_full_path(options.program)};
+                  .program = options.program};
+  spec.program.front() = locate_program(spec.program.front());
+  const bool by_mpirun = needs_mpirun(options, spec);
   const Settings settings = job_variables(options, placement, inventory);
   for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
   if (options.dry_run) {
-    print_plan(spec, inventory, settings, command_for(spec, variables));
+    print_plan(spec, inventory, settings);
+    if (!by_mpirun) print_command("each rank runs: ", spec.program);
+    if (by_mpirun || has_mpi())
+      print_command(by_mpirun ? "" : "with --mpirun: ", mpirun_job_command(spec, variables));
     return 0;
   }
 
   while (true) {
-    const Ending ending = supervise(command_for(spec, variables), spec);
+    const Ending ending = supervise(
+        spec, [&] { return by_mpirun ? start_by_mpirun(spec, variables) : start_directly(spec); });
     if (ending.status == 0 || ending.was_stopped || spec.restarts == options.max_restarts) {
       return ending.status;
     }

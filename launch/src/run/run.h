@@ -17,6 +17,8 @@ struct RunOptions {
   bool tag_output = false;
   std::string log_dir{};
   bool dry_run = false;
+  /// Unset: by mpirun if there are other hosts, or if the program links MPI.
+  std::optional<bool> by_mpirun{};
   Arguments program{};
 };
 

@@ -2,9 +2,7 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstring>
-#include <optional>
 #include <set>
 
 #include <fmt/format.h>
@@ -16,166 +14,122 @@ using namespace std::chrono_literals;
 
 /// How long mpirun may take to end a job, and a killed process to go.
 constexpr Clock::duration kLastWait = 1s;
+/// For a request to reach the agents, and their answer to come back.
+constexpr Clock::duration kLatency = 200ms;
 
-bool is_ignored(int signal) {
-  struct sigaction action{};
-  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+std::vector<int> supervisor_signals() {
+  // A script's background job has SIGINT ignored, but whoever sends it one means it.
+  std::vector<int> signals{SIGCHLD, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGPIPE, SIGTSTP, SIGCONT};
+  if (!is_ignored(SIGHUP)) signals.push_back(SIGHUP);
+  return signals;
 }
 
 class Supervisor {
  public:
-  Supervisor(const Arguments& command, const LaunchSpec& spec)
-      : ranks_(count_ranks(spec.placement)),
-        grace_(spec.grace()),
-        abort_signal_(is_ignored(SIGHUP) ? SIGINT : SIGHUP) {
-    Channel errors = make_pipe();
+  Supervisor(const LaunchSpec& spec, const std::function<std::unique_ptr<JobProcesses>()>& start)
+      : grace_(spec.grace()) {
     adopt_orphans();
-    mpirun_ = start_child(abort_signal_, [&]() -> int {
-      // A terminal or a scheduler signals mpirun too, which would cut the grace period short. So it
-      // hears only one of the three signals that end it: one that is not meant to be survived.
-      block_signals({SIGTERM, abort_signal_ == SIGHUP ? SIGINT : SIGHUP});
-      dup2(errors.writer.get(), STDERR_FILENO);
-      replace_process(command);
-    });
-    errors_ = std::move(errors.reader);
+    job_ = start();
   }
 
   Ending run() {
-    while (reap_children([this](pid_t child, int status) { on_end(child, status); })) {
-      const int signal = signals_.wait({errors_.get()}, deadline_);
-      pump();
+    const JobProcesses::OnNotice listener = [this](const Notice& notice) { on_notice(notice); };
+    while (reap_children([&](pid_t child, int status) { job_->on_end(child, status, listener); })) {
+      if (!job_->is_running() && stage_ < Stage::aborting) {
+        // Agents that are left have begun to stop their programs, on their own clocks.
+        stage_ = Stage::aborting;
+        deadline_ = Clock::now() + std::min(grace_, kOrphanGrace) + kLatency;
+      }
+      const int signal = signals_.wait(job_->readers(), deadline_);
+      const Clock::time_point before = Clock::now();
+      // The time that a slow reader takes is not the ranks'.
+      if (job_->pump(listener) && stage_ == Stage::stopping && !ending_->was_stopped &&
+          deadline_ != Clock::time_point::max())
+        deadline_ += Clock::now() - before;
       on_signal(signal);
       if (Clock::now() >= deadline_ && !escalate()) break;
     }
-    while (pump()) continue;
-    write_all(STDERR_FILENO, reader_.rest());
-    if (!ending_ && mpirun_status_ != 0) {
-      fail(mpirun_status_,
-           done_.empty() && joined_.empty()
-               ? "mpirun could not start the job. `lockstep run --dry-run` shows its command."
-               : fmt::format("mpirun ended the job with status {}: a host was lost, or a rank left "
-                             "without ending its World.",
-                             mpirun_status_));
-    }
+    while (job_->pump(listener)) continue;
     return ending_.value_or(Ending{});
   }
 
  private:
   enum class Stage { running, stopping, aborting, killing };
 
-  /// Returns false if nothing had come.
-  bool pump() {
-    const std::string piece = read_some(errors_);
-    std::vector<Notice> notices;
-    const std::string output =
-        reader_.feed(piece, [&](const Notice& each) { notices.push_back(each); });
-    write_all(STDERR_FILENO, output);
-    if (!output.empty()) is_mid_line_ = output.back() != '\n';
-    for (const Notice& notice : notices) on_notice(notice);
-    return !piece.empty();
-  }
-
   void say(const std::string& text) {
-    const char* line_break = std::exchange(is_mid_line_, false) ? "\n" : "";
-    write_all(STDERR_FILENO, fmt::format("{}lockstep: {}\n", line_break, text));
+    write_all(STDERR_FILENO,
+              fmt::format("{}lockstep: {}\n", job_->take_open_line() ? "\n" : "", text));
   }
 
   void on_notice(const Notice& notice) {
     if (notice.kind == Notice::Kind::failed) fail(notice.status, notice.text);
     if (notice.kind == Notice::Kind::joining) joined_.insert(notice.rank);
-    if (notice.kind == Notice::Kind::done) {
-      done_.insert(notice.rank);
-      if (!joined_.contains(notice.rank)) early_exit_ = notice.rank;
-    }
-    // MPI itself would wait for ever.
+    if (notice.kind == Notice::Kind::done && !joined_.contains(notice.rank))
+      early_exit_ = notice.rank;
+    // The others would wait for it until their timeout.
     if (early_exit_ && !joined_.empty()) {
-      fail(1, fmt::format(
-                  "rank {} finished while rank {} waits in World. Every rank must make a World, "
-                  "even one that has nothing to do.",
-                  *early_exit_, *joined_.begin()));
+      fail(1, fmt::format("rank {} finished while rank {} waits in World. Every rank must make a "
+                          "World, even one that has nothing to do.",
+                          *early_exit_, *joined_.begin()));
     }
-    if (stage_ == Stage::stopping && std::ssize(done_) == ranks_) deadline_ = Clock::now() + 20ms;
   }
 
   void on_signal(int signal) {
-    if (signal == SIGUSR1 || signal == SIGUSR2) signal_mpirun(signal);
-    if (signal != SIGINT && signal != SIGTERM && signal != SIGHUP) return;
-    // `timeout` sends its signal twice, so only a second Ctrl-C is taken for impatience.
-    if (signal == SIGINT && stage_ == Stage::stopping) deadline_ = Clock::now();
-    if (ending_) {
-      ending_->was_stopped = true;
-      return;
+    if (signal == SIGUSR1 || signal == SIGUSR2 || signal == SIGCONT) job_->send(signal);
+    if (signal == SIGTSTP) {
+      job_->send(kSuspendSignal);
+      raise(SIGSTOP);
     }
-    say(fmt::format("got SIG{}; stopping the job.", sigabbrev_np(signal)));
-    stop({.status = 128 + signal, .was_stopped = true}, grace_);
-  }
-
-  void on_end(pid_t child, int wait_status) {
-    if (child != mpirun_) return;
-    mpirun_ = 0;
-    mpirun_status_ = exit_code_of(wait_status);
-    // Keepers that are left have begun to stop their programs, on their own clocks.
-    if (stage_ < Stage::aborting) deadline_ = Clock::now() + std::min(grace_, kOrphanGrace) + 200ms;
-    stage_ = std::max(stage_, Stage::aborting);
+    if (signal != SIGINT && signal != SIGTERM && signal != SIGHUP) return;
+    if (!ending_) {
+      say(fmt::format("got SIG{}; stopping the job.", sigabbrev_np(signal)));
+      return stop({.status = 128 + signal, .was_stopped = true});
+    }
+    // `timeout` sends its signal twice, so only a second Ctrl-C cuts the grace period short.
+    if (stage_ == Stage::stopping)
+      deadline_ = std::min(deadline_, Clock::now() + (signal == SIGINT ? 0s : grace_ + kLatency));
+    ending_->was_stopped = true;
   }
 
   void fail(int status, const std::string& text) {
     if (ending_) return;
     if (!text.empty()) say(text);
-    stop({.status = status}, std::min(grace_, kGraceAfterFailure));
+    stop({.status = status});
   }
 
-  void stop(Ending ending, Clock::duration grace) {
+  void stop(Ending ending) {
     ending_ = ending;
     if (stage_ != Stage::running) return;
     stage_ = Stage::stopping;
-    deadline_ = Clock::now() + grace + 200ms;
-    signal_mpirun(kStopSignal);
+    deadline_ = job_->stop(/*after_failure=*/!ending.was_stopped);
+    if (deadline_ != Clock::time_point::max()) deadline_ += kLatency;
   }
 
   /// Takes the next step after a deadline. Returns false if there is none.
   bool escalate() {
     if (stage_ == Stage::killing) return false;
     stage_ = stage_ == Stage::stopping ? Stage::aborting : Stage::killing;
-    stage_ == Stage::aborting ? signal_mpirun(abort_signal_) : signal_descendants(SIGKILL);
+    stage_ == Stage::aborting ? job_->abort() : signal_descendants(SIGKILL);
     deadline_ = Clock::now() + kLastWait;
     return true;
   }
 
-  void signal_mpirun(int signal) const {
-    if (mpirun_ > 0) kill(mpirun_, signal);
-  }
-
-  static std::vector<int> heard_signals() {
-    // A script's background job has SIGINT ignored, but whoever sends it one means it.
-    std::vector<int> signals{SIGCHLD, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGPIPE};
-    if (!is_ignored(SIGHUP)) signals.push_back(SIGHUP);
-    return signals;
-  }
-
-  int ranks_;
   Clock::duration grace_;
-  int abort_signal_;
-  Signals signals_{heard_signals()};
-  pid_t mpirun_ = 0;
-  int mpirun_status_ = 0;
-  Descriptor errors_;
-  NoticeReader reader_;
-  bool is_mid_line_ = false;
-
+  Signals signals_{supervisor_signals()};
+  std::unique_ptr<JobProcesses> job_;
   Stage stage_ = Stage::running;
   Clock::time_point deadline_ = Clock::time_point::max();
   std::optional<Ending> ending_;
   std::set<int> joined_;
-  std::set<int> done_;
   /// A rank that ended without having joined the others.
   std::optional<int> early_exit_;
 };
 
 }  // namespace
 
-Ending supervise(const Arguments& mpirun, const LaunchSpec& spec) {
-  return Supervisor(mpirun, spec).run();
+Ending supervise(const LaunchSpec& spec,
+                 const std::function<std::unique_ptr<JobProcesses>()>& start) {
+  return Supervisor(spec, start).run();
 }
 
 }  // namespace lockstep::launch

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launch/src/run/protocol.h"
+#include "launch/src/run/job_processes.h"
 
 namespace lockstep::launch {
 
@@ -10,9 +10,10 @@ struct Ending {
   bool was_stopped = false;
 };
 
-/// Runs `mpirun` until the job is over and none of its processes on this machine is left. Says
-/// which rank failed first, and stops the others. SIGINT and SIGTERM stop the job, and so does
-/// SIGHUP, except under nohup.
-Ending supervise(const Arguments& mpirun, const LaunchSpec& spec);
+/// Calls `start`, and waits until the job is over and none of its processes on this machine is
+/// left. Says which rank failed first, and stops the others. SIGINT and SIGTERM stop the job, and
+/// so does SIGHUP, except under nohup.
+Ending supervise(const LaunchSpec& spec,
+                 const std::function<std::unique_ptr<JobProcesses>()>& start);
 
 }  // namespace lockstep::launch

@@ -70,8 +70,6 @@ class NodeAwareBackend final : public MpiBackend {
   MpiBackend between_;
 };
 
-}  // namespace
-
 HostBackends connect_by_mpi(const Bootstrap& ranks, const Bootstrap& node,
                             std::shared_ptr<ShmChannel> channel, Waiter& waiter) {
   const std::vector<int> places = ranks.all_gather(node.rank());
@@ -83,6 +81,12 @@ HostBackends connect_by_mpi(const Bootstrap& ranks, const Bootstrap& node,
       node.rank() == 0 ? std::make_shared<MpiComm>(ranks.subgroup("leaders", is_leader)) : nullptr;
   return {std::make_shared<NodeAwareControlChannel>(all, leaders, channel),
           std::make_unique<NodeAwareBackend>(all, leaders, node, channel, waiter)};
+}
+
+}  // namespace
+
+HostNetwork::Connector mpi_connector() {
+  return connect_by_mpi;
 }
 
 }  // namespace lockstep::detail

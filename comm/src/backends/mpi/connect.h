@@ -4,8 +4,8 @@
 
 namespace lockstep::detail {
 
-/// A `HostNetwork::Connector`, for a job that MPI has started.
-HostBackends connect_by_mpi(const Bootstrap& ranks, const Bootstrap& node,
-                            std::shared_ptr<ShmChannel> channel, Waiter& waiter);
+/// For a job that MPI has started. A build without MPI has stub.cpp in place of this folder's
+/// sources.
+HostNetwork::Connector mpi_connector();
 
 }  // namespace lockstep::detail

@@ -6,14 +6,16 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/bootstrap/agent_signals.h"
 #include "comm/src/bootstrap/mpi/mpi_mailbox.h"
 #include "comm/src/topology/ladder.h"
+#include "comm/src/util/owner_process.h"
 
 namespace lockstep::detail {
 namespace {
 
 int open_worlds = 0;
+bool has_left_together = false;
+OwnerProcess mpi_process;
 
 bool is_finalized() {
   int finalized = 0;
@@ -23,11 +25,8 @@ bool is_finalized() {
 
 /// At exit rather than with the World, since MPI cannot start twice and a program may make another.
 void finalize() {
-  if (open_worlds == 0 && !is_finalized()) MPI_Finalize();
-}
-
-bool has_launcher() {
-  return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr || std::getenv("PMIX_RANK") != nullptr;
+  if (open_worlds == 0 && has_left_together && mpi_process.is_this_one() && !is_finalized())
+    MPI_Finalize();
 }
 
 /// Ranks on one machine need no network. Probing for one is most of MPI's start-up time, and tends
@@ -37,24 +36,6 @@ void skip_network_on_one_machine() {
   const char* local = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
   if (all == nullptr || local == nullptr || std::string_view(all) != local) return;
   export_settings({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}});
-}
-
-/// Another launcher's copies of a program would each become a world of one, and train apart.
-void refuse_foreign_launcher() {
-  const bool by_mpirun = std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
-  for (const std::string name : {"WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    // Each task of a scheduler may well start a job of its own.
-    if (by_mpirun && name != "WORLD_SIZE") continue;
-    const char* value = std::getenv(name.c_str());
-    if (value == nullptr || std::strtol(value, nullptr, 10) <= 1) continue;
-    throw_locally(
-        "World",
-        fmt::format(
-            "{0}={1} announces {1} ranks, but this process is alone: Open MPI did not "
-            "start it. Start it with `lockstep run -n {1} PROGRAM`, Open MPI's `mpirun` or `srun "
-            "--mpi=pmix`, or unset {0} to run one rank.",
-            name, value));
-  }
 }
 
 void require_thread_multiple() {
@@ -72,27 +53,6 @@ void require_thread_multiple() {
                             name));
 }
 
-Bootstrap all_ranks() {
-  if (is_finalized()) {
-    throw_locally("World", "MPI has been finalised. Call MPI_Finalize after the World is gone.");
-  }
-  int initialized = 0;
-  MPI_Initialized(&initialized);
-  if (initialized == 0) {
-    if (!has_launcher()) return Bootstrap();
-    skip_network_on_one_machine();
-    signal_agent(kJoiningSignal);
-    int provided = 0;
-    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
-    std::atexit(finalize);
-  }
-  MPI_Comm_rank(MPI_COMM_WORLD, &process_rank);
-  require_thread_multiple();
-  int size = 0;
-  MPI_Comm_size(mpi_parent(), &size);
-  return Bootstrap(process_rank, size, std::make_unique<MpiMailbox>());
-}
-
 }  // namespace
 
 std::string mpi_version() {
@@ -102,15 +62,35 @@ std::string mpi_version() {
   return {text.data(), std::strcspn(text.data(), ",")};
 }
 
-Bootstrap join_job() {
-  Bootstrap ranks = all_ranks();
-  if (ranks.size() == 1) refuse_foreign_launcher();
-  ++open_worlds;
-  return ranks;
+int mpi_world_size() {
+  int initialized = 0;
+  int size = 0;
+  MPI_Initialized(&initialized);
+  if (initialized != 0 && !is_finalized()) MPI_Comm_size(MPI_COMM_WORLD, &size);
+  return size;
 }
 
-void leave_job(bool together) {
-  if (together) --open_worlds;
+Bootstrap join_by_mpi() {
+  if (is_finalized())
+    throw_locally("World", "MPI has been finalised. Call MPI_Finalize after the World is gone.");
+  if (mpi_world_size() == 0) {
+    skip_network_on_one_machine();
+    int provided = 0;
+    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+    mpi_process = {};
+    std::atexit(finalize);
+  }
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  require_thread_multiple();
+  std::ignore = mpi_parent();
+  ++open_worlds;
+  return Bootstrap(rank, mpi_world_size(), std::make_unique<MpiMailbox>());
+}
+
+void leave_mpi(bool together) {
+  --open_worlds;
+  has_left_together = together;
 }
 
 }  // namespace lockstep::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <functional>
 #include <string>
@@ -11,10 +12,11 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
-#include <mpi.h>
 #include <nlohmann/json.hpp>
 
 #include <lockstep/world.h>
+
+#include "launch/src/ranks/mpi/peer.h"
 
 namespace lockstep::launch {
 namespace {
@@ -24,7 +26,7 @@ struct Contest {
   std::int64_t bytes;
   /// Bus bandwidth over algorithm bandwidth.
   double bus_factor;
-  /// Each returns its result. The first is to equal `expected`.
+  /// Each returns its result. Both are to equal `expected`. The second is null without MPI.
   std::function<at::Tensor()> by_lockstep;
   std::function<at::Tensor()> by_mpi;
   at::Tensor expected;
@@ -47,41 +49,24 @@ Contest make_contest(const World& world, std::string_view op, std::int64_t bytes
   const int count = part * (has_parts ? ranks : 1);
   const at::Tensor host = values_of(world.rank(), op == "all_gather" ? part : count);
   const at::Tensor own = host.to(world.device(), at::kFloat, false, /*copy=*/true);
-  void* const data = host.data_ptr();
+  const auto by_mpi = by_plain_mpi(op, host, ranks, part);
 
   if (op == "all_reduce") {
-    return {count * 4L, 2 * others, [&world, own] { return world.all_reduce(own), own; },
-            [=] {
-              return MPI_Allreduce(MPI_IN_PLACE, data, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD),
-                     host;
-            },
+    return {count * 4L, 2 * others, [&world, own] { return world.all_reduce(own), own; }, by_mpi,
             sum_of_values(ranks, count)};
   }
   if (op == "broadcast") {
-    return {count * 4L, 1, [&world, own] { return world.broadcast(own), own; },
-            [=] { return MPI_Bcast(data, count, MPI_FLOAT, 0, MPI_COMM_WORLD), host; },
+    return {count * 4L, 1, [&world, own] { return world.broadcast(own), own; }, by_mpi,
             values_of(0, count)};
   }
   if (op == "all_gather") {
-    const at::Tensor result = at::empty({ranks, part});
     const at::Tensor parts = at::empty({ranks, part}, own.options());
     return {count * 4L, others,
-            [&world, own, parts] { return world.all_gather_into(parts, own), parts; },
-            [=] {
-              return MPI_Allgather(host.data_ptr(), part, MPI_FLOAT, result.data_ptr(), part,
-                                   MPI_FLOAT, MPI_COMM_WORLD),
-                     result;
-            },
+            [&world, own, parts] { return world.all_gather_into(parts, own), parts; }, by_mpi,
             values_of(0, part).add(at::arange(ranks).unsqueeze(1))};
   }
-  const at::Tensor result = at::empty({part});
   return {count * 4L, others,
-          [&world, parts = own.view({ranks, part})] { return world.reduce_scatter(parts); },
-          [=] {
-            return MPI_Reduce_scatter_block(host.data_ptr(), result.data_ptr(), part, MPI_FLOAT,
-                                            MPI_SUM, MPI_COMM_WORLD),
-                   result;
-          },
+          [&world, parts = own.view({ranks, part})] { return world.reduce_scatter(parts); }, by_mpi,
           sum_of_values(ranks, count).view({ranks, part})[world.rank()]};
 }
 
@@ -107,18 +92,19 @@ std::array<double, 2> race(const World& world, const Contest& contest) {
   // The first two rounds warm up, and find out how many calls fill a round.
   for (int round = -2; round < kRounds; ++round) {
     for (std::size_t side = 0; side < 2; ++side) {
+      if (!contenders[side]) continue;
       const double each = time_calls(world, contenders[side], calls[side]);
       if (round < 0) calls[side] = std::max(1, static_cast<int>(kRoundMicroseconds / each));
       if (round >= 0) times[side].push_back(each);
     }
   }
   for (auto& side : times) std::ranges::sort(side);
-  return {times[0][kRounds / 2], times[1][kRounds / 2]};
+  return {times[0][kRounds / 2], times[1].empty() ? NAN : times[1][kRounds / 2]};
 }
 
 nlohmann::ordered_json measure(const World& world, std::string_view op, const Contest& contest) {
   const bool right = contest.by_lockstep().cpu().equal(contest.expected) &
-                     contest.by_mpi().equal(contest.expected);
+                     (!contest.by_mpi || contest.by_mpi().equal(contest.expected));
   if (!world.all(right)) {
     throw Error(
         fmt::format("{} of {} bytes gave wrong values. Run `lockstep doctor`.", op, contest.bytes));
