@@ -29,7 +29,9 @@ lockstep_component(comm
     src/collectives/collectives.cpp
     src/collectives/connect.cpp
     src/collectives/consensus.cpp
+    src/collectives/differentiable_calls.cpp
     src/collectives/group_impl.cpp
+    src/collectives/point_to_point.cpp
     src/collectives/ragged.cpp
     src/collectives/route.cpp
     src/device_setup.cpp
@@ -39,9 +41,11 @@ lockstep_component(comm
     src/diagnostics/startup_timer.cpp
     src/diagnostics/wait_graph.cpp
     src/diagnostics/waiter.cpp
+    src/differentiable.cpp
     src/frontends/module_view.cpp
     src/frontends/torchscript.cpp
     src/group.cpp
+    src/group_async.cpp
     src/long_wait.cpp
     src/ordering/join.cpp
     src/ordering/watchdog.cpp

@@ -21,6 +21,7 @@ target_link_libraries(example_tagger PUBLIC lockstep_settings torch)
 
 lockstep_example(train_classifier train_classifier/main.cpp)
 target_link_libraries(train_classifier PRIVATE example_images)
+lockstep_example(train_contrastive train_contrastive/main.cpp)
 lockstep_example(train_multimodal train_multimodal/main.cpp)
 target_link_libraries(train_multimodal PRIVATE example_tagger)
 

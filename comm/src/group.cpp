@@ -1,21 +1,18 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <lockstep/group.h>
 
 #include "comm/src/collectives/arguments.h"
 #include "comm/src/collectives/collectives.h"
+#include "comm/src/collectives/point_to_point.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep {
 
 using detail::CollectiveCall;
-
-struct detail::PendingState {
-  std::shared_ptr<GroupImpl> group;
-  Work work;
-};
 
 namespace {
 
@@ -32,14 +29,14 @@ CollectiveCall users_call(std::string_view operation, CallSite&& site,
 void warn_if_in_graph(detail::GroupImpl& group, const at::Tensor& tensor, const CallSite& site) {
   if (!tensor.defined() || !tensor.requires_grad() || !c10::GradMode::is_enabled() ||
       group.size() == 1 || group.rank() != 0 ||
-      std::exchange(group.job().has_warned_of_gathered_graph, true)) {
+      group.job().has_warned_of_gathered_graph.exchange(true)) {
     return;
   }
-  detail::notify(fmt::format(
-      "rank {}, in all_gather at {}: the tensor needs a gradient, but autograd does not see a "
-      "gather, so a loss of the result gets only a part of its gradient. Pass tensor.detach(). For "
-      "a loss over the global batch, see \"Losses across ranks\" in the manual's page on training.",
-      group.world_rank(), detail::describe(site)));
+  detail::notify(
+      fmt::format("rank {}, in all_gather at {}: the tensor needs a gradient, but autograd does "
+                  "not see this gather, so a loss of the result gets only a part of its gradient. "
+                  "Call lockstep::differentiable::all_gather, or pass tensor.detach().",
+                  group.world_rank(), detail::describe(site)));
 }
 
 }  // namespace
@@ -77,6 +74,19 @@ Group Group::split_every(int n, CallSite site) const {
   return Group(impl_->split_every(n));
 }
 
+std::optional<Group> Group::subgroup(std::vector<int> ranks, CallSite site) const {
+  std::ranges::sort(ranks);
+  const std::string operation = fmt::format("subgroup({})", fmt::join(ranks, ", "));
+  CollectiveCall call{.operation = operation, .site = std::move(site)};
+  if (ranks.empty() || ranks.front() < 0 || ranks.back() >= size() ||
+      std::ranges::adjacent_find(ranks) != ranks.end())
+    call.set_error(fmt::format(
+        "expected some of the ranks from 0 to {}, each once. Correct the list.", size() - 1));
+  impl_->check(call);
+  const auto members = impl_->subgroup(ranks);
+  return members ? std::optional(Group(members)) : std::nullopt;
+}
+
 void Group::barrier(CallSite site) const {
   CollectiveCall call{.operation = "barrier", .site = std::move(site)};
   impl_->check(call);
@@ -88,16 +98,6 @@ void Group::broadcast(const at::Tensor& tensor, int root, CallSite site) const {
 
 void Group::all_reduce(const at::Tensor& tensor, Reduce op, CallSite site) const {
   detail::all_reduce(*impl_, users_call("all_reduce", std::move(site), op), tensor);
-}
-
-Pending Group::all_reduce_async(const at::Tensor& tensor, Reduce op, CallSite site) const {
-  const CollectiveCall call = users_call("all_reduce", std::move(site), op);
-  const detail::Work work = detail::start(*impl_, tensor.defined() ? tensor.device() : at::kCPU,
-                                          {tensor}, [&group = *impl_, call, tensor] {
-                                            detail::all_reduce(group, call, tensor);
-                                            return std::vector<at::Tensor>();
-                                          });
-  return Pending(std::make_shared<detail::PendingState>(impl_, work));
 }
 
 void Group::reduce(const at::Tensor& tensor, Reduce op, int root, CallSite site) const {
@@ -142,25 +142,29 @@ at::Tensor Group::all_to_all(const at::Tensor& parts, CallSite site) const {
   return detail::all_to_all(*impl_, users_call("all_to_all", std::move(site)), parts);
 }
 
+void Group::reduce_scatter_into(const at::Tensor& part, const at::Tensor& parts, Reduce op,
+                                CallSite site) const {
+  detail::reduce_scatter_into(*impl_, users_call("reduce_scatter", std::move(site), op), part,
+                              parts);
+}
+
+std::vector<at::Tensor> Group::all_to_all_ragged(const std::vector<at::Tensor>& parts,
+                                                 CallSite site) const {
+  return detail::all_to_all_ragged(*impl_, users_call("all_to_all_ragged", std::move(site)), parts);
+}
+
+void Group::send(const at::Tensor& tensor, int to, CallSite site) const {
+  detail::Transfer(*impl_, detail::Transfer::send, to, std::move(site)).run(tensor);
+}
+
+void Group::recv(const at::Tensor& tensor, int from, CallSite site) const {
+  detail::Transfer(*impl_, detail::Transfer::recv, from, std::move(site)).run(tensor);
+}
+
 at::Tensor Group::tensor_of(const void* value, at::ScalarType dtype) {
   at::Tensor tensor = at::empty({}, dtype);
   std::memcpy(tensor.data_ptr(), value, tensor.nbytes());
   return tensor;
-}
-
-Pending::Pending(std::shared_ptr<detail::PendingState> state) : state_(std::move(state)) {}
-
-bool Pending::is_ready() const {
-  return state_->work.is_ready();
-}
-
-void Pending::wait() {
-  try {
-    state_->work.wait();
-  } catch (const CommunicationError&) {
-    state_->group->job().diagnostics.device_failure.note_thrown();
-    throw;
-  }
 }
 
 }  // namespace lockstep

@@ -1,5 +1,5 @@
 lockstep_rank_suite(comm async_test.cpp checks_test.cpp collectives_test.cpp deadlock_test.cpp
-  groups_test.cpp tensor_cases.cpp)
+  errors_test.cpp groups_test.cpp point_to_point_test.cpp tensor_cases.cpp)
 if(LOCKSTEP_WITH_MPI)
   target_sources(comm_test PRIVATE mpi/reductions.cpp)
   target_link_libraries(comm_test PRIVATE MPI::MPI_CXX)

@@ -105,6 +105,44 @@ RC_GTEST_PROP(Collectives, AllToAll, ()) {
   LOCKSTEP_PROPERTY(c.equals(received, c.all_values(c.parts_shape()).select(1, rank())));
 }
 
+RC_GTEST_PROP(Collectives, ReduceScatterIntoItsOwnPart, ()) {
+  const auto c = TensorCase::draw(/*overwritten=*/true);
+  const at::Tensor parts = c.arrange(c.values(rank(), c.parts_shape()));
+  world().reduce_scatter_into(parts[rank()], parts, c.op);
+  LOCKSTEP_PROPERTY(c.reduces(parts[rank()], c.all_values(c.parts_shape()).select(1, rank())));
+}
+
+RC_GTEST_PROP(Collectives, UnevenAllToAll, ()) {
+  const auto c = TensorCase::draw();
+  std::vector<std::int64_t> lengths(ranks() * ranks());
+  for (std::int64_t& length : lengths) length = draw(0, 4);
+  const auto part = [&](int from, int to) {
+    return c.values(from * ranks() + to, {lengths[from * ranks() + to], to + 1});
+  };
+  std::vector<at::Tensor> parts(ranks());
+  for (int to = 0; to < ranks(); ++to)
+    parts[to] = part(rank(), to).t().contiguous().t().to(c.device);
+  const std::vector<at::Tensor> received = world().all_to_all_ragged(parts);
+  for (int from = 0; from < ranks(); ++from)
+    LOCKSTEP_PROPERTY(c.equals(received[from], part(from, rank())));
+}
+
+TEST(Collectives, AnUnevenAllToAllTakesSeveralRoundsAndRefusesBadParts) {
+  const auto part = [](int from, int to) {
+    return at::arange(from == 0 && to == ranks() - 1 ? (5 << 20) / ranks() : from) + to;
+  };
+  std::vector<at::Tensor> parts(ranks());
+  for (int to = 0; to < ranks(); ++to) parts[to] = part(rank(), to).to(device());
+  const std::vector<at::Tensor> received = world().all_to_all_ragged(parts);
+  for (int from = 0; from < ranks(); ++from) EXPECT_TRUE(same(received[from], part(from, rank())));
+
+  if (is_last()) parts.pop_back();
+  EXPECT_THAT(error_of([&] { std::ignore = world().all_to_all_ragged(parts); }),
+              AllOf(HasSubstr(last_rank()), HasSubstr("one for each rank")));
+  EXPECT_THAT(error_of([] { world().reduce_scatter_into(at::ones({3}), at::ones({ranks(), 2})); }),
+              HasSubstr("expected room for float32[2]"));
+}
+
 TEST(Collectives, TakeThePathUnderTest) {
   LOCKSTEP_NEEDS_RANKS(> 1);
   detail::GroupImpl& group = detail::GroupAccess::state(world());

@@ -56,6 +56,18 @@ TEST_P(Fault, RanksThatWaitInDifferentGroupsSayWhoWaitsWhere) {
                            "[^\n]+\n"));
 }
 
+TEST_P(Fault, RanksThatAllReceiveAreNamed) {
+  for (const char* program : {"faulty all-receive", "faulty all-receive-in-the-background"}) {
+    EXPECT_THAT(
+        fail(program).err,
+        AllOf(ContainsRegex("rank 0 waits in recv from rank 1 at faulty.cpp:[0-9]+, for rank 1"),
+              HasSubstr(culprit() + " waits in recv from rank 0"),
+              HasSubstr("a recv for its send")));
+  }
+  EXPECT_THAT(fail("faulty sends-to-nobody").err,
+              HasSubstr(culprit() + " finished while rank 0 waits in send"));
+}
+
 TEST_P(Fault, AnExceptionIsTheOnlyThingSaid) {
   EXPECT_EQ(fail("faulty throws").err, "lockstep: " + culprit() + " failed: the disk is on fire\n");
 }

@@ -143,6 +143,24 @@ const std::map<std::string, int (*)()> programs{
        world.barrier();
        return 0;
      }},
+    {"all-receive",
+     [] {
+       const World world;
+       world.recv(at::ones({1}), (world.rank() + 1) % world.size());
+       return 0;
+     }},
+    {"all-receive-in-the-background",
+     [] {
+       const World world;
+       world.recv_async(at::ones({1}), (world.rank() + 1) % world.size()).wait();
+       return 0;
+     }},
+    {"sends-to-nobody",
+     [] {
+       const World world;
+       if (world.rank() == 0) std::ignore = world.send_async(at::ones({1}), world.size() - 1);
+       return 0;
+     }},
     {"is-slow", [] { return work_on_one_rank(false); }},
     {"is-slow-as-declared", [] { return work_on_one_rank(true); }},
     {"trains-for-ever", train_for_ever},

@@ -104,5 +104,19 @@ TEST(CoreShare, SplitsWhatRanksHaveInCommon) {
   EXPECT_EQ(share(std::vector(2, cores(0, 64)), /*quota=*/6), 3);
 }
 
+TEST(Groups, ComeFromAListOfRanks) {
+  LOCKSTEP_NEEDS_RANKS(> 1);
+  const std::optional<Group> ends = world().subgroup({ranks() - 1, 0});
+  EXPECT_EQ(ends.has_value(), rank() == 0 || is_last());
+  if (ends) {
+    EXPECT_EQ(ends->rank(), is_last() ? 1 : 0);
+    EXPECT_THAT(ends->all_gather(rank()), ElementsAre(0, ranks() - 1));
+  }
+  EXPECT_THAT(error_of<MismatchError>([] { std::ignore = world().subgroup({is_last() ? 1 : 0}); }),
+              HasSubstr("subgroup(1)"));
+  for (const std::vector<int>& bad : {std::vector{0, 0}, {ranks()}, {}})
+    EXPECT_THAT(error_of([&] { std::ignore = world().subgroup(bad); }), HasSubstr("each once"));
+}
+
 }  // namespace
 }  // namespace lockstep::testing

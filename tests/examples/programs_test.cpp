@@ -36,6 +36,12 @@ TEST(TrainClassifier, LearnsGeneratedImagesAlikeOnAnyNumberOfRanks) {
   EXPECT_GT(three.json().at("peak_rss_mb"), 0);
 }
 
+TEST(TrainContrastive, LearnsAlikeOnAnyNumberOfRanks) {
+  const nlohmann::json alone = on_ranks(1, "train_contrastive").json();
+  EXPECT_LT(alone.at("last_loss"), 0.7 * alone.at("first_loss").get<double>());
+  EXPECT_NEAR(on_ranks(3, "train_contrastive").json().at("last_loss"), alone.at("last_loss"), 1e-9);
+}
+
 TEST(TrainClassifier, ABadFlagIsReportedOnce) {
   const Outcome outcome = on_ranks(2, "train_classifier --dtype int8");
   EXPECT_NE(outcome.status, 0);

@@ -3,6 +3,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include <lockstep/data_parallel.h>
+#include <lockstep/differentiable.h>
 
 #include "comm/internal/group.h"
 #include "tests/support/gpu_counts.h"
@@ -57,6 +58,45 @@ TEST(Ordering, ACollectiveMayComeInOneRanksLastPassAndAnothersFirst) {
   EXPECT_TRUE(same(own, at::full({1}, 100.0 * ranks(), at::kDouble)));
   EXPECT_TRUE(has_gradient(leaves[0], 2));
   EXPECT_TRUE(has_gradient(leaves[1], 5));
+}
+
+TEST(Ordering, AllRanksMakeTheirNcclCallsInOneOrder) {
+  if (!on_mock_nccl()) GTEST_SKIP() << "needs the mock's NCCL";
+  const Group other = world().split(0);
+  std::vector<at::Tensor> leaves;
+  for (int size = 1; size <= 6; ++size)
+    leaves.push_back(at::ones({size}, doubles()).requires_grad_());
+  DataParallel parallel(leaves, world(), {.bucket_bytes = 1});
+  const at::Tensor own = at::ones({7}, doubles());
+  other.all_reduce(own);
+  for (const bool exchanges : {false, true, false, true}) {
+    take_link_log();
+    for (const at::Tensor& leaf : leaves) leaf.mutable_grad().reset();
+    std::vector<Pending> started{other.broadcast_async(at::ones({8}, doubles()))};
+    // Each rank leaves out other parameters, and backward makes calls in two groups between them.
+    at::Tensor loss = leaves[0].sum();
+    for (int layer = 1; layer < 6; ++layer) {
+      loss = on_backward(loss, [&, layer] {
+        if (layer % 2 == 0) return world().all_reduce(own);
+        started.push_back(other.all_gather_async(at::ones({8 + layer}, doubles())));
+      });
+      if (exchanges && layer == 3) loss = differentiable::all_reduce(loss, other, Reduce::mean);
+      if (layer % ranks() != rank()) loss = loss + leaves[layer].sum();
+    }
+    parallel.backward(loss, 1);
+    for (Pending& pending : started) pending.wait();
+
+    const std::vector<std::string> calls = take_link_log();
+    std::string order;
+    // The communicators' numbers are each process's own.
+    for (const std::string& call : calls) order += call.substr(0, call.rfind(" in ")) + '\n';
+    EXPECT_GE(calls.size(), 12);
+    EXPECT_TRUE(identical_on_all_ranks(at::from_blob(order.data(), {std::ssize(order)}, at::kByte)))
+        << order;
+    for (int layer = 1; layer < 6; ++layer)
+      EXPECT_TRUE(same(leaves[layer].grad(),
+                       at::full_like(leaves[layer], (ranks() - 1.0) / ranks()), 1e-12));
+  }
 }
 
 TEST(Ordering, RanksOnTheCpuAndOnGpusClipAndAccumulateAlike) {

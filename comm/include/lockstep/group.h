@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <type_traits>
 #include <vector>
 
@@ -32,7 +33,8 @@ concept Number = std::is_arithmetic_v<T> && sizeof(T) <= sizeof(double);
 ///
 /// Tensors may have any strides and be on any device, not necessarily the same kind on all ranks.
 /// A result is on the device of its argument, and has the same bits on every rank. Autograd does
-/// not see collectives, so an all-gather of a tensor that needs a gradient gets one warning.
+/// not see these calls, so an all-gather of a tensor that needs a gradient gets one warning: see
+/// <lockstep/differentiable.h>.
 class LOCKSTEP_API Group {
  public:
   /// This process's place in the group, from 0. Ranks keep their order in every group.
@@ -48,6 +50,10 @@ class LOCKSTEP_API Group {
   /// This rank's run of `n` consecutive ranks. `n` must divide `size()`.
   [[nodiscard]] Group split_every(int n, CallSite site = {}) const;
 
+  /// These `ranks` of this group, in ascending order; nothing on the others. All pass the same
+  /// list.
+  [[nodiscard]] std::optional<Group> subgroup(std::vector<int> ranks, CallSite site = {}) const;
+
   /// Returns once every rank has called it. Does not wait for the GPU.
   void barrier(CallSite site = {}) const;
 
@@ -56,11 +62,6 @@ class LOCKSTEP_API Group {
 
   /// Overwrites `tensor` with the combination of every rank's.
   void all_reduce(const at::Tensor& tensor, Reduce op = Reduce::sum, CallSite site = {}) const;
-
-  /// Starts an `all_reduce` that makes progress while the caller computes. The group's later calls
-  /// queue behind it.
-  [[nodiscard]] Pending all_reduce_async(const at::Tensor& tensor, Reduce op = Reduce::sum,
-                                         CallSite site = {}) const;
 
   /// Overwrites the root's `tensor` with the combination of every rank's. The others keep theirs.
   void reduce(const at::Tensor& tensor, Reduce op = Reduce::sum, int root = 0,
@@ -92,8 +93,60 @@ class LOCKSTEP_API Group {
   [[nodiscard]] at::Tensor reduce_scatter(const at::Tensor& parts, Reduce op = Reduce::sum,
                                           CallSite site = {}) const;
 
+  /// As `reduce_scatter`, into `part`, which may be a part of `parts`.
+  void reduce_scatter_into(const at::Tensor& part, const at::Tensor& parts, Reduce op = Reduce::sum,
+                           CallSite site = {}) const;
+
   /// Every rank's `parts[rank()]`, stacked, where `parts` has the shape `[size(), ...]`.
   [[nodiscard]] at::Tensor all_to_all(const at::Tensor& parts, CallSite site = {}) const;
+
+  /// Every rank's `parts[rank()]`. Each passes `size()` tensors, on one device. All of them agree
+  /// in the dtype and the number of dimensions only.
+  [[nodiscard]] std::vector<at::Tensor> all_to_all_ragged(const std::vector<at::Tensor>& parts,
+                                                          CallSite site = {}) const;
+
+  /// Sends `tensor` to the rank `to`, and returns once that has called `recv`. The two calls are
+  /// checked against each other, and no other rank takes part. Messages from one rank to another
+  /// keep their order, which is apart from that of the collectives.
+  void send(const at::Tensor& tensor, int to, CallSite site = {}) const;
+
+  /// Overwrites `tensor` with what the rank `from` sends, which has the same dtype and shape.
+  void recv(const at::Tensor& tensor, int from, CallSite site = {}) const;
+
+  /// The asynchronous forms. Each returns at once, makes progress while the caller computes, and
+  /// pairs with either form on the other ranks. The group's later collectives queue behind it. GPU
+  /// tensors of `send_async` and `recv_async` go through host memory, so they may come in any
+  /// order.
+  ///@{
+  [[nodiscard]] Pending barrier_async(CallSite site = {}) const;
+  [[nodiscard]] Pending broadcast_async(const at::Tensor& tensor, int root = 0,
+                                        CallSite site = {}) const;
+  [[nodiscard]] Pending all_reduce_async(const at::Tensor& tensor, Reduce op = Reduce::sum,
+                                         CallSite site = {}) const;
+  [[nodiscard]] Pending reduce_async(const at::Tensor& tensor, Reduce op = Reduce::sum,
+                                     int root = 0, CallSite site = {}) const;
+  [[nodiscard]] PendingTensor all_gather_async(const at::Tensor& tensor, CallSite site = {}) const;
+  [[nodiscard]] Pending all_gather_into_async(const at::Tensor& parts, const at::Tensor& tensor,
+                                              CallSite site = {}) const;
+  [[nodiscard]] PendingTensors all_gather_ragged_async(const at::Tensor& tensor,
+                                                       CallSite site = {}) const;
+  [[nodiscard]] PendingTensor gather_async(const at::Tensor& tensor, int root = 0,
+                                           CallSite site = {}) const;
+  [[nodiscard]] PendingTensors gather_ragged_async(const at::Tensor& tensor, int root = 0,
+                                                   CallSite site = {}) const;
+  [[nodiscard]] PendingTensor scatter_async(const at::Tensor& parts, int root = 0,
+                                            CallSite site = {}) const;
+  [[nodiscard]] PendingTensor reduce_scatter_async(const at::Tensor& parts, Reduce op = Reduce::sum,
+                                                   CallSite site = {}) const;
+  [[nodiscard]] Pending reduce_scatter_into_async(const at::Tensor& part, const at::Tensor& parts,
+                                                  Reduce op = Reduce::sum,
+                                                  CallSite site = {}) const;
+  [[nodiscard]] PendingTensor all_to_all_async(const at::Tensor& parts, CallSite site = {}) const;
+  [[nodiscard]] PendingTensors all_to_all_ragged_async(const std::vector<at::Tensor>& parts,
+                                                       CallSite site = {}) const;
+  [[nodiscard]] Pending send_async(const at::Tensor& tensor, int to, CallSite site = {}) const;
+  [[nodiscard]] Pending recv_async(const at::Tensor& tensor, int from, CallSite site = {}) const;
+  ///@}
 
   /// Whether `condition` holds on some rank.
   [[nodiscard]] bool any(bool condition, CallSite site = {}) const {

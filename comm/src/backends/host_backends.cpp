@@ -54,6 +54,7 @@ Bootstrap HostNetwork::node_part(const Bootstrap& ranks, std::string_view name) 
 HostBackends HostNetwork::connect(const Bootstrap& ranks, Waiter& waiter) const {
   if (ranks.size() == 1)
     return {std::make_shared<SingleControlChannel>(), std::make_unique<SingleBackend>()};
+  if (node_of.empty()) return connect_by_messages(ranks, waiter);
   const Bootstrap node = node_part(ranks, "shared memory");
   auto channel = may_share_memory ? ShmChannel::create(node, waiter) : nullptr;
   if (channel && node.size() == ranks.size())

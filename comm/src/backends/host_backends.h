@@ -21,7 +21,8 @@ struct HostNetwork {
       std::function<HostBackends(const Bootstrap& ranks, const Bootstrap& node,
                                  std::shared_ptr<ShmChannel> channel, Waiter& waiter)>;
 
-  /// The node index of each world rank.
+  /// The node index of each world rank. Without any, `connect` takes messages and does not
+  /// communicate.
   std::vector<int> node_of;
   bool may_share_memory = true;
   /// Without one, messages do.

@@ -9,6 +9,22 @@
 #include "comm/src/backends/reduction.h"
 
 namespace lockstep::detail {
+namespace {
+
+/// Checks that `result` has `shape`, and the dtype and device of `input`.
+bool take_room(CollectiveCall& call, const at::Tensor& result, at::IntArrayRef shape,
+               const at::Tensor& input) {
+  if (result.sizes() != shape || result.dtype() != input.dtype() ||
+      result.device() != input.device()) {
+    call.set_error(fmt::format("expected room for {} on {}, got {} on {}. Allocate that.",
+                               describe(input.scalar_type(), shape), input.device().str(),
+                               describe(result.scalar_type(), result.sizes()),
+                               result.device().str()));
+  }
+  return call.error.empty();
+}
+
+}  // namespace
 
 void check_root(CollectiveCall& call, int group_size) {
   if (call.root && (*call.root < 0 || *call.root >= group_size)) {
@@ -68,12 +84,36 @@ bool take_result(CollectiveCall& call, const at::Tensor& parts, const at::Tensor
   if (!take_input(call, tensor, group_size)) return false;
   at::DimVector shape{group_size};
   shape.append(call.shape);
-  if (parts.sizes() != shape || parts.dtype() != tensor.dtype() ||
-      parts.device() != tensor.device()) {
-    call.set_error(fmt::format("expected room for {} on {}, got {} on {}. Allocate that.",
-                               describe(tensor.scalar_type(), shape), tensor.device().str(),
-                               describe(parts.scalar_type(), parts.sizes()), parts.device().str()));
+  return take_room(call, parts, shape, tensor);
+}
+
+bool take_part(CollectiveCall& call, const at::Tensor& part, const at::Tensor& parts,
+               int group_size) {
+  take_in_place(call, part, group_size);
+  return take_parts(call, parts, group_size) &&
+         take_room(call, part, parts.sizes().slice(1), parts);
+}
+
+bool take_ragged_parts(CollectiveCall& call, const std::vector<at::Tensor>& parts, int group_size) {
+  if (std::ssize(parts) != group_size) {
+    call.set_error(
+        fmt::format("expected {} tensors, one for each rank, got {}. Pass empty ones where there "
+                    "is nothing to send.",
+                    group_size, parts.size()));
   }
+  for (const at::Tensor& part : parts) {
+    if (!take_input(call, part, group_size)) break;
+    const at::Tensor& first = parts.front();
+    if (part.dtype() == first.dtype() && part.dim() == first.dim() &&
+        part.device() == first.device())
+      continue;
+    call.set_error(
+        fmt::format("expected tensors of one dtype, device and number of dimensions, got {} on {} "
+                    "and {} on {}. Convert them.",
+                    describe(first.scalar_type(), first.sizes()), first.device().str(),
+                    describe(part.scalar_type(), part.sizes()), part.device().str()));
+  }
+  std::ranges::fill(call.shape, CollectiveCall::kAnyExtent);
   return call.error.empty();
 }
 

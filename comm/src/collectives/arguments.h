@@ -23,6 +23,13 @@ bool take_parts(CollectiveCall& call, const at::Tensor& parts, int group_size);
 bool take_result(CollectiveCall& call, const at::Tensor& parts, const at::Tensor& tensor,
                  int group_size);
 
+/// As `take_parts`, where `part` is to be overwritten with one of them.
+bool take_part(CollectiveCall& call, const at::Tensor& part, const at::Tensor& parts,
+               int group_size);
+
+/// As `take_input`, for a tensor for each rank, which may differ in their extents.
+bool take_ragged_parts(CollectiveCall& call, const std::vector<at::Tensor>& parts, int group_size);
+
 void check_root(CollectiveCall& call, int group_size);
 
 /// Why `split_every(n)` cannot split `group_size` ranks; empty if it can.

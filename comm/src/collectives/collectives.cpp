@@ -83,6 +83,18 @@ at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tenso
   return route.deliver(part);
 }
 
+void reduce_scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor& part,
+                         const at::Tensor& parts) {
+  const BelowAutograd guard;
+  take_part(call, part, parts, group.size());
+  const Route route = check_and_route(group, call, parts);
+  if (part.numel() == 0) return;
+  const at::Tensor result =
+      part.is_alias_of(parts) ? route.output(part.sizes(), part.scalar_type()) : route.output(part);
+  route.run(&Backend::reduce_scatter, result, route.input(parts), *call.op);
+  write_back(part, result);
+}
+
 at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& parts) {
   const BelowAutograd guard;
   if (take_parts(call, parts, group.size())) Route::propose(group, call, parts.device());

@@ -22,6 +22,10 @@ void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
 CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
 void reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
 at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
+void reduce_scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor& part,
+                         const at::Tensor& parts);
+std::vector<at::Tensor> all_to_all_ragged(GroupImpl& group, CollectiveCall call,
+                                          const std::vector<at::Tensor>& parts);
 at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
 at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
 

@@ -1,28 +1,31 @@
 #include "comm/src/collectives/group_impl.h"
 
 #include "comm/src/collectives/connect.h"
+#include "comm/src/collectives/differentiable_calls.h"
 
 namespace lockstep::detail {
 namespace {
 
-std::shared_ptr<GroupImpl> add_group(const std::shared_ptr<Job>& job, Bootstrap ranks) {
+std::shared_ptr<GroupImpl> add_group(const std::shared_ptr<Job>& job, Bootstrap ranks,
+                                     const HostNetwork& network) {
   // A forked child would wait for threads that it does not have.
-  std::shared_ptr<GroupImpl> group(new GroupImpl(job, std::move(ranks)),
+  std::shared_ptr<GroupImpl> group(new GroupImpl(job, std::move(ranks), network),
                                    [process = OwnerProcess()](GroupImpl* own) {
                                      if (process.is_this_one()) delete own;
                                    });
   std::erase_if(job->groups, [](const auto& known) { return known.expired(); });
   job->groups.push_back(group);
+  add_differentiable_calls(*group);
   return group;
 }
 
 }  // namespace
 
 std::shared_ptr<GroupImpl> GroupImpl::create(const std::shared_ptr<Job>& job, Bootstrap ranks) {
-  auto group = add_group(job, std::move(ranks));
+  auto group = add_group(job, std::move(ranks), job->network);
   // Made now, so that one machine's ranks can ask for their node without the others.
   Bootstrap node = job->network.node_part(group->bootstrap(), "node");
-  if (node.size() < group->size()) group->node_ = add_group(job, std::move(node));
+  if (node.size() < group->size()) group->node_ = add_group(job, std::move(node), job->network);
   return group;
 }
 
@@ -42,8 +45,23 @@ std::shared_ptr<GroupImpl> GroupImpl::split_every(int n) {
   return run;
 }
 
+std::shared_ptr<GroupImpl> GroupImpl::subgroup(const std::vector<int>& ranks) {
+  const auto is_member = [&](int rank) { return std::ranges::binary_search(ranks, rank); };
+  Bootstrap members = next_child(is_member);
+  return is_member(rank()) ? create(job_, std::move(members)) : nullptr;
+}
+
+GroupImpl& GroupImpl::pair(int sender, int receiver) {
+  std::shared_ptr<GroupImpl>& both = pairs_[{sender, receiver}];
+  if (both) return *both;
+  const auto is_member = [&](int rank) { return rank == sender || rank == receiver; };
+  both = add_group(job_, bootstrap().subgroup("from " + std::to_string(sender), is_member), {});
+  both->waiter().set_peer(members()[rank() == sender ? receiver : sender]);
+  return *both;
+}
+
 std::shared_ptr<GroupImpl> GroupImpl::duplicate() {
-  auto copy = add_group(job_, next_child([](int /*rank*/) { return true; }));
+  auto copy = add_group(job_, next_child([](int /*rank*/) { return true; }), job_->network);
   copy->lacks_nccl_ = true;
   return copy;
 }

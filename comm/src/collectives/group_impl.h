@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 #include <lockstep/group.h>
 
@@ -22,8 +23,8 @@ class GroupImpl : private JobOwner,
   /// Collective.
   static std::shared_ptr<GroupImpl> create(const std::shared_ptr<Job>& job, Bootstrap ranks);
 
-  GroupImpl(const std::shared_ptr<Job>& job, Bootstrap ranks)
-      : JobOwner{job}, HostGroup(std::move(ranks), job->diagnostics, job->network) {}
+  GroupImpl(const std::shared_ptr<Job>& job, Bootstrap ranks, const HostNetwork& network)
+      : JobOwner{job}, HostGroup(std::move(ranks), job->diagnostics, network) {}
   ~GroupImpl() { close(); }
 
   [[nodiscard]] Job& job() const { return *job_; }
@@ -35,6 +36,12 @@ class GroupImpl : private JobOwner,
   [[nodiscard]] std::shared_ptr<GroupImpl> split(int color);
   /// As `split(rank() / n)`, made once for each `n`.
   [[nodiscard]] std::shared_ptr<GroupImpl> split_every(int n);
+  /// Collective, after a checked call. Null on a rank that is not among `ranks`, which are
+  /// ascending.
+  [[nodiscard]] std::shared_ptr<GroupImpl> subgroup(const std::vector<int>& ranks);
+  /// The two ranks, for the messages from one to the other. Does not communicate: it starts with
+  /// the bootstrap's messages, since the other rank may not have come to it yet.
+  [[nodiscard]] GroupImpl& pair(int sender, int receiver);
   /// Collective, after a checked call. The same ranks, with an order of calls of their own and
   /// without NCCL.
   [[nodiscard]] std::shared_ptr<GroupImpl> duplicate();
@@ -53,6 +60,11 @@ class GroupImpl : private JobOwner,
   /// Numbers the objects that a rank creates on its own.
   int next_local_serial() { return ++local_serial_; }
 
+  /// Counts the calls that autograd sees. See differentiable_calls.h.
+  std::uint32_t differentiable_calls = 0;
+  /// Those in which this rank's tensor needs a gradient that it has yet to get.
+  std::set<std::uint32_t> awaiting_gradient;
+
  private:
   /// The ranks of the next group that is made from this one.
   Bootstrap next_child(const std::function<bool(int)>& is_member);
@@ -64,6 +76,7 @@ class GroupImpl : private JobOwner,
   /// Null where the group lies within one node.
   std::shared_ptr<GroupImpl> node_;
   std::map<int, std::shared_ptr<GroupImpl>> runs_;
+  std::map<std::pair<int, int>, std::shared_ptr<GroupImpl>> pairs_;
   int children_ = 0;
   int serial_ = 0;
   int local_serial_ = 0;

@@ -22,7 +22,7 @@ struct Job {
   /// False where device tensors are staged through the host.
   bool uses_nccl = false;
   bool uses_mpi = false;
-  bool has_warned_of_gathered_graph = false;
+  std::atomic<bool> has_warned_of_gathered_graph = false;
 
   /// Has `exit` end the job before it destroys the static objects made so far. A back end makes
   /// some when it connects, and needs them to close.

@@ -22,6 +22,23 @@ at::Tensor gather_shapes(GroupImpl& group, const at::Tensor& tensor) {
   return shapes;
 }
 
+at::IntArrayRef row_of(const at::Tensor& shapes, int rank) {
+  return {shapes.const_data_ptr<std::int64_t>() + rank * shapes.size(1),
+          static_cast<std::size_t>(shapes.size(1))};
+}
+
+std::int64_t elements_a_round(const GroupImpl& group, const at::Tensor& tensor) {
+  return std::max<std::int64_t>(kRoundBytes / group.size() / tensor.element_size(), 1);
+}
+
+/// Copies a round's `rows` to their places from `start` on, without the padding.
+void unpad(const at::Tensor& rows, std::int64_t start, const std::vector<at::Tensor>& results) {
+  for (int rank = 0; rank < std::ssize(results); ++rank) {
+    const at::Tensor target = results[rank].view(-1).slice(0, start, start + rows.size(1));
+    target.copy_(rows[rank].narrow(0, 0, target.numel()), /*non_blocking=*/true);
+  }
+}
+
 }  // namespace
 
 std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
@@ -37,15 +54,13 @@ std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
   std::vector<at::Tensor> results;
   std::int64_t longest = 0;
   for (int rank = 0; rank < group.size(); ++rank) {
-    const at::IntArrayRef shape(shapes.const_data_ptr<std::int64_t>() + rank * tensor.dim(),
-                                tensor.dim());
+    const at::IntArrayRef shape = row_of(shapes, rank);
     longest = std::max(longest, c10::multiply_integers(shape));
     if (receives) results.push_back(at::empty(shape, tensor.options()));
   }
 
   const at::Tensor values = tensor.reshape(-1);
-  const std::int64_t step =
-      std::max<std::int64_t>(kRoundBytes / group.size() / tensor.element_size(), 1);
+  const std::int64_t step = elements_a_round(group, tensor);
   for (std::int64_t start = 0; start < longest; start += step) {
     const std::int64_t count = std::min(step, longest - start);
     const at::Tensor own = values.slice(0, start, start + count);
@@ -61,10 +76,47 @@ std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
     } else {
       route.run(&Backend::all_gather, parts, part);
     }
-    for (int rank = 0; rank < std::ssize(results); ++rank) {
-      const at::Tensor target = results[rank].view(-1).slice(0, start, start + count);
-      target.copy_(parts[rank].narrow(0, 0, target.numel()), /*non_blocking=*/true);
+    unpad(parts, start, results);
+  }
+  return results;
+}
+
+std::vector<at::Tensor> all_to_all_ragged(GroupImpl& group, CollectiveCall call,
+                                          const std::vector<at::Tensor>& parts) {
+  const BelowAutograd guard;
+  if (take_ragged_parts(call, parts, group.size()))
+    Route::propose(group, call, parts.front().device());
+  const CheckHeader outcome = group.check(call);
+  const at::Tensor& like = parts.front();
+  const Route route = Route::point_to_point(group, outcome, like.device(), std::nullopt);
+
+  const at::Tensor sent_shapes = at::empty({group.size(), like.dim()}, at::kLong);
+  const at::Tensor shapes = at::empty(sent_shapes.sizes(), at::kLong);
+  const at::Tensor longest = at::empty({}, at::kLong).zero_();
+  std::int64_t& most = *longest.data_ptr<std::int64_t>();
+  std::vector<at::Tensor> values;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    std::ranges::copy(parts[rank].sizes(),
+                      sent_shapes.data_ptr<std::int64_t>() + rank * like.dim());
+    most = std::max(most, values.emplace_back(parts[rank].reshape(-1)).numel());
+  }
+  if (like.dim() > 0) group.host().all_to_all(shapes, sent_shapes);
+  group.host().all_reduce(longest, Reduce::max);
+  std::vector<at::Tensor> results(group.size());
+  for (int rank = 0; rank < group.size(); ++rank)
+    results[rank] = at::empty(row_of(shapes, rank), like.options());
+
+  const std::int64_t step = elements_a_round(group, like);
+  for (std::int64_t start = 0; start < most; start += step) {
+    const at::Tensor sent =
+        route.output({group.size(), std::min(step, most - start)}, like.scalar_type()).zero_();
+    for (int rank = 0; rank < group.size(); ++rank) {
+      const at::Tensor own = values[rank].slice(0, start, start + step);
+      sent[rank].narrow(0, 0, own.numel()).copy_(own.resolve_conj().resolve_neg());
     }
+    const at::Tensor received = route.output(sent.sizes(), like.scalar_type());
+    route.run(&Backend::all_to_all, received, sent);
+    unpad(received, start, results);
   }
   return results;
 }

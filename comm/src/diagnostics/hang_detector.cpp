@@ -17,7 +17,7 @@ namespace lockstep::detail {
 using namespace std::chrono_literals;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Wait, group, call, is_check, blocks_rank, is_final, is_overdue,
-                                   seconds)
+                                   seconds, peer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankReport, checks, waits)
 
 struct HangDetector::Question {

@@ -54,7 +54,8 @@ std::vector<int> absent_from(const Wait& wait, const RankReport& report, const R
   const std::uint64_t check = report.checks.at(wait.group);
   for (const auto& [rank, other] : all) {
     const auto entered = other.checks.find(wait.group);
-    if (entered != other.checks.end() && entered->second < check) absent.push_back(rank);
+    if (entered != other.checks.end() ? entered->second < check : rank == wait.peer)
+      absent.push_back(rank);
   }
   return absent;
 }
@@ -118,6 +119,14 @@ Error::Details explain_deadlock(const RankReports& stuck, const RankReports& all
     if (!waiting_ranks.absent.empty())
       return explain_early_exit(waiting_ranks.absent, waiting_ranks.ranks,
                                 waiting_ranks.wait->call);
+  }
+  const bool has_transfer = std::ranges::any_of(
+      group_by_call(stuck, all), [](const WaitingRanks& each) { return each.wait->peer >= 0; });
+  if (has_transfer) {
+    return {.kind = Error::Kind::deadlock,
+            .cause = "ranks wait for each other:\n" + describe_waits(stuck, all) +
+                     "A send waits for its recv, and a recv for its send. To exchange, start with "
+                     "send_async or recv_async."};
   }
   return {.kind = Error::Kind::deadlock,
           .cause = "ranks wait for each other in different groups:\n" + describe_waits(stuck, all) +

@@ -27,6 +27,8 @@ struct Wait {
   bool is_final = false;
   bool is_overdue = false;
   double seconds = 0;
+  /// In a send or a receive, the other rank, which may not know of the group yet; else -1.
+  int peer = -1;
 };
 
 /// What a waiting rank reports of itself.

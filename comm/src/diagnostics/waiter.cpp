@@ -68,7 +68,8 @@ void Waiter::wait(For what, const std::function<bool()>& ready, const Absent& ab
                           .call = call_.describe(),
                           .is_check = what != For::data,
                           .blocks_rank = what == For::check,
-                          .is_final = call_.is_final},
+                          .is_final = call_.is_final,
+                          .peer = peer_},
                      ranks_.members(), previous_call_.describe());
     }
     if (auto deadlock = active->poll(waited, waited >= job_.timeouts.overdue()))

@@ -91,6 +91,9 @@ class Waiter {
   /// As `break_group`, in this rank's present call.
   [[noreturn]] void fail(Error::Kind kind, std::string cause);
 
+  /// For the two ranks of a send: names the other, by its world rank.
+  void set_peer(int rank) { peer_ = rank; }
+
   /// Makes waits on other threads throw, and the group refuse later calls.
   void close() { closed_ = true; }
 
@@ -105,6 +108,7 @@ class Waiter {
   Diagnostics& job_;
   const Bootstrap& ranks_;
   HangDetector::CheckCounter& counter_;
+  int peer_ = -1;
   Call call_;
   Call previous_call_;
   std::optional<Error::Details> failure_;

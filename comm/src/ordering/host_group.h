@@ -15,6 +15,8 @@ struct JoinHandler {
   std::function<void(std::uint32_t argument, bool has_failed)> join;
 };
 
+inline constexpr std::uint32_t kBuiltInHandler = UINT32_MAX;
+
 /// Some ranks, with what they need for checked calls, in order, on the host.
 class HostGroup {
  public:
@@ -49,6 +51,9 @@ class HostGroup {
     return checker_.check(call, payload);
   }
 
+  /// Collective, after a checked call. Takes the back ends of another network.
+  void reconnect(const HostNetwork& network) { host_ = network.connect(ranks_, waiter_); }
+
   /// Stops this group's background work, and makes it refuse later calls.
   void close() {
     waiter_.close();
@@ -63,6 +68,8 @@ class HostGroup {
   Worker& worker() { return worker_; }
 
   std::unordered_map<std::uint32_t, JoinHandler> handlers;
+  /// For `kBuiltInHandler`, whose first call a rank has to join without having made any.
+  JoinHandler built_in_handler;
 
  private:
   Bootstrap ranks_;

@@ -17,6 +17,8 @@ bool has_handlers(HostGroup* group) {
 void join_call(HostGroup& group, const CheckHeader& announcement, const CollectiveCall& self) {
   CollectiveCall own{.operation = self.operation, .site = self.site};
   group.checker().throw_if_failed(announcement, own);
+  if (announcement.join_tag.handler == kBuiltInHandler)
+    return group.built_in_handler.join(announcement.join_tag.argument, !self.error.empty());
   const auto handler = group.handlers.find(announcement.join_tag.handler);
   if (handler != group.handlers.end() && handler->second.is_alive())
     return handler->second.join(announcement.join_tag.argument, !self.error.empty());

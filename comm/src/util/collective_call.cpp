@@ -56,7 +56,8 @@ std::uint64_t CollectiveCall::digest() const {
   const auto code = [](auto choice) {
     return choice ? static_cast<std::uint64_t>(*choice) + 1 : 0;
   };
-  std::uint64_t hash = hash_combine(hash_text(operation), hash_text(site.label));
+  std::uint64_t hash =
+      hash_combine(hash_text(pairing.empty() ? operation : pairing), hash_text(site.label));
   hash = hash_combine(hash, code(dtype) | code(op) << 8 | code(root) << 16);
   hash = hash_combine(hash, std::bit_cast<std::uint64_t>(header.join_tag));
   for (const std::int64_t extent : shape) hash = hash_combine(hash, extent);
@@ -68,7 +69,7 @@ std::string CollectiveCall::describe() const {
   const bool in_detail = is_users_data || error.empty();
   std::vector<std::string> arguments;
   if (op && in_detail) arguments.emplace_back(name_of(*op));
-  if (root && in_detail) arguments.push_back(fmt::format("root {}", *root));
+  if (root && in_detail && pairing.empty()) arguments.push_back(fmt::format("root {}", *root));
 
   std::string text(operation);
   if (!arguments.empty()) text += fmt::format("({})", fmt::join(arguments, ", "));

@@ -36,6 +36,9 @@ struct CollectiveCall {
   /// The dtype, shape, op and root are the caller's own, and not those of some step within the
   /// call.
   bool is_users_data = false;
+  /// Set where two ranks make different operations that belong together. It is compared in place
+  /// of `operation`.
+  std::string_view pairing{};
   /// The exception that `error` describes, if it is about one.
   std::exception_ptr thrown{};
 

@@ -1,0 +1,52 @@
+#include "comm/src/collectives/point_to_point.h"
+
+#include <fmt/format.h>
+
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/util/errors.h"
+
+namespace lockstep::detail {
+
+Transfer::Transfer(GroupImpl& group, Side side, int peer, CallSite site) : site_(std::move(site)) {
+  if (peer < 0 || peer >= group.size() || peer == group.rank()) {
+    throw_locally(
+        CollectiveCall{side == send ? "send" : "recv", site_}.describe(),
+        fmt::format(
+            "expected another rank of the group, from 0 to {}, got {} on rank {}. Correct it.",
+            group.size() - 1, peer, group.rank()));
+  }
+  operation_ =
+      fmt::format("{} rank {}", side == send ? "send to" : "recv from", group.members()[peer]);
+  pair_ = side == send ? &group.pair(group.rank(), peer) : &group.pair(peer, group.rank());
+  if (group.waiter().closed()) pair_->close();
+  sender_ = side == send ? pair_->rank() : 1 - pair_->rank();
+}
+
+void Transfer::run(const at::Tensor& tensor, bool may_use_nccl) const {
+  CollectiveCall call{.operation = operation_,
+                      .site = site_,
+                      .root = sender_,
+                      .is_users_data = true,
+                      .pairing = "send"};
+  call.header.set(CheckHeader::via_host, !may_use_nccl);
+  pair_->worker().drain();
+  if (pair_->waiter().checks() == 0) {
+    // Once both are here, they can set up a faster way.
+    CollectiveCall arrival{
+        .operation = operation_, .site = labelled(site_, ""), .pairing = "arrival"};
+    pair_->check(arrival);
+    const HostNetwork& network = pair_->job().network;
+    pair_->reconnect({network.node_of, network.may_share_memory, /*between_nodes=*/nullptr});
+  }
+  broadcast(*pair_, std::move(call), tensor);
+}
+
+Work Transfer::start(const at::Tensor& tensor) const {
+  return pair_->queue().submit(pair_->worker(), tensor.defined() ? tensor.device() : at::kCPU,
+                               /*may_launch=*/false, {tensor}, [*this, tensor] {
+                                 run(tensor, /*may_use_nccl=*/false);
+                                 return std::vector<at::Tensor>();
+                               });
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "comm/src/collectives/group_impl.h"
+
+namespace lockstep::detail {
+
+/// One side of a send. It is a broadcast in a group of the two ranks, one for each direction, and
+/// so has the checks, routes and hang detection of any collective.
+class Transfer {
+ public:
+  enum Side { send, recv };
+
+  /// Throws unless `peer` is another rank of `group`, which must outlive the transfer.
+  Transfer(GroupImpl& group, Side side, int peer, CallSite site);
+
+  void run(const at::Tensor& tensor) const { run(tensor, /*may_use_nccl=*/true); }
+
+  /// Never by NCCL: two ranks that each start a receive and then a send would launch them in
+  /// different orders.
+  [[nodiscard]] Work start(const at::Tensor& tensor) const;
+
+ private:
+  void run(const at::Tensor& tensor, bool may_use_nccl) const;
+
+  std::string operation_;
+  CallSite site_;
+  GroupImpl* pair_;
+  /// Within the pair.
+  int sender_;
+};
+
+}  // namespace lockstep::detail
