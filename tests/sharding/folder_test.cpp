@@ -1,5 +1,10 @@
 // Which checkpoints a folder keeps, and saving in the background.
 
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/dropout.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/optim/sgd.h>
+
 #include "tests/sharding/trainer.h"
 
 namespace lockstep::testing {
@@ -58,6 +63,19 @@ TEST_F(Keeping, TwoJobsThatResumeOneCheckpointKeepEachOthers) {
   slower.save({.step = 702});
   slower.save({.step = 703});
   EXPECT_THAT(listing(), ElementsAre("other", "step-00000702", "step-00000703"));
+}
+
+TEST_F(Keeping, ALayerThatWasPutInEvaluationModeIsNamed) {
+  torch::nn::Sequential model(torch::nn::Linear(1, 1), torch::nn::Dropout(0.5));
+  world().broadcast(model->parameters()[0]);
+  world().broadcast(model->parameters()[1]);
+  torch::optim::SGD optimizer(model->parameters(), 1);
+  Checkpoints checkpoints(folder, *model, world(), {.optimizers = {&optimizer}});
+  model[1]->eval();
+  checkpoints.save({});
+  expect_notice([&] { checkpoints.resume(); }, "");
+  model->train();
+  expect_notice([&] { checkpoints.resume(); }, "'1' was in evaluation mode then");
 }
 
 TEST_F(Keeping, ANewObjectForEachSaveIsOneRun) {

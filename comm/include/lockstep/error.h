@@ -56,7 +56,7 @@ class LOCKSTEP_API MismatchError : public Error {
   using Error::Error;
 };
 
-/// A rank did not arrive in time or never will, or a transport failed. The group refuses every
+/// A rank did not arrive in time or never will, or MPI or NCCL failed. The group refuses every
 /// later call.
 class LOCKSTEP_API CommunicationError : public Error {
  public:

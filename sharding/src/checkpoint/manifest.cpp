@@ -66,6 +66,7 @@ void read_version_2(const Json& json, Manifest& manifest) {
         {item.at("name").get<std::string>(), item.at("per_rank").get<bool>()});
   json.at("frozen").get_to(manifest.frozen);
   json.at("toggled").get_to(manifest.toggled);
+  manifest.evaluating = json.value("evaluating", manifest.evaluating);
   json.at("omitted").get_to(manifest.omitted);
   json.at("initial").get_to(manifest.initial);
 }
@@ -152,6 +153,7 @@ void Manifest::write(const fs::path& checkpoint) const {
                    {"initial", initial}};
   if (retention.score)
     json["score"] = {{"name", retention.score->name}, {"value", retention.score->value}};
+  if (!evaluating.empty()) json["evaluating"] = evaluating;
   for (const Object& object : objects)
     json["objects"].push_back({{"name", object.name}, {"per_rank", object.is_per_rank}});
   for (const Optimizer& optimizer : optimizers) json["optimizers"].push_back(json_of(optimizer));

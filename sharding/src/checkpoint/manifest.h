@@ -70,6 +70,8 @@ struct Manifest {
   /// The parameters that need no gradient, and those that were frozen or unfrozen in the run.
   std::set<std::string> frozen{};
   std::set<std::string> toggled{};
+  /// The layers in evaluation mode within a model that trains.
+  std::set<std::string> evaluating{};
   /// The checksums of the tensors that the model's file leaves out.
   std::map<std::string, std::uint64_t> omitted{};
   /// For a list of tensors: their checksums when the program began.

@@ -12,6 +12,17 @@
 namespace lockstep::detail {
 namespace {
 
+/// The paths of the modules in training mode, and of those in evaluation mode.
+std::pair<std::set<std::string>, std::set<std::string>> layers_by_mode(const ModelView& model) {
+  std::pair<std::set<std::string>, std::set<std::string>> paths;
+  if (const ModuleView::Ptr root = model.source ? model.source() : nullptr) {
+    walk(root, [&](const std::string& path, const ModuleView::Ptr& module) {
+      (module->is_training() ? paths.first : paths.second).insert(path);
+    });
+  }
+  return paths;
+}
+
 std::string buffer_key(const NamedTensor& buffer) {
   return "buffer/" + buffer.name;
 }
@@ -101,6 +112,8 @@ std::vector<NamedTensor> ModelState::add_to(RankContents& contents, Manifest& ma
     if (before != was_trainable_.end() && before->second != tensor.requires_grad())
       manifest.toggled.insert(name);
   }
+  const auto [training, evaluating] = layers_by_mode(model_);
+  if (training.contains("")) manifest.evaluating = evaluating;
   manifest.initial = initial_;
   std::set<const c10::TensorImpl*> omitted;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
@@ -188,6 +201,15 @@ Commit ModelState::stage(RankFiles& files, const Manifest& saved, const GroupImp
         "this program differs from the saved run in whether {} is frozen, and keeps its "
         "own setting.",
         quote_names(left)));
+  }
+  std::vector<std::string> now_training;
+  std::ranges::set_intersection(saved.evaluating, layers_by_mode(model_).first,
+                                std::back_inserter(now_training));
+  if (trains && !now_training.empty()) {
+    notes.push_back(
+        fmt::format("{} was in evaluation mode then, and is in training mode now. If it was meant "
+                    "to stay frozen, call eval() on it again.",
+                    quote_names(now_training)));
   }
   return [this, weights = std::move(weights), to_toggle, frozen = saved.frozen,
           omitted = saved.omitted] {
