@@ -91,7 +91,7 @@ void check_drift(const Contest& contest) {
     detail::DriftCheck drift(group, call, replica, /*includes_buffers=*/true);
     const auto check = [&] {
       detail::CheckHeader header;
-      const bool is_ready = drift.vote(header);
+      const bool is_ready = drift.add_checksum(header);
       header.count *= world.size();
       drift.apply(call, header, is_ready);
       return 0.0;

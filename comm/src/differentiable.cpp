@@ -1,4 +1,5 @@
 #include <ATen/ops/cat.h>
+#include <c10/core/AutogradState.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -75,6 +76,9 @@ variable_list run_in_graph(DifferentiableCall::Form form, const at::Tensor& tens
   if (!at::GradMode::is_enabled()) {
     if (group.size() > 1) group.queue().expect_recomputation();
   } else if (needs_gradient) {
+    // Or backward would make this call from one thread while the GPU's thread makes others.
+    if (tensor.is_cpu() && !group.device().is_cpu())
+      c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
     const auto saved = c10::make_intrusive<SavedCall>();
     saved->group = group.shared_from_this();
     saved->step = step;

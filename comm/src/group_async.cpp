@@ -20,7 +20,8 @@ struct detail::PendingState {
   /// Starts `call(group)`, which uses `tensors`.
   template <class Call, class Result = std::invoke_result_t<Call, const Group&>>
   static std::conditional_t<std::is_void_v<Result>, Pending, PendingResult<Result>> of(
-      const std::shared_ptr<GroupImpl>& group, const std::vector<at::Tensor>& tensors, Call call) {
+      const std::shared_ptr<GroupImpl>& group, const std::vector<at::Tensor>& tensors,
+      const Call& call) {
     // It must not own the group, whose destructor waits for the worker.
     const Group unowned = GroupAccess::wrap({std::shared_ptr<void>(), group.get()});
     const auto task = [=,

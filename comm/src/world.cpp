@@ -33,12 +33,13 @@ bool finish_together(GroupImpl& world) {
   try {
     for (const auto& group : live_groups(world.job())) {
       group->worker().drain();
-      if (!group->waiter().broken()) continue;
+      const auto& failure = group->waiter().failure();
+      if (!failure) continue;
       throw_error<CommunicationError>(
-          {.kind = Error::Kind::backend,
-           .cause =
-               fmt::format("rank {} ends after one of its groups has failed, so the job fails too.",
-                           world.rank())});
+          {.kind = failure->kind,
+           .cause = fmt::format(
+               "rank {} ends after one of its groups has failed, so the job fails too:\n{}",
+               world.rank(), summary_of(*failure))});
     }
     // Closing NCCL on a stuck kernel would hang out of the watchdog's reach.
     world.queue().synchronize();

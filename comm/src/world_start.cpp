@@ -90,7 +90,7 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
     if (given->size == 1) return {Bootstrap(), false};
     return {join_by_store(
                 {[store = given->store] { return store; }, "given"}, given->rank, given->size,
-                LauncherInfo::is_vouched()
+                LauncherInfo::is_vouched(given->size)
                     ? deadline
                     : unvouched_deadline(timeout, site, "Start every rank that was announced.")),
             false};
@@ -107,6 +107,7 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
     return {ranks, true};
   }
   if (launcher.kind == none) return {Bootstrap(), false};
+  if (mpi_world_size() == 1 && launcher.kind == LauncherInfo::Kind::lockstep) ask_for_mpirun();
   if (mpi_world_size() == 1 && launcher.rank == 0) {
     notify(
         fmt::format("the program's own MPI has one rank, while the job has {}. If it makes MPI "
@@ -166,7 +167,7 @@ std::shared_ptr<GroupImpl> start_world(const std::optional<GivenStore>& given,
     world->check(call);
     set_up_devices(*world, call, options);
   } catch (const Error&) {
-    if (by_mpi) leave_mpi(/*together=*/!world->waiter().broken());
+    if (by_mpi) leave_mpi(/*together=*/!world->waiter().failure());
     throw;
   }
   return world;

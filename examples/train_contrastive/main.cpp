@@ -2,7 +2,6 @@
 // negative:  lockstep run -n 2 train_contrastive
 
 #include <torch/nn/modules/activation.h>
-#include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/sgd.h>
@@ -10,7 +9,7 @@
 #include <lockstep/data_parallel.h>
 #include <lockstep/differentiable.h>
 #include <lockstep/sampler.h>
-#include <lockstep/synchronize_batch_norm.h>
+#include <lockstep/sync_batch_norm.h>
 #include <lockstep/world.h>
 
 #include "examples/support/program.h"
@@ -41,10 +40,9 @@ int main(int argc, char** argv) {
   const at::Tensor views =
       (at::randn({kSamples, 16}, at::kDouble) + 0.3 * at::randn({2, kSamples, 16}, at::kDouble))
           .to(world.device());
-  torch::nn::Sequential model(torch::nn::Linear(16, 32), torch::nn::BatchNorm1d(32),
+  torch::nn::Sequential model(torch::nn::Linear(16, 32), lockstep::SyncBatchNorm(32, world),
                               torch::nn::ReLU(), torch::nn::Linear(32, 8));
   model->to(world.device(), at::kDouble);
-  lockstep::synchronize_batch_norm(*model, world);
   lockstep::DataParallel parallel(*model, world, {.report_loss = true});
   torch::optim::SGD optimizer(model->parameters(), 0.05);
 

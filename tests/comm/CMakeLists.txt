@@ -5,16 +5,20 @@ if(LOCKSTEP_WITH_MPI)
   target_link_libraries(comm_test PRIVATE MPI::MPI_CXX)
 endif()
 lockstep_rank_tests(comm
-  QUICK window.1 window.2 window.3 window-mpirun.2 messages.3 mpi.2 nodes.3
+  QUICK window.1 window.2 window.3 window-mpirun.2 messages.2 mpi.2 nodes.3
     cuda-staging-mpirun.2 cuda-nccl.2
-  FULL window.4 window-mpirun.3 messages.2 cuda-staging.2 cuda-nccl-mpirun.2 mpi.3 mpi.4 nodes.4 hosts.3 hosts.4
+  FULL window.4 window-mpirun.3 messages.3 cuda-staging.2 cuda-nccl-mpirun.2 mpi.3 mpi.4 nodes.4 hosts.3 hosts.4
     cuda-staging.1 cuda-staging.3 cuda-nccl.3 cuda-nccl.4)
 lockstep_rank_tests(comm FULL window.16 FILTER Groups.*:Checks.*:Mismatch.*)
 
 lockstep_rank_suite(stress huge_test.cpp soak_test.cpp)
 lockstep_rank_tests(stress FULL window.2 mpi.2 FILTER -Soak.*)
 lockstep_rank_tests(stress FULL window.4 nodes.4 FILTER Soak.*)
-set_tests_properties(stress.window.2 stress.mpi.2 PROPERTIES LABELS "full;memory" RESOURCE_LOCK memory)
+foreach(test stress.window.2 stress.mpi.2)
+  if(TEST ${test})
+    set_tests_properties(${test} PROPERTIES LABELS "full;memory" RESOURCE_LOCK memory)
+  endif()
+endforeach()
 
 add_executable(faulty faulty.cpp)
 target_link_libraries(faulty PRIVATE lockstep lockstep_settings)

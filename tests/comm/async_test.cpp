@@ -2,6 +2,7 @@
 #include <thread>
 
 #include <ATen/ATen.h>
+#include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
 #include "tests/comm/tensor_cases.h"

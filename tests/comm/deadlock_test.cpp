@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
 #include "comm/src/diagnostics/wait_graph.h"

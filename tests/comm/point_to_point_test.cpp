@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
 #include "tests/comm/tensor_cases.h"
@@ -46,6 +47,17 @@ TEST_F(SendAndRecv, ARingKeepsItsOrderBesideCollectives) {
     receives[round].wait();
     EXPECT_TRUE(same(received[round], values(previous, round)));
   }
+}
+
+TEST_F(SendAndRecv, DoNotWaitForAnEarlierCollective) {
+  const at::Tensor sum = at::ones({1}, device());
+  const at::Tensor message = at::full({1}, 1.0 * rank(), device());
+  if (rank() == 1) world().recv(message, 0);
+  Pending pending = world().all_reduce_async(sum);
+  if (rank() == 0) world().send(message, 1);
+  pending.wait();
+  EXPECT_EQ(message.item<float>(), rank() == 1 ? 0 : rank());
+  EXPECT_EQ(sum.item<float>(), ranks());
 }
 
 TEST_F(SendAndRecv, AWrongShapeIsNamedOnBothSides) {

@@ -81,6 +81,7 @@ void with_child(const std::function<void(const World&)>& child) {
   const at::Tensor weight = at::ones({}).requires_grad_();
   DataParallel parallel({weight}, world);
   parallel.backward(weight.mul(3), 1);
+  world.barrier_async().wait();
   if (world.rank() == 1) {
     if (fork() == 0) return child(world);
     int status = 0;
@@ -108,6 +109,8 @@ const std::map<std::string, void (*)()> scenarios{
     {"given-store", join_through_a_store},
     {"forks", [] { with_child([](const World& /*world*/) {}); }},
     {"forks-and-sums", [] { with_child(sum); }},
+    {"forks-and-starts-a-sum",
+     [] { with_child([](const World& world) { world.all_reduce_async(at::ones({1})).wait(); }); }},
     {"runs-a-program",
      [] {
        with_child(

@@ -61,7 +61,7 @@ TEST(ByHand, AFrozenRankIsNamedEvenIfItHoldsTheStore) {
 }
 
 TEST(ByHand, AJobThatFailedDoesNotEndWithStatusZero) {
-  EXPECT_EQ(occurrences(by_hand(2, "scenario catches-an-early-exit").out, "status=0"), 1);
+  EXPECT_THAT(by_hand(2, "scenario catches-an-early-exit").out, HasSubstr("status=1\nstatus=1\n"));
   EXPECT_EQ(by_hand(2, "faulty returns-3").out, "status=1\nstatus=3\n");
 }
 
@@ -103,6 +103,15 @@ TEST(Srun, TasksOfOneNodeMeetAndSeveralNodesNeedMpi) {
   EXPECT_THAT(outcome.out, MatchesRegex("([01]: sum=6 \n){2}")) << outcome.err;
   EXPECT_THAT(run(step + "SLURM_PROCID=0 SLURM_STEP_NUM_NODES=2 scenario sum").err,
               HasSubstr("srun --mpi=pmix"));
+  EXPECT_EQ(
+      occurrences(
+          run(step +
+              "export RANK=16; SLURM_PROCID=0 scenario sum & SLURM_PROCID=1 scenario sum; wait")
+              .out,
+          "sum=6 "),
+      2);
+  EXPECT_THAT(run("SLURM_STEP_NUM_TASKS=1 PMI_SIZE=2 scenario sum").err,
+              HasSubstr("PMI_SIZE=2 announces"));
   // A batch script's own shell is no step.
   EXPECT_THAT(run("SLURM_PROCID=0 SLURM_NTASKS=2 scenario describe").out, HasSubstr("size=1 "));
 }
@@ -121,9 +130,11 @@ TEST(Children, OneThatReturnsFromMainLeavesTheJobAlone) {
 }
 
 TEST(Children, OneThatCallsACollectiveIsRefused) {
-  const Outcome outcome = on_two("forks-and-sums");
-  EXPECT_THAT(outcome.out, HasSubstr("child=1 "));
-  EXPECT_THAT(outcome.err, HasSubstr("a forked child of the rank made the call"));
+  for (const char* scenario : {"forks-and-sums", "forks-and-starts-a-sum"}) {
+    const Outcome outcome = on_two(scenario);
+    EXPECT_THAT(outcome.out, HasSubstr("child=1 "));
+    EXPECT_THAT(outcome.err, HasSubstr("a forked child of the rank made the call"));
+  }
 }
 
 TEST(Children, AnotherProgramIsAWorldOfOneOrAJobOfItsOwn) {

@@ -169,8 +169,13 @@ TEST(Run, AHostWithoutSlotsIsLeftOut) {
 TEST(Run, UsesMpirunOnlyForAProgramThatLinksMpiOrOnRequest) {
   EXPECT_EQ(run("lockstep run -n 2 sh -c 'echo -n x$OMPI_COMM_WORLD_SIZE'").out, "xx");
   EXPECT_EQ(run("lockstep run --mpirun -n 2 sh -c 'echo -n x$OMPI_COMM_WORLD_SIZE'").out, "x2x2");
-  EXPECT_THAT(run("lockstep run -n 2 env own_mpi multiple").err,
-              HasSubstr("lockstep run --mpirun"));
+  const Outcome wrapped = run("lockstep run -n 2 env own_mpi multiple");
+  EXPECT_EQ(occurrences(wrapped.out, "sum=6 "), 2);
+  EXPECT_THAT(wrapped.err, HasSubstr("started again by mpirun"));
+  EXPECT_EQ(occurrences(wrapped.err, "lockstep: "), 1);
+  EXPECT_THAT(run("lockstep run -n 2 --no-mpirun own_mpi multiple").err,
+              HasSubstr("own MPI has one rank"));
+  EXPECT_EQ(run("lockstep run -n 1 sh -c 'echo once; exit 79'").out, "once\n");
 }
 
 TEST(Run, DoesNotLoadLibTorch) {

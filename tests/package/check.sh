@@ -37,7 +37,7 @@ echo "package: exported symbols"
 # What the public headers' templates call is in `detail`, and is declared in those headers.
 nm --dynamic --defined-only --demangle unpacked/lib/liblockstep.so | cut -d' ' -f3- >symbols
 if grep -Ev '^([A-Za-z -]+ (for|to) )?lockstep::' symbols; then fail "those symbols are not Lockstep's"; fi
-grep -oP '^([A-Za-z -]+ (for|to) )?lockstep::(detail::)?\K\w+' symbols | sort -u | while read -r name; do
+grep -oP '^([A-Za-z -]+ (for|to) )?lockstep::(detail::|differentiable::)?\K\w+' symbols | sort -u | while read -r name; do
   grep -rhE "LOCKSTEP_API" -A1 unpacked/include | grep -w "$name" >/dev/null || fail "$name is not public"
 done
 echo "package: all is well"

@@ -15,11 +15,11 @@ bool flip() {
 struct MixedStep {
   /// The rows of each pass, which the ranks share.
   std::vector<at::Tensor> passes;
-  bool toggles_frozen = flip() && flip();
+  bool toggles_frozen = draw(0, 3) == 0;
   bool keeps_zeros = flip();
   bool is_summed = flip();
   bool weighs_by_tensor = flip();
-  bool adds_plain_penalty = flip() && flip();
+  bool adds_plain_penalty = draw(0, 3) == 0;
   bool clips = flip();
 };
 

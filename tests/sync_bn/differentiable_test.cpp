@@ -35,8 +35,8 @@ at::Tensor info_nce(const at::Tensor& queries, const at::Tensor& keys, std::int6
 }
 
 RC_GTEST_PROP(Differentiable, AContrastiveLossTrainsAsInOneProcess, ()) {
-  // A new group, so that some rank is idle in its very first call.
-  const Group group = world().split(0);
+  // Some new groups, so that a rank is idle in its very first call.
+  const Group group = draw(0, 19) == 0 ? world().split(0) : Group(world());
   nn::Sequential model = make_encoder(device());
   nn::Sequential reference = make_encoder(at::kCPU);
   const bool has_norm = draw(0, 1) == 1;
@@ -53,7 +53,7 @@ RC_GTEST_PROP(Differentiable, AContrastiveLossTrainsAsInOneProcess, ()) {
     bool has_ended = false;
     for (int pass = 0; pass < passes; ++pass) {
       std::vector<std::int64_t> rows(ranks());
-      for (std::int64_t& count : rows) count = draw(0, 3);
+      for (std::int64_t& count : rows) count = 2 * draw(0, 2);  // LibTorch's layer refuses one row.
       rows[draw(0, ranks() - 1)] += 2;
       // A rank that has no rows for a pass before its last makes the calls with none.
       const at::Tensor batch = at::randn({std::reduce(rows.begin(), rows.end()), 3}, at::kDouble);

@@ -15,7 +15,7 @@ struct PendingState;
 }
 
 /// A call that is under way. Leave its tensors alone until `wait` has returned. Without `wait`, the
-/// exchange goes on, and what it writes is unspecified.
+/// exchange goes on while its group lives, and what it writes is unspecified.
 class LOCKSTEP_API Pending {
  public:
   /// Whether the exchange has ended, in success or failure. `wait` is still needed.

@@ -34,4 +34,16 @@ inline void signal_agent(int signal) {
   if (agent > 1 && getpid() == rank) kill(agent, signal);
 }
 
+/// Set where the launcher would start the job again by mpirun, should a rank end with this status
+/// after `kExplainedSignal`.
+inline constexpr const char* kFallbackVariable = "LOCKSTEP_MPIRUN_FALLBACK";
+inline constexpr int kNeedsMpirunStatus = 79;
+
+/// Does not return if the launcher will.
+inline void ask_for_mpirun() {
+  if (std::getenv(kFallbackVariable) == nullptr) return;
+  signal_agent(kExplainedSignal);
+  std::_Exit(kNeedsMpirunStatus);
+}
+
 }  // namespace lockstep::detail

@@ -101,9 +101,10 @@ std::string remedy_for_being_alone(std::string_view name, int size) {
       size, name);
 }
 
-bool LauncherInfo::is_vouched() {
-  return std::ranges::any_of(kLaunchers, [](const Launcher& launcher) {
-    return launcher.kind != Kind::by_hand && !variable(launcher.variables.front()).empty();
+bool LauncherInfo::is_vouched(int size) {
+  return std::ranges::any_of(kLaunchers, [size](const Launcher& launcher) {
+    return launcher.kind != Kind::by_hand && !variable(launcher.variables.front()).empty() &&
+           number_in(launcher.size, 1) >= size;
   });
 }
 
@@ -114,7 +115,10 @@ LauncherInfo LauncherInfo::claim() {
     return is_inherited && earlier.find(launcher.identity()) != std::string::npos;
   };
   const auto* const found = std::ranges::find_if(kLaunchers, [&](const Launcher& launcher) {
-    return !variable(launcher.variables.front()).empty() && !is_claimed(launcher);
+    // A stray RANK, or a step of one task, says nothing of the launchers around or within it.
+    const bool is_weak = launcher.kind == Kind::by_hand || launcher.kind == Kind::slurm;
+    return !variable(launcher.variables.front()).empty() && !is_claimed(launcher) &&
+           !(is_weak && number_in(launcher.size, 1) <= 1);
   });
   if (found == kLaunchers.end() && is_inherited) return {.is_child_of_rank = true};
   const LauncherInfo info = found != kLaunchers.end() ? read(*found) : LauncherInfo{};

@@ -20,8 +20,8 @@ struct LauncherInfo {
   /// children no longer take themselves for its rank.
   static LauncherInfo claim();
 
-  /// Whether some launcher has started this process, and so the other ranks too.
-  static bool is_vouched();
+  /// Whether some launcher has started this process, as one of `size` or more.
+  static bool is_vouched(int size);
 
   Kind kind = Kind::none;
   int rank = 0;

@@ -76,7 +76,7 @@ void report_failure(int error, std::size_t bytes) {
 }  // namespace
 
 std::shared_ptr<SharedMemory> SharedMemory::create(const Bootstrap& machine,
-                                                   std::size_t share_bytes) {
+                                                   std::size_t share_bytes, bool essential) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   const std::size_t stride = (share_bytes / page + 1) * page;
   const std::size_t bytes = stride * machine.size();
@@ -104,7 +104,7 @@ std::shared_ptr<SharedMemory> SharedMemory::create(const Bootstrap& machine,
 
   const auto failure = std::ranges::find_if(errors, [](int code) { return code != 0; });
   if (failure == errors.end()) return memory;
-  if (machine.rank() == 0) report_failure(*failure, bytes);
+  if (machine.rank() == 0 && !essential) report_failure(*failure, bytes);
   return nullptr;
 }
 

@@ -14,8 +14,10 @@ namespace lockstep::detail {
 /// tensor may keep it alive after the job has ended.
 class SharedMemory {
  public:
-  /// Collective. Null on every rank if one cannot map it; the first failure prints a notice.
-  static std::shared_ptr<SharedMemory> create(const Bootstrap& machine, std::size_t share_bytes);
+  /// Collective. Null on every rank if one cannot map it; the first failure prints a notice,
+  /// unless it is `essential`.
+  static std::shared_ptr<SharedMemory> create(const Bootstrap& machine, std::size_t share_bytes,
+                                              bool essential = false);
 
   SharedMemory(std::byte* base, std::size_t stride, int shares)
       : base_(base), stride_(stride), shares_(shares) {}

@@ -13,7 +13,10 @@ class Transfer {
   /// Throws unless `peer` is another rank of `group`, which must outlive the transfer.
   Transfer(GroupImpl& group, Side side, int peer, CallSite site);
 
-  void run(const at::Tensor& tensor) const { run(tensor, /*may_use_nccl=*/true); }
+  /// By NCCL only if that does not put it behind an earlier asynchronous collective.
+  void run(const at::Tensor& tensor) const {
+    run(tensor, /*may_use_nccl=*/!pair_->queue().has_earlier_call());
+  }
 
   /// Never by NCCL: two ranks that each start a receive and then a send would launch them in
   /// different orders.

@@ -7,7 +7,7 @@ namespace lockstep::detail {
 void Route::propose(GroupImpl& group, CollectiveCall& call, at::Device device) {
   // An earlier asynchronous call may be the first use of NCCL.
   group.worker().drain();
-  if (group.may_use_nccl(device) &&
+  if (!call.header.has(CheckHeader::via_host) && group.may_use_nccl(device) &&
       (!call.op || !call.dtype || WireFormat::exists(*call.dtype, *call.op))) {
     group.queue().prepare(call.header);
   } else {

@@ -100,7 +100,8 @@ class Waiter {
   [[nodiscard]] std::uint64_t checks() const { return counter_.checks; }
   [[nodiscard]] const Call& call() const { return call_; }
   [[nodiscard]] bool closed() const { return closed_; }
-  [[nodiscard]] bool broken() const { return failure_.has_value(); }
+  /// Why the group is broken, if it is.
+  [[nodiscard]] const std::optional<Error::Details>& failure() const { return failure_; }
 
  private:
   [[noreturn]] void time_out(const Absent& absent, const std::string& overview);

@@ -5,7 +5,6 @@
 #include <ATen/Parallel.h>
 
 #include "comm/src/util/errors.h"
-#include "comm/src/util/owner_process.h"
 
 namespace lockstep::detail {
 namespace {
@@ -42,6 +41,10 @@ bool Work::is_ready() const {
   return !state_ || (state_->is_done && (!state_->result.end || state_->result.end->query()));
 }
 
+bool Work::has_ended_on_host() const {
+  return !state_ || state_->is_done;
+}
+
 void Work::wait_on_host() const {
   while (state_ && !state_->is_done && state_->process.is_this_one()) {
     std::unique_lock lock(work_mutex);
@@ -75,6 +78,8 @@ std::vector<at::Tensor> Work::wait() const {
 }
 
 Work Worker::submit(Work::Task task) {
+  // A forked child has no such thread. The task's first call refuses it.
+  if (!process_.is_this_one()) return Work(task);
   newest_.state_ = std::make_shared<Work::State>();
   if (!thread_.joinable())
     thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });

@@ -8,6 +8,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "comm/src/util/owner_process.h"
 #include "comm/src/util/polling.h"
 #include "comm/src/util/streams.h"
 
@@ -33,6 +34,7 @@ class Work {
 
   /// Whether it has ended, in success or failure.
   [[nodiscard]] bool is_ready() const;
+  [[nodiscard]] bool has_ended_on_host() const;
   /// Returns once the host's part has ended, in success or failure.
   void wait_on_host() const;
   /// Then throws its error, or else orders the current stream behind it, and returns its results.
@@ -63,6 +65,7 @@ class Worker {
   /// With the running one.
   std::deque<std::pair<Work::Task, Work>> queue_;
   Work newest_;
+  OwnerProcess process_;
   std::jthread thread_;
 };
 

@@ -40,6 +40,9 @@ class WorkQueue {
   Work submit(Worker& worker, at::Device device, bool may_launch,
               const std::vector<at::Tensor>& tensors, Task task);
 
+  /// Whether a call that may launch would have to wait for an earlier one.
+  [[nodiscard]] bool has_earlier_call() const { return !newest_.has_ended_on_host(); }
+
   /// Before and after the check of a call that may launch.
   void prepare(CheckHeader& header);
   void catch_up(const CheckHeader& outcome) const;

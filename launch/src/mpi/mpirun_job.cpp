@@ -4,7 +4,6 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <climits>
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -97,12 +96,19 @@ class MpirunJob final : public JobProcesses {
       std::vector<Notice> notices;
       const std::string output =
           stream.reader.feed(piece, [&](const Notice& each) { notices.push_back(each); });
-      if (const int error = pass_on(stream.target, output); error != 0)
+      if (const int error = write_all(stream.target, output); error != 0)
         on_notice(output_failure(error));
+      if (stream.target == STDERR_FILENO && !output.empty()) is_mid_line_ = output.back() != '\n';
       for (const Notice& notice : notices) {
+        stream.has_paused = stream.has_paused || notice.kind == Notice::Kind::paused;
         has_started_ = true;
         if (notice.kind == Notice::Kind::done) ++stream.ended_ranks;
         if (stream.target == STDERR_FILENO) on_notice(notice);
+      }
+      // All agents get the signal, so it waits until mpirun has no more of any's output.
+      if (stream.has_paused && !is_ready(stream.source.get(), POLLIN, 10ms)) {
+        stream.has_paused = false;
+        send(SIGCONT);
       }
     }
     // The agents of a job that was stopped wait to be ended.
@@ -151,23 +157,10 @@ class MpirunJob final : public JobProcesses {
     NoticeReader reader;
     Descriptor source{};
     int ended_ranks = 0;
+    bool has_paused = false;
   };
 
   [[nodiscard]] bool is_in_foreground() const { return tcgetpgrp(terminal_.get()) == getpgrp(); }
-
-  /// mpirun takes all that the ranks write, however slowly it is read. So they are suspended while
-  /// the reader is stalled.
-  int pass_on(int target, std::string_view output) {
-    if (target == STDERR_FILENO && !output.empty()) is_mid_line_ = output.back() != '\n';
-    for (; !output.empty(); output.remove_prefix(std::min<std::size_t>(output.size(), PIPE_BUF))) {
-      const bool is_stalled = !is_ready(target, POLLOUT, 1s);
-      if (is_stalled) send(kSuspendSignal);
-      const int error = write_all(target, output.substr(0, PIPE_BUF));
-      if (is_stalled) send(SIGCONT);
-      if (error != 0) return error;
-    }
-    return 0;
-  }
 
   int ranks_;
   Clock::duration grace_;

@@ -53,6 +53,7 @@ struct LaunchSpec {
 struct Notice {
   enum class Kind : char {
     joining = 'J',  ///< The program waits for all the other ranks to start.
+    paused = 'P',   ///< Under mpirun: no more output comes before a SIGCONT.
     failed = 'F',   ///< The program has ended badly.
     done = 'D',     ///< The program and all its children are gone.
   };

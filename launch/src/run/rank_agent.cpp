@@ -30,6 +30,10 @@ constexpr Clock::duration kTimeToDie = 1s;
 constexpr int kLostPeerStatus = 14;
 constexpr Clock::duration kTimeForTheCause = 500ms;
 
+/// mpirun takes all that a rank writes into memory, however slowly it is read. So after this much,
+/// an agent waits until the supervisor has passed it on.
+constexpr std::size_t kMostUnreadBytes = 1 << 20;
+
 std::string describe_end(int wait_status) {
   if (!WIFSIGNALED(wait_status))
     return fmt::format("exited with status {}.", WEXITSTATUS(wait_status));
@@ -62,11 +66,11 @@ class RankAgent {
         info_(info),
         grace_(spec.grace()),
         log_(open_log(spec.log_dir, info.rank)) {
-    if (spec.tag_output || log_.get() >= 0) {
+    if (spec.tag_output || log_.get() >= 0 || is_under_mpirun()) {
       const std::string tag = spec.tag_output ? fmt::format("[rank {}] ", info.rank) : "";
       for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
         relays_.emplace_back(stream, tag, log_.get());
-    } else if (!is_under_mpirun() && isatty(STDOUT_FILENO) == 0) {
+    } else if (isatty(STDOUT_FILENO) == 0) {
       // The program would hold back its lines, and lose them if it is stopped.
       relays_.emplace_back(STDOUT_FILENO, "", -1);
     }
@@ -114,6 +118,20 @@ class RankAgent {
     write_all(notices_, encode(notice, spec_.token));
   }
 
+  [[nodiscard]] bool is_paused() const {
+    return is_under_mpirun() && unread_bytes_ >= kMostUnreadBytes;
+  }
+
+  void pump() {
+    for (Relay& relay : relays_) {
+      if (is_paused()) return;
+      relay.pump();
+      unread_bytes_ += relay.take_count();
+      if (is_paused())
+        write_all(relay.stream(), encode({.kind = Notice::Kind::paused}, spec_.token));
+    }
+  }
+
   void report_output_errors() {
     for (const Relay& relay : relays_) {
       if (relay.error() != 0 && !std::exchange(has_lost_output_, true))
@@ -125,9 +143,10 @@ class RankAgent {
   int listen(Clock::time_point deadline) {
     std::vector<int> readers;
     readers.reserve(relays_.size());
-    for (const Relay& relay : relays_) readers.push_back(relay.reader());
+    for (const Relay& relay : relays_) readers.push_back(is_paused() ? -1 : relay.reader());
     const int signal = signals_.wait(readers, deadline);
-    for (Relay& relay : relays_) relay.pump();
+    if (signal == SIGCONT && is_paused()) unread_bytes_ = 0;
+    pump();
     report_output_errors();
 
     if (signal == kJoiningSignal) {
@@ -137,7 +156,8 @@ class RankAgent {
     } else if (signal == SIGUSR1 || signal == SIGUSR2) {
       if (!has_ended_) kill(-program_, signal);
     } else if (signal == kSuspendSignal || signal == SIGCONT) {
-      signal_descendants(signal == SIGCONT ? SIGCONT : SIGSTOP);
+      if (std::exchange(is_suspended_, signal != SIGCONT) || is_suspended_)
+        signal_descendants(is_suspended_ ? SIGSTOP : SIGCONT);
     } else if (signal == kAbortSignal) {
       terminate(std::min(grace_, kGraceAfterFailure));
     } else if (is_orphan()) {
@@ -203,6 +223,8 @@ class RankAgent {
   bool is_explained_ = false;
   bool is_stopping_ = false;
   bool has_lost_output_ = false;
+  bool is_suspended_ = false;
+  std::size_t unread_bytes_ = 0;
   int status_ = 0;
   std::optional<Clock::time_point> term_time_;
   Clock::time_point kill_time_ = Clock::time_point::max();

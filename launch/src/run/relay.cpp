@@ -21,6 +21,7 @@ void Relay::pass_on(int descriptor, std::string_view text) {
 bool Relay::pump() {
   constexpr std::size_t kLongestLine = 1 << 16;
   const std::string piece = read_some(channel_.reader);
+  count_ += piece.size();
   if (log_ >= 0) pass_on(log_, piece);
   if (tag_.empty()) {
     // Whole lines, so that the ranks' do not mix; but a prompt or a progress bar is not held back.

@@ -24,6 +24,10 @@ class Relay {
   /// Passes on all that has come, even an unfinished line.
   void flush();
 
+  /// How many bytes it has passed on since the last call.
+  std::size_t take_count() { return std::exchange(count_, 0); }
+  [[nodiscard]] int stream() const { return stream_; }
+
   /// The `errno` of the first write that has failed, or 0.
   [[nodiscard]] int error() const { return error_; }
 
@@ -35,6 +39,7 @@ class Relay {
   int log_;
   Channel channel_;
   std::string unfinished_;
+  std::size_t count_ = 0;
   int error_ = 0;
 };
 

@@ -149,7 +149,7 @@ int run(const RunOptions& options) {
                   .log_dir = options.dry_run ? options.log_dir : make_log_dir(options.log_dir),
                   .program = options.program};
   spec.program.front() = locate_program(spec.program.front());
-  const bool by_mpirun = needs_mpirun(options, spec);
+  bool by_mpirun = needs_mpirun(options, spec);
   const Settings settings = job_variables(options, placement, inventory);
   for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
   if (options.dry_run) {
@@ -161,8 +161,18 @@ int run(const RunOptions& options) {
   }
 
   while (true) {
+    const bool may_fall_back = !by_mpirun && !options.by_mpirun && has_mpi();
+    may_fall_back ? setenv(kFallbackVariable, "1", /*overwrite=*/1) : unsetenv(kFallbackVariable);
     const Ending ending = supervise(
         spec, [&] { return by_mpirun ? start_by_mpirun(spec, variables) : start_directly(spec); });
+    if (may_fall_back && ending.status == kNeedsMpirunStatus && ending.is_explained &&
+        !ending.was_stopped) {
+      notify(
+          "the program starts MPI itself, or its ranks cannot share memory, so it is started again "
+          "by mpirun. `lockstep run --mpirun` does that at once.");
+      by_mpirun = true;
+      continue;
+    }
     if (ending.status == 0 || ending.was_stopped || spec.restarts == options.max_restarts) {
       return ending.status;
     }

@@ -94,7 +94,7 @@ class Supervisor {
   void fail(int status, const std::string& text) {
     if (ending_) return;
     if (!text.empty()) say(text);
-    stop({.status = status});
+    stop({.status = status, .is_explained = text.empty()});
   }
 
   void stop(Ending ending) {

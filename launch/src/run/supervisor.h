@@ -8,6 +8,8 @@ struct Ending {
   /// That of the first rank to fail, or 128 plus the signal that stopped the job.
   int status = 0;
   bool was_stopped = false;
+  /// The rank has said why itself.
+  bool is_explained = false;
 };
 
 /// Calls `start`, and waits until the job is over and none of its processes on this machine is

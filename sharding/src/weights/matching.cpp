@@ -25,10 +25,11 @@ struct NameMapping {
 
 std::string renamed(const std::string& name, const LoadWeightsOptions& options) {
   // Of the starts that match, the longest is the last in order.
-  for (auto rule = options.rename.rbegin(); rule != options.rename.rend(); ++rule) {
-    if (name.starts_with(rule->first)) return rule->second + name.substr(rule->first.size());
+  std::string result = name;
+  for (const auto& [from, to] : options.rename) {
+    if (name.starts_with(from)) result = to + name.substr(from.size());
   }
-  return name;
+  return result;
 }
 
 /// The prefix of `longer` without which most of its keys are in `shorter`, and how many are. The

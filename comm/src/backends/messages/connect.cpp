@@ -147,7 +147,7 @@ class MessageBackend final : public Backend {
 
   /// Ranks with nothing to send take part too, which keeps a sender from running ahead.
   void move(std::size_t bytes, const Sources& to, const Receive& receive) {
-    constexpr std::size_t kChunkBytes = 1 << 20;
+    constexpr std::size_t kChunkBytes = 64 << 10;
     for (std::size_t offset = 0; offset < bytes; offset += kChunkBytes) {
       const std::size_t count = std::min(kChunkBytes, bytes - offset);
       round_.post([&](int rank) {

@@ -71,7 +71,7 @@ class NodeAwareBackend final : public MpiBackend {
 };
 
 HostBackends connect_by_mpi(const Bootstrap& ranks, const Bootstrap& node,
-                            std::shared_ptr<ShmChannel> channel, Waiter& waiter) {
+                            const std::shared_ptr<ShmChannel>& channel, Waiter& waiter) {
   const std::vector<int> places = ranks.all_gather(node.rank());
   const auto all = std::make_shared<MpiComm>(ranks);
   if (!channel)

@@ -12,6 +12,7 @@ class MpiMailbox final : public Mailbox {
  public:
   ~MpiMailbox() override {
     // MPI may yet touch these buffers.
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): nothing is left to do without memory.
     static auto* const abandoned = new std::list<Transfer>;
     abandoned->splice(abandoned->end(), outgoing_);
     abandoned->splice(abandoned->end(), incoming_);

@@ -13,7 +13,7 @@ class ShmMailbox final : public Mailbox {
  public:
   /// Collective. Null on every rank if they cannot share memory.
   static std::unique_ptr<ShmMailbox> create(const Bootstrap& world) {
-    auto memory = SharedMemory::create(world, world.size() * sizeof(Ring));
+    auto memory = SharedMemory::create(world, world.size() * sizeof(Ring), /*essential=*/true);
     return memory ? std::make_unique<ShmMailbox>(std::move(memory), world.rank(), world.size())
                   : nullptr;
   }
@@ -35,8 +35,8 @@ class ShmMailbox final : public Mailbox {
       std::string& received = peers_[rank].received;
       Ring& from = ring(rank, rank_);
       const std::size_t end = from.written;
-      for (std::size_t next = from.read; next < end; ++next)
-        received += from.bytes[next % kRingBytes];
+      for (std::size_t next = from.read; next < end; next += run_length(next, end))
+        received.append(&from.bytes[next % kRingBytes], run_length(next, end));
       from.read = end;
       std::size_t length = 0;
       if (received.copy(reinterpret_cast<char*>(&length), sizeof(length)) < sizeof(length) ||
@@ -68,6 +68,11 @@ class ShmMailbox final : public Mailbox {
     std::string received;
   };
 
+  /// Of the bytes from `next` to `end`, those before the ring wraps around.
+  static std::size_t run_length(std::size_t next, std::size_t end) {
+    return std::min(end - next, kRingBytes - next % kRingBytes);
+  }
+
   [[nodiscard]] Ring& ring(int from, int to) const {
     return reinterpret_cast<Ring*>(memory_->share(to))[from];
   }
@@ -77,9 +82,9 @@ class ShmMailbox final : public Mailbox {
     if (peer.unsent.empty()) return;
     Ring& to = ring(rank_, rank);
     std::size_t next = to.written;
-    for (const std::size_t end = to.read + kRingBytes;
-         next < end && peer.sent < peer.unsent.size();)
-      to.bytes[next++ % kRingBytes] = peer.unsent[peer.sent++];
+    const std::size_t end = std::min(to.read + kRingBytes, next + peer.unsent.size() - peer.sent);
+    for (; next < end; next += run_length(next, end))
+      peer.sent += peer.unsent.copy(&to.bytes[next % kRingBytes], run_length(next, end), peer.sent);
     to.written = next;
     if (peer.sent == peer.unsent.size()) peer.unsent.erase(0, std::exchange(peer.sent, 0));
   }

@@ -30,6 +30,13 @@ constexpr std::string_view kRemedyWithMpi =
           kRemedyWithMpi));
 }
 
+[[noreturn]] void refuse_separate_memory() {
+  throw_locally(
+      "World",
+      "expected ranks that can share memory, since MPI did not start them, got some that cannot. "
+      "Run them in one container, as one user, or start them with `lockstep run --mpirun`.");
+}
+
 /// c10d's stores are never destroyed: a file's would remove it under the next `World`, and a server
 /// would wait for its thread in a forked child too.
 template <class Kind, class... Arguments>
@@ -98,7 +105,9 @@ Rendezvous Rendezvous::of(const LauncherInfo& info) {
   if (info.kind == LauncherInfo::Kind::slurm) return by_slurm_step();
   if (info.kind != LauncherInfo::Kind::lockstep) return by_tcp(info.rank);
   const std::string offer = variable(kStoreVariable);
-  return by_file(offer.substr(offer.find(' ') + 1));
+  const std::string file = offer.substr(offer.find(' ') + 1);
+  if (access(file.c_str(), R_OK | W_OK) != 0) refuse_separate_memory();
+  return {.connect = by_file(file).connect, .is_launchers = true};
 }
 
 Bootstrap join_by_store(const Rendezvous& rendezvous, int rank, int size,
@@ -110,10 +119,8 @@ Bootstrap join_by_store(const Rendezvous& rendezvous, int rank, int size,
     refuse_several_machines();
   std::unique_ptr<Mailbox> mailbox = ShmMailbox::create(by_store);
   if (!mailbox) {
-    throw_locally(
-        "World",
-        "expected ranks that can share memory, since MPI did not start them, got some that cannot. "
-        "Run them in one container, as one user, or start them with `lockstep run --mpirun`.");
+    if (rendezvous.is_launchers) ask_for_mpirun();
+    refuse_separate_memory();
   }
   const Bootstrap ranks(rank, size, std::move(mailbox));
   ranks.set_deadline(deadline);

@@ -15,6 +15,8 @@ struct Rendezvous {
   std::string prefix{};
   /// A file that rank 0 removes once the ranks have met; empty for none.
   std::string scratch_file{};
+  /// It is that of `lockstep run`.
+  bool is_launchers = false;
 
   /// The one that the launcher of `info` offers.
   static Rendezvous of(const LauncherInfo& info);
