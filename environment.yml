@@ -16,3 +16,13 @@ dependencies:
   - nlohmann_json=3.*
   - rapidcheck=2023.4.13
   - zlib=1.*
+  - python=3.13
+  - pytorch-cpu=2.14.1
+  - numpy=2.*
+  - tqdm=4.*
+  - pytest=9.*
+  - pip
+  - pip:
+      - accelerate==1.16.0
+      - peft==0.22.0
+      - transformers==5.27.1

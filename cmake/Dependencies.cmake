@@ -1,5 +1,8 @@
 # Finds what the library and the `lockstep` program are built on.
 
+if(SKBUILD)
+  include(${CMAKE_CURRENT_LIST_DIR}/SystemPackages.cmake)
+endif()
 if(LOCKSTEP_TORCH_WHEEL)
   include(${CMAKE_CURRENT_LIST_DIR}/TorchWheel.cmake)
 else()
@@ -21,8 +24,9 @@ find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # A PyTorch from pip brings the headers of another fmt, which come before the system's.
+# And a wheel must not need the system's library.
 set(lockstep_fmt fmt::fmt)
-if(EXISTS ${TORCH_INSTALL_PREFIX}/include/fmt AND EXISTS ${TORCH_INSTALL_PREFIX}/__init__.py)
+if(SKBUILD OR (EXISTS ${TORCH_INSTALL_PREFIX}/include/fmt AND EXISTS ${TORCH_INSTALL_PREFIX}/__init__.py))
   set(lockstep_fmt fmt::fmt-header-only)
 endif()
 

@@ -1,5 +1,6 @@
-# Defines LibTorch's targets for the CUDA PyTorch from pip in the folder LOCKSTEP_TORCH_WHEEL, with
-# the CUDA headers of the wheels beside it. LibTorch's own CMake files would ask for the CUDA Toolkit.
+# Defines LibTorch's targets for the PyTorch from pip in the folder LOCKSTEP_TORCH_WHEEL, with the CUDA
+# headers of the wheels beside it and in the folders LOCKSTEP_CUDA_WHEELS. LibTorch's own CMake files
+# would ask for the CUDA Toolkit.
 
 set(TORCH_INSTALL_PREFIX ${LOCKSTEP_TORCH_WHEEL})
 set(Torch_DIR ${TORCH_INSTALL_PREFIX}/share/cmake/Torch)
@@ -8,20 +9,39 @@ string(REGEX MATCH "([0-9]+)\\.([0-9]+)\\.[0-9]+" Torch_VERSION "${Torch_VERSION
 set(Torch_VERSION_MAJOR ${CMAKE_MATCH_1})
 set(Torch_VERSION_MINOR ${CMAKE_MATCH_2})
 
-cmake_path(SET cuda_wheels NORMALIZE ${TORCH_INSTALL_PREFIX}/../nvidia/cu13)
-set(CUDAToolkit_INCLUDE_DIRS ${cuda_wheels}/include ${cuda_wheels}/include/cccl)
-if(NOT EXISTS ${cuda_wheels}/include/crt OR NOT EXISTS ${cuda_wheels}/include/cccl)
-  message(FATAL_ERROR "Expected CUDA 13's headers in ${cuda_wheels}/include. Install a CUDA 13 build "
-    "of PyTorch together with 'cuda-toolkit[cccl,crt,nvml]'.")
+if(Torch_VERSION VERSION_LESS 2.10)
+  message(FATAL_ERROR "Expected PyTorch 2.10 or later, got ${Torch_VERSION}. Upgrade it.")
 endif()
 
 foreach(library c10 c10_cuda torch torch_cpu torch_cuda)
-  add_library(${library} SHARED IMPORTED)
-  set_target_properties(${library} PROPERTIES IMPORTED_LOCATION ${TORCH_INSTALL_PREFIX}/lib/lib${library}.so)
+  if(EXISTS ${TORCH_INSTALL_PREFIX}/lib/lib${library}.so)
+    add_library(${library} SHARED IMPORTED)
+    set_target_properties(${library} PROPERTIES IMPORTED_LOCATION ${TORCH_INSTALL_PREFIX}/lib/lib${library}.so)
+  endif()
 endforeach()
 target_include_directories(torch INTERFACE ${TORCH_INSTALL_PREFIX}/include
-  ${TORCH_INSTALL_PREFIX}/include/torch/csrc/api/include ${CUDAToolkit_INCLUDE_DIRS})
+  ${TORCH_INSTALL_PREFIX}/include/torch/csrc/api/include)
 target_compile_definitions(torch INTERFACE USE_DISTRIBUTED)
+if(NOT TARGET torch_cuda)
+  target_link_libraries(torch INTERFACE torch_cpu c10)
+  return()
+endif()
+
+cmake_path(GET TORCH_INSTALL_PREFIX PARENT_PATH beside_torch)
+set(CUDAToolkit_INCLUDE_DIRS "")
+foreach(folder IN LISTS beside_torch LOCKSTEP_CUDA_WHEELS)
+  file(GLOB headers ${folder}/nvidia/cu*/include ${folder}/nvidia/cu*/include/cccl)
+  list(APPEND CUDAToolkit_INCLUDE_DIRS ${headers})
+endforeach()
+foreach(header crt/host_config.h nv/target)
+  unset(found)
+  find_file(found ${header} PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH NO_CACHE)
+  if(NOT found)
+    message(FATAL_ERROR "Expected CUDA's ${header} in ${beside_torch}/nvidia. Install "
+      "'cuda-toolkit[cccl,crt,nvml]' beside PyTorch.")
+  endif()
+endforeach()
+target_include_directories(torch INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 # Nothing refers to the CUDA kernels by name: they register themselves when they are loaded.
 target_link_libraries(torch INTERFACE
   "-Wl,--push-state,--no-as-needed,$<TARGET_FILE:torch_cuda>,--pop-state" torch_cpu c10_cuda c10)

@@ -9,6 +9,7 @@ target_link_libraries(lockstep_base
 lockstep_component(comm
   SOURCES
     src/backends/c10d/c10d_backend.cpp
+    src/backends/c10d/gloo.cpp
     src/backends/c10d/wire_format.cpp
     src/backends/host_backends.cpp
     src/backends/platform.cpp

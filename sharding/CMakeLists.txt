@@ -13,6 +13,7 @@ lockstep_component(sharding
     src/reducer/gradient_math.cpp
     src/reducer/reducer.cpp
     src/model_view.cpp
+    src/sampler/sample_order.cpp
     src/sampler/sampler.cpp
     src/segments.cpp
     src/reducer/share_buffers.cpp

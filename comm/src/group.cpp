@@ -32,7 +32,7 @@ void warn_if_in_graph(detail::GroupImpl& group, const at::Tensor& tensor, const 
       group.job().has_warned_of_gathered_graph.exchange(true)) {
     return;
   }
-  detail::notify(
+  detail::advise(
       fmt::format("rank {}, in all_gather at {}: the tensor needs a gradient, but autograd does "
                   "not see this gather, so a loss of the result gets only a part of its gradient. "
                   "Call lockstep::differentiable::all_gather, or pass tensor.detach().",

@@ -61,6 +61,7 @@ void end_world(GroupImpl& world, bool is_orderly) {
   for (const auto& group : live_groups(world.job())) group->close();
   world.job().joins = {};
   world.queue().close(together);
+  world.bootstrap().close();
   if (world.job().uses_mpi) leave_mpi(together || world.size() == 1);
 }
 

@@ -6,6 +6,7 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 
+#include "comm/src/backends/c10d/gloo.h"
 #include "comm/src/backends/mpi/connect.h"
 #include "comm/src/bootstrap/agent_signals.h"
 #include "comm/src/bootstrap/mpi/session.h"
@@ -80,6 +81,14 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
                                       std::optional<milliseconds> timeout, const CallSite& site) {
   using enum LauncherInfo::Kind;
   const Bootstrap::Deadline deadline = startup_deadline(timeout.value_or(kDefaultTimeout), site);
+  const auto join = [&](const Rendezvous& rendezvous, int rank, int size, bool is_vouched,
+                        const std::string& remedy) {
+    return std::pair(
+        join_by_store(rendezvous, rank, size,
+                      is_vouched ? deadline : unvouched_deadline(timeout, site, remedy),
+                      /*may_span_machines=*/make_gloo != nullptr),
+        false);
+  };
   if (given) {
     if (given->rank < 0 || given->rank >= given->size)
       throw_locally(
@@ -88,12 +97,8 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
                       given->rank, given->size));
     process_rank = given->rank;
     if (given->size == 1) return {Bootstrap(), false};
-    return {join_by_store(
-                {[store = given->store] { return store; }, "given"}, given->rank, given->size,
-                LauncherInfo::is_vouched(given->size)
-                    ? deadline
-                    : unvouched_deadline(timeout, site, "Start every rank that was announced.")),
-            false};
+    return join({[store = given->store] { return store; }, "given"}, given->rank, given->size,
+                LauncherInfo::is_vouched(given->size), "Start every rank that was announced.");
   }
   const LauncherInfo launcher = LauncherInfo::claim();
   if (launcher.is_child_of_rank) return {Bootstrap(), false};
@@ -114,13 +119,8 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
                     "calls, start it with `lockstep run --mpirun`.",
                     launcher.size));
   }
-  return {
-      join_by_store(Rendezvous::of(launcher), launcher.rank, launcher.size,
-                    launcher.kind != by_hand
-                        ? deadline
-                        : unvouched_deadline(timeout, site,
-                                             remedy_for_being_alone("WORLD_SIZE", launcher.size))),
-      false};
+  return join(Rendezvous::of(launcher), launcher.rank, launcher.size, launcher.kind != by_hand,
+              remedy_for_being_alone("WORLD_SIZE", launcher.size));
 }
 
 std::shared_ptr<GroupImpl> make_world(const Bootstrap& ranks, bool by_mpi, milliseconds timeout,
@@ -132,8 +132,12 @@ std::shared_ptr<GroupImpl> make_world(const Bootstrap& ranks, bool by_mpi, milli
   const auto job = std::make_shared<Job>(ranks, machine);
   job->uses_mpi = by_mpi;
   for (int rank = 0; rank < ranks.size(); ++rank) keys[rank] += job->platform->partition_of(rank);
-  job->network = {number_nodes(keys), job->platform->may_share_memory(),
-                  by_mpi ? mpi_connector() : nullptr};
+  job->network = {number_nodes(keys), job->platform->may_share_memory(), nullptr};
+  if (by_mpi) {
+    job->network.between_nodes = mpi_connector();
+  } else if (machine.size() < ranks.size()) {
+    job->network.between_nodes = connect_by_gloo;
+  }
 
   const cpu_set_t cores = allowed_cores();
   const double share = core_share(cores, machine.all_gather(cores), cpu_quota());

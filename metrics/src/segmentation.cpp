@@ -57,7 +57,7 @@ Segmentation::Segmentation(const SegmentationOptions& options)
   require_option("Segmentation", "num_classes", options.num_classes, 2, kMostClasses);
   declare_class_counts(state(), options.num_classes);
   if (options.ignore_index && is_class(*options.ignore_index, options)) {
-    notify(fmt::format(
+    advise(fmt::format(
         "warning: Segmentation's ignore_index {0} is also one of its {1} classes. No pixel of "
         "class {0} will be scored, and predicting it anywhere gives it an IoU of 0. Choose an "
         "ignore_index outside the classes; to drop a background of 0, set reduce_labels.",

@@ -57,9 +57,9 @@ void merge_the_rest(GroupImpl& group, const CollectiveCall& call, std::vector<En
     own.children.push_back(
         to_value(slot->rule == Merge::concatenate ? *total : total->unsqueeze(0)));
   }
-  const std::optional<Value> all = gather_nested(
-      group, call, {.arrangement = Arrangement::concatenated, .value = std::move(own)},
-      {.to_host = true, .max_bytes = std::numeric_limits<std::int64_t>::max()});
+  const std::optional<Value> all =
+      gather_nested(group, call, {.arrangement = Arrangement::concatenated, .value = own},
+                    {.to_host = true, .max_bytes = std::numeric_limits<std::int64_t>::max()});
   for (std::size_t i = 0; i < entries.size(); ++i) {
     const at::Tensor& rows = all->children[i].tensor;
     const Merge rule = entries[i].slot->rule;

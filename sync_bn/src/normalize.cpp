@@ -1,5 +1,6 @@
 #include "sync_bn/src/normalize.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -95,7 +96,9 @@ at::Tensor normalize(const std::shared_ptr<NormLayer>& layer, const at::Tensor& 
   WorkQueue& queue = layer->group().queue();
   if (layer->group().size() > 1) {
     if (pass->wants_input_gradient) pass->token = queue.expect_layer();
-    if (!at::GradMode::is_enabled()) queue.expect_recomputation();
+    // Activation checkpointing runs without a graph, or else with hooks on what the graph saves.
+    if (!at::GradMode::is_enabled() || at::SavedTensorDefaultHooks::get_hooks())
+      queue.expect_recomputation();
   }
   return SynchronizedNorm::apply(input, if_defined(weight), if_defined(bias), pass);
 }

@@ -1,3 +1,5 @@
+#include "sync_bn/src/synchronize.h"
+
 #include <ATen/core/functional.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/ones.h>
@@ -25,8 +27,17 @@ void require_same_layers(GroupImpl& group, CollectiveCall call,
   require_same(group, std::move(call), facts, "Build the same model on every rank.");
 }
 
-std::vector<std::string> synchronize(const std::vector<FoundLayer>& layers, const Group& ranks,
-                                     CallSite site, std::string problem = {}) {
+void desynchronize(const std::vector<FoundLayer>& layers) {
+  for (const FoundLayer& layer : layers) {
+    layer.rebind ? layer.rebind(nullptr) : stop_intercepting(layer.tensors.key());
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> detail::synchronize_layers(const std::vector<FoundLayer>& layers,
+                                                    const Group& ranks, CallSite site,
+                                                    std::string problem) {
   GroupImpl& group = GroupAccess::state(ranks);
   CollectiveCall call{
       .operation = "synchronize_batch_norm", .site = std::move(site), .error = std::move(problem)};
@@ -53,13 +64,8 @@ std::vector<std::string> synchronize(const std::vector<FoundLayer>& layers, cons
   return names;
 }
 
-void desynchronize(const std::vector<FoundLayer>& layers) {
-  for (const FoundLayer& layer : layers) {
-    layer.rebind ? layer.rebind(nullptr) : stop_intercepting(layer.tensors.key());
-  }
-}
-
-void average(const std::vector<FoundLayer>& layers, const Group& ranks, CallSite site) {
+void detail::average_layers(const std::vector<FoundLayer>& layers, const Group& ranks,
+                            CallSite site) {
   const c10::NoGradGuard no_grad;
   GroupImpl& group = GroupAccess::state(ranks);
   const CollectiveCall call{.operation = "average_running_statistics", .site = std::move(site)};
@@ -81,11 +87,10 @@ void average(const std::vector<FoundLayer>& layers, const Group& ranks, CallSite
   }
 }
 
-}  // namespace
-
 std::vector<std::string> synchronize_batch_norm(torch::nn::Module& model, const Group& group,
                                                 CallSite site) {
-  std::vector<std::string> names = synchronize(find_layers(ModuleView::of(model)), group, site);
+  std::vector<std::string> names =
+      synchronize_layers(find_layers(ModuleView::of(model)), group, site);
   if (group.size() > 1)
     watch_for_layers(&model, layer_finder_of(*ModuleView::of(model)), GroupAccess::state(group),
                      std::move(site));
@@ -117,7 +122,7 @@ std::vector<std::string> synchronize_batch_norm(torch::jit::Module& model, const
         "torch.jit.script.",
         frozen);
   }
-  return synchronize(layers, group, std::move(site), std::move(problem));
+  return synchronize_layers(layers, group, std::move(site), std::move(problem));
 }
 
 void desynchronize_batch_norm(torch::nn::Module& model) {
@@ -130,11 +135,11 @@ void desynchronize_batch_norm(torch::jit::Module& model) {
 }
 
 void average_running_statistics(torch::nn::Module& model, const Group& group, CallSite site) {
-  average(find_layers(ModuleView::of(model)), group, std::move(site));
+  average_layers(find_layers(ModuleView::of(model)), group, std::move(site));
 }
 
 void average_running_statistics(torch::jit::Module& model, const Group& group, CallSite site) {
-  average(find_layers(ModuleView::of(model)), group, std::move(site));
+  average_layers(find_layers(ModuleView::of(model)), group, std::move(site));
 }
 
 }  // namespace lockstep

@@ -43,8 +43,8 @@ TEST(Errors, KeepTheTypeOfARanksOwnException) {
 
 TEST(Messages, GoToTheSink) {
   std::string heard;
-  const auto before =
-      std::exchange(detail::message_sink(), [&](std::string_view text) { heard = text; });
+  const auto before = std::exchange(detail::message_sink(),
+                                    [&](std::string_view text, auto /*kind*/) { heard = text; });
   EXPECT_EQ(stderr_of([] { detail::notify("hello"); }), "");
   detail::message_sink() = before;
   EXPECT_EQ(heard, "hello");

@@ -38,6 +38,10 @@ void Bootstrap::set_deadline(Deadline deadline) const {
   shared_->deadline = std::move(deadline);
 }
 
+void Bootstrap::close() const {
+  if (shared_->mailbox) shared_->mailbox->close();
+}
+
 Bootstrap Bootstrap::subgroup(std::string_view name,
                               const std::function<bool(int)>& is_member) const {
   Bootstrap part = *this;

@@ -32,6 +32,8 @@ class Bootstrap {
 
   /// For the exchanges of this whole job.
   void set_deadline(Deadline deadline) const;
+  /// At the end of this whole job.
+  void close() const;
 
   /// The ranks for which `is_member(rank)` holds, this one among them. Does not communicate. `name`
   /// tells apart subgroups of the same ranks.

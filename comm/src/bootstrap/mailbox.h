@@ -20,6 +20,8 @@ class Mailbox {
   virtual std::optional<Message> receive() = 0;
   /// Whether a message to `rank` needs more calls of `receive` to arrive.
   [[nodiscard]] virtual bool is_sending(int rank) const = 0;
+  /// At the end of the job: stops what runs in the background.
+  virtual void close() {}
 };
 
 }  // namespace lockstep::detail

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include <c10/util/Type.h>
 #include <fmt/format.h>
 
 #include "comm/src/util/errors.h"
@@ -49,8 +48,7 @@ RankDiagnostic::RankDiagnostic(const CollectiveCall& own)
     : finished(own.header.has(CheckHeader::finished)) {
   own.describe().copy(call.data(), call.size() - 1);
   own.error.copy(error.data(), error.size() - 1);
-  if (own.thrown)
-    c10::demangle(own.thrown.__cxa_exception_type()->name()).copy(type.data(), type.size() - 1);
+  if (own.thrown) type_of(own.thrown).copy(type.data(), type.size() - 1);
 }
 
 Error::Details explain_mismatch(std::span<const RankDiagnostic> all, std::span<const int> members) {

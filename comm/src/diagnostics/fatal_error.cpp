@@ -36,12 +36,16 @@ bool is_first_of_its_kind(std::string_view message, bool is_ours) {
 }
 
 /// Returns whether it printed.
-bool print_once(const std::exception& error) {
+bool print_once(const std::exception& error, const std::function<void()>& print = {}) {
   const bool wants_trace = std::getenv("TORCH_SHOW_CPP_STACKTRACES") != nullptr;
   const std::string message = wants_trace ? error.what() : summary_of(error);
   const bool is_ours = dynamic_cast<const Error*>(&error) != nullptr;
   const bool prints = is_first_of_its_kind(message, is_ours);
-  if (prints) notify(is_ours ? message : fmt::format("rank {} failed: {}", process_rank, message));
+  if (prints && print) {
+    print();
+  } else if (prints) {
+    notify(is_ours ? message : fmt::format("rank {} failed: {}", process_rank, message));
+  }
   signal_agent(kExplainedSignal);
   return prints;
 }
@@ -75,7 +79,7 @@ void print_fatal_error(const std::exception& error) {
   if (!print_once(error)) std::this_thread::sleep_for(50ms);
 }
 
-void exit_with_error(const std::exception& error) {
+void announce_uncaught(const std::exception& error, const std::function<void()>& print) {
   std::fflush(nullptr);
   // Each pause lets another rank's end, which ends the job, come first: that of a rank that has
   // returned from main, whose status is the one that matters; that of a rank that prints for all
@@ -86,7 +90,11 @@ void exit_with_error(const std::exception& error) {
   } else if (!on_first_machine) {
     std::this_thread::sleep_for(500ms);
   }
-  if (!print_once(error)) std::this_thread::sleep_for(1s);
+  if (!print_once(error, print)) std::this_thread::sleep_for(1s);
+}
+
+void exit_with_error(const std::exception& error) {
+  announce_uncaught(error);
   std::_Exit(1);
 }
 

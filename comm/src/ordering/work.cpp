@@ -57,7 +57,7 @@ void Work::wait_on_host() const {
     --state_->waiting_threads;
     ++runnable_threads;
     lock.unlock();
-    if (interrupt_check != nullptr && !is_background_thread) interrupt_check();
+    check_for_interrupt();
   }
 }
 

@@ -1,11 +1,22 @@
 #include "comm/src/util/errors.h"
 
 #include <c10/util/Exception.h>
+#include <c10/util/Type.h>
 #include <fmt/format.h>
 
 #include "comm/src/util/text.h"
 
 namespace lockstep::detail {
+
+std::string type_of(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const ForeignException& foreign) {
+    return foreign.type;
+  } catch (...) {
+    return c10::demangle(thrown.__cxa_exception_type()->name());
+  }
+}
 
 std::string summary_of(const Error::Details& details, bool with_ranks) {
   if (details.call.empty()) return details.cause;

@@ -11,6 +11,18 @@ namespace lockstep::detail {
 /// This process's world rank, for messages.
 inline int process_rank = 0;
 
+/// Carries an exception of another language through the core.
+struct ForeignException : std::runtime_error {
+  ForeignException(std::string type, const std::string& message)
+      : runtime_error(message), type(std::move(type)) {}
+
+  /// Its name in that language.
+  std::string type;
+};
+
+/// The name of the type of what was thrown.
+std::string type_of(const std::exception_ptr& thrown);
+
 inline constexpr std::string_view kNoMessage =
     "an exception without a message was thrown. A debugger's `catch throw` shows where.";
 

@@ -18,7 +18,11 @@ inline std::atomic<int> runnable_threads = 1;
 
 /// If set, the program's thread calls it every few milliseconds of a long wait. What it throws ends
 /// the wait, and breaks the group.
-inline void (*interrupt_check)() = nullptr;
+inline std::atomic<void (*)()> interrupt_check = nullptr;
+
+inline void check_for_interrupt() {
+  if (const auto check = interrupt_check.load(); check != nullptr && !is_background_thread) check();
+}
 
 /// Counts the time in which this process was running. It must be read several times a second: a
 /// longer gap is taken for a stop, as by Ctrl-Z or a scheduler.
@@ -44,7 +48,7 @@ void poll_until(const Ready& ready, const OnLongWait& on_long_wait) {
   while (!ready()) {
     const Duration waited = stopwatch.read();
     if (waited >= 100ms) {
-      if (interrupt_check != nullptr && !is_background_thread) interrupt_check();
+      check_for_interrupt();
       on_long_wait(waited);
     }
     waited < 2ms ? std::this_thread::yield()

@@ -49,9 +49,9 @@ std::string describe(const CallSite& site) {
   return fmt::format("{}:{}", file_name_of(site), site.line());
 }
 
-std::function<void(std::string_view)>& message_sink() {
+std::function<void(std::string_view, MessageKind)>& message_sink() {
   // Never destroyed, since messages come at exit too.
-  static auto* const sink = new std::function<void(std::string_view)>([](std::string_view text) {
+  static auto* const sink = new std::function([](std::string_view text, MessageKind /*kind*/) {
     std::fputs(fmt::format("lockstep: {}\n", text).c_str(), stderr);
   });
   return *sink;

@@ -24,12 +24,19 @@ std::string_view file_name_of(const CallSite& site);
 /// "train.cpp:42".
 std::string describe(const CallSite& site);
 
+/// Who can act on a message: nobody needs to, or the program's author should change it.
+enum class MessageKind { notice, advice };
+
 /// Takes every message that is not an exception, from any thread. By default it writes each to
 /// standard error, in one piece. Replace it before the `World` is made.
-std::function<void(std::string_view)>& message_sink();
+std::function<void(std::string_view, MessageKind)>& message_sink();
 
 inline void notify(std::string_view message) {
-  message_sink()(message);
+  message_sink()(message, MessageKind::notice);
+}
+
+inline void advise(std::string_view message) {
+  message_sink()(message, MessageKind::advice);
 }
 
 }  // namespace lockstep::detail

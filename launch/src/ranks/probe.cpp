@@ -197,7 +197,7 @@ void check_link() {
 }
 
 void probe(std::string_view task) {
-  detail::message_sink() = [](std::string_view text) { say({{"error", text}}); };
+  detail::message_sink() = [](std::string_view text, auto /*kind*/) { say({{"error", text}}); };
   if (task == "describe") return describe();
   if (task == "describe-host") return describe_host();
   if (task == "copies") return check_copies();

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -18,6 +19,10 @@ struct Module;
 
 namespace lockstep {
 
+namespace detail {
+class ModuleView;
+}
+
 /// The model whose mode a loop sets and restores: pass a module, or `nullptr` if there is none.
 struct ModelRef {
   // NOLINTBEGIN(google-explicit-constructor): a model stands for a reference to it.
@@ -25,9 +30,12 @@ struct ModelRef {
   ModelRef(torch::jit::Module& model) : script(&model) {}
   ModelRef(std::nullptr_t /*none*/) {}
   // NOLINTEND(google-explicit-constructor)
+  /// Not part of the API: a model of another language.
+  explicit ModelRef(std::shared_ptr<const detail::ModuleView> model) : view(std::move(model)) {}
 
   torch::nn::Module* module = nullptr;
   torch::jit::Module* script = nullptr;
+  std::shared_ptr<const detail::ModuleView> view;
 };
 
 struct EvaluateOptions {
@@ -35,6 +43,8 @@ struct EvaluateOptions {
   std::int64_t max_rows = 256;
   /// One bar for all ranks, on standard error.
   bool show_progress = true;
+  /// Is told about twice a second how many samples all ranks have done.
+  std::function<void(std::int64_t done)> on_progress{};
 };
 
 /// How a loop went on this rank.
@@ -47,9 +57,10 @@ struct LoopResult {
 
 namespace detail {
 using RowVisitor = std::function<void(const at::Tensor& rows)>;
-LOCKSTEP_API LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& group,
-                                      const EvaluateOptions& options, const RowVisitor& forward,
-                                      const RowVisitor& consume, CallSite site);
+LOCKSTEP_API LoopResult evaluate_rows(const ModelRef& model, std::int64_t num_samples,
+                                      const Group& group, const EvaluateOptions& options,
+                                      const RowVisitor& forward, const RowVisitor& consume,
+                                      CallSite site);
 }  // namespace detail
 
 /// Collective. Calls `consume(rows, forward(rows))` over this rank's share of the samples 0 to
@@ -62,7 +73,7 @@ LOCKSTEP_API LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, 
 /// have no effects but its result. Any other exception on one rank, or one row that does not fit,
 /// is thrown as an `Error` on all. So is a model that was traced in training mode.
 template <class Forward, class Consume>
-LoopResult evaluate(ModelRef model, std::int64_t num_samples, const Group& group,
+LoopResult evaluate(const ModelRef& model, std::int64_t num_samples, const Group& group,
                     const EvaluateOptions& options, Forward forward, Consume consume,
                     CallSite site = {}) {
   std::optional<std::decay_t<std::invoke_result_t<Forward&, const at::Tensor&>>> output;

@@ -52,8 +52,9 @@ enum class Arrangement { by_rank, concatenated, by_id };
 
 /// Empty on a rank that is not the root. `ids` matter only `by_id`.
 LOCKSTEP_API std::optional<Value> gather_value(const Group& group, Arrangement arrangement,
-                                               const std::type_info& type, Value value, Value ids,
-                                               const GatherOptions& options, CallSite site);
+                                               const std::type_info& type, const Value& value,
+                                               Value ids, const GatherOptions& options,
+                                               CallSite site);
 
 template <class Result, class T>
 Result gather_as(const Group& group, Arrangement arrangement, const T& value, Value ids,

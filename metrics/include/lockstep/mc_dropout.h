@@ -15,7 +15,9 @@ struct McDropoutOptions {
   std::uint64_t seed = 0;
   /// Whether `forward` returns probabilities. Otherwise they are logits.
   bool probabilities = false;
+  /// As in `EvaluateOptions`.
   bool show_progress = true;
+  std::function<void(std::int64_t done)> on_progress{};
 };
 
 /// What the draws say of some samples, as baal defines it. The tensors are on the model's device.
@@ -37,10 +39,11 @@ struct Uncertainty {
 ///
 /// `forward` returns `[rows, classes, ...]`. Where the limit has room, draws are stacked, so `rows`
 /// may hold an index several times. Draws are folded as they come, and none is kept.
-LOCKSTEP_API LoopResult mc_dropout(
-    ModelRef model, std::int64_t num_samples, const Group& group, const McDropoutOptions& options,
-    const std::function<at::Tensor(const at::Tensor& rows)>& forward,
-    const std::function<void(const at::Tensor& rows, const Uncertainty&)>& consume,
-    CallSite site = {});
+LOCKSTEP_API LoopResult
+mc_dropout(const ModelRef& model, std::int64_t num_samples, const Group& group,
+           const McDropoutOptions& options,
+           const std::function<at::Tensor(const at::Tensor& rows)>& forward,
+           const std::function<void(const at::Tensor& rows, const Uncertainty&)>& consume,
+           CallSite site = {});
 
 }  // namespace lockstep

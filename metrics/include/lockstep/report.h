@@ -13,6 +13,10 @@
 
 namespace lockstep {
 
+namespace detail {
+struct ReportAccess;
+}
+
 /// A metric's result as named numbers, with an optional breakdown by class. Every result of the
 /// library is one, and adds the same numbers as typed members.
 ///
@@ -41,6 +45,7 @@ class LOCKSTEP_API Report {
   [[nodiscard]] std::string json() const;
 
  private:
+  friend struct detail::ReportAccess;
   using Cell = std::variant<std::int64_t, double>;
 
   Report& add_cells(std::string name, std::vector<Cell> cells);

@@ -52,7 +52,8 @@ class Concatenator {
                std::int64_t bytes)
       : order_(order), options_(options), bytes_(bytes) {}
 
-  Value join(const std::vector<Part>& parts, const Path& path) {
+  Value join(std::vector<Part> parts, const Path& path) {
+    keep_one_type(parts, path);
     const Value& model = *parts.front().value;
     if (model.kind == Kind::plain) return join_plain(parts, path);
     if (model.kind == Kind::optional || model.kind == Kind::fields || model.kind == Kind::map) {
@@ -66,6 +67,30 @@ class Concatenator {
   }
 
  private:
+  /// Where types may differ, an empty container of any type stands for a rank with nothing.
+  void keep_one_type(std::vector<Part>& parts, const Path& path) const {
+    const auto is_empty = [](Part part) {
+      return part.value->kind >= Kind::list && part.value->children.empty();
+    };
+    const auto filled = std::ranges::find_if_not(parts, is_empty);
+    const Part model =
+        filled != parts.end()
+            ? *filled
+            : *std::ranges::min_element(parts, {}, [](Part part) { return part.value->kind; });
+    std::erase_if(parts, [&](Part part) {
+      if (is_same_type(*model.value, *part.value)) return false;
+      if (!is_empty(part)) {
+        throw Error(
+            fmt::format("{} is of another type on rank {} than on rank {}, or is a tuple of "
+                        "another length. Pass the same "
+                        "structure on all ranks, or use gather_by_rank().",
+                        path.text(), part.rank, model.rank));
+      }
+      require_rows(part, 0, path);
+      return true;
+    });
+  }
+
   void require_rows(Part part, std::int64_t rows, const Path& path) const {
     if (!order_ || rows == order_->counts.at(part.rank)) return;
     throw Error(fmt::format(
@@ -83,13 +108,13 @@ class Concatenator {
           "rank's.",
           path.text(), parts.front().rank, part.rank));
     }
-    return {.bytes = parts.front().value->bytes};
+    return *parts.front().value;
   }
 
   Value join_members(const std::vector<Part>& parts, const Path& path) {
     std::vector<Part> filled = parts;
     std::erase_if(filled, [](Part part) { return part.value->children.empty(); });
-    if (filled.empty()) return {.kind = parts.front().value->kind};
+    if (filled.empty()) return *parts.front().value;
     const Value& model = *filled.front().value;
     for (const Part& part : parts) {
       if (part.value->children.empty()) {
@@ -98,11 +123,11 @@ class Concatenator {
         require_same_keys(filled.front(), part, path);
       }
     }
-    Value joined{.kind = model.kind};
+    Value joined{.kind = model.kind, .width = model.width, .bytes = model.bytes};
     for (std::size_t i = 0; i < model.children.size(); ++i) {
       std::vector<Part> members = filled;
       for (Part& member : members) member.value = &member.value->children[i];
-      joined.children.push_back(join(members, path.into(model, i)));
+      joined.children.push_back(join(std::move(members), path.into(model, i)));
       joined.children.back().key = model.children[i].key;
     }
     return joined;

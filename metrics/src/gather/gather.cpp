@@ -111,13 +111,13 @@ std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, Gather
 }
 
 std::optional<Value> gather_value(const Group& group, Arrangement arrangement,
-                                  const std::type_info& type, Value value, Value ids,
+                                  const std::type_info& type, const Value& value, Value ids,
                                   const GatherOptions& options, CallSite site) {
   const std::string_view operation = arrangement == Arrangement::by_rank ? "gather"
                                      : arrangement == Arrangement::by_id ? "gather_by_id"
                                                                          : "gather_concatenated";
   return gather_nested(GroupAccess::state(group), {.operation = operation, .site = std::move(site)},
-                       {arrangement, type.name(), std::move(value), std::move(ids)}, options);
+                       {arrangement, type.name(), value, std::move(ids)}, options);
 }
 
 }  // namespace lockstep::detail

@@ -13,7 +13,7 @@ struct GatherRequest {
   Arrangement arrangement;
   /// The name of the type that `value` came from.
   std::string type{};
-  Value value{};
+  const Value& value;
   Value ids{};
 };
 

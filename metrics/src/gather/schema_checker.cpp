@@ -10,6 +10,12 @@
 
 namespace lockstep::detail {
 
+bool is_same_type(const Value& first, const Value& other) {
+  if (first.kind != other.kind || first.width != other.width) return false;
+  if (first.kind == Value::Kind::fields) return first.children.size() == other.children.size();
+  return first.kind != Value::Kind::optional || first.bytes == other.bytes;
+}
+
 void require_same_keys(Part first, Part other, const Path& path) {
   const std::vector<Value>& expected = first.value->children;
   const std::vector<Value>& found = other.value->children;
@@ -26,6 +32,7 @@ void require_same_keys(Part first, Part other, const Path& path) {
 
 void SchemaChecker::require(Part part, const Path& path) {
   Value& value = *part.value;
+  if (first_.value != nullptr && !is_same_type(*first_.value, value)) return;
   if (value.kind == Value::Kind::tensor) {
     if (!value.tensor.defined() || value.tensor.numel() == 0) return;
     if (first_.value == nullptr) first_ = part;

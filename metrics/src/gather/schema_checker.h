@@ -12,6 +12,10 @@ struct Part {
   int rank;
 };
 
+/// Whether two values are of one type, as far as their tops show. Only in a language without static
+/// types can they be otherwise.
+bool is_same_type(const Value& first, const Value& other);
+
 /// Throws `Error` unless both maps have the same keys.
 void require_same_keys(Part first, Part other, const Path& path);
 

@@ -32,7 +32,8 @@ bool is_out_of_memory(const std::exception& error) {
   const std::string_view text = error.what();
   return std::ranges::any_of(
       std::array{"DefaultCPUAllocator", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED",
-                 "unable to find an engine", "Unable to find a valid cuDNN algorithm"},
+                 "MemoryError", "unable to find an engine",
+                 "Unable to find a valid cuDNN algorithm"},
       [&](const char* words) { return text.find(words) != std::string_view::npos; });
 }
 
@@ -127,11 +128,14 @@ LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop) {
     call.header.count = share.done();
     done = group.check(call).count;
     bar.show(done);
+    if (loop.on_progress) call.attempt([&] { loop.on_progress(done); });
   }
+  // For what the last `on_progress` threw.
+  group.check(call);
   return share.report();
 }
 
-LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& group,
+LoopResult evaluate_rows(const ModelRef& model, std::int64_t num_samples, const Group& group,
                          const EvaluateOptions& options, const RowVisitor& forward,
                          const RowVisitor& consume, CallSite site) {
   const ModeGuard modes(model, ModeGuard::Mode::evaluation);
@@ -143,6 +147,7 @@ LoopResult evaluate_rows(ModelRef model, std::int64_t num_samples, const Group& 
        .max_rows = options.max_rows,
        .draws = 1,
        .show_progress = options.show_progress,
+       .on_progress = options.on_progress,
        .forward = [&](const at::Tensor& rows, std::int64_t /*limit*/) { forward(rows); },
        .consume = consume});
 }

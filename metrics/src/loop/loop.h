@@ -15,6 +15,7 @@ struct Loop {
   /// How often each sample goes through the model.
   std::int64_t draws;
   bool show_progress;
+  std::function<void(std::int64_t done)> on_progress;
   /// Computes a batch in passes of at most `limit` rows. It may be abandoned and tried again.
   std::function<void(const at::Tensor& rows, std::int64_t limit)> forward;
   RowVisitor consume;

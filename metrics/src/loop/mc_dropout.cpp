@@ -113,7 +113,8 @@ at::Tensor probabilities_of(const at::Tensor& output, std::int64_t rows, bool ar
 }  // namespace
 
 LoopResult mc_dropout(
-    ModelRef model, std::int64_t num_samples, const Group& group, const McDropoutOptions& options,
+    const ModelRef& model, std::int64_t num_samples, const Group& group,
+    const McDropoutOptions& options,
     const std::function<at::Tensor(const at::Tensor& rows)>& forward,
     const std::function<void(const at::Tensor& rows, const Uncertainty&)>& consume, CallSite site) {
   GroupImpl& ranks = GroupAccess::state(group);
@@ -132,7 +133,7 @@ LoopResult mc_dropout(
                       fixed->module, kTraceForDropout));
     }
     if (ranks.rank() != 0) return;
-    notify(fmt::format(
+    advise(fmt::format(
         "in {}: the first batch drew no number from LibTorch's generators, so its draws may all be "
         "the same. Pass the model that has the dropout, and do not freeze it.",
         call.describe()));
@@ -159,6 +160,7 @@ LoopResult mc_dropout(
        .max_rows = options.max_rows,
        .draws = options.draws,
        .show_progress = options.show_progress,
+       .on_progress = options.on_progress,
        .forward = draw_batch,
        .consume = [&](const at::Tensor& rows) { consume(rows, std::exchange(batch, {})); }});
 }

@@ -6,10 +6,11 @@
 
 namespace lockstep::detail {
 
-ModeGuard::ModeGuard(ModelRef model, Mode mode) : mode_(mode) {
+ModeGuard::ModeGuard(const ModelRef& model, Mode mode) : mode_(mode) {
   const auto add = [this](const std::string& /*path*/, const ModuleView::Ptr& module) {
     modules_.emplace_back(module, module->is_training());
   };
+  if (model.view) walk(model.view, add);
   if (model.module != nullptr) walk(ModuleView::of(*model.module), add);
   if (model.script != nullptr) {
     walk(ModuleView::of(*model.script), add);
@@ -45,7 +46,7 @@ void ModeGuard::check_trace(const GroupImpl& group, CollectiveCall& call) const 
   if (is_certain(*worst)) {
     call.set_error(text);
   } else if (group.rank() == 0) {
-    notify(fmt::format("in {}: {}", call.describe(), text));
+    advise(fmt::format("in {}: {}", call.describe(), text));
   }
 }
 

@@ -23,7 +23,7 @@ class ModeGuard {
     dropout,
   };
 
-  ModeGuard(ModelRef model, Mode mode);
+  ModeGuard(const ModelRef& model, Mode mode);
   ModeGuard(const ModeGuard&) = delete;
   ModeGuard& operator=(const ModeGuard&) = delete;
   ~ModeGuard();

@@ -19,8 +19,8 @@ struct Module;
 namespace lockstep {
 
 namespace detail {
+struct DataParallelAccess;
 class DataParallelImpl;
-class Run;
 }  // namespace detail
 
 /// Dynamic loss scaling, which keeps half-precision gradients from underflowing. The scale halves
@@ -147,8 +147,9 @@ class LOCKSTEP_API DataParallel {
   void verify_replicas(const Group& buffer_group, CallSite site = {}) const;
 
  private:
-  friend class detail::Run;
-  friend class ShardedOptimizer;
+  friend struct detail::DataParallelAccess;
+
+  explicit DataParallel(std::shared_ptr<detail::DataParallelImpl> impl) : impl_(std::move(impl)) {}
 
   std::shared_ptr<detail::DataParallelImpl> impl_;
 };

@@ -24,13 +24,22 @@ struct SamplerOptions {
   /// A batch is spread over fewer ranks rather than give one less than this, so that with 2, three
   /// rows on two ranks go as 3 + 0. A global batch that is smaller still goes whole to rank 0.
   std::int64_t min_rows_per_rank = 1;
+  /// One number for each sample. An epoch is then `num_samples` draws with replacement, by `seed`,
+  /// in which a sample's chance is in proportion to its weight.
+  at::Tensor weights{};
+  /// One number for each sample. Samples of similar length then share a batch, which spares
+  /// padding: each run of 50 global batches is sorted and cut anew, and with `shuffle` its batches
+  /// are shuffled. A short last batch stays as it is.
+  at::Tensor lengths{};
 };
 
-/// Distributes the sample indices of each epoch: every sample once, none padded or repeated.
+/// Distributes the sample indices of each epoch: without `weights`, every sample once, none padded
+/// or repeated.
 ///
 /// The global batches depend on the seed and the epoch alone, not on the number of ranks, the
 /// platform or the release. Every rank gets the same number of batches, some of which may be empty.
-/// The order is computed on demand, so memory does not grow with the number of samples.
+/// The order is computed on demand, so memory grows with the number of samples only by 8 bytes each
+/// for `weights` and for `lengths`.
 class LOCKSTEP_API Sampler {
  public:
   /// This rank's share of each batch of one epoch: 1-D int64 tensors on the CPU. It must outlive

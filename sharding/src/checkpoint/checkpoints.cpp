@@ -17,11 +17,14 @@ namespace detail {
 namespace {
 
 Manifest::Order order_of(const SamplerPlan& plan) {
-  return {{"num_samples", plan.num_samples},
-          {"global_batch_size", plan.options.global_batch_size},
-          {"shuffle", plan.options.shuffle ? 1 : 0},
-          {"seed", plan.options.shuffle ? plan.options.seed : 0},
-          {"drop_last", plan.options.drop_last ? 1 : 0}};
+  Manifest::Order order{{"num_samples", plan.num_samples},
+                        {"global_batch_size", plan.options.global_batch_size},
+                        {"shuffle", plan.options.shuffle ? 1 : 0},
+                        {"seed", plan.order->is_random() ? plan.options.seed : 0},
+                        {"drop_last", plan.options.drop_last ? 1 : 0}};
+  if (const std::uint64_t hash = plan.order->weights_hash()) order["weights_checksum"] = hash;
+  if (const std::uint64_t hash = plan.order->lengths_hash()) order["lengths_checksum"] = hash;
+  return order;
 }
 
 }  // namespace
@@ -75,7 +78,7 @@ Manifest Run::describe(CollectiveCall call) {
       facts.push_back(fmt::format("a scheduler at step {}", manifest.scheduler_steps.back()));
     }
     for (const DataParallel* parallel : options_.loss_scales) {
-      manifest.loss_scales.push_back(parallel->impl_->scaler().state());
+      manifest.loss_scales.push_back(DataParallelAccess::impl(*parallel)->scaler().state());
       facts.push_back(fmt::format("a loss scale of {}", parallel->loss_scale()));
     }
     for (const auto& [name, object] : options_.objects)

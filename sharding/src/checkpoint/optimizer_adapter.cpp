@@ -14,7 +14,10 @@ OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView&
     : optimizer(optimizer) {
   if (const auto* sharded = dynamic_cast<ShardedOptimizer*>(&optimizer))
     shard = sharded->shard_.get();
-  algorithm = shard != nullptr ? &shard->algorithm() : Algorithm::of(typeid(optimizer));
+  const auto* const foreign = dynamic_cast<ForeignOptimizer*>(&optimizer);
+  algorithm = shard != nullptr     ? &shard->algorithm()
+              : foreign != nullptr ? &foreign->algorithm
+                                   : Algorithm::of(typeid(optimizer));
   if (algorithm == nullptr) {
     throw Error(fmt::format(
         "expected a ShardedOptimizer, {}, got {}, whose state is unknown. Leave it out, and offer "

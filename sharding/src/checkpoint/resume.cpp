@@ -45,12 +45,17 @@ void require_same_parts(const Manifest& own, const Manifest& saved, const fs::pa
   require_count("optimizers", own.optimizers, saved.optimizers);
   require_count("schedulers", own.scheduler_steps, saved.scheduler_steps);
   require_count("loss scales", own.loss_scales, saved.loss_scales);
-  for (const auto& [name, value] : own.sampler) {
-    if (!saved.sampler.contains(name) || saved.sampler.at(name) == value) continue;
+  if (own.sampler.empty() || saved.sampler.empty()) return;
+  // An option that is not in use has no entry, and counts as 0.
+  std::map<std::string, std::pair<std::uint64_t, std::uint64_t>> options;
+  for (const auto& [name, value] : own.sampler) options[name].first = value;
+  for (const auto& [name, value] : saved.sampler) options[name].second = value;
+  for (const auto& [name, values] : options) {
+    if (values.first == values.second) continue;
     throw Error(fmt::format(
         "the sampler's {} is {}, but was {} in '{}', so the saved position stands for other "
         "samples. Restore it, or leave out `.sampler` to go on regardless.",
-        name, value, saved.sampler.at(name), file.string()));
+        quotable(name), values.first, values.second, file.string()));
   }
 }
 
@@ -109,7 +114,7 @@ void Run::stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_a
     }
     for (std::size_t i = 0; i < options_.loss_scales.size(); ++i) {
       if (!saved.loss_scales[i]) continue;
-      options_.loss_scales[i]->impl_->scaler().restore(*saved.loss_scales[i]);
+      DataParallelAccess::impl(*options_.loss_scales[i])->scaler().restore(*saved.loss_scales[i]);
     }
   });
   if (saved.retention.is_finite == false) {

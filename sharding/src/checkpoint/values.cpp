@@ -15,6 +15,11 @@ constexpr std::string_view kReal = "real/";
 constexpr std::string_view kText = "text/";
 constexpr std::string_view kTensor = "tensor/";
 
+/// The Python package adds objects of its own, which a program in either language can do without.
+bool is_optional(std::string_view object) {
+  return object.starts_with("python/");
+}
+
 std::string object_prefix(std::size_t number) {
   return fmt::format("object/{}/", number);
 }
@@ -123,19 +128,20 @@ ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects
   for (std::size_t number = 0; number < saved.objects.size(); ++number) {
     const auto& [name, is_per_rank] = saved.objects[number];
     if (!objects.contains(name)) {
+      if (is_optional(name)) continue;
       notes.push_back(
           fmt::format("it has the state of '{}', which `.objects` does not list.", quotable(name)));
       continue;
     }
     const bool has_own = is_per_rank && files.size() == group.size();
     states[name] = read_values(files[has_own ? group.rank() : 0], object_prefix(number));
-    if (is_per_rank == has_own) continue;
+    if (is_per_rank == has_own || is_optional(name)) continue;
     notes.push_back(fmt::format(
         "each of its {} ranks had a state of its own for '{}', and all {} now get that of rank 0.",
         files.size(), name, group.size()));
   }
   for (const auto& [name, object] : objects) {
-    if (!states.contains(name))
+    if (!states.contains(name) && !is_optional(name))
       notes.push_back(fmt::format("it has no state for '{}', which stays as it is.", name));
   }
   return states;

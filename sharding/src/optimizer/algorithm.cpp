@@ -76,6 +76,10 @@ class LibTorchAlgorithm final : public Algorithm {
     return type == typeid(Optimizer) || type == typeid(Options);
   }
 
+  [[nodiscard]] std::unique_ptr<optim::OptimizerOptions> default_options() const override {
+    return std::make_unique<Options>(/*lr=*/0);
+  }
+
   void validate(const optim::OptimizerOptions& defaults) const override {
     const Optimizer unsharded(std::vector<optim::OptimizerParamGroup>(),
                               dynamic_cast<const Options&>(defaults));
@@ -135,9 +139,8 @@ class LibTorchAlgorithm final : public Algorithm {
   }
 };
 
-}  // namespace
-
-const Algorithm* Algorithm::of(const std::type_info& type) {
+template <class Predicate>
+const Algorithm* find_algorithm(const Predicate& is_wanted) {
   static const LibTorchAlgorithm<optim::SGD, optim::SGDOptions, optim::SGDParamState> sgd("SGD",
                                                                                           sgd_rule);
   static const LibTorchAlgorithm<optim::Adam, optim::AdamOptions, optim::AdamParamState> adam(
@@ -150,9 +153,19 @@ const Algorithm* Algorithm::of(const std::type_info& type) {
       adagrad("Adagrad", adagrad_rule);
   for (const Algorithm* known :
        std::array<const Algorithm*, 5>{&sgd, &adam, &adamw, &rmsprop, &adagrad}) {
-    if (known->has_type(type)) return known;
+    if (is_wanted(*known)) return known;
   }
   return nullptr;
+}
+
+}  // namespace
+
+const Algorithm* Algorithm::of(const std::type_info& type) {
+  return find_algorithm([&](const Algorithm& known) { return known.has_type(type); });
+}
+
+const Algorithm* Algorithm::named(std::string_view name) {
+  return find_algorithm([&](const Algorithm& known) { return known.name == name; });
 }
 
 }  // namespace lockstep::detail

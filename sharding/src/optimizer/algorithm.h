@@ -20,11 +20,13 @@ class Algorithm {
 
   /// By the type of an optimizer or of its options. Null for any other kind.
   static const Algorithm* of(const std::type_info& type);
+  static const Algorithm* named(std::string_view name);
 
   Algorithm(std::string_view name, const UpdateRule& rule) : name(name), rule(rule) {}
   virtual ~Algorithm() = default;
 
   [[nodiscard]] virtual bool has_type(const std::type_info& type) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<optim::OptimizerOptions> default_options() const = 0;
   /// Throws if LibTorch's optimizer rejects them.
   virtual void validate(const optim::OptimizerOptions& defaults) const = 0;
 
@@ -46,6 +48,19 @@ class Algorithm {
   const UpdateRule& rule;
   /// Every name that `Moments::tensors` may have.
   std::vector<std::string> quantities;
+};
+
+/// Holds, for a checkpoint, the options and state of an optimizer that steps in another language.
+class ForeignOptimizer final : public optim::Optimizer {
+ public:
+  /// `algorithm` must outlive it.
+  explicit ForeignOptimizer(const Algorithm& algorithm)
+      : Optimizer(std::vector<optim::OptimizerParamGroup>(), algorithm.default_options()),
+        algorithm(algorithm) {}
+
+  at::Tensor step(LossClosure /*closure*/) override { return {}; }
+
+  const Algorithm& algorithm;
 };
 
 }  // namespace lockstep::detail

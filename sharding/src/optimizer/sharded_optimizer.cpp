@@ -4,6 +4,7 @@
 #include <lockstep/sharded_optimizer.h>
 
 #include "sharding/src/optimizer/shard.h"
+#include "sharding/src/reducer/data_parallel_impl.h"
 
 namespace lockstep {
 namespace {
@@ -30,8 +31,8 @@ ShardedOptimizer::ShardedOptimizer(DataParallel& parallel,
                                    const OptimizerOptions& defaults,
                                    const ShardedOptimizerOptions& options, CallSite site)
     : Optimizer(groups, defaults.clone()),
-      shard_(std::make_unique<detail::Shard>(parallel.impl_, param_groups_, defaults, options,
-                                             std::move(site))) {}
+      shard_(std::make_unique<detail::Shard>(detail::DataParallelAccess::impl(parallel),
+                                             param_groups_, defaults, options, std::move(site))) {}
 
 ShardedOptimizer::ShardedOptimizer(ShardedOptimizer&&) noexcept = default;
 ShardedOptimizer& ShardedOptimizer::operator=(ShardedOptimizer&&) noexcept = default;

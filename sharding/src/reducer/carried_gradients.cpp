@@ -53,7 +53,7 @@ void CarriedGradients::note_plain(std::size_t index, bool in_another_pass) {
   if (!last_was_dropped || group_.size() == 1 || group_.rank() != 0 ||
       std::exchange(has_warned_of_unshared_, true))
     return;
-  notify(fmt::format(
+  advise(fmt::format(
       "'{}' got a gradient from a plain backward(), which was never shared with the other ranks. "
       "If an optimizer used it, the replicas have drifted: call DataParallel::backward in its "
       "place.",
@@ -164,7 +164,7 @@ std::vector<at::Tensor> CarriedGradients::reduce(CollectiveCall call,
     }
     const auto first = first_text(group_, call, unequal);
     if (first && !std::exchange(has_warned_of_unequal_, true) && group_.rank() == 0) {
-      notify(fmt::format(
+      advise(fmt::format(
           "a plain backward() before the step gave '{}' different gradients on different ranks. "
           "They are averaged with equal weights, which is what one process gets only if the ranks "
           "have equal shares. DataParallel::accumulate takes a weight.",

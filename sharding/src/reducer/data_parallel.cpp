@@ -30,7 +30,7 @@ DataParallel::DataParallel(const torch::jit::Module& model, const Group& group,
     if (group.rank() != 0 || !fixed.is_dropout || fixed.is_training || !fixed.is_traced ||
         !fixed.always_runs)
       continue;
-    detail::notify(
+    detail::advise(
         fmt::format("the dropout of '{}' was traced in evaluation mode, so it stays off in "
                     "training. To train with it, call model.train() before torch.jit.trace.",
                     fixed.module));

@@ -82,7 +82,7 @@ DataParallelImpl::DataParallelImpl(GroupImpl& group, ModelView replica,
 DataParallelImpl::~DataParallelImpl() {
   if (step_) group_->queue().end_step();
   if (!step_ || std::uncaught_exceptions() > 0 || group_->rank() != 0) return;
-  notify(
+  advise(
       "a DataParallel ends with its step still open, so that step gave no gradients. End each "
       "run of accumulate() with backward() or idle().");
 }
@@ -161,7 +161,7 @@ void DataParallelImpl::take_weight(PassRequest& request, CollectiveCall& call) {
 
 StepResult DataParallelImpl::run(PassRequest request, const CallSite& site) {
   has_begun_ = true;
-  CollectiveCall call{.operation = "backward", .site = site};
+  CollectiveCall call{.operation = "backward", .site = site, .error = request.problem};
   // The tag names no handler. It tells apart the steps of two models that look alike.
   call.header.join_tag = {0, static_cast<std::uint32_t>(serial_)};
   take_weight(request, call);
@@ -243,8 +243,8 @@ void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call
   const std::uint64_t checks = group_->waiter().checks();
   try {
     if (options_.report_loss) weights.add_loss(request);
-    reducer_->run_pass(*request.loss, weights.add_pass(request, scaler_.scale(), exchanges),
-                       request.is_last);
+    reducer_->run_pass(request.backward, *request.loss,
+                       weights.add_pass(request, scaler_.scale(), exchanges), request.is_last);
   } catch (const CommunicationError&) {
     throw;
   } catch (const std::exception& error) {
@@ -258,7 +258,7 @@ void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call
       group_->size() == 1 || std::exchange(has_warned_of_scale_, true)) {
     return;
   }
-  notify(fmt::format(
+  advise(fmt::format(
       "rank {}, in {}: this pass weighs more than the step's first on all ranks together, so it "
       "runs at a scale of its own. If the collective call within it exchanges gradients, they do "
       "not add up. Put the heaviest pass first.",

@@ -89,4 +89,14 @@ class DataParallelImpl {
   UnusedHint hint_;
 };
 
+/// Converts between the public handle and its state.
+struct DataParallelAccess {
+  static DataParallel wrap(std::shared_ptr<DataParallelImpl> impl) {
+    return DataParallel(std::move(impl));
+  }
+  static const std::shared_ptr<DataParallelImpl>& impl(const DataParallel& parallel) {
+    return parallel.impl_;
+  }
+};
+
 }  // namespace lockstep::detail

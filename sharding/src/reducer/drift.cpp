@@ -234,7 +234,7 @@ void DriftCheck::compare_all(const CollectiveCall& call) {
   if (!first) return;
   includes_buffers_ = false;
   if (group_.rank() != 0) return;
-  notify(fmt::format(
+  advise(fmt::format(
       "rank {}, in {}: {} What the model computes from them depends on the rank. For batch norm, "
       "call synchronize_batch_norm. Otherwise set DataParallel's `.buffers` to Buffers::broadcast "
       "or Buffers::average, or to Buffers::local if they are meant to differ.",

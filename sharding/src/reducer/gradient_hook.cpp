@@ -25,6 +25,14 @@ struct Link final : PostAccumulateGradHook {
 GradientHook::GradientHook(at::Tensor leaf, std::function<void()> on_gradient)
     : leaf_(std::move(leaf)),
       on_gradient_(std::make_shared<std::function<void()>>(std::move(on_gradient))) {
+  attach();
+}
+
+void GradientHook::attach() {
+  for (auto* hook = post_acc_grad_hooks(leaf_).get(); const auto* link = dynamic_cast<Link*>(hook);
+       hook = link->previous.get()) {
+    if (link->action.lock() == on_gradient_) return;
+  }
   auto link = std::make_unique<Link>();
   link->previous = std::move(post_acc_grad_hooks(leaf_));
   link->action = on_gradient_;

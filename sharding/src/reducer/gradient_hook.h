@@ -15,6 +15,9 @@ class GradientHook {
   GradientHook(GradientHook&&) noexcept = default;
   ~GradientHook();
 
+  /// Puts it back if it has been displaced, as by Python's `register_post_accumulate_grad_hook`.
+  void attach();
+
  private:
   at::Tensor leaf_;
   std::shared_ptr<std::function<void()>> on_gradient_;

@@ -52,7 +52,8 @@ void Reducer::begin_step(bool accumulates) {
   has_run_a_pass_ = false;
 }
 
-void Reducer::run_pass(const at::Tensor& loss, PassScale scale, bool is_last) {
+void Reducer::run_pass(Backward backward, const at::Tensor& loss, PassScale scale, bool is_last) {
+  for (GradientHook& hook : hooks_) hook.attach();
   buckets_.discard_if(scale.has_zero_weight_on_device);
   pass_ = Pass{is_last, std::move(scale), std::vector<int>(trainable_.size())};
   has_run_a_pass_ = true;
@@ -64,8 +65,8 @@ void Reducer::run_pass(const at::Tensor& loss, PassScale scale, bool is_last) {
   if (loss.requires_grad()) {
     // Converted as a tensor, so that a seed too large for half is infinity and not an exception.
     const at::Tensor seed = pass_->scale.seed.to(loss.scalar_type());
-    loss.backward(seed.is_cpu() ? at::full(loss.sizes(), seed.item(), loss.options())
-                                : seed.view(loss.sizes()));
+    backward(loss, seed.is_cpu() ? at::full(loss.sizes(), seed.item(), loss.options())
+                                 : seed.view(loss.sizes()));
   }
   for (std::size_t slot = 0; slot < usage_.size(); ++slot) {
     usage_[slot].missed = usage_[slot].arrival == 0 ? 1 : 0;

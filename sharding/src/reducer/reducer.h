@@ -13,6 +13,9 @@
 
 namespace lockstep::detail {
 
+/// Runs autograd from a loss, with the gradient of that.
+using Backward = void (*)(const at::Tensor& loss, const at::Tensor& seed);
+
 /// How one pass enters the step's sums.
 struct PassScale {
   /// What backward starts from: a number on the host, or a tensor on the loss's device.
@@ -43,7 +46,7 @@ class Reducer {
   void begin_step(bool accumulates);
 
   /// Runs backward.
-  void run_pass(const at::Tensor& loss, PassScale scale, bool is_last);
+  void run_pass(Backward backward, const at::Tensor& loss, PassScale scale, bool is_last);
 
   /// Launches the first `count` buckets; if `as_they_fill`, also the later ones as they fill.
   void launch(int count, bool as_they_fill);

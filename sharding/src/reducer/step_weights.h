@@ -15,6 +15,9 @@ struct PassRequest {
   std::optional<at::Tensor> weight_tensor{};
   bool is_summed = false;
   bool is_last = true;
+  /// What a front end has found wrong with the call.
+  std::string problem{};
+  Backward backward = [](const at::Tensor& root, const at::Tensor& seed) { root.backward(seed); };
 };
 
 /// Sets an error for a weight that is negative or not finite.

@@ -92,13 +92,13 @@ void UnusedHint::observe(std::span<const NamedTensor> parameters, std::span<cons
   if (++steps_ < kSteps || suspects_.empty()) return;
 
   if (suspects_.size() == parameters.size()) {
-    return notify(
+    return advise(
         fmt::format("no loss reached any parameter in the first {} steps, so nothing is trained. "
                     "Look for detach(), a NoGradGuard or another model.",
                     kSteps));
   }
   const std::size_t shown = std::min(suspects_.size(), kMostNames);
-  notify(fmt::format(
+  advise(fmt::format(
       "no rank used {}{} in the first {} steps. Training is correct as it is; if they are never "
       "used, freezing them saves memory.",
       fmt::join(std::span(suspects_).first(shown), ", "),

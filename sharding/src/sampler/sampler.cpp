@@ -6,7 +6,6 @@
 #include <lockstep/sampler.h>
 
 #include "comm/internal/group.h"
-#include "sharding/src/sampler/permutation.h"
 #include "sharding/src/sampler/sampler_plan.h"
 
 namespace lockstep {
@@ -18,16 +17,25 @@ Sampler::Sampler(std::int64_t num_samples, const Group& group, const SamplerOpti
   call.require_at_least("num_samples", num_samples, 0);
   call.require_at_least("global_batch_size", options.global_batch_size, 1);
   call.require_at_least("min_rows_per_rank", options.min_rows_per_rank, 1);
+  std::unique_ptr<const detail::SampleOrder> order;
+  call.attempt([&] { order = std::make_unique<detail::SampleOrder>(num_samples, options); });
+  if (!order) ranks.check(call);
+  const auto summarize = [](std::string_view name, std::uint64_t hash) {
+    return hash == 0 ? fmt::format("no {}", name)
+                     : fmt::format("{} with the checksum {:x}", name, hash);
+  };
   detail::require_same(
       ranks, call,
       {fmt::format("{} samples", num_samples),
        fmt::format("global_batch_size {}", options.global_batch_size),
        options.shuffle ? fmt::format("a shuffle with seed {}", options.seed) : "no shuffle",
+       summarize("weights", order->weights_hash()), summarize("lengths", order->lengths_hash()),
+       fmt::format("seed {}", order->is_random() ? options.seed : 0),
        fmt::format("drop_last {}", options.drop_last),
        fmt::format("min_rows_per_rank {}", options.min_rows_per_rank)},
       "Give every rank the whole data set's size and the same options, seed included.");
   plan_ = std::make_shared<const detail::SamplerPlan>(
-      detail::SamplerPlan{num_samples, options, ranks.rank(), ranks.size()});
+      detail::SamplerPlan{num_samples, options, ranks.rank(), ranks.size(), std::move(order)});
 }
 
 std::int64_t Sampler::num_batches() const {
@@ -63,13 +71,8 @@ at::Tensor Sampler::Epoch::operator[](std::int64_t index) const {
   const auto [offset, count] =
       plan_->share_of(std::min(options.global_batch_size, plan_->num_samples - start));
 
-  const detail::Permutation order(plan_->num_samples, detail::hash_combine(options.seed, number_));
   at::Tensor rows = at::empty({count}, at::kLong);
-  auto* const row = rows.data_ptr<std::int64_t>();
-  for (std::int64_t i = 0; i < count; ++i) {
-    const std::int64_t position = start + offset + i;
-    row[i] = options.shuffle ? static_cast<std::int64_t>(order(position)) : position;
-  }
+  plan_->order->fill(number_, start + offset, std::span(rows.data_ptr<std::int64_t>(), count));
   return rows;
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include <lockstep/sampler.h>
+#include "sharding/src/sampler/sample_order.h"
 
 namespace lockstep::detail {
 
@@ -12,6 +12,7 @@ struct SamplerPlan {
   SamplerOptions options;
   int rank;
   int ranks;
+  std::unique_ptr<const SampleOrder> order;
 
   [[nodiscard]] std::int64_t num_batches() const {
     const bool has_short_batch = num_samples % options.global_batch_size != 0 && !options.drop_last;

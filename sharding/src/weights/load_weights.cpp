@@ -5,13 +5,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <lockstep/weights.h>
-
 #include "comm/internal/group.h"
 #include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/reducer/drift.h"
 #include "sharding/src/weights/matching.h"
 #include "sharding/src/weights/names.h"
+#include "sharding/src/weights/weights.h"
 
 namespace lockstep {
 namespace {
@@ -145,8 +144,10 @@ std::string stage_files(const fs::path& path, const ModelView& model,
   return {};
 }
 
-void load(const fs::path& path, const ModelView& model, const Group& ranks,
-          const LoadWeightsOptions& options, CallSite site) {
+}  // namespace
+
+void detail::load_weights(const fs::path& path, const ModelView& model, const Group& ranks,
+                          const LoadWeightsOptions& options, CallSite site) {
   GroupImpl& group = GroupAccess::state(ranks);
   CollectiveCall call{.operation = "load_weights", .site = std::move(site)};
   StagedWeights weights;
@@ -184,16 +185,14 @@ void load(const fs::path& path, const ModelView& model, const Group& ranks,
   if (!note.empty() && group.rank() == 0) notify(note);
 }
 
-}  // namespace
-
 void load_weights(const std::filesystem::path& file, const torch::nn::Module& model,
                   const Group& group, const LoadWeightsOptions& options, CallSite site) {
-  load(file, ModelView::of(model), group, options, std::move(site));
+  detail::load_weights(file, ModelView::of(model), group, options, std::move(site));
 }
 
 void load_weights(const std::filesystem::path& file, const torch::jit::Module& model,
                   const Group& group, const LoadWeightsOptions& options, CallSite site) {
-  load(file, ModelView::of(model), group, options, std::move(site));
+  detail::load_weights(file, ModelView::of(model), group, options, std::move(site));
 }
 
 }  // namespace lockstep

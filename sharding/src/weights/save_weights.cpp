@@ -4,11 +4,10 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include <lockstep/weights.h>
-
 #include "sharding/src/reducer/drift.h"
 #include "sharding/src/weights/names.h"
 #include "sharding/src/weights/weight_files.h"
+#include "sharding/src/weights/weights.h"
 
 namespace lockstep {
 namespace {
@@ -119,8 +118,10 @@ void write_weights(const fs::path& path, const ModelView& model,
                config);
 }
 
-void save(const fs::path& path, const ModelView& model, const Group& ranks,
-          const SaveWeightsOptions& options, CallSite site) {
+}  // namespace
+
+void detail::save_weights(const fs::path& path, const ModelView& model, const Group& ranks,
+                          const SaveWeightsOptions& options, CallSite site) {
   GroupImpl& group = GroupAccess::state(ranks);
   CollectiveCall call{.operation = "save_weights", .site = std::move(site)};
   // If NCCL has failed, the weights may be wrong: the next check must know of it.
@@ -131,16 +132,14 @@ void save(const fs::path& path, const ModelView& model, const Group& ranks,
   group.check(call);
 }
 
-}  // namespace
-
 void save_weights(const std::filesystem::path& path, const torch::nn::Module& model,
                   const Group& group, const SaveWeightsOptions& options, CallSite site) {
-  save(path, ModelView::of(model), group, options, std::move(site));
+  detail::save_weights(path, ModelView::of(model), group, options, std::move(site));
 }
 
 void save_weights(const std::filesystem::path& path, const torch::jit::Module& model,
                   const Group& group, const SaveWeightsOptions& options, CallSite site) {
-  save(path, ModelView::of(model), group, options, std::move(site));
+  detail::save_weights(path, ModelView::of(model), group, options, std::move(site));
 }
 
 }  // namespace lockstep

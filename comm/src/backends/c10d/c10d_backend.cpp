@@ -81,7 +81,7 @@ void C10dBackend::release() {
 
 void C10dBackend::sum(const at::Tensor& data) {
   Tensors wire{as_real(data)};
-  backend_->allreduce(wire, reducing<c10d::AllreduceOptions>(Reduce::sum));
+  complete(backend_->allreduce(wire, reducing<c10d::AllreduceOptions>(Reduce::sum)));
 }
 
 void C10dBackend::sum_parts(const Tensors& tensors) {
@@ -97,14 +97,14 @@ void C10dBackend::sum_parts(const Tensors& tensors) {
 void C10dBackend::all_reduce(const at::Tensor& data, Reduce op) {
   const WireFormat format(data.scalar_type(), op, ranks_.size());
   Tensors wire{format.encode(data, 1)};
-  backend_->allreduce(wire, reducing<c10d::AllreduceOptions>(format.op()));
+  complete(backend_->allreduce(wire, reducing<c10d::AllreduceOptions>(format.op())));
   format.decode(wire.front(), data);
 }
 
 void C10dBackend::reduce(const at::Tensor& data, Reduce op, int root) {
   const WireFormat format(data.scalar_type(), op, ranks_.size());
   Tensors wire{format.encode(data, 1)};
-  backend_->reduce(wire, rooted(root, reducing<c10d::ReduceOptions>(format.op())));
+  complete(backend_->reduce(wire, rooted(root, reducing<c10d::ReduceOptions>(format.op()))));
   if (ranks_.rank() == root) format.decode(wire.front(), data);
 }
 
@@ -112,39 +112,40 @@ void C10dBackend::reduce_scatter(const at::Tensor& part, const at::Tensor& parts
   const WireFormat format(parts.scalar_type(), op, ranks_.size());
   at::Tensor sent = format.encode(parts, ranks_.size()).view(-1);
   at::Tensor received = sent.new_empty({sent.numel() / ranks_.size()});
-  backend_->_reduce_scatter_base(received, sent, reducing<c10d::ReduceScatterOptions>(format.op()));
+  complete(backend_->_reduce_scatter_base(received, sent,
+                                          reducing<c10d::ReduceScatterOptions>(format.op())));
   format.decode(received, part);
 }
 
 void C10dBackend::broadcast(const at::Tensor& data, int root) {
   Tensors wire{as_bytes(data)};
-  backend_->broadcast(wire, rooted<c10d::BroadcastOptions>(root));
+  complete(backend_->broadcast(wire, rooted<c10d::BroadcastOptions>(root)));
 }
 
 void C10dBackend::all_gather(const at::Tensor& parts, const at::Tensor& part) {
   at::Tensor received = as_bytes(parts);
   at::Tensor sent = as_bytes(part);
-  backend_->_allgather_base(received, sent, on_this_stream<c10d::AllgatherOptions>());
+  complete(backend_->_allgather_base(received, sent, on_this_stream<c10d::AllgatherOptions>()));
 }
 
 void C10dBackend::gather(const at::Tensor& parts, const at::Tensor& part, int root) {
   std::vector<Tensors> received = as_part_list(parts, ranks_.size());
   Tensors sent{as_bytes(part)};
-  backend_->gather(received, sent, rooted<c10d::GatherOptions>(root));
+  complete(backend_->gather(received, sent, rooted<c10d::GatherOptions>(root)));
 }
 
 void C10dBackend::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
   Tensors received{as_bytes(part)};
   std::vector<Tensors> sent = as_part_list(parts, ranks_.size());
-  backend_->scatter(received, sent, rooted<c10d::ScatterOptions>(root));
+  complete(backend_->scatter(received, sent, rooted<c10d::ScatterOptions>(root)));
 }
 
 void C10dBackend::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
   at::Tensor output = as_bytes(received);
   at::Tensor input = as_bytes(sent);
   std::vector<std::int64_t> equal_parts;
-  backend_->alltoall_base(output, input, equal_parts, equal_parts,
-                          on_this_stream<c10d::AllToAllOptions>());
+  complete(backend_->alltoall_base(output, input, equal_parts, equal_parts,
+                                   on_this_stream<c10d::AllToAllOptions>()));
 }
 
 }  // namespace lockstep::detail

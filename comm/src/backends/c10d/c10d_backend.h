@@ -7,6 +7,10 @@
 #include "comm/src/backends/platform.h"
 #include "comm/src/bootstrap/bootstrap.h"
 
+namespace c10d {
+class Work;
+}
+
 namespace lockstep::detail {
 
 /// The message for an error of NCCL's, with the remedy.
@@ -14,7 +18,7 @@ std::string describe_nccl_failure(std::string_view cause);
 
 /// Collectives on device tensors through a c10d back end, which on CUDA is NCCL. Each is enqueued
 /// on the current stream, and none waits for the device. Only `WorkQueue::launch` may call them.
-class C10dBackend final : public Backend {
+class C10dBackend : public Backend {
  public:
   C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Bootstrap ranks, const Platform& platform);
   ~C10dBackend() override;
@@ -43,6 +47,10 @@ class C10dBackend final : public Backend {
   void close(bool together);
   /// After `close`, once no other thread uses it.
   void release();
+
+ protected:
+  /// Sees that what follows comes after `work`, which on a stream it does by itself.
+  virtual void complete(const c10::intrusive_ptr<c10d::Work>& /*work*/) {}
 
  private:
   c10::intrusive_ptr<c10d::Backend> backend_;

@@ -70,8 +70,8 @@ StoreMailbox::StoreMailbox(std::function<Store()> connect, std::string prefix, i
   }).detach();
 }
 
-StoreMailbox::~StoreMailbox() {
-  queues_->is_closed = true;
+void StoreMailbox::close() {
+  if (queues_->is_closed.exchange(true)) return;
   // A user's store is then let go of before the program goes on, unless it is frozen.
   queues_->ended.get_future().wait_for(std::chrono::milliseconds(200));
 }

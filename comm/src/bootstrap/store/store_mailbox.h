@@ -16,11 +16,12 @@ class StoreMailbox final : public Mailbox {
   /// `connect` runs on that thread. Jobs with different `prefix`es may share a store, and so may
   /// those that follow each other.
   StoreMailbox(std::function<Store()> connect, std::string prefix, int rank);
-  ~StoreMailbox() override;
+  ~StoreMailbox() override { close(); }
 
   void send(int rank, std::string bytes) override;
   std::optional<Message> receive() override;
   [[nodiscard]] bool is_sending(int rank) const override;
+  void close() override;
 
  private:
   struct Queues;

@@ -111,12 +111,14 @@ Rendezvous Rendezvous::of(const LauncherInfo& info) {
 }
 
 Bootstrap join_by_store(const Rendezvous& rendezvous, int rank, int size,
-                        const Bootstrap::Deadline& deadline) {
-  const Bootstrap by_store(
-      rank, size, std::make_unique<StoreMailbox>(rendezvous.connect, rendezvous.prefix, rank));
+                        const Bootstrap::Deadline& deadline, bool may_span_machines) {
+  Bootstrap by_store(rank, size,
+                     std::make_unique<StoreMailbox>(rendezvous.connect, rendezvous.prefix, rank));
   by_store.set_deadline(deadline);
-  if (std::ranges::count(by_store.all_gather(machine_key()), machine_key()) < size)
-    refuse_several_machines();
+  if (std::ranges::count(by_store.all_gather(machine_key()), machine_key()) < size) {
+    if (!may_span_machines) refuse_several_machines();
+    return by_store;
+  }
   std::unique_ptr<Mailbox> mailbox = ShmMailbox::create(by_store);
   if (!mailbox) {
     if (rendezvous.is_launchers) ask_for_mpirun();

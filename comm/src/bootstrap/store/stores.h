@@ -22,9 +22,10 @@ struct Rendezvous {
   static Rendezvous of(const LauncherInfo& info);
 };
 
-/// Collective. Returns all the ranks, which no longer need the store. Throws on every rank unless
-/// they are on one machine, and can share memory.
+/// Collective. Returns all the ranks. Those of one machine have to share memory, and then no longer
+/// need the store. Those of several go on using it, and are refused unless they
+/// `may_span_machines`.
 Bootstrap join_by_store(const Rendezvous& rendezvous, int rank, int size,
-                        const Bootstrap::Deadline& deadline);
+                        const Bootstrap::Deadline& deadline, bool may_span_machines);
 
 }  // namespace lockstep::detail

@@ -21,7 +21,7 @@ struct Value {
   enum class Kind : std::uint8_t { plain, tensor, numbers, list, optional, fields, map };
 
   Kind kind = Kind::plain;
-  /// The size of each of the `numbers`.
+  /// The size of each of the `numbers`. For other kinds, a tag of the front end's.
   std::uint8_t width = 0;
   /// A `plain` number or string, the `numbers`, or the names of the `fields` as "a, b".
   std::string bytes{};

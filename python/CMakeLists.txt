@@ -1,0 +1,49 @@
+# The package `lockstep`: whole in the build's python/ folder, and installed as a wheel's contents.
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${TORCH_INSTALL_PREFIX}/lib REQUIRED)
+set(package ${CMAKE_CURRENT_BINARY_DIR}/lockstep)
+
+# With the pybind11 among PyTorch's headers, since stores and back ends cross between the modules.
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+Python_add_library(python_core MODULE WITH_SOABI ${sources})
+target_link_libraries(python_core PRIVATE lockstep_internal ${TORCH_PYTHON_LIBRARY})
+target_compile_definitions(python_core PRIVATE AT_PER_OPERATOR_HEADERS)
+target_link_options(python_core PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(python_core PROPERTIES
+  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} UNITY_BUILD_BATCH_SIZE 7)
+
+file(CONFIGURE OUTPUT ${package}/_built_for.py CONTENT [[
+VERSION = "${PROJECT_VERSION}"
+TORCH = "${Torch_VERSION}"
+CUDA = "${LOCKSTEP_HAS_CUDA}" == "ON"
+]])
+file(GLOB modules CONFIGURE_DEPENDS lockstep/*.py lockstep/*.pyi lockstep/py.typed)
+foreach(module IN LISTS modules)
+  cmake_path(GET module FILENAME name)
+  file(CREATE_LINK ${module} ${package}/${name} SYMBOLIC)
+endforeach()
+
+if(NOT SKBUILD)
+  return()
+endif()
+
+# The programs lie in the package as in an installation, and find PyTorch in the package next door.
+foreach(place python_core:. lockstep:lib launcher:bin launcher_bench:libexec/lockstep launcher_probe:libexec/lockstep)
+  string(REGEX MATCH "(.*):(.*)" _ ${place})
+  set(target ${CMAKE_MATCH_1})
+  set(folder lockstep/${CMAKE_MATCH_2})
+  file(RELATIVE_PATH up /${folder} /)
+  set_property(TARGET ${target} PROPERTY INSTALL_RPATH
+    $ORIGIN/${up}/lockstep/lib $ORIGIN/${up}/torch/lib $ORIGIN/${up}/nvidia/nccl/lib)
+  install(TARGETS ${target} RUNTIME DESTINATION ${folder} LIBRARY DESTINATION ${folder})
+endforeach()
+# A wheel cannot hold links.
+set_property(TARGET lockstep PROPERTY VERSION)
+set_property(TARGET lockstep PROPERTY SOVERSION)
+get_target_property(highway hwy::hwy TYPE)
+if(highway STREQUAL SHARED_LIBRARY)
+  install(IMPORTED_RUNTIME_ARTIFACTS hwy::hwy DESTINATION lockstep/lib)
+endif()
+install(FILES ${package}/_built_for.py DESTINATION lockstep)
+install(FILES lockstep_program.py DESTINATION .)

@@ -1,0 +1,153 @@
+"""The multi-GPU layer for PyTorch.
+
+N ranks give the answer that one process would give, in bounded memory, or every rank stops with a
+message that names the cause. Start a program with `lockstep run -n 2 python train.py`, or torchrun.
+
+>>> world = lockstep.World()
+>>> inputs, labels = torch.randn(10, 4), torch.randint(3, (10,))
+>>> model = torch.nn.Linear(4, 3)
+>>> parallel = lockstep.DataParallel(model, world)
+>>> optimizer = torch.optim.AdamW(model.parameters())
+>>> for rows in lockstep.Sampler(10, world, global_batch_size=4, shuffle=True).epoch(0):
+...     optimizer.zero_grad()
+...     if len(rows):
+...         loss = torch.nn.functional.cross_entropy(model(inputs[rows]), labels[rows])
+...         step = parallel.backward(loss, len(rows))
+...     else:
+...         step = parallel.idle()
+...     optimizer.step()
+>>> step.total_weight
+2.0
+"""
+
+from lockstep import _built_for, _compatibility  # noqa: F401
+
+# isort: split
+from lockstep import differentiable
+from lockstep._batch_norm import (
+    average_running_statistics,
+    desynchronize_batch_norm,
+    synchronize_batch_norm,
+)
+from lockstep._checkpoints import Checkpoints, KeepBest, Progress
+from lockstep._core import (
+    BinaryRankingResult,
+    CalibrationBin,
+    CalibrationResult,
+    ClassificationResult,
+    ClassScores,
+    ConfusionMatrixResult,
+    DetectionResult,
+    DetectionScores,
+    F1Scores,
+    PerplexityResult,
+    Report,
+    SegmentationResult,
+    SegmentationScores,
+    SummaryResult,
+    TaggingResult,
+    Totals,
+)
+from lockstep._data_parallel import Buffers, DataParallel, LossScaling, StepResult, UnusedParameter
+from lockstep._detection import BoxFormat, Detection
+from lockstep._errors import CommunicationError, Error, MismatchError
+from lockstep._evaluation import LoopResult, Uncertainty, evaluate, mc_dropout
+from lockstep._gather import gather_by_id, gather_by_rank, gather_concatenated
+from lockstep._group import Group, Pending, Reduce
+from lockstep._metric import Merge, Metric, MetricState, compute_all
+from lockstep._metrics import (
+    BinaryRanking,
+    Calibration,
+    Classification,
+    ConfusionMatrix,
+    Perplexity,
+    Segmentation,
+    Summary,
+    Tagging,
+    TagScheme,
+)
+from lockstep._predictions import Collected, Collector, RankedSamples, TopSamples
+from lockstep._runtime import Warning
+from lockstep._sampler import DataLoader, Epoch, LoadedEpoch, Sampler
+from lockstep._sharded_optimizer import ShardedOptimizer
+from lockstep._weights import load_weights, save_weights
+from lockstep._world import LongWait, StopSignal, World
+
+__version__ = _built_for.VERSION
+__all__ = [
+    "BinaryRanking",
+    "BinaryRankingResult",
+    "BoxFormat",
+    "Buffers",
+    "Calibration",
+    "CalibrationBin",
+    "CalibrationResult",
+    "Checkpoints",
+    "ClassScores",
+    "Classification",
+    "ClassificationResult",
+    "Collected",
+    "Collector",
+    "CommunicationError",
+    "ConfusionMatrix",
+    "ConfusionMatrixResult",
+    "DataLoader",
+    "DataParallel",
+    "Detection",
+    "DetectionResult",
+    "DetectionScores",
+    "Epoch",
+    "Error",
+    "F1Scores",
+    "Group",
+    "KeepBest",
+    "LoadedEpoch",
+    "LongWait",
+    "LoopResult",
+    "LossScaling",
+    "Merge",
+    "Metric",
+    "MetricState",
+    "MismatchError",
+    "Pending",
+    "Perplexity",
+    "PerplexityResult",
+    "Progress",
+    "RankedSamples",
+    "Reduce",
+    "Report",
+    "Sampler",
+    "Segmentation",
+    "SegmentationResult",
+    "SegmentationScores",
+    "ShardedOptimizer",
+    "StepResult",
+    "StopSignal",
+    "Summary",
+    "SummaryResult",
+    "TagScheme",
+    "Tagging",
+    "TaggingResult",
+    "TopSamples",
+    "Totals",
+    "Uncertainty",
+    "UnusedParameter",
+    "Warning",
+    "World",
+    "average_running_statistics",
+    "compute_all",
+    "desynchronize_batch_norm",
+    "differentiable",
+    "evaluate",
+    "gather_by_id",
+    "gather_by_rank",
+    "gather_concatenated",
+    "load_weights",
+    "mc_dropout",
+    "save_weights",
+    "synchronize_batch_norm",
+]
+
+# Tracebacks then show the names that users write.
+for _class in CommunicationError, Error, MismatchError, Warning:
+    _class.__module__ = __name__

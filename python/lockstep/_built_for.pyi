@@ -1,0 +1,4 @@
+# The build writes this module.
+VERSION: str
+TORCH: str
+CUDA: bool

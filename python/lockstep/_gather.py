@@ -1,0 +1,96 @@
+"""Collectives for nested values, without pickle.
+
+A value is made of tensors, NumPy arrays, numbers, text, bytes, None and enums, in lists, tuples,
+named tuples, dataclasses, and mappings with str or int keys, such as Hugging Face's `ModelOutput`.
+A rank with nothing passes None or an empty container. Mappings that are not empty must have the
+same keys, and tensors with elements the same dtype; if not, every rank raises, with the path of the
+value at fault. The number of collectives does not depend on the number of leaves.
+"""
+
+from __future__ import annotations
+
+from typing import TypedDict, TypeVar, Unpack
+
+from lockstep import _core
+from lockstep._arguments import Array, as_tensor
+from lockstep._errors import refusing
+from lockstep._group import Group
+
+Value = TypeVar("Value")
+
+
+class GatherOptions(TypedDict, total=False):
+    root: int | None
+    """The one rank that gets the result; the others get None. By default, all get it."""
+    to_host: bool
+    """Puts every tensor on the CPU. Otherwise one that was on a GPU is on the group's device."""
+    pad_value: complex | None
+    """Lets concatenated tensors differ after their first dimension, and fills their ends."""
+    max_bytes: int
+    """A larger result is refused before it is allocated. The default is 4 GiB."""
+    label: str
+
+
+def _gather(
+    operation: str,
+    group: Group,
+    value: object,
+    ids: Array | None = None,
+    *,
+    root: int | None = None,
+    to_host: bool = False,
+    pad_value: complex | None = None,
+    max_bytes: int = 4 << 30,
+    label: str = "",
+) -> _core.Nested:
+    with refusing(group, operation):
+        return _core.gather(
+            group._core,
+            value,
+            operation == "gather_concatenated",
+            None if ids is None else as_tensor(ids, "ids"),
+            root,
+            to_host,
+            pad_value,
+            max_bytes,
+            label,
+        )
+
+
+def gather_by_rank(group: Group, value: Value, **options: Unpack[GatherOptions]) -> list[Value]:
+    """Every rank's `value`, whole, in rank order.
+
+    >>> lockstep.gather_by_rank(world, {"rank": world.rank, "loss": torch.tensor(0.5)})
+    [{'rank': 0, 'loss': tensor(0.5000)}]
+    """
+    gathered: list[Value] = _gather("gather_by_rank", group, value, **options)
+    return gathered
+
+
+def gather_concatenated(group: Group, value: Value, **options: Unpack[GatherOptions]) -> Value:
+    """The ranks' values as one, in rank order.
+
+    Tensors and arrays concatenate along their first dimension, where one without dimensions counts
+    as a row. Lists are appended, and their items stay whole. Tuples, mappings and dataclasses are
+    concatenated member by member. A number or a string outside a list must be the same on all.
+
+    >>> lockstep.gather_concatenated(world, {"names": ["cat"], "scores": torch.ones(1)})
+    {'names': ['cat'], 'scores': tensor([1.])}
+    """
+    gathered: Value = _gather("gather_concatenated", group, value, **options)
+    return gathered
+
+
+def gather_by_id(
+    group: Group, ids: Array | None, value: Value, **options: Unpack[GatherOptions]
+) -> Value:
+    """As `gather_concatenated`, in ascending order of the samples' `ids`.
+
+    Each tensor has a row, and each list an item, for each of this rank's ids. An id that comes
+    again is taken for a sampler's padding: the first from the lowest rank is kept.
+
+    >>> lockstep.gather_by_id(world, [2, 0, 2], ["c", "a", "c"])
+    ['a', 'c']
+    """
+    gathered: Value = _gather("gather_by_id", group, value, () if ids is None else ids, **options)
+    return gathered

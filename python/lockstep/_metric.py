@@ -1,0 +1,162 @@
+"""A metric: state with a merge rule."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any, Generic, NoReturn, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from lockstep import _core
+from lockstep._arguments import Array, as_tensor
+from lockstep._core import Totals
+from lockstep._errors import Refusal, refusing
+from lockstep._group import Group
+from lockstep._state import StateDict
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Merge(StrEnum):
+    """How the values of one piece of state combine: across updates, metrics and ranks alike."""
+
+    sum = "sum"
+    min = "min"
+    max = "max"
+    concatenate = "concatenate"
+
+
+class MetricState:
+    """What a metric has seen on this rank. Nothing here communicates or waits for a GPU."""
+
+    def __init__(self, core: _core.MetricState) -> None:
+        self._core = core
+
+    def declare(self, name: str, rule: str, dtype: torch.dtype, shape: Sequence[int] = ()) -> None:
+        """Adds a piece of state, which starts empty.
+
+        A sum, minimum or maximum is int64 or float64. To concatenate, `shape` is that of a row.
+        """
+        with refusing(None, "MetricState.declare"):
+            self._core.declare(name, rule, dtype, shape)
+
+    def add(self, name: str, value: Array) -> None:
+        """Merges in a value of the declared shape, or any number of rows to concatenate."""
+        self._core.add(name, value if isinstance(value, int | float) else self.tensor(value, name))
+
+    def accumulator(self, name: str, device: torch.device | str) -> Tensor:
+        """The part of a sum, minimum or maximum that is on `device`, to be updated in place."""
+        return self._core.accumulator(name, torch.device(device))
+
+    def flag(self, bad: Tensor, values: Tensor, expected: str, remedy: str) -> None:
+        """Makes `compute` raise if `bad` is true anywhere, with one of `values` from there."""
+        self._core.flag(bad, values, expected, remedy)
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raises `problem` now. Since the update is lost, `compute` raises it too, on all ranks."""
+        self._core.refuse(problem)
+
+    def tensor(self, value: Array, name: str) -> Tensor:
+        """A tensor, an array or a list as a tensor. Anything else is refused, by `name`."""
+        try:
+            return as_tensor(value, name)
+        except Refusal as refusal:
+            problem = refusal.cause
+        self.refuse(problem)
+
+
+class Metric(abc.ABC, Generic[Result]):
+    """State with a merge rule. `update` is local, and `compute(group)` is exact for any split.
+
+    An update with a wrong shape or dtype raises at once. Bad values, such as a NaN, are counted.
+    After either, `compute` raises until `reset`.
+
+    Your own declares its state, adds to it in an `update`, and turns the totals into a result:
+
+    >>> class MeanError(lockstep.Metric[float]):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.state.declare("error", "sum", torch.float64)
+    ...         self.state.declare("count", "sum", torch.int64)
+    ...
+    ...     def update(self, predictions, targets):
+    ...         self.state.add("error", (predictions - targets).abs().sum())
+    ...         self.state.add("count", targets.numel())
+    ...
+    ...     def finish(self, totals):
+    ...         return float(totals["error"] / totals["count"])
+    >>> metric = MeanError()
+    >>> metric.update(torch.tensor([1.0, 4.0]), torch.tensor([1.0, 3.0]))
+    >>> metric.compute(world)
+    0.5
+
+    Args:
+        name: By default, that of the class.
+        settings: Lists the options that must be the same on all ranks.
+    """
+
+    def __init__(self, name: str = "", settings: str = "") -> None:
+        self._state = _core.MetricState(name or type(self).__name__, settings)
+
+    @property
+    def state(self) -> MetricState:
+        """What it has seen on this rank."""
+        return MetricState(self._state)
+
+    @abc.abstractmethod
+    def finish(self, totals: Totals) -> Result:
+        """The result for the merged state."""
+
+    def compute(self, group: Group | None = None, *, label: str = "") -> Result:
+        """The result over all ranks of `group`, the same on each, or without one of this rank.
+
+        With a group it is collective, and ranks that never updated take part. It leaves the state
+        as it was.
+        """
+        core = self.state._core
+        if group is None:
+            return self.finish(core.local_totals())
+        return self.finish(_core.group_totals(group._core, [core], label)[0])
+
+    def merge(self, other: Metric[Result]) -> None:
+        """Adds what `other` has seen. Raises unless it is the same metric with the same options."""
+        self.state._core.merge(other.state._core)
+
+    def reset(self) -> None:
+        """Forgets all updates and their faults."""
+        self.state._core.reset()
+
+    def state_dict(self, group: Group) -> StateDict:
+        """Collective. What all ranks have seen, merged, for a checkpoint."""
+        return self.state._core.save(group._core)
+
+    def load_state_dict(self, state: StateDict, group: Group) -> None:
+        """Gives all of that to rank 0, so that `compute` goes on from it on any number of ranks."""
+        self.state._core.load(state, group._core)
+
+
+@overload
+def compute_all(
+    group: Group, metrics: Mapping[str, Metric[Any]], *, label: str = ""
+) -> dict[str, Any]: ...
+@overload
+def compute_all(group: Group, metrics: Sequence[Metric[Any]], *, label: str = "") -> list[Any]: ...
+def compute_all(
+    group: Group, metrics: Mapping[str, Metric[Any]] | Sequence[Metric[Any]], *, label: str = ""
+) -> dict[str, Any] | list[Any]:
+    """Collective. The results of several metrics, in one exchange.
+
+    >>> loss = lockstep.Summary()
+    >>> loss.update(0.25)
+    >>> lockstep.compute_all(world, {"loss": loss})["loss"].mean
+    0.25
+    """
+    if isinstance(metrics, Mapping):
+        names = sorted(metrics)
+        results = compute_all(group, [metrics[name] for name in names], label=label)
+        return {name: results[names.index(name)] for name in metrics}
+    totals = _core.group_totals(group._core, [metric.state._core for metric in metrics], label)
+    return [metric.finish(own) for metric, own in zip(metrics, totals, strict=True)]

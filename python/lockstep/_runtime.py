@@ -1,0 +1,147 @@
+"""What the core asks of the interpreter: exceptions, messages, call sites, Gloo, and the exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import datetime
+import functools
+import logging
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+from types import TracebackType
+
+import torch
+
+from lockstep import _core, _errors
+from lockstep._errors import Error
+from lockstep._errors import Refusal as Refusal
+
+_LIBRARY_FILES = (
+    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+)
+
+# The core's remedies are written for C++.
+_SPELLINGS = {
+    r"model->to\(": "model.to(",
+    r"world\.device\(\)": "world.device",
+    r"\b(World|Collector)Options::(\w+)": r"\1(\2=...)",
+    r"\bBuffers::(\w+)": r"'\1'",
+    r"\b(lockstep|differentiable|Checkpoints|Collector|DataParallel|Report|Sampler|StopSignal"
+    r"|TopSamples|Totals)::": r"\1.",
+    r"::(update|merge|compute|load_state_dict)\b": r".\1",
+    r"\bat::kLong\b": "torch.int64",
+    r"\bat::kDouble\b": "torch.float64",
+    r"`\.(\w+) = true`": r"`\1=True`",
+    r"`\.(\w+) = false`": r"`\1=False`",
+    r"`\.(\w+)`": r"`\1`",
+    r"got an undefined (one|tensor)": "got None",
+    r"\b(in|use|gather) a vector\b": r"\1 a list",
+    r"before it returns from main": "before it ends",
+}
+
+
+class Warning(UserWarning):
+    """The program runs, but probably does not do what its author meant."""
+
+
+def _respell(text: str) -> str:
+    for pattern, spelling in _SPELLINGS.items():
+        text = re.sub(pattern, spelling, text)
+    return text
+
+
+def is_library_file(name: str) -> bool:
+    return name.startswith(_LIBRARY_FILES)
+
+
+def log(text: str) -> None:
+    logging.getLogger("lockstep").warning("lockstep: %s", _respell(text))
+
+
+def warn(text: str, file: str, line: int) -> None:
+    warnings.warn_explicit(f"lockstep: {_respell(text)}", Warning, file, line)
+
+
+def summarize(error: BaseException) -> str:
+    """What the other ranks are told of an exception."""
+    if isinstance(error, Error):
+        return f"in {error.call}: {error.cause}" if error.call else error.cause
+    text = ": ".join(filter(None, [type(error).__name__, str(error)]))
+    frames = traceback.StackSummary.extract(
+        traceback.walk_tb(error.__traceback__), lookup_lines=False
+    )
+    for frame in reversed(frames):
+        if not is_library_file(frame.filename):
+            return f"{text} (raised at {os.path.basename(frame.filename)}:{frame.lineno})"
+    return text
+
+
+def make_error(
+    name: str,
+    message: str,
+    kind: _errors.Kind,
+    ranks: list[int],
+    call: str,
+    cause: str,
+    type: str,
+    original: BaseException | None,
+) -> BaseException:
+    if original is not None and not isinstance(original, Error):
+        original.add_note(f"lockstep: every rank of the group leaves {_respell(call)} for this.")
+        return original
+    error: Error = getattr(_errors, name)(
+        _respell(message),
+        kind=kind,
+        ranks=ranks,
+        call=_respell(call),
+        cause=_respell(cause),
+        type=type,
+    )
+    return error
+
+
+def make_gloo(store: torch.distributed.Store, rank: int, size: int) -> object:
+    # Lockstep keeps the deadlines itself.
+    return torch._C._distributed_c10d.ProcessGroupGloo(
+        store, rank, size, datetime.timedelta(days=20)
+    )
+
+
+@functools.cache
+def report_uncaught_exceptions() -> None:
+    """From now on a job prints the exception that ends it once, and with its rank."""
+    previous = sys.excepthook
+    process = os.getpid()
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if os.getpid() != process or hasattr(sys, "ps1") or not isinstance(error, Exception):
+            previous(kind, error, trace)
+            return
+        rank = _core.process_rank()
+        summary = summarize(error)
+
+        def show() -> None:
+            previous(kind, error, trace)
+            if not isinstance(error, Error):
+                print(f"lockstep: rank {rank} failed: {summary}", file=sys.stderr)
+            sys.stderr.flush()
+
+        # The launcher may end this rank as soon as another has exited.
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        if isinstance(error, Error) and error.type and rank not in error.ranks:
+            time.sleep(0.3)  # The rank that raised has the traceback that matters.
+        is_early_exit = isinstance(error, Error) and error.kind == "early_exit"
+        _core.announce_uncaught(summary, isinstance(error, Error), is_early_exit, show)
+
+    sys.excepthook = hook
+
+
+atexit.register(_core.detach)

@@ -1,0 +1,170 @@
+"""Python's optimizers, schedulers and generators as parts of a checkpoint.
+
+What C++ has too goes through the core's own form, so that either language resumes it. The rest is
+an object of the checkpoint, which a program in C++ neither writes nor needs.
+"""
+
+from __future__ import annotations
+
+import random
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep import _core
+from lockstep._algorithms import algorithm_of, groups_of, options_of
+from lockstep._errors import Refusal, type_name
+from lockstep._sharded_optimizer import ShardedOptimizer
+
+
+class Stateful(Protocol):
+    """Either method may also take a `group`, as those of a metric do."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any: ...  # noqa: ANN401
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any: ...  # noqa: ANN401
+
+
+class Part:
+    """Holds the state that a resume has read until all of the checkpoint has been accepted."""
+
+    loaded: dict[str, Any] | None = None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.loaded = state
+
+
+class SavedOptimizer(Part):
+    def __init__(self, optimizer: torch.optim.Optimizer, names: dict[Tensor, str]) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise Refusal(
+                f"expected a torch.optim.Optimizer, got {type_name(optimizer)}. "
+                "List it in `objects`."
+            )
+        self.optimizer = optimizer
+        self.names = names
+        kind = type(optimizer)
+        algorithm = algorithm_of(kind, optimizer.param_groups)
+        self.is_sharded = isinstance(optimizer, ShardedOptimizer)
+        self.is_opaque = algorithm is None and not self.is_sharded
+        name = algorithm or f"{kind.__module__.partition('.')[0]}.{kind.__qualname__}"
+        self.core = (
+            optimizer._core
+            if isinstance(optimizer, ShardedOptimizer)
+            else _core.Optimizer.foreign(name)
+        )
+
+    def give_to_core(self, *, with_state: bool) -> None:
+        quantities = self.core.quantities()
+        states = []
+        for parameter, state in self.optimizer.state.items() if with_state else ():
+            tensors = {name: state[name] for name in quantities if state.get(name) is not None}
+            if tensors:
+                states.append((parameter, int(state["step"]) if "step" in state else None, tensors))
+        self.core.assign(groups_of(self.optimizer), states)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.is_opaque:
+            return {"options": [_options(group) for group in self.optimizer.param_groups]}
+        return {"whole": self.optimizer.state_dict(), "order": self._order()}
+
+    def commit(self) -> None:
+        groups, states = self.core.contents()
+        for parameters, _ in groups[len(self.optimizer.param_groups) :]:
+            self.optimizer.add_param_group({"params": parameters})
+        if self.is_opaque:
+            self._load_whole(self.loaded or {})
+            return
+        for number, group in enumerate(self.optimizer.param_groups):
+            saved = self.loaded["options"][number] if self.loaded else None
+            for name, value in (saved or options_of(groups[number][1], group)).items():
+                if isinstance(group.get(name), Tensor):
+                    group[name].fill_(float(value))
+                else:
+                    group[name] = value
+        if not self.is_sharded:
+            self._load_moments(states)
+
+    def _order(self) -> list[list[str]]:
+        groups = self.optimizer.param_groups
+        return [[self.names.get(tensor, "") for tensor in group["params"]] for group in groups]
+
+    def _load_whole(self, loaded: dict[str, Any]) -> None:
+        # A state_dict goes by position, and the program may list the parameters in another order.
+        groups = loaded["whole"]["param_groups"]
+        for group, saved, now in zip(groups, loaded["order"], self._order(), strict=True):
+            if saved != now:
+                index_of = dict(zip(saved, group["params"], strict=True))
+                group["params"] = [index_of[name] for name in now]
+        self.optimizer.load_state_dict(loaded["whole"])
+
+    def _load_moments(self, states: list[_core.ParameterState]) -> None:
+        whole = self.optimizer.state_dict()
+        index_of = {
+            parameter: index
+            for own, listed in zip(self.optimizer.param_groups, whole["param_groups"], strict=True)
+            for parameter, index in zip(own["params"], listed["params"], strict=True)
+        }
+        whole["state"] = {}
+        for parameter, step, tensors in states:
+            if step == 0:  # Only Adagrad has state before its first step.
+                tensors["sum"].fill_(self.optimizer.defaults["initial_accumulator_value"])
+            if step is not None:
+                dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+                tensors["step"] = torch.tensor(step, dtype=dtype)
+            whole["state"][index_of[parameter]] = tensors
+        self.optimizer.load_state_dict(whole)
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    """Without those that choose an implementation, which is for the resuming program to do."""
+    own = ("params", "param_names", "foreach", "fused", "capturable")
+    return {name: value for name, value in group.items() if name not in own}
+
+
+class SavedScheduler(Part):
+    def __init__(self, scheduler: Stateful) -> None:
+        if not hasattr(scheduler, "state_dict"):
+            raise Refusal(f"expected a scheduler, got {type_name(scheduler)}. Leave it out.")
+        self.scheduler: Any = scheduler
+
+    @property
+    def steps(self) -> int:
+        return max(int(getattr(self.scheduler, "last_epoch", 0)), 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"class": type(self.scheduler).__name__, "state": self.scheduler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["class"] != (own := type(self.scheduler).__name__):
+            raise Refusal(
+                f"expected the state of a {own}, got that of a {state['class']}. Build the "
+                "scheduler that was saved, or list none to resume without."
+            )
+        super().load_state_dict(state)
+
+    def commit(self, steps: int) -> None:
+        if self.loaded:
+            self.scheduler.load_state_dict(self.loaded["state"])
+            return
+        # A scheduler of LibTorch has only its count.
+        self.scheduler.last_epoch = steps
+        self.scheduler._last_lr = [group["lr"] for group in self.scheduler.optimizer.param_groups]
+
+
+class SavedGenerators(Part):
+    """Those of `random` and NumPy. The core saves PyTorch's."""
+
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
+
+    def state_dict(self) -> dict[str, Any]:
+        numpy = np.random.get_state(legacy=False)
+        return {"ranks": self.ranks, "random": random.getstate(), "numpy": numpy}
+
+    def commit(self) -> None:
+        # Another number of ranks would all get rank 0's stream.
+        if self.loaded and self.loaded["ranks"] == self.ranks:
+            random.setstate(self.loaded["random"])
+            np.random.set_state(self.loaded["numpy"])

@@ -1,0 +1,180 @@
+"""A job's ranks, and what governs their waits and their end."""
+
+from __future__ import annotations
+
+import datetime
+import random
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lockstep import _core, _runtime
+from lockstep._errors import refuse
+from lockstep._group import Group
+
+Seconds = float | datetime.timedelta
+
+
+def _seconds(time: Seconds) -> float:
+    return time.total_seconds() if isinstance(time, datetime.timedelta) else float(time)
+
+
+def _place_in_process_group() -> tuple[dist.Store, int, int] | None:
+    """Ranks that no launcher has started, as by `mp.spawn`, are known to their group alone."""
+    if not dist.is_initialized() or _core.is_vouched(dist.get_world_size()):
+        return None
+    return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+
+
+class World(Group):
+    """All the ranks of a job. Making one is collective; do it once, at the top of the program.
+
+    Under `lockstep run`, torchrun, `accelerate launch` or `srun` it joins the other ranks, and so
+    it does beside a process group that exists already. A lone process or a notebook is a world of
+    one. It picks this rank's GPU, and makes that the current device.
+
+    It lasts until `close`, the end of a `with` block, or the end of the process. A process that
+    ends with status 0 waits for the other ranks to finish. An uncaught exception or another status
+    ends the whole job.
+
+    >>> with lockstep.World() as alone:
+    ...     alone.rank, alone.size
+    (0, 1)
+
+    Args:
+        timeout: How long a rank waits for the others in one call before it raises. The default is
+            `lockstep run --timeout` or `LOCKSTEP_TIMEOUT`, or else ten minutes.
+        threads: PyTorch's thread count. The default is the one that you chose, or else this rank's
+            share of the cores.
+        share_gpus: Lets several ranks use one GPU, where there are more ranks than GPUs.
+        store: With `rank` and `size`: joins the ranks through it, whatever has started them.
+    """
+
+    def __init__(
+        self,
+        *,
+        timeout: Seconds | None = None,
+        threads: int | None = None,
+        share_gpus: bool = False,
+        store: dist.Store | None = None,
+        rank: int | None = None,
+        size: int | None = None,
+    ) -> None:
+        if store is not None and rank is not None and size is not None:
+            given: tuple[dist.Store, int, int] | None = (store, rank, size)
+        elif store is None and rank is None and size is None:
+            given = _place_in_process_group()
+        else:
+            refuse(None, "World", "expected all of store, rank and size or none, got some.")
+        seconds = None if timeout is None else _seconds(timeout)
+        world = _core.World(given, seconds, threads, share_gpus, "")
+        super().__init__(world.group())
+        self._world: _core.World | None = world
+        # A store that is written in Python has to outlive the core's use of it.
+        self._store = store
+        self._node_index, self._node_count = world.nodes()
+        if self.size > 1:
+            _runtime.report_uncaught_exceptions()
+        if self.device.type == "cuda":
+            # Also runs what PyTorch has put off, such as a seed, which would replace a later one.
+            torch.cuda.set_device(self.device)
+
+    @property
+    def local_rank(self) -> int:
+        """This process's place among the ranks on its machine."""
+        return self.node.rank
+
+    @property
+    def local_size(self) -> int:
+        """The number of ranks on this machine."""
+        return self.node.size
+
+    @property
+    def node_index(self) -> int:
+        """This machine's place among the job's machines."""
+        return self._node_index
+
+    @property
+    def node_count(self) -> int:
+        """The number of machines."""
+        return self._node_count
+
+    def seed_per_rank(self, seed: int) -> None:
+        """Seeds PyTorch, `random` and NumPy with a repeatable stream of this rank's own.
+
+        Ranks then draw different dropout masks. Rank 0 gets the stream of `torch.manual_seed(seed)`,
+        so a model that is built next and given to `DataParallel` starts the same at any world size.
+        """
+        if self._world is None:
+            refuse(None, "seed_per_rank", "the World is closed. Make a new one.")
+        self._world.seed_per_rank(seed % 2**64)
+        random.seed(torch.initial_seed())
+        np.random.seed(torch.initial_seed() % 2**32)
+
+    def close(self) -> None:
+        """Waits for the other ranks to finish. Its groups then refuse calls."""
+        world, self._world = self._world, None
+        if world is not None:
+            world.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        # A rank that has failed must not wait for the others.
+        if error is None:
+            self.close()
+
+
+class LongWait:
+    """Within its `with` block, this rank's waits neither warn nor time out before `limit`.
+
+    >>> with lockstep.LongWait(world, limit=2 * 3600):
+    ...     if world.rank == 0:
+    ...         pass  # Prepare the data set.
+    ...     world.barrier()
+    """
+
+    def __init__(self, group: Group, limit: Seconds) -> None:
+        self._group = group
+        self._limit = _seconds(limit)
+
+    def __enter__(self) -> Self:
+        self._core = _core.LongWait(self._group._core, self._limit)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._core.close()
+
+
+class StopSignal:
+    """While it lives, SIGTERM does not end this process, but asks the job to stop.
+
+    Whoever sends SIGTERM usually sends SIGKILL a little later, so ask in every step.
+
+    >>> with lockstep.StopSignal(world) as stop:
+    ...     stop.requested()
+    False
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._core: _core.StopSignal | None = _core.StopSignal(group._core)
+
+    def requested(self, *, label: str = "") -> bool:
+        """Collective. Whether any rank has had SIGTERM, which all learn in the same call."""
+        if self._core is None:
+            refuse(None, "StopSignal.requested", "its `with` block has ended. Ask within it.")
+        return self._core.requested(label)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._core is not None:
+            self._core.close()
+        self._core = None

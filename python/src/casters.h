@@ -1,0 +1,133 @@
+#pragma once
+
+// How arguments cross from Python. One that a rank's data may make bad throws a `Refusal`.
+
+#include <pybind11/chrono.h>
+#include <pybind11/complex.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <fmt/ranges.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <lockstep/data_parallel.h>
+#include <lockstep/detection.h>
+#include <lockstep/tagging.h>
+
+#include "python/src/interpreter.h"
+
+namespace lockstep::python {
+
+/// A tensor, or for None an undefined one.
+struct TensorArgument : at::Tensor {};
+
+inline std::vector<at::Tensor> tensors_of(const std::vector<TensorArgument>& arguments) {
+  return {arguments.begin(), arguments.end()};
+}
+
+/// PyTorch's caster cannot read an `at::Scalar`.
+using Number = std::variant<std::int64_t, double, std::complex<double>>;
+
+inline at::Scalar scalar_of(const Number& number) {
+  if (const auto* complex = std::get_if<std::complex<double>>(&number))
+    return c10::complex<double>(*complex);
+  return number.index() == 0 ? at::Scalar(std::get<0>(number)) : at::Scalar(std::get<1>(number));
+}
+
+/// The names of an enum's values, in their order.
+template <class Enum>
+inline constexpr std::nullptr_t kNamesOf = nullptr;
+template <>
+inline constexpr std::array kNamesOf<Reduce>{"sum", "mean", "min", "max", "product"};
+template <>
+inline constexpr std::array kNamesOf<Buffers>{"checked", "local", "broadcast", "average"};
+template <>
+inline constexpr std::array kNamesOf<Merge>{"sum", "min", "max", "concatenate"};
+template <>
+inline constexpr std::array kNamesOf<BoxFormat>{"xyxy", "xywh", "cxcywh"};
+template <>
+inline constexpr std::array kNamesOf<TagScheme>{"iob1", "iob2", "ioe1", "ioe2", "iobes", "bilou"};
+
+/// An enum, given by the name of its value.
+template <class Enum>
+struct Named {
+  Enum value;
+};
+
+}  // namespace lockstep::python
+
+// NOLINTBEGIN(readability-identifier-naming): pybind11 has fixed these names.
+namespace pybind11::detail {
+
+/// Python passes the label, and the line is found here.
+template <>
+struct type_caster<lockstep::CallSite> {
+  PYBIND11_TYPE_CASTER(lockstep::CallSite, const_name("str"));
+
+  bool load(handle label, bool /*convert*/) {
+    if (!PyUnicode_Check(label.ptr())) return false;
+    value = lockstep::python::caller();
+    if (PyUnicode_GET_LENGTH(label.ptr()) > 0) value.label = lockstep::python::from_text(label);
+    return true;
+  }
+};
+
+template <>
+struct type_caster<lockstep::python::TensorArgument> {
+  PYBIND11_TYPE_CASTER(lockstep::python::TensorArgument, const_name("torch.Tensor | None"));
+
+  bool load(handle source, bool /*convert*/) {
+    if (source.is_none()) return true;
+    if (!THPVariable_Check(source.ptr())) {
+      throw lockstep::python::Refusal(fmt::format(
+          "expected a tensor, got a value of the type {}. Convert it with torch.as_tensor.",
+          Py_TYPE(source.ptr())->tp_name));
+    }
+    value = {THPVariable_Unpack(source.ptr())};
+    return true;
+  }
+};
+
+template <class Enum>
+struct type_caster<lockstep::python::Named<Enum>> {
+  PYBIND11_TYPE_CASTER(lockstep::python::Named<Enum>, const_name("str"));
+
+  bool load(handle source, bool /*convert*/) {
+    const auto& names = lockstep::python::kNamesOf<Enum>;
+    for (std::size_t i = 0; i < names.size() && PyUnicode_Check(source.ptr()); ++i) {
+      value = {static_cast<Enum>(i)};
+      if (PyUnicode_CompareWithASCIIString(source.ptr(), names[i]) == 0) return true;
+    }
+    throw lockstep::python::Refusal(fmt::format("expected one of '{}', got {}. Correct it.",
+                                                fmt::join(names, "', '"),
+                                                std::string(repr(source))));
+  }
+};
+
+template <>
+struct type_caster<lockstep::StateValue> {
+  PYBIND11_TYPE_CASTER(lockstep::StateValue, const_name("int | float | str | torch.Tensor"));
+
+  /// By the exact type, since a tensor of one element would pass for a number.
+  bool load(handle source, bool /*convert*/) {
+    if (THPVariable_Check(source.ptr())) {
+      value = THPVariable_Unpack(source.ptr());
+    } else if (PyUnicode_Check(source.ptr())) {
+      value = lockstep::python::from_text(source);
+    } else if (PyFloat_Check(source.ptr())) {
+      value = source.cast<double>();
+    } else {
+      value = source.cast<std::int64_t>();
+    }
+    return true;
+  }
+
+  static handle cast(const lockstep::StateValue& source, return_value_policy /*policy*/,
+                     handle /*parent*/) {
+    if (const auto* text = std::get_if<std::string>(&source))
+      return lockstep::python::to_text(*text).release();
+    return std::visit([](const auto& held) { return pybind11::cast(held).release(); }, source);
+  }
+};
+
+}  // namespace pybind11::detail
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,120 @@
+#include <lockstep/differentiable.h>
+
+#include "comm/internal/group.h"
+#include "python/src/bindings.h"
+
+namespace lockstep::python {
+namespace {
+
+/// How Python passes a parameter of a collective, and how that becomes the parameter.
+template <class Parameter>
+struct Passed {
+  using Type = Parameter;
+  static Parameter convert(Type value) { return value; }
+};
+template <>
+struct Passed<const at::Tensor&> {
+  using Type = const TensorArgument&;
+  static const at::Tensor& convert(Type value) { return value; }
+};
+template <>
+struct Passed<const std::vector<at::Tensor>&> {
+  using Type = const std::vector<TensorArgument>&;
+  static std::vector<at::Tensor> convert(Type values) { return tensors_of(values); }
+};
+template <>
+struct Passed<Reduce> {
+  using Type = Named<Reduce>;
+  static Reduce convert(Type op) { return op.value; }
+};
+
+template <class Result, class... Parameters>
+auto collective(Result (Group::*method)(Parameters...) const) {
+  return [method](const Group& group, typename Passed<Parameters>::Type... arguments) {
+    const py::gil_scoped_release no_gil;
+    return (group.*method)(Passed<Parameters>::convert(std::move(arguments))...);
+  };
+}
+
+/// With the group first, as the others have it.
+template <class Result, class... Parameters>
+auto collective(Result (*function)(const at::Tensor&, const Group&, Parameters...)) {
+  return [function](const Group& group, const TensorArgument& tensor,
+                    typename Passed<Parameters>::Type... arguments) {
+    const py::gil_scoped_release no_gil;
+    return function(tensor, group, Passed<Parameters>::convert(std::move(arguments))...);
+  };
+}
+
+/// Picks the form for tensors, where there is one for numbers too.
+template <class Result, class... Parameters>
+using OfTensor = Result (Group::*)(const at::Tensor&, Parameters..., CallSite) const;
+
+/// Collective. Takes the place of a call whose arguments this rank has refused, so that all throw.
+void refuse(const Group& group, const std::string& operation, const py::str& problem,
+            CallSite site) {
+  detail::CollectiveCall call{
+      .operation = operation, .site = std::move(site), .error = from_text(problem)};
+  const py::gil_scoped_release no_gil;
+  detail::GroupAccess::state(group).check(call);
+}
+
+}  // namespace
+
+void bind_collectives(py::module_& module) {
+  bind_class<Pending>(module, "Pending")
+      .def("is_ready", &Pending::is_ready, WithoutGil())
+      .def("get", &Pending::wait, WithoutGil());
+  bind_class<PendingTensor, Pending>(module, "PendingTensor")
+      .def("get", &PendingTensor::get, WithoutGil());
+  bind_class<PendingTensors, Pending>(module, "PendingTensors")
+      .def("get", &PendingTensors::get, WithoutGil());
+
+  bind_class<Group>(module, "Group")
+      .def("rank", &Group::rank)
+      .def("size", &Group::size)
+      .def("device", &Group::device)
+      .def("node", &Group::node)
+      .def("refuse", refuse)
+      .def("broadcast", collective(OfTensor<void, int>{&Group::broadcast}))
+      .def("all_reduce", collective(OfTensor<void, Reduce>{&Group::all_reduce}))
+      .def("reduce", collective(OfTensor<void, Reduce, int>{&Group::reduce}))
+      .def("all_gather", collective(OfTensor<at::Tensor>{&Group::all_gather}))
+      .def("gather", collective(OfTensor<at::Tensor, int>{&Group::gather}))
+      .def("split", collective(&Group::split))
+      .def("split_every", collective(&Group::split_every))
+      .def("subgroup", collective(&Group::subgroup))
+      .def("barrier", collective(&Group::barrier))
+      .def("all_gather_into", collective(&Group::all_gather_into))
+      .def("all_gather_ragged", collective(&Group::all_gather_ragged))
+      .def("gather_ragged", collective(&Group::gather_ragged))
+      .def("scatter", collective(&Group::scatter))
+      .def("reduce_scatter", collective(&Group::reduce_scatter))
+      .def("reduce_scatter_into", collective(&Group::reduce_scatter_into))
+      .def("all_to_all", collective(&Group::all_to_all))
+      .def("all_to_all_ragged", collective(&Group::all_to_all_ragged))
+      .def("send", collective(&Group::send))
+      .def("recv", collective(&Group::recv))
+      .def("barrier_async", collective(&Group::barrier_async))
+      .def("broadcast_async", collective(&Group::broadcast_async))
+      .def("all_reduce_async", collective(&Group::all_reduce_async))
+      .def("reduce_async", collective(&Group::reduce_async))
+      .def("all_gather_async", collective(&Group::all_gather_async))
+      .def("all_gather_into_async", collective(&Group::all_gather_into_async))
+      .def("all_gather_ragged_async", collective(&Group::all_gather_ragged_async))
+      .def("gather_async", collective(&Group::gather_async))
+      .def("gather_ragged_async", collective(&Group::gather_ragged_async))
+      .def("scatter_async", collective(&Group::scatter_async))
+      .def("reduce_scatter_async", collective(&Group::reduce_scatter_async))
+      .def("reduce_scatter_into_async", collective(&Group::reduce_scatter_into_async))
+      .def("all_to_all_async", collective(&Group::all_to_all_async))
+      .def("all_to_all_ragged_async", collective(&Group::all_to_all_ragged_async))
+      .def("send_async", collective(&Group::send_async))
+      .def("recv_async", collective(&Group::recv_async))
+      .def("differentiable_all_gather", collective(&differentiable::all_gather))
+      .def("differentiable_all_gather_ragged", collective(&differentiable::all_gather_ragged))
+      .def("differentiable_all_reduce", collective(&differentiable::all_reduce))
+      .def("differentiable_reduce_scatter", collective(&differentiable::reduce_scatter));
+}
+
+}  // namespace lockstep::python

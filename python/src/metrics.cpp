@@ -1,0 +1,143 @@
+#include <lockstep/metrics.h>
+
+#include "python/src/bindings.h"
+
+namespace lockstep::python {
+namespace {
+
+using detail::MetricAccess;
+using Index = std::optional<std::int64_t>;
+
+template <class Class>
+py::class_<Class> bind_copyable(py::module_& module, const char* name) {
+  return py::class_<Class>(module, name)
+      .def("__deepcopy__", [](const Class& original, py::handle /*memo*/) { return original; });
+}
+
+template <class Class>
+py::class_<Class> bind_metric(py::module_& module, const char* name) {
+  return bind_copyable<Class>(module, name)
+      .def(
+          "state", [](const Class& metric) { return MetricAccess::state(metric); },
+          py::return_value_policy::reference_internal)
+      .def(
+          "finish",
+          [](const Class& metric, const Totals& totals) {
+            return MetricAccess::finish(metric, totals);
+          },
+          WithoutGil());
+}
+
+/// For a metric of predictions and labels.
+template <class Class>
+py::class_<Class> bind_labelled(py::module_& module, const char* name) {
+  return bind_metric<Class>(module, name)
+      .def("update", py::overload_cast<const at::Tensor&, const at::Tensor&>(&Class::update),
+           WithoutGil());
+}
+
+void bind_state(py::module_& module) {
+  py::class_<Totals>(module, "Totals", "A metric's merged state, as CPU tensors by their names.")
+      .def("__getitem__", &Totals::at);
+  bind_copyable<MetricState>(module, "MetricState")
+      .def(py::init<std::string, std::string>())
+      .def("declare",
+           [](MetricState& state, std::string name, Named<Merge> rule, at::ScalarType dtype,
+              const std::vector<std::int64_t>& shape) {
+             state.declare(std::move(name), rule.value, dtype, shape);
+           })
+      .def("add", py::overload_cast<std::string_view, const at::Tensor&>(&MetricState::add),
+           WithoutGil())
+      .def(
+          "add",
+          [](MetricState& state, std::string_view name, const Number& number) {
+            state.add(name, scalar_of(number));
+          },
+          WithoutGil())
+      .def("accumulator", &MetricState::accumulator)
+      .def("flag", &MetricState::flag, WithoutGil())
+      .def("refuse", &MetricState::refuse)
+      .def("merge", detail::merge_state, WithoutGil())
+      .def("reset", detail::reset_state)
+      .def("save", detail::save_state, WithoutGil())
+      .def("load", detail::load_state, WithoutGil())
+      .def("local_totals", detail::local_totals, WithoutGil());
+  module.def(
+      "group_totals",
+      [](const Group& group, const std::vector<const MetricState*>& states, CallSite site) {
+        return detail::group_totals(group, states, std::move(site));
+      },
+      WithoutGil());
+}
+
+void update_detection(Detection& metric, std::int64_t image_id,
+                      const std::array<TensorArgument, 3>& detected,
+                      const std::array<TensorArgument, 4>& truth) {
+  metric.update(image_id, std::make_from_tuple<DetectedBoxes>(detected),
+                std::make_from_tuple<TrueBoxes>(truth));
+}
+
+}  // namespace
+
+void bind_metrics(py::module_& module) {
+  bind_state(module);
+  bind_labelled<Classification>(module, "Classification")
+      .def(py::init([](std::int64_t classes, Index ignored, Index top_k) {
+        return Classification({classes, ignored, top_k});
+      }));
+  bind_labelled<ConfusionMatrix>(module, "ConfusionMatrix")
+      .def(py::init([](std::int64_t classes, Index ignored) {
+        return ConfusionMatrix(ConfusionMatrixOptions{classes, ignored});
+      }));
+  bind_labelled<Calibration>(module, "Calibration")
+      .def(py::init([](std::int64_t bins, bool probabilities, Index ignored) {
+        return Calibration({bins, probabilities, ignored});
+      }));
+  bind_labelled<Segmentation>(module, "Segmentation")
+      .def(
+          py::init([](std::int64_t classes, Index ignored, bool reduce_labels, bool align_corners) {
+            return Segmentation({classes, ignored, reduce_labels, align_corners});
+          }));
+  bind_labelled<Perplexity>(module, "Perplexity").def(py::init([](Index ignored) {
+    return Perplexity(PerplexityOptions{ignored});
+  }));
+  bind_labelled<BinaryRanking>(module, "BinaryRanking").def(py::init([](Index ignored) {
+    return BinaryRanking(BinaryRankingOptions{ignored});
+  }));
+  bind_labelled<Summary>(module, "Summary")
+      .def(py::init())
+      .def("update_alike", py::overload_cast<const at::Tensor&, double>(&Summary::update),
+           WithoutGil());
+  bind_labelled<Tagging>(module, "Tagging")
+      .def(py::init(
+          [](std::vector<std::string> tags, std::optional<Named<TagScheme>> strict, Index ignored) {
+            return Tagging(
+                {std::move(tags), strict ? std::optional(strict->value) : std::nullopt, ignored});
+          }))
+      .def("update_by_names",
+           py::overload_cast<const std::vector<std::string>&, const std::vector<std::string>&>(
+               &Tagging::update),
+           WithoutGil());
+  bind_metric<Detection>(module, "Detection")
+      .def(py::init([](Named<BoxFormat> format, std::array<std::int64_t, 3> max_detections,
+                       std::map<std::int64_t, std::string> categories) {
+        return Detection({format.value, max_detections, std::move(categories)});
+      }))
+      .def("update", update_detection, WithoutGil());
+
+  bind_copyable<TopSamples>(module, "TopSamples")
+      .def(py::init(
+          [](std::int64_t k, bool smallest) { return TopSamples(TopSamplesOptions{k, smallest}); }))
+      .def("update", &TopSamples::update, WithoutGil())
+      .def(
+          "compute",
+          [](const TopSamples& top, const Group& group, CallSite site) {
+            RankedSamples ranked = top.compute(group, std::move(site));
+            return std::pair(std::move(ranked.ids), std::move(ranked.scores));
+          },
+          WithoutGil())
+      .def("save", &TopSamples::state_dict, WithoutGil())
+      .def("load", &TopSamples::load_state_dict, WithoutGil());
+}
+
+}  // namespace lockstep::python

@@ -1,0 +1,124 @@
+#include "python/src/optimizers.h"
+
+#include <lockstep/sharded_optimizer.h>
+
+#include "python/src/bindings.h"
+
+namespace lockstep::python {
+namespace {
+
+namespace optim = torch::optim;
+using detail::Algorithm;
+using detail::Hyperparameters;
+using detail::Moments;
+
+using Groups = std::vector<std::pair<std::vector<at::Tensor>, Hyperparameters>>;
+/// A parameter, its count of steps, and its tensors.
+using State =
+    std::tuple<at::Tensor, std::optional<std::int64_t>, std::map<std::string, at::Tensor>>;
+
+/// The name of an algorithm, and nothing of its options or state, which Python saves by itself.
+class OpaqueAlgorithm final : public Algorithm {
+ public:
+  explicit OpaqueAlgorithm(std::string title) : Algorithm({}, kNoRule), title_(std::move(title)) {
+    name = title_;
+  }
+
+  bool has_type(const std::type_info& /*type*/) const override { return false; }
+  std::unique_ptr<optim::OptimizerOptions> default_options() const override {
+    return std::make_unique<NoOptions>();
+  }
+  void validate(const optim::OptimizerOptions& /*defaults*/) const override {}
+  Hyperparameters settings_of(const optim::OptimizerOptions& /*options*/) const override {
+    return {};
+  }
+  void apply(const Hyperparameters& /*settings*/,
+             optim::OptimizerOptions& /*options*/) const override {}
+  bool is_complete(const Moments& /*moments*/) const override { return false; }
+  Moments moments_of(const optim::OptimizerParamState& /*state*/) const override { return {}; }
+  std::unique_ptr<optim::OptimizerParamState> state_of(const Moments& /*moments*/) const override {
+    return nullptr;
+  }
+  void admit(optim::Optimizer& /*optimizer*/, const at::Tensor& /*parameter*/) const override {}
+
+ private:
+  struct NoOptions final : optim::OptimizerOptions {
+    [[nodiscard]] std::unique_ptr<optim::OptimizerOptions> clone() const override {
+      return std::make_unique<NoOptions>();
+    }
+  };
+  static constexpr detail::UpdateRule kNoRule{};
+
+  std::string title_;
+};
+
+std::unique_ptr<optim::OptimizerOptions> options_of(const Algorithm& algorithm,
+                                                    const Hyperparameters& settings) {
+  auto options = algorithm.default_options();
+  algorithm.apply(settings, *options);
+  return options;
+}
+
+std::vector<optim::OptimizerParamGroup> convert_groups(const Algorithm& algorithm,
+                                                       const Groups& groups) {
+  std::vector<optim::OptimizerParamGroup> converted;
+  for (const auto& [parameters, settings] : groups)
+    converted.emplace_back(parameters, options_of(algorithm, settings));
+  return converted;
+}
+
+OptimizerHandle make_sharded(DataParallel& parallel, const std::string& name, const Groups& groups,
+                             const Hyperparameters& defaults, bool whole_gradients, CallSite site) {
+  const Algorithm& algorithm = *Algorithm::named(name);
+  return {.algorithm = &algorithm,
+          .optimizer = std::make_unique<ShardedOptimizer>(
+              parallel, convert_groups(algorithm, groups), *options_of(algorithm, defaults),
+              ShardedOptimizerOptions{whole_gradients}, std::move(site))};
+}
+
+OptimizerHandle make_foreign(const std::string& name) {
+  OptimizerHandle handle{.algorithm = Algorithm::named(name)};
+  if (handle.algorithm == nullptr) {
+    handle.opaque = std::make_unique<OpaqueAlgorithm>(name);
+    handle.algorithm = handle.opaque.get();
+  }
+  handle.optimizer = std::make_unique<detail::ForeignOptimizer>(*handle.algorithm);
+  return handle;
+}
+
+void assign(const OptimizerHandle& handle, const Groups& groups, const std::vector<State>& states) {
+  handle.optimizer->param_groups() = convert_groups(*handle.algorithm, groups);
+  handle.optimizer->state().clear();
+  for (const auto& [parameter, step, tensors] : states)
+    handle.optimizer->state()[parameter.unsafeGetTensorImpl()] =
+        handle.algorithm->state_of({step, tensors});
+}
+
+std::pair<Groups, std::vector<State>> contents_of(const OptimizerHandle& handle) {
+  std::pair<Groups, std::vector<State>> contents;
+  const auto& states = handle.optimizer->state();
+  for (const optim::OptimizerParamGroup& group : handle.optimizer->param_groups()) {
+    contents.first.emplace_back(group.params(), handle.algorithm->settings_of(group.options()));
+    for (const at::Tensor& parameter : group.params()) {
+      const auto state = states.find(parameter.unsafeGetTensorImpl());
+      if (state == states.end()) continue;
+      auto [step, tensors] = handle.algorithm->moments_of(*state->second);
+      contents.second.emplace_back(parameter, step, std::move(tensors));
+    }
+  }
+  return contents;
+}
+
+}  // namespace
+
+void bind_optimizers(py::module_& module) {
+  bind_class<OptimizerHandle>(module, "Optimizer")
+      .def_static("sharded", make_sharded, WithoutGil())
+      .def_static("foreign", make_foreign)
+      .def("quantities", [](const OptimizerHandle& handle) { return handle.algorithm->quantities; })
+      .def("assign", assign)
+      .def("contents", contents_of)
+      .def("step", [](const OptimizerHandle& handle) { handle.optimizer->step(); }, WithoutGil());
+}
+
+}  // namespace lockstep::python

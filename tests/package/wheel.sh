@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Installs the Python package in each way that users take, into fresh virtual environments outside
+# the checkout, with the system's Python and compiler. The git URL sees the last commit only.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+unset CMAKE_PREFIX_PATH CUDA_HOME CXX PYTHONPATH
+python=$(python3 -c 'import sys; print(sys.executable)')
+# No CUDA Toolkit is on it.
+export PATH=/usr/bin:/bin CUDA_VISIBLE_DEVICES='' PIP_QUIET=1 PIP_NO_COMPILE=0
+
+fail() { echo "wheel: $*" >&2 && exit 1; }
+
+# A new environment. After the first, each gets PyTorch's gigabytes as hard links.
+fresh() {
+  echo "wheel: $1"
+  "$python" -m venv "$1"
+  [[ ! -d packages ]] || cp -aln packages/. "$1"/lib/python*/site-packages
+}
+
+# With nothing on the PATH but the environment: no compiler, and no MPI.
+works() {
+  local run=(env PATH="$PWD/$1/bin")
+  "${run[@]}" lockstep run -n 2 python "$root/tests/python/jobs/program.py" trains | grep -x 'trained on 2' ||
+    fail "$1 does not train"
+  "${run[@]}" lockstep doctor >log || { cat log && fail "the doctor of $1 fails"; }
+  "${run[@]}" lockstep bench --max-bytes 16 >log || { cat log && fail "the benchmark of $1 fails"; }
+  ls "$1"/lib/python*/site-packages/lockstep/{py.typed,_core.pyi} >log
+  if find "$1"/lib/python*/site-packages/lockstep -type f \( -name '*.so*' -o -perm -u+x \) -exec readelf -d {} + |
+    grep -E "libmpi|libfmt|PATH.*[[:]/"; then
+    fail "$1 needs more than PyTorch"
+  fi
+}
+
+fresh checkout
+checkout/bin/pip install "$root"
+works checkout
+checkout/bin/pip uninstall --yes lockstep-torch
+cp -al checkout/lib/python*/site-packages packages
+
+fresh git
+git/bin/pip install "git+file://$root"
+works git
+
+fresh sdist
+sdist/bin/pip install build
+sdist/bin/python -m build --sdist --outdir dist "$root" >log
+# As `pip install` does, but this keeps the wheel.
+sdist/bin/pip wheel --no-deps --wheel-dir dist dist/*.tar.gz
+
+fresh wheel
+wheel/bin/pip install dist/*.whl
+works wheel
+sed -i "s/^__version__ = .*/__version__ = '2.9.0'/" wheel/lib/python*/site-packages/torch/version.py
+(wheel/bin/python -c 'import lockstep' 2>&1 || true) | grep 'built for, got PyTorch 2.9.0' ||
+  fail "another PyTorch is not refused"
+echo "wheel: all is well"

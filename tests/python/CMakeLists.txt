@@ -1,0 +1,36 @@
+# The Python suite. ranks/ runs on every rank of a job, and jobs/ starts programs of its own.
+
+add_executable(resume_in_cpp jobs/resume_in_cpp.cpp)
+target_link_libraries(resume_in_cpp PRIVATE lockstep lockstep_settings)
+target_compile_definitions(resume_in_cpp PRIVATE AT_PER_OPERATOR_HEADERS)
+add_dependencies(gpu_tests python_core)
+add_dependencies(gpu_kit python_core)
+
+function(lockstep_pytest name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "MARKS" "START;TESTS;LABELS;VARIABLES")
+  add_test(NAME python.${name} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+    COMMAND ${arg_START} ${Python_EXECUTABLE} -B -m pytest ${arg_TESTS} -m ${arg_MARKS}
+      --junit-xml=${results}/python.${name}.xml)
+  set_tests_properties(python.${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 1800 SKIP_RETURN_CODE 77
+    ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;${arg_VARIABLES}"
+    ENVIRONMENT_MODIFICATION
+      "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin;PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+endfunction()
+
+# A rank that has failed a test could not go on in step with the others.
+set(on_ranks TESTS ranks --exitfirst)
+set(quick MARKS "not full")
+set(whole MARKS "full or not full")
+set(run START $<TARGET_FILE:launcher> run -n)
+
+lockstep_pytest(ranks.1 ${on_ranks} ${quick} LABELS full)
+lockstep_pytest(ranks.2 ${run} 2 ${on_ranks} ${whole} LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+lockstep_pytest(ranks.3 ${run} 3 ${on_ranks} ${quick} VARIABLES CUDA_VISIBLE_DEVICES=)
+lockstep_pytest(gloo.3 START ${two_hosts} ${CMAKE_CURRENT_SOURCE_DIR}/on_two_hosts.sh ${on_ranks} ${quick}
+  LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+lockstep_pytest(jobs TESTS jobs ${quick} VARIABLES CUDA_VISIBLE_DEVICES=)
+lockstep_pytest(jobs.full TESTS jobs MARKS full LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+if(LOCKSTEP_HAS_CUDA)
+  lockstep_pytest(cuda.2 ${run} 2 --share-gpus ${on_ranks} ${quick} LABELS gpu)
+  lockstep_pytest(cuda.3 ${run} 3 --share-gpus ${on_ranks} ${quick} LABELS gpu full VARIABLES MOCK_CUDA_GPUS=3)
+endif()

@@ -1,0 +1,64 @@
+import ast
+import doctest
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from processes import ROOT
+
+import lockstep
+
+MODULES = [
+    "lockstep",
+    *(each.name for each in pkgutil.iter_modules(lockstep.__path__, "lockstep.")),
+]
+PAGES = [ROOT / "README.md", ROOT / "docs/python.md"]
+
+
+def examples_in(name):
+    """By the source, since doctest's finder would pass over the classes that have been renamed."""
+    module = importlib.import_module(name)
+    if not module.__file__.endswith(".py"):
+        return
+    for node in ast.walk(ast.parse(inspect.getsource(module))):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            text = ast.get_docstring(node) or ""
+            if ">>>" in text:
+                yield pytest.param(text, id=getattr(node, "name", name))
+
+
+@pytest.mark.parametrize("text", [example for name in MODULES for example in examples_in(name)])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_docstring_examples(text, tmp_path):
+    names = {"lockstep": lockstep, "torch": torch, "world": lockstep.World(), "folder": tmp_path}
+    results = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(text, names, "", "", 0)
+    )
+    assert (results.failed, results.attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_manuals_samples_run_in_their_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    inputs, labels = torch.randn(300, 4), torch.randint(10, (300,))
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 10))
+    names = {"model": model, "inputs": inputs, "labels": labels, "epoch": 0}
+    before = model[1].weight.clone()
+    for sample in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S):
+        exec(sample, names)
+    assert not model[1].weight.equal(before)
+
+
+def test_the_stub_names_only_what_the_core_has():
+    stub = ast.parse(Path(lockstep.__file__).with_name("_core.pyi").read_text())
+    for node in stub.body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name != "Metric":
+            bound = getattr(lockstep._core, node.name)
+            for member in node.body if isinstance(node, ast.ClassDef) else ():
+                if isinstance(member, ast.FunctionDef | ast.AnnAssign):
+                    assert hasattr(bound, getattr(member, "name", None) or member.target.id)

@@ -1,0 +1,160 @@
+import copy
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from training import share
+
+import lockstep
+
+
+@pytest.fixture(params=["tensor", "numpy"])
+def score(request, world):
+    """Gives each rank its rows of the arrays, in either form."""
+
+    def run(metric, *arrays):
+        own = [share(array, world) for array in arrays]
+        metric.update(
+            *(part.to(world.device) if request.param == "tensor" else part.numpy() for part in own)
+        )
+        return metric.compute(world)
+
+    return run
+
+
+def test_scores_of_classes_follow_their_definitions(score):
+    logits, labels = torch.randn(50, 4), torch.randint(4, (50,))
+    counts = torch.bincount(labels * 4 + logits.argmax(1), minlength=16).view(4, 4)
+    f1 = 2 * counts.diag() / (counts.sum(0) + counts.sum(1))
+    result = score(lockstep.Classification(num_classes=4, top_k=2), logits, labels)
+    assert result.accuracy == counts.trace().item() / 50
+    assert result.top_k_accuracy == logits.topk(2).indices.eq(labels[:, None]).sum().item() / 50
+    assert [each.f1 for each in result.per_class] == pytest.approx(f1.tolist())
+    assert result.macro.f1 == pytest.approx(f1.mean().item())
+    assert score(lockstep.ConfusionMatrix(num_classes=4), logits, labels).counts.equal(counts)
+    loss = functional.cross_entropy(logits, labels).item()
+    assert score(lockstep.Perplexity(), logits, labels).perplexity == pytest.approx(math.exp(loss))
+    gap = abs(logits.softmax(1).amax(1).mean().item() - result.accuracy)
+    assert score(lockstep.Calibration(num_bins=1), logits, labels).expected_error == pytest.approx(
+        gap
+    )
+
+
+def test_ranking_and_summary(score):
+    scores, labels, weights = torch.randn(40), torch.arange(40) % 3 == 0, torch.rand(40)
+    ordered = scores[labels][:, None].gt(scores[~labels]).double().mean().item()
+    assert score(lockstep.BinaryRanking(), scores, labels).auroc == pytest.approx(ordered)
+    summary = score(lockstep.Summary(), scores, weights)
+    assert (summary.mean, summary.max) == pytest.approx(
+        (np.average(scores, weights=weights), scores.max())
+    )
+
+
+def test_segmentation_of_low_resolution_logits(score):
+    logits, labels = torch.randn(5, 3, 4, 4), torch.randint(3, (5, 8, 8))
+    found = functional.interpolate(logits, 8, mode="bilinear").argmax(1)
+    ious = [
+        (((found == c) & (labels == c)).sum() / ((found == c) | (labels == c)).sum()).item()
+        for c in range(3)
+    ]
+    result = score(lockstep.Segmentation(num_classes=3), logits, labels)
+    assert [each.iou for each in result.per_class] == pytest.approx(ious)
+
+
+def test_tagging_by_indices_and_by_names(world, score):
+    tags = ["O", "B-X", "I-X"]
+    predicted, labels = torch.tensor([[1, 2, 0], [1, 0, 1]]), torch.tensor([[1, 2, 0], [1, 2, 0]])
+    result = score(lockstep.Tagging(tags=tags, strict="iob2"), predicted, labels)
+    assert (result.micro.correct, result.micro.predicted, result.per_type["X"].support) == (1, 3, 2)
+    by_names = lockstep.Tagging(tags=tags, strict=lockstep.TagScheme.iob2)
+    by_names.update(*([[tags[i] for i in row] for row in rows] for rows in (predicted, labels)))
+    assert by_names.compute().json() == result.json()
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_detection_takes_lists_of_dicts(world, with_ids):
+    box, far = [[0.0, 0, 40, 40]], [[90.0, 90, 99, 99]]
+    # By score: a hit, a miss, a hit, and an object that is never found.
+    images = [(box, 0.9), (far, 0.8), (box, 0.7), ([], 0)]
+    metric = lockstep.Detection(categories={5: "cat"})
+    padding = [0] if with_ids else []
+    for i in [*range(world.rank, 4, world.size), *padding]:
+        boxes, confidence = images[i]
+        found = {
+            "boxes": np.array(boxes),
+            "scores": [confidence] * len(boxes),
+            "labels": [5] * len(boxes),
+        }
+        truth = {
+            "boxes": torch.tensor(box, device=world.device),
+            "labels": torch.tensor([5]),
+            "iscrowd": torch.zeros(1),
+        }
+        metric.update([found], [truth | ({"image_id": torch.tensor([i])} if with_ids else {})])
+    result = metric.compute(world)
+    assert (result.images, result.ar[2], len(result.stats)) == (4, 0.5, 12)
+    assert result.ap == result.per_class[5].ap == pytest.approx((26 + 25 * 2 / 3) / 101)
+    with pytest.raises(lockstep.Error, match=r"got the keys \['boxes'\]"):
+        metric.update([{"boxes": box}], [{"boxes": box, "labels": [5]}])
+
+
+def test_results_print_as_tables_and_flatten(world):
+    metric = lockstep.Classification(num_classes=2)
+    metric.update([0, 1, 1], [0, 1, 0])
+    result = metric.compute()
+    assert str(result) + "\n" == result.table()
+    assert "0.6667" in str(result)
+    flat = result.to_dict("val/", breakdown=True)
+    assert (flat["val/samples"], flat["val/recall/0"]) == (3, 0.5)
+    assert result.to_dict() == {
+        k: v for k, v in json.loads(result.json()).items() if k != "per_class"
+    }
+    assert repr(result.micro).startswith("F1Scores(f1=0.66")
+
+
+class Median(lockstep.Metric):
+    def __init__(self):
+        super().__init__()
+        self.state.declare("values", lockstep.Merge.concatenate, torch.float64)
+        self.state.declare("updates", "sum", torch.int64)
+
+    def update(self, values):
+        self.state.flag(values.isnan(), values, "numbers", "Mask them.")
+        self.state.add("values", values)
+        self.state.add("updates", 1)
+
+    def finish(self, totals):
+        report = lockstep.Report().add("median", totals["values"].median())
+        return report.add("updates", int(totals["updates"]))
+
+
+def test_a_users_metric_merges_copies_and_resets(world):
+    values, metric, summary = torch.randn(21), Median(), lockstep.Summary()
+    metric.update(share(values, world).to(world.device))
+    summary.update(1.0)
+    twice = copy.deepcopy(metric)
+    twice.merge(metric)
+    results = lockstep.compute_all(
+        world, {"once": metric, "twice": twice, "count": copy.deepcopy(summary)}
+    )
+    assert results["once"].to_dict() == {"median": values.median().item(), "updates": world.size}
+    assert (results["twice"]["updates"], results["count"].sum) == (2 * world.size, world.size)
+    if world.rank == 0:
+        metric.update(torch.tensor([math.nan]))
+    with pytest.raises(lockstep.Error, match="Mask them"):
+        metric.compute(world)
+    metric.reset()
+    metric.update(torch.ones(1))
+    assert metric.compute(world)["median"] == 1
+
+
+def test_a_refused_update_fails_compute_on_every_rank(world):
+    metric = lockstep.Classification(num_classes=2)
+    if world.rank == 0:
+        with pytest.raises(lockstep.Error, match="as labels, got None"):
+            metric.update([0], None)
+    with pytest.raises(lockstep.Error, match="rank 0.*as labels, got None"):
+        metric.compute(world)
