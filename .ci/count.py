@@ -1,6 +1,6 @@
 """Ends a CI run with one line for all of it: `N passed, N failed, N skipped`.
 
-A GoogleTest case counts once for each job that runs it, and any other test or step counts as one.
+A GoogleTest or pytest case counts once for each job that runs it, and any other test or step counts as one.
 A case is skipped in the jobs that it does not apply to, such as those of another size. One that is
 skipped in all of them has tested nothing, and counts as failed.
 """
@@ -16,6 +16,13 @@ from xml.etree import ElementTree
 
 
 def cases_in(report: Path) -> Iterator[tuple[str, str]]:
+    if report.suffix == ".xml":
+        for test in ElementTree.parse(report).iter("testcase"):
+            tags = {child.tag for child in test}
+            verdict = "skipped" if "skipped" in tags else "passed"
+            name = f"{test.get('classname')}.{test.get('name')}"
+            yield name, "failed" if tags & {"error", "failure"} else verdict
+        return
     for suite in json.loads(report.read_text())["testsuites"]:
         for case in suite["testsuite"]:
             outcome = "skipped" if case["result"] == "SKIPPED" else "passed"
@@ -29,8 +36,8 @@ def outcomes_in(results: Path) -> Iterator[tuple[str, str]]:
         return
     for test in ElementTree.parse(results / "ctest.xml").iter("testcase"):
         name = test.attrib["name"]
-        report = results / f"{name}.json"
-        cases = list(cases_in(report)) if report.exists() else []
+        reports = (results / f"{name}.{kind}" for kind in ("json", "xml"))
+        cases = [case for report in reports if report.exists() for case in cases_in(report)]
         yield from cases
         # A job can also fail outside its cases, or on a rank that writes no report.
         outcome = {"run": "passed", "fail": "failed"}.get(test.attrib["status"], "skipped")

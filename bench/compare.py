@@ -126,6 +126,15 @@ def contests(folder: str) -> dict[str, Contest]:
     def alone(work: str, threads: int) -> Callable[[], Timings]:
         return program(sys.executable, HERE / "peer_metrics.py", work, folder, threads=threads)
 
+    def in_python(work: str, ranks: int = 2, *before: str) -> Callable[[], Timings]:
+        script = HERE / "in_python.py"
+        return program(
+            *before, "lockstep", "run", "-n", ranks, sys.executable, script, work, folder
+        )
+
+    def beside_cpp(work: str, name: str, goal: float = 0.8) -> Row:
+        return Row(f"Python: {work}", f"{name}_python", "C++", name, goal, True, False)
+
     unused = "DDP, finding unused"
     return {
         "collectives": Contest([lockstep_bench(), on_ranks("all_reduce")], collective_rows()),
@@ -199,6 +208,23 @@ def contests(folder: str) -> dict[str, Contest]:
                 Row("F1", "f1", "a plain read", "read", 1 / 1.5, False, False),
                 Row("perplexity", "perplexity", "torchmetrics", "perplexity_peer", 1),
                 Row("perplexity", "perplexity", "a plain read", "read", 1 / 3, False, False),
+            ],
+        ),
+        "python": Contest(
+            [
+                in_python("mlp", 2, *KEEP_HEAP),
+                program(*KEEP_HEAP, *TORCHRUN, HERE / "peer_ranks.py", "mlp", folder),
+                lockstep_bench("--op", "all_reduce", "--min-bytes", 8, "--max-bytes", 8),
+                in_python("all_reduce"),
+                *(side(work) for work in ("gather", "coco") for side in (ours, in_python)),
+                *(side("logits", 1) for side in (ours, in_python)),
+            ],
+            [
+                Row("Python: MLP step", "mlp_python", "DDP, static graph", "mlp_ddp", 1.4),
+                beside_cpp("all_reduce, 8 B", "all_reduce", 1 / 6)._replace(theirs="all_reduce_8"),
+                beside_cpp("gather of records", "gather"),
+                beside_cpp("COCO mAP", "coco"),
+                beside_cpp("mean IoU", "iou"),
             ],
         ),
         "launch": Contest(

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from protocol import IMAGES, ROWS, Tensor, dist, load, make_mlp, race, torch
+from protocol import IMAGES, Tensor, dist, load_batch, load_mlp, load_records, race, torch
 
 
 def all_reduce(_: Path) -> None:
@@ -24,14 +24,10 @@ def all_reduce(_: Path) -> None:
 
 
 def mlp(folder: Path) -> None:
-    inputs = load(folder, "inputs", (-1, ROWS, 784))[dist.get_rank()]
-    labels = load(folder, "classes", (-1, ROWS), torch.int64)[dist.get_rank()]
+    inputs, labels = load_batch(folder, dist.get_rank())
 
     def train(name: str, **options: bool) -> None:
-        model = make_mlp()
-        model.load_state_dict(
-            {key: load(folder, key, value.shape) for key, value in model.state_dict().items()}
-        )
+        model = load_mlp(folder)
         if "find_unused_parameters" in options:
             model[0].spare = torch.nn.Linear(2048, 2048)
         parallel = torch.nn.parallel.DistributedDataParallel(
@@ -53,16 +49,8 @@ def mlp(folder: Path) -> None:
 
 
 def gather(folder: Path) -> None:
-    counts = load(folder, "ragged_counts", (IMAGES,), torch.int64).tolist()
-    fields = {
-        "boxes": load(folder, "found_boxes", (IMAGES, -1, 4)),
-        "scores": load(folder, "found_scores", (IMAGES, -1)),
-        "labels": load(folder, "found_labels", (IMAGES, -1), torch.int64),
-    }
-    own = [
-        {name: values[image, : counts[image]].clone() for name, values in fields.items()}
-        for image in range(dist.get_rank(), IMAGES, dist.get_world_size())
-    ]
+    images = range(dist.get_rank(), IMAGES, dist.get_world_size())
+    own = load_records(folder, "found", "ragged_counts", images)
 
     def count_boxes() -> float:
         parts: list[Any] = [None] * dist.get_world_size()

@@ -4,6 +4,7 @@ Inputs are raw arrays, in files of one folder. A contender prints a line for eac
 its name, its median seconds, and its answer.
 """
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -36,20 +37,50 @@ def make_mlp() -> Module:
     return nn.Sequential(*hidden, nn.Linear(2048, 10))
 
 
+def load_mlp(folder: Path) -> Module:
+    model = make_mlp()
+    model.load_state_dict({k: load(folder, k, v.shape) for k, v in model.state_dict().items()})
+    return model
+
+
+def load_batch(folder: Path, rank: int) -> tuple[Tensor, Tensor]:
+    inputs = load(folder, "inputs", (-1, ROWS, 784))
+    return inputs[rank], load(folder, "classes", (-1, ROWS), torch.int64)[rank]
+
+
+def load_records(
+    folder: Path, kind: str, counts_name: str, images: range
+) -> list[dict[str, Tensor]]:
+    counts = load(folder, counts_name, (IMAGES,), torch.int64).tolist()
+    fields = {
+        "boxes": load(folder, f"{kind}_boxes", (IMAGES, -1, 4)),
+        "scores": load(folder, "found_scores", (IMAGES, -1)),
+        "labels": load(folder, f"{kind}_labels", (IMAGES, -1), torch.int64),
+    }
+    return [{name: each[i, : counts[i]].clone() for name, each in fields.items()} for i in images]
+
+
+def slowest_in_process_group(seconds: float) -> float:
+    time = torch.tensor(seconds, dtype=torch.float64)
+    if dist.is_initialized():
+        dist.all_reduce(time, dist.ReduceOp.MAX)
+    return float(time)
+
+
 def race(
-    name: str, work: Callable[[], float], rounds: int, warm_ups: int = 3, calls: int = 1
+    name: str,
+    work: Callable[[], float],
+    rounds: int,
+    warm_ups: int = 3,
+    calls: int = 1,
+    slowest: Callable[[float], float] = slowest_in_process_group,
 ) -> None:
     """Times `work`, which makes `calls` calls, on the slowest rank."""
-    on_ranks = dist.is_initialized()
     seconds = []
+    slowest(0.0)  # Each of these is also the barrier before the next round.
     for _ in range(warm_ups + rounds):
-        if on_ranks:
-            dist.barrier()
         start = time.perf_counter()
         answer = work()
-        seconds.append((time.perf_counter() - start) / calls)
-    slowest = torch.tensor(seconds[warm_ups:], dtype=torch.float64)
-    if on_ranks:
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    if not on_ranks or dist.get_rank() == 0:
-        print(name, statistics.median(slowest.tolist()), answer, flush=True)
+        seconds.append(slowest((time.perf_counter() - start) / calls))
+    if os.environ.get("RANK", "0") == "0":
+        print(name, statistics.median(seconds[warm_ups:]), answer, flush=True)

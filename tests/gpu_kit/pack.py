@@ -15,6 +15,9 @@ ROOT = Path(__file__).resolve().parents[2]
 LIMIT_BYTES = 50_000_000
 PROGRAMS = ["bin/lockstep", "bin/resnet", "libexec/lockstep/bench", "libexec/lockstep/probe"]
 SCRIPTS = ["bench/peer_resnet.py", "bench/protocol.py"]
+REPORT_FLAGS = ("--gtest_output", "--junit-xml")
+# What the Python suite needs beside PyTorch. The machine's own come first.
+PYTHON_PACKAGES = ["numpy", "pytest", "tqdm"]
 MPI_PROGRAMS = ["bin/mpirun", "bin/prte", "bin/prted", "bin/prterun"]
 MPI_FOLDERS = ["lib/pmix", "share/openmpi", "share/pmix", "share/prte"]
 
@@ -42,7 +45,9 @@ def list_suites(build: Path) -> list[dict[str, Any]]:
         properties = {entry["name"]: entry["value"] for entry in test["properties"]}
         variables = dict(entry.split("=", 1) for entry in properties["ENVIRONMENT"])
         variables.pop("MOCK_CUDA_GPUS", None)
-        words = [word for word in test["command"] if not word.startswith("--gtest_output")]
+        variables.pop("PYTHONPATH", None)
+        words = [word for word in test["command"] if not word.startswith(REPORT_FLAGS)]
+        words = ["{python}" if word == sys.executable else word for word in words]
         command = [word.replace(str(build), "{kit}") for word in words]
         suites.append({"name": test["name"], "command": command, "variables": variables})
     return suites
@@ -58,6 +63,7 @@ def copy_binary(source: Path, target: Path, kit: Path) -> None:
 def fill(kit: Path, build: Path, prefix: Path, torch: Path, suites: list[dict[str, Any]]) -> None:
     in_kit = {word for suite in suites for word in suite["command"] if word.startswith("{kit}/")}
     ours = {*PROGRAMS, *(word.removeprefix("{kit}/") for word in in_kit)}
+    ours |= {str(core.relative_to(build)) for core in build.glob("python/lockstep/*.so")}
     binaries = {name: build / name for name in ours} | {
         name: prefix / name for name in MPI_PROGRAMS
     }
@@ -70,6 +76,14 @@ def fill(kit: Path, build: Path, prefix: Path, torch: Path, suites: list[dict[st
     for folder in MPI_FOLDERS:
         shutil.copytree(prefix / folder, kit / folder)
     shutil.copytree(build / "tests/data", kit / "tests/data")
+    generated = shutil.ignore_patterns("*.so", "__pycache__")
+    for source, target in (
+        (build / "python/lockstep", "python/lockstep"),
+        (ROOT / "tests/python", "tests/python"),
+    ):
+        shutil.copytree(source, kit / target, ignore=generated, dirs_exist_ok=True)
+    install = "install", "--quiet", "--no-compile", "--root-user-action=ignore", "--target"
+    output_of(sys.executable, "-m", "pip", *install, kit / "python-packages", *PYTHON_PACKAGES)
     (kit / "bench").mkdir()
     for script in SCRIPTS:
         shutil.copy(ROOT / script, kit / script)

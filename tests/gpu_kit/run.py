@@ -46,6 +46,7 @@ class Runner:
             process = subprocess.Popen(
                 command,
                 env=self.variables | (variables or {}),
+                cwd=KIT / "tests/python",
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
@@ -79,9 +80,12 @@ def run_doctor(runner: Runner) -> str:
 
 
 def run_suite(command: list[str], variables: dict[str, str], runner: Runner) -> str:
-    words = [word.replace("{kit}", str(KIT)) for word in command]
+    words = [
+        word.replace("{kit}", str(KIT)).replace("{python}", sys.executable) for word in command
+    ]
     output = runner.run(words, variables | {"RC_PARAMS": "seed=1 max_success=25"})
     counts = re.findall(r"\[  (PASSED |SKIPPED) \] (\d+) tests?\.", output)
+    counts = counts or [(kind, n) for n, kind in re.findall(r"(\d+) (passed|skipped)", output)[:2]]
     return ", ".join(f"{count} {kind.strip().lower()}" for kind, count in counts)
 
 
@@ -136,6 +140,9 @@ def variables_for(torch: Path, cache: str) -> dict[str, str]:
         "OMPI_PRTERUN": f"{KIT}/bin/prterun",
         "PATH": f"{KIT}/bin:{os.environ.get('PATH', os.defpath)}",
         "LD_LIBRARY_PATH": ":".join([*inherited, *map(str, libraries)]),
+        "PYTHONPATH": ":".join(
+            [f"{KIT}/python", *filter(None, sys.path[1:]), f"{KIT}/python-packages"]
+        ),
         # The doctor's verdict serves the later parts, and is not left on the machine.
         "XDG_CACHE_HOME": cache,
     }
@@ -184,6 +191,8 @@ def find_torch(report: Report, deadline: float) -> tuple[Path, int]:
         sys.exit(2)
     report.logs.append(f"\n==== machine\n{runner.log}")
     python = platform.python_version()
+    if not python.startswith(f"{MANIFEST['python']}."):
+        report.note(f"The Python suite will fail: it needs Python {MANIFEST['python']}.")
     report.note(f"PyTorch {version}, Python {python}, {gpus} GPU(s), {platform.platform()}")
     return Path(folder), gpus
 

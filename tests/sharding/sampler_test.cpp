@@ -31,6 +31,66 @@ at::Tensor joined(std::vector<at::Tensor> batches) {
   return at::cat(batches);
 }
 
+TEST(Sampler, DrawsInProportionToTheWeights) {
+  constexpr std::int64_t kSamples = 20'000;
+  const SamplerOptions options{
+      .global_batch_size = 999, .seed = 4, .weights = at::arange(kSamples) % 4};
+  const Sampler sampler(kSamples, world(), options);
+  const at::Tensor rows = joined(global_batches(world(), sampler.epoch(1)));
+  EXPECT_TRUE(
+      rows.equal(joined(global_batches(alone(), Sampler(kSamples, alone(), options).epoch(1)))));
+  EXPECT_FALSE(rows.equal(joined(global_batches(world(), sampler.epoch(2)))));
+  const at::Tensor shares = (rows % 4).bincount().div(kSamples);
+  EXPECT_EQ(shares[0].item<double>(), 0);
+  EXPECT_TRUE(shares.allclose(at::arange(4).div(6), 0, 0.015)) << shares;
+}
+
+RC_GTEST_PROP(Sampler, GroupsByLengthWithinRunsOfBatches, (bool shuffle, std::uint64_t seed)) {
+  const std::int64_t samples = draw(1, 400);
+  SamplerOptions options{.global_batch_size = draw(1, 6), .shuffle = shuffle, .seed = seed};
+  const auto plain = global_batches(alone(), Sampler(samples, alone(), options).epoch(3));
+  const at::Tensor lengths = options.lengths = at::arange(samples) * 7919 % 401;
+  const auto grouped = global_batches(world(), Sampler(samples, world(), options).epoch(3));
+
+  const std::int64_t whole = samples / options.global_batch_size;
+  RC_ASSERT(grouped.size() == plain.size());
+  RC_ASSERT(whole == std::ssize(plain) || grouped.back().equal(plain.back()));
+  for (std::int64_t first = 0; first < whole; first += 50) {
+    const auto lengths_in = [&](const std::vector<at::Tensor>& batches) {
+      return lengths.take(at::stack(
+          at::TensorList(batches).slice(first, std::min<std::int64_t>(50, whole - first))));
+    };
+    const at::Tensor found = lengths_in(grouped);
+    const at::Tensor sorted = std::get<0>(lengths_in(plain).flatten().sort(0, /*descending=*/true));
+    RC_ASSERT(found.index_select(0, found.select(1, 0).argsort(0, /*descending=*/true))
+                  .flatten()
+                  .equal(sorted));
+  }
+}
+
+TEST(Sampler, RefusesBadWeightsAndLengthsOnEveryRank) {
+  const auto error_for = [](const at::Tensor& weights, const at::Tensor& lengths) -> std::string {
+    try {
+      const bool is_faulty = world().rank() == 0;
+      const Sampler sampler(3, world(),
+                            {.global_batch_size = 1,
+                             .weights = is_faulty ? weights : at::Tensor(),
+                             .lengths = is_faulty ? lengths : at::Tensor()});
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return {};
+  };
+  using ::testing::HasSubstr;
+  EXPECT_THAT(error_for(at::ones({4}), {}), HasSubstr("weights of the shape [3], got float32[4]"));
+  EXPECT_THAT(error_for(at::zeros({3}), {}), HasSubstr("a positive, finite sum"));
+  EXPECT_THAT(error_for({}, at::arange(3).neg()),
+              HasSubstr("lengths of 0 or more, got -1 for sample 1"));
+  if (world().size() > 1) {
+    EXPECT_THAT(error_for(at::ones({3}), {}), HasSubstr("no weights"));
+  }
+}
+
 RC_GTEST_PROP(Sampler, DealsEachSampleOnceInAnOrderThatIgnoresWorldSize,
               (bool shuffle, bool drop_last, std::uint64_t seed)) {
   const std::int64_t samples = draw(0, 300);

@@ -36,7 +36,8 @@ std::string buffer_key(const NamedTensor& buffer) {
 
 void stage_entry(StagedWeights& weights, const NamedTensor& target, const TensorFile& file,
                  const TensorFile::Entry& entry, bool replace) {
-  std::string problem = misfit_of(target, entry, /*may_convert=*/false);
+  // LibTorch's `Module::to` converts this count along with the weights, and Python's does not.
+  std::string problem = misfit_of(target, entry, target.name.ends_with("num_batches_tracked"));
   if (problem.empty()) problem = weights.add(target, file, entry, replace);
   if (!problem.empty()) refuse_model(problem, file.path());
 }

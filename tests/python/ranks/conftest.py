@@ -1,5 +1,6 @@
 """These tests run on every rank of a real job, on its GPUs if it has any. Use --exitfirst."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,6 +9,12 @@ import pytest
 import torch
 
 import lockstep
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if os.environ.get("RANK", "0") != "0":
+        config.option.xmlpath = None
 
 
 @pytest.fixture(scope="session")
