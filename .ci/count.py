@@ -1,8 +1,8 @@
 """Ends a CI run with one line for all of it: `N passed, N failed, N skipped`.
 
-A GoogleTest or pytest case counts once for each job that runs it, and any other test or step counts as one.
-A case is skipped in the jobs that it does not apply to, such as those of another size. One that is
-skipped in all of them has tested nothing, and counts as failed.
+A GoogleTest or pytest case counts once for each job that runs it, and any other test or step counts
+as one. A case is skipped in the jobs that it does not apply to, such as those of another size. One
+that is skipped in all of them has tested nothing, and counts as failed.
 """
 
 import argparse

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from protocol import IMAGES, SEGMENT_CLASSES, load, load_batch, load_mlp, load_records, race
 
 import lockstep
+from protocol import IMAGES, SEGMENT_CLASSES, load, load_batch, load_mlp, load_records, race
 
 world = lockstep.World()
 

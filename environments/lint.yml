@@ -6,4 +6,7 @@ dependencies:
   - clang=22.1.0
   - shellcheck=0.11.*
   - ruff=0.16.*
-  - mypy=2.*
+  - python=3.13
+  - pip
+  - pip:
+      - mypy==2.*

@@ -10,6 +10,7 @@
 #include "comm/src/diagnostics/fatal_error.h"
 #include "comm/src/util/errors.h"
 #include "comm/src/util/hash.h"
+#include "comm/src/util/streams.h"
 #include "comm/src/world_start.h"
 
 namespace lockstep {
@@ -55,9 +56,20 @@ bool finish_together(GroupImpl& world) {
   }
 }
 
-void end_world(GroupImpl& world, bool is_orderly) {
+/// The same during `exit`, which has destroyed this thread's state in LibTorch. Gloo copies that.
+bool finish_on_another_thread(GroupImpl& world) {
+  bool together = false;
+  std::jthread([&] {
+    use_on_this_thread(world.device());
+    together = finish_together(world);
+  }).join();
+  return together;
+}
+
+/// Without `finish`, the other ranks are not waited for.
+void end_world(GroupImpl& world, bool (*finish)(GroupImpl&)) {
   if (world.waiter().closed() || !world.job().diagnostics.process.is_this_one()) return;
-  const bool together = is_orderly && finish_together(world);
+  const bool together = finish != nullptr && finish(world);
   for (const auto& group : live_groups(world.job())) group->close();
   world.job().joins = {};
   world.queue().close(together);
@@ -75,7 +87,8 @@ void end_at_exit(const std::weak_ptr<GroupImpl>& world) {
     const std::unique_ptr<Hook> hook(static_cast<Hook*>(argument));
     if (!hook->process.is_this_one()) return;
     if (const auto open = hook->world.lock())
-      status == 0 ? end_world(*open, /*is_orderly=*/true) : open->queue().close(/*together=*/false);
+      status == 0 ? end_world(*open, finish_on_another_thread)
+                  : open->queue().close(/*together=*/false);
     if (status != 0 || !has_failed_to_finish) return;
     std::fflush(nullptr);
     std::_Exit(1);
@@ -100,7 +113,8 @@ World::World(GroupImpl& world)
 }
 
 World::~World() {
-  end_world(GroupAccess::state(*this), std::uncaught_exceptions() == exceptions_at_start_);
+  end_world(GroupAccess::state(*this),
+            std::uncaught_exceptions() == exceptions_at_start_ ? finish_together : nullptr);
 }
 
 int World::local_rank() const {

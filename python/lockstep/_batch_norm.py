@@ -44,7 +44,7 @@ def _tensors_of(reference: Callable[[], nn.Module | None]) -> list[Tensor | None
 
 class _Interception(TorchFunctionMode):
     def __init__(self, name: str, layer: _core.NormLayer, running_mean: Tensor | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.name = name
         self.layer = layer
         self.running_mean = running_mean
@@ -74,13 +74,14 @@ def _refuse_layer(name: str, reason: str) -> None:
 
 
 def _run_synchronized(forward: _SynchronizedForward, *args: Any, **kwargs: Any) -> Any:
-    mean = (_tensors_of(forward.module) or [])[1]
+    mean = forward.running_mean()
     version = None if mean is None or mean.is_inference() else mean._version
     with _Interception(forward.name, forward.layer, mean) as interception:
         output = forward.plain(*args, **kwargs)
-    if mean is not None and version is not None and not interception.has_run:
-        if mean._version != version or (_tensors_of(forward.module) or [])[1] is not mean:
-            _refuse_layer(forward.name, "computes its statistics without batch_norm")
+    if interception.has_run or mean is None or version is None:
+        return output
+    if mean._version != version or forward.running_mean() is not mean:
+        _refuse_layer(forward.name, "computes its statistics without batch_norm")
     return output
 
 
@@ -93,9 +94,12 @@ class _SynchronizedForward:
         # Weak, so that all ranks free a model at once, and not when each collects its cycles.
         self.module = weakref.ref(module)
         self.replaced = vars(module).get("forward")
-        self.run_synchronized = torch.compiler.disable(  # type: ignore[no-untyped-call]
+        self.run_synchronized = torch.compiler.disable(
             _run_synchronized, reason="a batch norm that Lockstep synchronises"
         )
+
+    def running_mean(self) -> Tensor | None:
+        return (_tensors_of(self.module) or [])[1]
 
     def plain(self, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
@@ -120,11 +124,15 @@ class _SynchronizedForward:
         return getattr, (self.module(), "forward")
 
 
+def _scripted_class(module: nn.Module) -> str:
+    """Empty unless it is of TorchScript."""
+    return getattr(module, "original_name", "")
+
+
 def _is_batch_norm(module: nn.Module) -> bool:
     # A user's own layer need not derive from PyTorch's, but has their buffers.
     has_buffers = hasattr(module, "running_mean") and hasattr(module, "num_batches_tracked")
-    is_scripted = getattr(module, "original_name", "").startswith("BatchNorm")
-    if isinstance(module, _BatchNorm) or is_scripted:
+    if isinstance(module, _BatchNorm) or _scripted_class(module).startswith("BatchNorm"):
         return True
     return has_buffers and not isinstance(module, _InstanceNorm)
 
@@ -167,7 +175,7 @@ def synchronize_batch_norm(model: nn.Module, group: Group, *, label: str = "") -
     with refusing(group, "synchronize_batch_norm"):
         layers = _find_layers(model)
         for name, module in layers.items():
-            if isinstance(module, torch.jit.ScriptModule):
+            if _scripted_class(module):
                 raise Refusal(
                     f"expected layers that run in Python, got '{name}' in TorchScript. "
                     "Train the model before it is scripted or traced."

@@ -8,7 +8,7 @@ from typing import Any, Final, Generic, NoReturn, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 from lockstep._state import StateDict
 

@@ -70,9 +70,9 @@ class Detection(CoreMetric[_core.DetectionResult]):
         """Scores whole images, each with one dict in both lists. Waits for the device.
 
         A prediction has "boxes", "scores" and "labels". A target has "boxes" and "labels", and may
-        have "iscrowd", "area" and "image_id". Give ids, there or in `image_ids`: an image that comes
-        again, as a sampler's padding does, then counts once, and equal scores rank by id. Without
-        them every image counts, and equal scores rank by rank and then by arrival.
+        have "iscrowd", "area" and "image_id". Give ids, there or in `image_ids`: an image that
+        comes again, as a sampler's padding does, then counts once, and equal scores rank by id.
+        Without them every image counts, and equal scores rank by rank and then by arrival.
         """
         state = self.state
         if isinstance(predictions, Mapping) or isinstance(targets, Mapping):

@@ -56,7 +56,7 @@ class Classification(CoreMetric[_core.ClassificationResult]):
         super().__init__(_core.Classification(num_classes, ignore_index, top_k))
 
     def update(self, predictions: Array, labels: Array) -> None:
-        """Takes classes in the shape of `labels`, or scores with the classes as a last dimension."""
+        """Takes classes in the shape of `labels`, or scores with a last dimension of classes."""
         self._update(predictions=predictions, labels=labels)
 
 

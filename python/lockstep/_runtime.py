@@ -16,6 +16,7 @@ import warnings
 from types import TracebackType
 
 import torch
+from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
 from lockstep import _core, _errors
 from lockstep._errors import Error
@@ -107,11 +108,9 @@ def make_error(
     return error
 
 
-def make_gloo(store: torch.distributed.Store, rank: int, size: int) -> object:
+def make_gloo(store: Store, rank: int, size: int) -> object:
     # Lockstep keeps the deadlines itself.
-    return torch._C._distributed_c10d.ProcessGroupGloo(
-        store, rank, size, datetime.timedelta(days=20)
-    )
+    return ProcessGroupGloo(store, rank, size, datetime.timedelta(days=20))
 
 
 @functools.cache

@@ -28,7 +28,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     >>> model = torch.nn.Linear(2, 1)
     >>> parallel = lockstep.DataParallel(model, world)
-    >>> optimizer = lockstep.ShardedOptimizer(parallel, model.parameters(), torch.optim.AdamW, lr=0.1)
+    >>> optimizer = lockstep.ShardedOptimizer(parallel, model.parameters(), torch.optim.SGD, lr=0.1)
     >>> _ = parallel.backward(model(torch.ones(3, 2)).mean(), 3)
     >>> optimizer.step()
 
@@ -84,7 +84,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._core.step()
         return loss
 
-    def _refuse_state(self, *arguments: object) -> NoReturn:
+    def _refuse_state(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse(
             None,
             "ShardedOptimizer",

@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from lockstep import _core, _runtime
 from lockstep._errors import refuse
@@ -22,7 +23,7 @@ def _seconds(time: Seconds) -> float:
     return time.total_seconds() if isinstance(time, datetime.timedelta) else float(time)
 
 
-def _place_in_process_group() -> tuple[dist.Store, int, int] | None:
+def _place_in_process_group() -> tuple[Store, int, int] | None:
     """Ranks that no launcher has started, as by `mp.spawn`, are known to their group alone."""
     if not dist.is_initialized() or _core.is_vouched(dist.get_world_size()):
         return None
@@ -59,12 +60,12 @@ class World(Group):
         timeout: Seconds | None = None,
         threads: int | None = None,
         share_gpus: bool = False,
-        store: dist.Store | None = None,
+        store: Store | None = None,
         rank: int | None = None,
         size: int | None = None,
     ) -> None:
         if store is not None and rank is not None and size is not None:
-            given: tuple[dist.Store, int, int] | None = (store, rank, size)
+            given: tuple[Store, int, int] | None = (store, rank, size)
         elif store is None and rank is None and size is None:
             given = _place_in_process_group()
         else:
@@ -105,8 +106,8 @@ class World(Group):
     def seed_per_rank(self, seed: int) -> None:
         """Seeds PyTorch, `random` and NumPy with a repeatable stream of this rank's own.
 
-        Ranks then draw different dropout masks. Rank 0 gets the stream of `torch.manual_seed(seed)`,
-        so a model that is built next and given to `DataParallel` starts the same at any world size.
+        Ranks then draw different dropout masks. Rank 0 gets the stream of `torch.manual_seed`, so
+        a model that is built next and given to `DataParallel` starts the same at any world size.
         """
         if self._world is None:
             refuse(None, "seed_per_rank", "the World is closed. Make a new one.")

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from scikit_build_core import build
+
 from target_torch import find_torch
 
 Settings = dict[str, str | list[str]] | None

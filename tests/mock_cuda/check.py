@@ -8,7 +8,7 @@ import tempfile
 import unittest
 from collections.abc import Callable
 
-import torch  # type: ignore[import-not-found]
+import torch
 
 dist = torch.distributed
 nn = torch.nn

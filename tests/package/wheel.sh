@@ -34,14 +34,17 @@ works() {
   fi
 }
 
+# It saves half of a build's time.
+unoptimised=(env SKBUILD_CMAKE_BUILD_TYPE=None)
+
 fresh checkout
-checkout/bin/pip install "$root"
+"${unoptimised[@]}" checkout/bin/pip install "$root"
 works checkout
 checkout/bin/pip uninstall --yes lockstep-torch
 cp -al checkout/lib/python*/site-packages packages
 
 fresh git
-git/bin/pip install "git+file://$root"
+"${unoptimised[@]}" git/bin/pip install "git+file://$root"
 works git
 
 fresh sdist

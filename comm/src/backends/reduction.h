@@ -1,16 +1,17 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
 
 #include <c10/core/ScalarType.h>
+#include <c10/util/SmallVector.h>
 
 #include <lockstep/reduce.h>
 
 namespace lockstep::detail {
 
-using Sources = std::vector<const std::byte*>;
-using Targets = std::vector<std::byte*>;
+// Two allocations would be a tenth of the time of a small all_reduce.
+using Sources = c10::SmallVector<const std::byte*, 8>;
+using Targets = c10::SmallVector<std::byte*, 8>;
 
 /// Whether `op` is defined for `dtype`.
 bool can_reduce(c10::ScalarType dtype, Reduce op);

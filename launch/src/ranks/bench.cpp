@@ -113,8 +113,10 @@ nlohmann::ordered_json measure(const World& world, std::string_view op, const Co
   const double algbw = static_cast<double>(contest.bytes) / us / 1e3;
   const double busbw = algbw * contest.bus_factor;
   if (world.rank() == 0) {
-    fmt::print("{:<15}{:>11}{:>12.2f}{:>12.2f}{:>12.2f}{:>7}{:>12.2f}{:>9.2f}\n", op, contest.bytes,
-               us, algbw, busbw, "ok", mpi_us, mpi_us / us);
+    fmt::print("{:<15}{:>11}{:>12.2f}{:>12.2f}{:>12.2f}{:>7}{}\n", op, contest.bytes, us, algbw,
+               busbw, "ok",
+               contest.by_mpi ? fmt::format("{:>12.2f}{:>9.2f}", mpi_us, mpi_us / us)
+                              : fmt::format("{:>12}{:>9}", "-", "-"));
     std::fflush(stdout);
   }
   return {{"op", op},

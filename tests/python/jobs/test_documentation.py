@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import ROOT
 
 import lockstep
+from processes import ROOT
 
 MODULES = [
     "lockstep",

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import ROOT, on_ranks, run
 
 import lockstep
+from processes import ROOT, on_ranks, run
 
 pytestmark = pytest.mark.full
 # Each world size trains, and the next resumes.

@@ -2,11 +2,11 @@ import copy
 
 import pytest
 import torch
-from processes import on_ranks, run
 from torch import nn
-from training import assert_same
 
 import lockstep
+from processes import on_ranks, run
+from training import assert_same
 
 
 class Run:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+
 from processes import PROGRAM, ROOT, on_ranks, run, started
 
 
@@ -68,7 +69,8 @@ def test_an_interactive_session_whose_cell_runs_twice():
 
 def test_torchrun_on_two_hosts_uses_gloo():
     command = f"{sys.executable} -m torch.distributed.run --nnodes=2 --master-addr=192.0.2.1"
-    job = f"env CUDA_VISIBLE_DEVICES= PYTHONPATH=$PYTHONPATH {command} --node-rank=%d {PROGRAM[1]} trains"
+    variables = "CUDA_VISIBLE_DEVICES= PYTHONPATH=$PYTHONPATH"
+    job = f"env {variables} {command} --node-rank=%d {PROGRAM[1]} trains"
     out, err = on_two_hosts(
         "sh", "-c", f"$ON_NODE_B node-b {job % 1} & {job % 0} && wait $! && echo ended"
     )

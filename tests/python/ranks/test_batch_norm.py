@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 from torch import nn
+
+import lockstep
 from training import (
     BATCHES,
     assert_same,
@@ -13,8 +15,6 @@ from training import (
     train,
     train_alone,
 )
-
-import lockstep
 
 # On several ranks, the last two leave one with a single row, and one with none.
 UNEVEN = [*BATCHES[:3], BATCHES[0][:2]]
@@ -100,7 +100,7 @@ def test_a_layer_that_is_frozen_later(world):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_what_cannot_be_synchronised_is_refused_by_name(world, several):
     with pytest.raises(lockstep.Error, match="got '1' in TorchScript"):
-        lockstep.synchronize_batch_norm(torch.jit.script(mlp(nn.BatchNorm1d(6))), world)
+        lockstep.synchronize_batch_norm(torch.jit._script.script(mlp(nn.BatchNorm1d(6))), world)
     model = mlp(ByHand(6))
     lockstep.synchronize_batch_norm(model, world)
     with pytest.raises(lockstep.Error, match="'1' computes its statistics without batch_norm"):

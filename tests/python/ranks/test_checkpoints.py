@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
-from training import BATCHES, assert_same, mlp, train, train_alone
 
 import lockstep
+from training import BATCHES, assert_same, mlp, train, train_alone
 
 TWICE = [*BATCHES[:3], *BATCHES[:3]]
 OPTIMIZERS = {

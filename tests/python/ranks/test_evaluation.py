@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from training import data, mlp
 
 import lockstep
+from training import data, mlp
 
 
 def test_each_sample_once_in_evaluation_mode(world, capsys):
@@ -66,7 +66,9 @@ def test_mc_dropout_folds_the_draws_that_it_made(world):
         stacked = torch.stack([torch.stack(draws[row]) for row in rows.tolist()])
         assert stacked.shape[1] == 4
         torch.testing.assert_close(uncertainty.variance, stacked.var(1, correction=0))
-        torch.testing.assert_close(uncertainty.entropy, torch.special.entr(stacked.mean(1)).sum(1))
+        torch.testing.assert_close(
+            uncertainty.entropy, -stacked.mean(1).xlogy(stacked.mean(1)).sum(1)
+        )
         assert uncertainty.variance.sum() > 0
         top.update(rows, uncertainty.entropy)
         entropies.append(rows, uncertainty.entropy)

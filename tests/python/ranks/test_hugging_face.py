@@ -2,9 +2,9 @@ import copy
 
 import pytest
 import torch
-from training import assert_same, sgd, share
 
 import lockstep
+from training import assert_same, sgd, share
 
 pytestmark = pytest.mark.full
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
-from training import share
 
 import lockstep
+from training import share
 
 
 @pytest.fixture(params=["tensor", "numpy"])
@@ -49,7 +49,7 @@ def test_ranking_and_summary(score):
     assert score(lockstep.BinaryRanking(), scores, labels).auroc == pytest.approx(ordered)
     summary = score(lockstep.Summary(), scores, weights)
     assert (summary.mean, summary.max) == pytest.approx(
-        (np.average(scores, weights=weights), scores.max())
+        (np.average(scores, weights=weights), float(scores.max()))
     )
 
 
@@ -156,5 +156,5 @@ def test_a_refused_update_fails_compute_on_every_rank(world):
     if world.rank == 0:
         with pytest.raises(lockstep.Error, match="as labels, got None"):
             metric.update([0], None)
-    with pytest.raises(lockstep.Error, match="rank 0.*as labels, got None"):
+    with pytest.raises(lockstep.Error, match=r"rank 0.*as labels, got None"):
         metric.compute(world)

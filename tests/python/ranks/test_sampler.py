@@ -54,7 +54,7 @@ def test_a_loader_gives_none_for_an_empty_share(world, workers):
 
 def test_refusals(world):
     with pytest.raises(
-        lockstep.Error, match="rank 0, in Sampler.*as weights, got a value of the type str"
+        lockstep.Error, match=r"rank 0, in Sampler.*as weights, got a value of the type str"
     ):
         lockstep.Sampler(2, world, global_batch_size=1, weights="ab" if world.rank == 0 else [1, 1])
     sampler = lockstep.Sampler(2, world, global_batch_size=1)

@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
+
+import lockstep
 from training import (
     BATCHES,
     assert_same,
@@ -19,8 +21,6 @@ from training import (
     train,
     train_alone,
 )
-
-import lockstep
 
 
 class Branches(nn.Module):
