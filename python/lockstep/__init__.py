@@ -48,6 +48,7 @@ from lockstep._core import (
     TaggingResult,
     Totals,
 )
+from lockstep._data_loader import DataLoader, LoadedEpoch
 from lockstep._data_parallel import Buffers, DataParallel, LossScaling, StepResult, UnusedParameter
 from lockstep._detection import BoxFormat, Detection
 from lockstep._errors import CommunicationError, Error, MismatchError
@@ -68,7 +69,7 @@ from lockstep._metrics import (
 )
 from lockstep._predictions import Collected, Collector, RankedSamples, TopSamples
 from lockstep._runtime import Warning
-from lockstep._sampler import DataLoader, Epoch, LoadedEpoch, Sampler
+from lockstep._sampler import Epoch, Sampler
 from lockstep._sharded_optimizer import ShardedOptimizer
 from lockstep._weights import load_weights, save_weights
 from lockstep._world import LongWait, StopSignal, World

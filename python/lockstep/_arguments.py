@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numbers
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -22,8 +24,12 @@ def as_tensor(value: Array, name: str) -> Tensor:
     """Shares the memory of a NumPy array where it can. Python's floats stay doubles."""
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise Refusal(f"expected a plain array as {name}, got a masked one. Apply its mask first.")
     try:
         array = np.asarray(value)
+        if array.size == 0 and isinstance(value, Sequence):
+            array = array.astype(np.int64)  # An empty list has no type, and may stand for classes.
         native = array.dtype.newbyteorder("=")
         return torch.from_numpy(np.require(array, native, ["C_CONTIGUOUS", "ALIGNED", "WRITEABLE"]))
     except (TypeError, ValueError, RuntimeError):
@@ -32,6 +38,16 @@ def as_tensor(value: Array, name: str) -> Tensor:
             f"expected a tensor, an array or a regular list of numbers as {name}, got {found}. "
             "Convert it."
         ) from None
+
+
+def require_integers(**options: object) -> None:
+    for name, value in options.items():
+        if not isinstance(value, numbers.Integral):
+            raise Refusal(f"expected an int as {name}, got {type_name(value)}. Pass one.")
+
+
+def as_seed(seed: int) -> int:
+    return operator.index(seed) % 2**64
 
 
 def as_module(model: object) -> nn.Module:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep import _core
-from lockstep._arguments import Model, as_model
+from lockstep import _core, _ownership, _runtime
+from lockstep._arguments import Model, as_model, require_integers
 from lockstep._data_parallel import DataParallel
 from lockstep._errors import Refusal, refusing, type_name
 from lockstep._group import Group
@@ -97,8 +97,8 @@ class Checkpoints:
         sampler: If given, `resume` refuses a position that was counted in another order.
         keep: How many of the newest to keep. The last one with finite weights stays too.
         keep_best: Also keeps the one with the best score, and of equal ones the first.
-        objects: By any names, whatever has `state_dict` and `load_state_dict`: a metric, a
-            `GradScaler`, an averaged model. If ranks give different states, each gets its own back.
+        objects: By any names, whatever has `state_dict` and `load_state_dict`: a metric, or
+            an averaged model. If ranks give different states, each gets its own back.
         trainable_only: Leaves out the frozen tensors that are as they were when this object was
             made, such as the base of a LoRA model. `resume` checks that the model has those.
     """
@@ -120,7 +120,13 @@ class Checkpoints:
     ) -> None:
         self._group = group
         with refusing(group, "Checkpoints"):
+            require_integers(keep=keep)
             self._model = as_model(model)
+            loss_scales = list(loss_scales)
+            if not all(isinstance(each, DataParallel) for each in loss_scales):
+                raise Refusal("expected DataParallels as loss_scales. List others in `objects`.")
+            if not isinstance(keep_best, KeepBest | None):
+                raise Refusal(f"expected a KeepBest, got {keep_best!r}. Pass KeepBest(name).")
             self._names: dict[torch.Tensor, str] = {}
             self._optimizers = [SavedOptimizer(each, self._names) for each in optimizers]
             self._schedulers = [SavedScheduler(each) for each in schedulers]
@@ -129,8 +135,12 @@ class Checkpoints:
                 name: _functions_of(name, item, group)
                 for name, item in {**(objects or {}), **self._own_objects()}.items()
             }
-        loss_scales = list(loss_scales)
         self._prepare(with_state=False)
+        scaling = [
+            o for o in _ownership.owners_of(self._names) if getattr(o, "_scales_loss", False)
+        ]
+        if self._optimizers and group.rank == 0 and set(scaling) - set(loss_scales):
+            _runtime.advise("the loss scale is not saved. List the DataParallel in `loss_scales`.")
         self._core = _core.Checkpoints(
             folder,
             self._model,

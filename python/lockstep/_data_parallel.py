@@ -8,8 +8,8 @@ from enum import StrEnum
 
 from torch import Tensor, nn
 
-from lockstep import _core
-from lockstep._arguments import Model, as_model
+from lockstep import _core, _ownership
+from lockstep._arguments import Model, as_model, require_integers
 from lockstep._errors import Refusal, refusing, type_name
 from lockstep._group import Group
 
@@ -110,8 +110,10 @@ class DataParallel:
                     f"expected a LossScaling, got {type_name(loss_scaling)}. "
                     "Pass lockstep.LossScaling()."
                 )
+            require_integers(bucket_bytes=bucket_bytes)
+            model = as_model(model)
             self._core = _core.DataParallel(
-                as_model(model),
+                model,
                 group._core,
                 bucket_bytes,
                 bfloat16_transfer,
@@ -121,6 +123,10 @@ class DataParallel:
                 report_loss,
                 "",
             )
+        self._scales_loss = loss_scaling is not None
+        _ownership.register(self, model.parameters() if isinstance(model, nn.Module) else model)
+        if group.size > 1 and check_replicas:
+            _ownership.check_optimizers()
 
     def backward(self, mean_loss: Tensor, weight: float | Tensor, *, label: str = "") -> StepResult:
         """Collective. Runs backward on this rank's last loss of the step, and ends the step.

@@ -23,6 +23,9 @@ class BoxFormat(StrEnum):
     cxcywh = "cxcywh"
 
 
+_PREDICTED = ("boxes", "scores", "labels")
+_TRUE = ("boxes", "labels", "iscrowd", "area")
+
 _last_tick = 0
 
 
@@ -86,8 +89,8 @@ class Detection(CoreMetric[_core.DetectionResult]):
                 f"expected as many as the {len(targets)} targets, got {found}. Pass one each."
             )
         for number, (found_boxes, truth) in enumerate(zip(predictions, targets, strict=True)):
-            detected = self._tensors(found_boxes, ("boxes", "scores", "labels"))
-            true = self._tensors(truth, ("boxes", "labels"), ("iscrowd", "area"))
+            detected = self._tensors(found_boxes, _PREDICTED, _PREDICTED)
+            true = self._tensors(truth, _TRUE, _TRUE[:2])
             image_id = truth.get("image_id") if ids is None else ids[number]
             self._core.update(self._id_of(image_id), detected, true)
 
@@ -104,14 +107,14 @@ class Detection(CoreMetric[_core.DetectionResult]):
         return int(tensor.item())
 
     def _tensors(
-        self, image: Mapping[str, Any], needed: tuple[str, ...], optional: tuple[str, ...] = ()
+        self, image: Mapping[str, Any], keys: tuple[str, ...], needed: tuple[str, ...]
     ) -> list[Tensor | None]:
         try:
-            values = [image[key] for key in needed] + [image.get(key) for key in optional]
+            values = [image[key] if key in needed else image.get(key) for key in keys]
         except (KeyError, TypeError, IndexError):
             found = f"the keys {list(image)}" if isinstance(image, Mapping) else type_name(image)
             self.state.refuse(f"expected a dict with {list(needed)}, got {found}. Pass those.")
-        return [
-            value if isinstance(value, Tensor) or value is None else self.state.tensor(value, key)
-            for key, value in zip(needed + optional, values, strict=True)
-        ]
+        for place, value in enumerate(values):
+            if type(value) is not Tensor and value is not None:
+                values[place] = self.state.tensor(value, keys[place])
+        return values

@@ -10,9 +10,10 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from lockstep import _core
-from lockstep._arguments import as_module
+from lockstep._arguments import as_module, as_seed, require_integers
 from lockstep._errors import refusing
 from lockstep._group import Group
+from lockstep._rows import as_rows
 
 Output = TypeVar("Output")
 
@@ -51,6 +52,7 @@ def _loop(
     from tqdm.auto import tqdm  # In a notebook it looks for widgets, which takes time.
 
     with refusing(group, operation):
+        require_integers(num_samples=num_samples)
         if model is not None:
             as_module(model)
     is_shown = show_progress and group.rank == 0
@@ -95,10 +97,10 @@ def evaluate(
 
     def run_forward(rows: Tensor) -> None:
         outputs.clear()
-        outputs.append(forward(rows))
+        outputs.append(forward(as_rows(rows)))
 
     def run_consume(rows: Tensor) -> None:
-        consume(rows, outputs.pop())
+        consume(as_rows(rows), outputs.pop())
 
     with _loop("evaluate", model, num_samples, group, show_progress) as move:
         result = _core.evaluate(
@@ -140,7 +142,7 @@ def mc_dropout(
     """
 
     def run_consume(rows: Tensor, tensors: list[Tensor]) -> None:
-        consume(rows, Uncertainty(*tensors))
+        consume(as_rows(rows), Uncertainty(*tensors))
 
     with _loop("mc_dropout", model, num_samples, group, show_progress) as move:
         result = _core.mc_dropout(
@@ -149,10 +151,10 @@ def mc_dropout(
             group._core,
             draws,
             max_rows,
-            seed % 2**64,
+            as_seed(seed),
             probabilities,
             move,
-            forward,
+            lambda rows: forward(as_rows(rows)),
             run_consume,
             label,
         )

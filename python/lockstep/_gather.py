@@ -2,9 +2,9 @@
 
 A value is made of tensors, NumPy arrays, numbers, text, bytes, None and enums, in lists, tuples,
 named tuples, dataclasses, and mappings with str or int keys, such as Hugging Face's `ModelOutput`.
-A rank with nothing passes None or an empty container. Mappings that are not empty must have the
-same keys, and tensors with elements the same dtype; if not, every rank raises, with the path of the
-value at fault. The number of collectives does not depend on the number of leaves.
+A rank with nothing passes None or an empty container. To be concatenated, mappings that are not
+empty must have the same keys, and tensors with elements the same dtype; if not, every rank raises,
+with the path of the value at fault. The number of collectives is the same for any value.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def _gather(
 
 
 def gather_by_rank(group: Group, value: Value, **options: Unpack[GatherOptions]) -> list[Value]:
-    """Every rank's `value`, whole, in rank order.
+    """Every rank's `value`, whole, in rank order. They need not be alike.
 
     >>> lockstep.gather_by_rank(world, {"rank": world.rank, "loss": torch.tensor(0.5)})
     [{'rank': 0, 'loss': tensor(0.5000)}]

@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -130,7 +131,7 @@ class Group:
         """The device that this process computes on: its GPU, or the CPU."""
         return self._core.device()
 
-    @property
+    @functools.cached_property
     def node(self) -> Group:
         """The ranks of this group on this machine. Does not communicate."""
         return Group(self._core.node())
@@ -164,6 +165,12 @@ class Group:
         >>> world.all_reduce(3) == 3 * world.size
         True
         """
+        if isinstance(value, Tensor):
+            try:  # Two calls fewer are a quarter of a small reduction's time.
+                self._core.all_reduce(value, op, label)
+                return value
+            except Refusal:
+                pass
         return self._in_place("all_reduce", value, op, label)
 
     def reduce(

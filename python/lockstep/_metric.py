@@ -5,12 +5,13 @@ from __future__ import annotations
 import abc
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from types import EllipsisType
 from typing import Any, Generic, NoReturn, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from lockstep import _core
+from lockstep import _core, _runtime
 from lockstep._arguments import Array, as_tensor
 from lockstep._core import Totals
 from lockstep._errors import Refusal, refusing
@@ -110,14 +111,19 @@ class Metric(abc.ABC, Generic[Result]):
     def finish(self, totals: Totals) -> Result:
         """The result for the merged state."""
 
-    def compute(self, group: Group | None = None, *, label: str = "") -> Result:
-        """The result over all ranks of `group`, the same on each, or without one of this rank.
+    def compute(self, group: Group | EllipsisType | None = ..., *, label: str = "") -> Result:
+        """The result over all ranks of `group`, the same on each, or for None that of this rank.
 
         With a group it is collective, and ranks that never updated take part. It leaves the state
         as it was.
         """
         core = self.state._core
-        if group is None:
+        if group is ... and _runtime.has_other_ranks:
+            _runtime.advise(
+                "compute() without a group scores this rank's samples only. Call compute(world), "
+                "or compute(None) if that is meant."
+            )
+        if group is None or group is ...:
             return self.finish(core.local_totals())
         return self.finish(_core.group_totals(group._core, [core], label)[0])
 

@@ -34,8 +34,10 @@ def _name_of(kind: type) -> str:
 
 def take_apart(value: Any) -> tuple[str | None, Any]:
     """A name and a simpler value, or None and the problem."""
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and value.dtype.kind in "biufSU":
         return "", value.item()
+    if type(value) is np.ndarray and value.dtype.kind == "U":
+        return "strings", value.tolist()
     if isinstance(value, np.ndarray):
         try:
             return "numpy", as_tensor(value, "each array")
@@ -53,6 +55,8 @@ def take_apart(value: Any) -> tuple[str | None, Any]:
         return _name_of(kind), dict(zip(kind._fields, value, strict=True))
     if isinstance(value, torch.Size):
         return "size", tuple(value)
+    if kind.__module__ == "torch.return_types":
+        return "", tuple(value)
     return None, (
         "expected tensors, arrays, numbers, text, and dicts, lists, tuples or dataclasses of them, "
         f"got {type_name(value)}. Gathers use no pickle, so convert it or leave it out."
@@ -62,6 +66,8 @@ def take_apart(value: Any) -> tuple[str | None, Any]:
 def rebuild(name: str, contents: Any) -> Any:
     if name == "numpy":
         return contents.numpy()
+    if name == "strings":
+        return np.array(contents, dtype=str)
     if name == "size":
         return torch.Size(contents)
     module, _, path = name.partition(":")

@@ -47,6 +47,8 @@ _SPELLINGS = {
     r"before it returns from main": "before it ends",
 }
 
+has_other_ranks = False
+
 
 class Warning(UserWarning):
     """The program runs, but probably does not do what its author meant."""
@@ -68,6 +70,10 @@ def log(text: str) -> None:
 
 def warn(text: str, file: str, line: int) -> None:
     warnings.warn_explicit(f"lockstep: {_respell(text)}", Warning, file, line)
+
+
+def advise(text: str) -> None:
+    warn(text, *_core.caller())
 
 
 def summarize(error: BaseException) -> str:

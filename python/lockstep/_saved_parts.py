@@ -65,9 +65,16 @@ class SavedOptimizer(Part):
         self.core.assign(groups_of(self.optimizer), states)
 
     def state_dict(self) -> dict[str, Any]:
-        if not self.is_opaque:
-            return {"options": [_options(group) for group in self.optimizer.param_groups]}
-        return {"whole": self.optimizer.state_dict(), "order": self._order()}
+        if self.is_opaque:
+            return {"whole": self.optimizer.state_dict(), "order": self._order()}
+        # What hooks keep beside the algorithm's own state.
+        known = {"step", *self.core.quantities()}
+        extras = {
+            self.names[parameter]: extra
+            for parameter, state in self.optimizer.state.items()
+            if (extra := {name: value for name, value in state.items() if name not in known})
+        }
+        return {"options": list(map(_options, self.optimizer.param_groups)), "extras": extras}
 
     def commit(self) -> None:
         groups, states = self.core.contents()
@@ -114,6 +121,10 @@ class SavedOptimizer(Part):
                 dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
                 tensors["step"] = torch.tensor(step, dtype=dtype)
             whole["state"][index_of[parameter]] = tensors
+        extras = self.loaded["extras"] if self.loaded else {}
+        for parameter, index in index_of.items():
+            if extra := extras.get(self.names[parameter]):
+                whole["state"].setdefault(index, {}).update(extra)
         self.optimizer.load_state_dict(whole)
 
 

@@ -84,6 +84,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._core.step()
         return loss
 
+    @property
+    def _step_supports_amp_scaling(self) -> NoReturn:
+        """A `GradScaler` asks this before it steps."""
+        cause = "a GradScaler would see an overflow on one rank only, which has only a part."
+        refuse(None, "ShardedOptimizer", f"{cause} Give DataParallel a `loss_scaling` instead.")
+
     def _refuse_state(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse(
             None,

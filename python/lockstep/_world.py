@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from lockstep import _core, _runtime
+from lockstep._arguments import as_seed
 from lockstep._errors import refuse
 from lockstep._group import Group
 
@@ -79,6 +80,7 @@ class World(Group):
         self._node_index, self._node_count = world.nodes()
         if self.size > 1:
             _runtime.report_uncaught_exceptions()
+            _runtime.has_other_ranks = True
         if self.device.type == "cuda":
             # Also runs what PyTorch has put off, such as a seed, which would replace a later one.
             torch.cuda.set_device(self.device)
@@ -111,7 +113,7 @@ class World(Group):
         """
         if self._world is None:
             refuse(None, "seed_per_rank", "the World is closed. Make a new one.")
-        self._world.seed_per_rank(seed % 2**64)
+        self._world.seed_per_rank(as_seed(seed))
         random.seed(torch.initial_seed())
         np.random.seed(torch.initial_seed() % 2**32)
 

@@ -78,9 +78,10 @@ struct type_caster<lockstep::python::TensorArgument> {
   bool load(handle source, bool /*convert*/) {
     if (source.is_none()) return true;
     if (!THPVariable_Check(source.ptr())) {
-      throw lockstep::python::Refusal(fmt::format(
-          "expected a tensor, got a value of the type {}. Convert it with torch.as_tensor.",
-          Py_TYPE(source.ptr())->tp_name));
+      throw lockstep::python::Refusal(
+          fmt::format("expected a tensor, got a value of the type {}. Convert it with "
+                      "torch.as_tensor, or use gather_by_rank, which takes text and nested values.",
+                      Py_TYPE(source.ptr())->tp_name));
     }
     value = {THPVariable_Unpack(source.ptr())};
     return true;

@@ -189,6 +189,13 @@ py::object gather(const Group& group, py::handle object, bool concatenates,
                   const std::optional<Number>& pad_value, std::int64_t max_bytes, CallSite site) {
   using enum detail::Arrangement;
   Value value = Encoder().encode(object);
+  const bool is_whole = !ids && !concatenates;
+  if (is_whole) {
+    // The ranks' lists need not agree in what they hold.
+    Value list{.kind = Kind::list};
+    list.children.push_back(std::move(value));
+    value = std::move(list);
+  }
   std::optional<Value> gathered;
   {
     const py::gil_scoped_release no_gil;
@@ -204,6 +211,8 @@ py::object gather(const Group& group, py::handle object, bool concatenates,
         std::move(site));
   }
   if (!gathered) return py::none();
+  for (Value& list : is_whole ? std::span(gathered->children) : std::span<Value>())
+    list = Value(std::move(list.children.front()));
   // All that is made here stays alive, so the collections that it would set off could free nothing.
   const auto collect_again = c10::make_scope_exit([was_on = PyGC_Disable()] {
     if (was_on != 0) PyGC_Enable();

@@ -182,6 +182,10 @@ void bind_runtime(py::module_& module) {
     const auto kind = is_early_exit ? Error::Kind::early_exit : Error::Kind::failure;
     detail::announce_uncaught(Error(text, {.kind = kind, .cause = text}), print_with_gil);
   });
+  module.def("caller", [] {
+    const CallSite site = caller();
+    return std::pair(to_text(site.file()), site.line());
+  });
   module.def("process_rank", [] { return detail::process_rank; });
   module.def("is_vouched", &detail::LauncherInfo::is_vouched);
 }

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <atomic>
 #include <csignal>
 #include <mutex>
@@ -16,6 +18,15 @@ static_assert(decltype(signals_received)::is_always_lock_free, "a signal handler
 std::mutex handler_mutex;
 int listeners = 0;
 struct sigaction displaced{};
+std::atomic<pid_t> listening_process = 0;
+
+void on_signal(int number, siginfo_t* info, void* /*context*/) {
+  ++signals_received;
+  // A forked child inherits this handler, but its parent must still be able to end it.
+  if (getpid() == listening_process || info->si_pid != getppid()) return;
+  sigaction(number, &displaced, nullptr);
+  raise(number);
+}
 
 }  // namespace
 
@@ -23,8 +34,9 @@ StopSignal::StopSignal(const Group& group) : group_(group), signals_at_start_(si
   const std::scoped_lock lock(handler_mutex);
   if (listeners++ > 0) return;
   struct sigaction action{};
-  action.sa_handler = [](int /*signal*/) { ++signals_received; };
-  action.sa_flags = SA_RESTART;
+  listening_process = getpid();
+  action.sa_sigaction = on_signal;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
   sigaction(SIGTERM, &action, &displaced);
 }
 

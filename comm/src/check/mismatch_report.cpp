@@ -66,6 +66,9 @@ Error::Details explain_mismatch(std::span<const RankDiagnostic> all, std::span<c
       .kind = Error::Kind::mismatch,
       .cause =
           "ranks made different calls:\n" + list(sides, line) +
+          (sides.size() == 1 ? "These look alike, but are of different models or forward passes. A "
+                               "forward that only some ranks run needs evaluation mode.\n"
+                             : "") +
           "Every rank of a group must make the same calls in the same order, with the same shape, "
           "dtype and root."};
 }

@@ -51,6 +51,7 @@ Run::Run(fs::path folder, ModelView model, const Group& group, const CheckpointO
 }
 
 Run::~Run() {
+  if (!group_->job().diagnostics.process.is_this_one()) return;
   try {
     wait();
   } catch (const std::exception& error) {

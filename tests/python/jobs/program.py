@@ -1,5 +1,6 @@
 """Jobs that end in some way. The argument names one."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -95,6 +96,11 @@ def is_asked_to_stop():
     world = lockstep.World()
     with lockstep.StopSignal(world) as stop:
         assert not stop.requested()
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        child.start()
+        time.sleep(0.2)
+        child.terminate()
+        child.join()
         if world.rank == 1:
             signal.raise_signal(signal.SIGTERM)
         print("stop", stop.requested())

@@ -112,3 +112,13 @@ def test_a_mismatch_in_forward_keeps_its_class(world, several):
     lockstep.synchronize_batch_norm(model, world)
     with pytest.raises(lockstep.MismatchError, match=r'(?s)"a".*"b"'):
         model["a" if world.rank == 0 else "b"](data(device=world.device)[0])
+
+
+def test_a_training_forward_on_one_rank_alone_is_explained(world, several):
+    model = mlp(nn.BatchNorm1d(6)).to(world.device)
+    lockstep.synchronize_batch_norm(model, world)
+    inputs = data(device=world.device)[0]
+    parallel = lockstep.DataParallel(model, world)
+    losses = [model(inputs).sum() for _ in range(2)]
+    with pytest.raises(lockstep.Error, match="different models or forward passes"):
+        parallel.backward(losses[world.rank == 0], 1)

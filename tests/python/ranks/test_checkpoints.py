@@ -205,3 +205,26 @@ def test_a_damaged_checkpoint_is_skipped_with_a_logged_message(world, folder, ca
     assert run.checkpoints.resume().step == 1
     logged = [record.name for record in caplog.records if "Resuming from" in record.getMessage()]
     assert logged == (["lockstep"] if world.rank == 0 else [])
+
+
+def test_a_loss_scale_and_a_hooks_state_come_back(world, folder, recwarn):
+    def make(scale):
+        model = mlp().to(world.device)
+        parallel = lockstep.DataParallel(model, world, loss_scaling=lockstep.LossScaling(scale))
+        optimizer = optim.AdamW(model.parameters())
+        train(model, parallel, optimizer, world, BATCHES[:1])
+        return (
+            parallel,
+            optimizer,
+            partial(lockstep.Checkpoints, folder, model, world, optimizers=[optimizer]),
+        )
+
+    parallel, optimizer, checkpoints = make(4)
+    checkpoints()
+    assert sum("`loss_scales`" in str(warning.message) for warning in recwarn) == (world.rank == 0)
+    next(iter(optimizer.state.values()))["average"] = torch.ones(2)
+    checkpoints(loss_scales=[parallel]).save(step=1)
+    parallel, optimizer, checkpoints = make(64)
+    checkpoints(loss_scales=[parallel]).resume()
+    assert parallel.loss_scale == 4
+    assert next(iter(optimizer.state.values()))["average"].tolist() == [1, 1]

@@ -34,6 +34,7 @@ def everything(rank, device="cpu"):
         3: Pair(
             Record(f"r{rank}", torch.full((rank, 2), rank, device=device)), OrderedDict(b=1, a=2)
         ),
+        f"only on {rank}": np.array(["text"]),
         "a": np.arange(rank + 2, dtype=">i2")[::-1],
     }
 
@@ -83,7 +84,8 @@ def contains_itself():
     ("bad", "cause"),
     [
         ({"x": [1, object()]}, r"at value\['x'\]\[1\], .*got a value of the type object"),
-        ({"x": np.array(["text"])}, "got an array of <U4"),
+        ({"x": np.array([None])}, "got an array of object"),
+        ({"x": np.datetime64(1, "ns")}, "the type datetime64"),
         ({"x": {(1, 2): 3}}, "expected keys of str or int, got tuple"),
         ({"x": 2**64}, "at most 64 bits"),
         (contains_itself(), "does not contain itself"),

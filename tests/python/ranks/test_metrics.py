@@ -71,7 +71,7 @@ def test_tagging_by_indices_and_by_names(world, score):
     assert (result.micro.correct, result.micro.predicted, result.per_type["X"].support) == (1, 3, 2)
     by_names = lockstep.Tagging(tags=tags, strict=lockstep.TagScheme.iob2)
     by_names.update(*([[tags[i] for i in row] for row in rows] for rows in (predicted, labels)))
-    assert by_names.compute().json() == result.json()
+    assert by_names.compute(None).json() == result.json()
 
 
 @pytest.mark.parametrize("with_ids", [False, True])
@@ -104,7 +104,7 @@ def test_detection_takes_lists_of_dicts(world, with_ids):
 def test_results_print_as_tables_and_flatten(world):
     metric = lockstep.Classification(num_classes=2)
     metric.update([0, 1, 1], [0, 1, 0])
-    result = metric.compute()
+    result = metric.compute(None)
     assert str(result) + "\n" == result.table()
     assert "0.6667" in str(result)
     flat = result.to_dict("val/", breakdown=True)
@@ -158,3 +158,13 @@ def test_a_refused_update_fails_compute_on_every_rank(world):
             metric.update([0], None)
     with pytest.raises(lockstep.Error, match=r"rank 0.*as labels, got None"):
         metric.compute(world)
+
+
+def test_compute_without_a_group_warns_on_several_ranks(world, several):
+    metric = lockstep.Classification(num_classes=2)
+    metric.update([], [])
+    with pytest.warns(lockstep.Warning, match="this rank's samples only") as caught:
+        assert metric.compute().samples == 0
+    assert caught[0].filename == __file__
+    with pytest.raises(lockstep.Error, match="a masked one"):
+        metric.update(np.ma.array([0, 1], mask=[0, 1]), [0, 0])

@@ -1,3 +1,6 @@
+import copy
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -62,3 +65,44 @@ def test_refusals(world):
         lockstep.DataLoader([1, 2, 3], sampler)
     with pytest.raises(lockstep.Error, match="the sampler decides `shuffle`"):
         lockstep.DataLoader([1, 2], sampler, shuffle=True)
+
+
+def test_a_single_row_keeps_its_dimension_in_numpy(world):
+    array = np.arange(world.size * 4).reshape(-1, 4)
+    [rows] = lockstep.Sampler(
+        world.size, world, global_batch_size=world.size, seed=np.int64(1)
+    ).epoch(0)
+    assert (
+        array[copy.deepcopy(rows)].tolist()
+        == torch.tensor(array)[rows].tolist()
+        == [array[world.rank].tolist()]
+    )
+    assert type(rows + 1) is torch.Tensor
+    shapes = []
+    lockstep.evaluate(
+        None,
+        world.size,
+        world,
+        lambda rows: array[rows],
+        lambda _, out: shapes.append(out.shape),
+        show_progress=False,
+    )
+    assert shapes == [(1, 4)]
+
+
+class Noise(torch.utils.data.Dataset):
+    def __getitem__(self, index):
+        return torch.tensor([torch.rand(()), random.random(), np.random.rand()])
+
+
+@pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
+def test_workers_draw_the_same_after_a_resume(world):
+    sampler = lockstep.Sampler(4 * world.size, world, global_batch_size=world.size)
+    lasting = lockstep.DataLoader(Noise(), sampler, num_workers=1, persistent_workers=True)
+    both = torch.cat([*lasting.epoch(0), *lasting.epoch(1)])
+    assert world.all_gather(both).unique().numel() == both.numel() * world.size
+    resumed = lockstep.DataLoader(Noise(), sampler, num_workers=2).epoch(1, 2)
+    assert torch.cat(list(resumed)).equal(both[6:])
+    with pytest.raises(lockstep.Error, match="one loop at a time"):
+        for _ in lasting.epoch(0):
+            next(iter(lasting.epoch(1)))

@@ -286,3 +286,21 @@ def test_what_the_sharded_optimizer_refuses(world):
     if world.size > 1:
         with pytest.raises(lockstep.Error, match=r"DataParallel\.clip_grad_norm"):
             optimizer.step()
+
+
+def test_a_trained_tensor_outside_the_model_is_refused(world, several):
+    model, temperature = mlp().to(world.device), nn.Parameter(torch.ones(()))
+    parallel = lockstep.DataParallel(model, world)
+    parallel.backward(loss_of(model, BATCHES[0]), 7)
+    sgd([temperature]).step()
+    with pytest.raises(lockstep.Error, match=r"SGD.step: .* one of the shape \[\]"):
+        sgd([*model.parameters(), temperature]).step()
+
+
+def test_a_grad_scaler_is_refused_for_a_sharded_optimizer(world):
+    model, scaler = mlp().to(world.device), torch.GradScaler(world.device.type)
+    parallel = lockstep.DataParallel(model, world)
+    optimizer = lockstep.ShardedOptimizer(parallel, model.parameters(), optim.SGD)
+    scaler.scale(loss_of(model, BATCHES[0]))
+    with pytest.raises(lockstep.Error, match="a `loss_scaling` instead"):
+        scaler.step(optimizer)
