@@ -88,11 +88,13 @@ class Detection(CoreMetric[_core.DetectionResult]):
             state.refuse(
                 f"expected as many as the {len(targets)} targets, got {found}. Pass one each."
             )
+        images = []
         for number, (found_boxes, truth) in enumerate(zip(predictions, targets, strict=True)):
             detected = self._tensors(found_boxes, _PREDICTED, _PREDICTED)
             true = self._tensors(truth, _TRUE, _TRUE[:2])
             image_id = truth.get("image_id") if ids is None else ids[number]
-            self._core.update(self._id_of(image_id), detected, true)
+            images.append((self._id_of(image_id), detected, true))
+        self._core.update(images)
 
     def _id_of(self, image_id: Array | None) -> int:
         if image_id is None:

@@ -70,11 +70,13 @@ void bind_state(py::module_& module) {
       WithoutGil());
 }
 
-void update_detection(Detection& metric, std::int64_t image_id,
-                      const std::array<TensorArgument, 3>& detected,
-                      const std::array<TensorArgument, 4>& truth) {
-  metric.update(image_id, std::make_from_tuple<DetectedBoxes>(detected),
-                std::make_from_tuple<TrueBoxes>(truth));
+using Image =
+    std::tuple<std::int64_t, std::array<TensorArgument, 3>, std::array<TensorArgument, 4>>;
+
+void update_detection(Detection& metric, const std::vector<Image>& images) {
+  for (const auto& [id, detected, truth] : images)
+    metric.update(id, std::make_from_tuple<DetectedBoxes>(detected),
+                  std::make_from_tuple<TrueBoxes>(truth));
 }
 
 }  // namespace
