@@ -101,9 +101,20 @@ class Encoder {
     return value;
   }
 
+  /// It lives as long as the key and this object.
+  std::string_view text_of_key(py::handle key) {
+    const py::handle text =
+        PyUnicode_Check(key.ptr()) ? key : integer_keys_.emplace_back(py::str(key));
+    Py_ssize_t length = 0;
+    const char* const bytes = PyUnicode_AsUTF8AndSize(text.ptr(), &length);
+    if (bytes != nullptr) return {bytes, static_cast<std::size_t>(length)};
+    PyErr_Clear();
+    refuse("expected keys of valid Unicode, got one with a surrogate. Use a list of pairs.");
+  }
+
   Value encode_dict(const py::dict& dict) {
     struct Entry {
-      std::string key;
+      std::string_view key;
       py::handle object_key;
       py::handle item;
       std::size_t position;
@@ -113,21 +124,22 @@ class Encoder {
       if (!PyUnicode_Check(key.ptr()) && !PyLong_CheckExact(key.ptr()))
         refuse(fmt::format("expected keys of str or int, got {}. Use a list of pairs.",
                            Py_TYPE(key.ptr())->tp_name));
-      entries.push_back({py::str(key), key, item, entries.size()});
+      entries.push_back({text_of_key(key), key, item, entries.size()});
     }
     std::ranges::sort(entries, {}, &Entry::key);
     Value value{.kind = Kind::map, .bytes = std::string(entries.size() * sizeof(KeyInfo), '\0')};
     value.children.reserve(entries.size());
-    for (Entry& entry : entries) {
+    for (const Entry& entry : entries) {
       const KeyInfo info{static_cast<std::uint32_t>(value.children.size()),
                          PyLong_CheckExact(entry.object_key.ptr()) != 0};
       std::memcpy(&value.bytes[entry.position * sizeof(info)], &info, sizeof(info));
       value.children.push_back(encode_within(entry.item, entry.object_key, 0));
-      value.children.back().key = std::move(entry.key);
+      value.children.back().key = entry.key;
     }
     return value;
   }
 
+  std::vector<py::object> integer_keys_;
   /// The key of each step, or else its index.
   std::vector<std::pair<py::handle, std::size_t>> path_;
 };
@@ -163,7 +175,11 @@ class Decoder {
 
   py::list decode_items(Value& value) {
     py::list items(value.children.size());
-    for (std::size_t i = 0; i < value.children.size(); ++i) items[i] = decode(value.children[i]);
+    for (std::size_t i = 0; i < value.children.size(); ++i) {
+      // Freed while it is in the cache, and so that the next objects can have its memory.
+      Value child = std::move(value.children[i]);
+      PyList_SET_ITEM(items.ptr(), i, decode(child).release().ptr());
+    }
     return items;
   }
 
@@ -173,15 +189,16 @@ class Decoder {
       KeyInfo info{};
       std::memcpy(&info, &value.bytes[position * sizeof(info)], sizeof(info));
       Value& child = value.children[info.place];
-      py::object& key = keys_[child.key];
-      if (!key) key = to_text(child.key);
-      dict[info.is_integer != 0 ? py::int_(key) : key] = decode(child);
+      auto& [text, cached] = keys_[(position * 8 + child.key.size()) % keys_.size()];
+      if (!cached || text != child.key) cached = to_text(text = child.key);
+      const py::object key = info.is_integer != 0 ? py::int_(cached) : cached;
+      dict[key] = decode(child);
     }
     return dict;
   }
 
-  /// Records share their keys.
-  std::unordered_map<std::string, py::object> keys_;
+  /// Recent keys, which records then share.
+  std::array<std::pair<std::string, py::object>, 64> keys_;
 };
 
 py::object gather(const Group& group, py::handle object, bool concatenates,
@@ -210,6 +227,7 @@ py::object gather(const Group& group, py::handle object, bool concatenates,
         {root, to_host, pad_value ? std::optional(scalar_of(*pad_value)) : std::nullopt, max_bytes},
         std::move(site));
   }
+  value = {};
   if (!gathered) return py::none();
   for (Value& list : is_whole ? std::span(gathered->children) : std::span<Value>())
     list = Value(std::move(list.children.front()));
