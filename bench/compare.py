@@ -306,7 +306,9 @@ def main() -> None:
         output_of(sys.executable, HERE / "inputs.py", folder)
         print(f"{'work':<30}{'Lockstep':>15}  {'peer':<24}{'its time':>15}{'ratio':>9}{'goal':>6}")
         for name, contest in contests(folder).items():
-            if name in options.contests or not options.contests:
+            # The peers' PyTorch can load the package of the cpu flavour only.
+            is_default = name != "python" or os.environ.get("LOCKSTEP_FLAVOR") == "cpu"
+            if name in options.contests or (is_default and not options.contests):
                 ratios += hold(contest, options.turns)
     if options.chart:
         bars = [(row.work, row.peer, ratio) for row, ratio in ratios if row.is_charted]

@@ -21,8 +21,3 @@ dependencies:
   - nlohmann_json=3.*
   - rapidcheck=2023.4.13
   - zlib=1.*
-  - python=3.13
-  - pytorch=2.10.0=cuda130*
-  - numpy=2.*
-  - tqdm=4.*
-  - pytest=9.*

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Rows(Tensor):
-    """A 1-D int64 tensor. Whatever is computed from it is a plain one.
+    """A 1-D int64 tensor of one element. Whatever is computed from it is a plain one.
 
     NumPy takes a plain tensor of one element for an integer, so `array[rows]` would lose a
     dimension on a rank that happens to have one row.
@@ -18,7 +18,7 @@ class Rows(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __index__(self) -> NoReturn:
-        raise TypeError("rows are several indices. For a list, use [items[i] for i in rows].")
+        raise TypeError("rows are a list of indices. For a list, use [items[i] for i in rows].")
 
     def __repr__(self, *, tensor_contents: object = None) -> str:
         return repr(self.as_subclass(Tensor))
@@ -28,4 +28,5 @@ class Rows(Tensor):
 
 
 def as_rows(indices: Tensor) -> Tensor:
-    return indices.as_subclass(Rows)
+    # No more often than needed, since some of PyTorch's tools refuse subclasses.
+    return indices.as_subclass(Rows) if indices.numel() == 1 else indices
