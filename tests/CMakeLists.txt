@@ -118,7 +118,8 @@ function(lockstep_again_by_mpirun name filter)
   if(LOCKSTEP_WITH_MPI)
     add_test(NAME ${name}.mpirun COMMAND ${name}_test --gtest_brief=1 --gtest_filter=${filter}
       --gtest_output=json:${results}/${name}.mpirun.json)
-    set_tests_properties(${name}.mpirun PROPERTIES TIMEOUT 900 ENVIRONMENT LOCKSTEP_TEST_START=--mpirun)
+    set_tests_properties(${name}.mpirun PROPERTIES TIMEOUT 900 LABELS full
+      ENVIRONMENT LOCKSTEP_TEST_START=--mpirun)
   endif()
 endfunction()
 

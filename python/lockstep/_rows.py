@@ -20,7 +20,7 @@ class Rows(Tensor):
     def __index__(self) -> NoReturn:
         raise TypeError("rows are a list of indices. For a list, use [items[i] for i in rows].")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
     def __deepcopy__(self, memo: object) -> Tensor:
