@@ -70,6 +70,7 @@ class PythonRun {
         {best ? "Checkpoints::resume_best" : "Checkpoints::resume", std::move(site)});
     if (!progress) return std::nullopt;
     std::vector<unsigned> steps;
+    steps.reserve(counts_.size());
     for (StepCount& count : counts_) steps.push_back(detail::step_count_of(count));
     return std::pair(
         Position{progress->step, progress->epoch, progress->batch, std::move(progress->values)},

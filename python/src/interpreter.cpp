@@ -123,7 +123,7 @@ void run_backward(const at::Tensor& loss, const at::Tensor& seed) {
 
 py::str to_text(std::string_view bytes) {
   return py::reinterpret_steal<py::str>(
-      PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "surrogateescape"));
+      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "surrogateescape"));
 }
 
 std::string from_text(py::handle text) {
