@@ -22,7 +22,3 @@ dependencies:
   - tqdm=4.*
   - pytest=9.*
   - pip
-  - pip:
-      - accelerate==1.16.0
-      - peft==0.22.0
-      - transformers==5.27.1

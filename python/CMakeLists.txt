@@ -5,13 +5,13 @@ find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${TORCH_INSTALL_PREFIX}/lib
 set(package ${CMAKE_CURRENT_BINARY_DIR}/lockstep)
 
 # With the pybind11 among PyTorch's headers, since stores and back ends cross between the modules.
-file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 Python_add_library(python_core MODULE WITH_SOABI ${sources})
 target_link_libraries(python_core PRIVATE lockstep_internal ${TORCH_PYTHON_LIBRARY})
 target_compile_definitions(python_core PRIVATE AT_PER_OPERATOR_HEADERS)
 target_link_options(python_core PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(python_core PROPERTIES
-  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} UNITY_BUILD_BATCH_SIZE 7)
+  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} UNITY_BUILD_BATCH_SIZE 6)
 
 file(CONFIGURE OUTPUT ${package}/_built_for.py CONTENT [[
 VERSION = "${PROJECT_VERSION}"
@@ -25,6 +25,10 @@ foreach(module IN LISTS modules)
 endforeach()
 
 if(NOT SKBUILD)
+  # What an installation would have, so that PyTorch finds the back end.
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/lockstep_backend.py ${package}_backend.py SYMBOLIC)
+  file(WRITE ${package}_torch.dist-info/METADATA "Name: lockstep-torch\nVersion: ${PROJECT_VERSION}\n")
+  file(WRITE ${package}_torch.dist-info/entry_points.txt "[torch.backends]\nlockstep = lockstep_backend:register\n")
   return()
 endif()
 
@@ -46,4 +50,4 @@ if(highway STREQUAL SHARED_LIBRARY)
   install(IMPORTED_RUNTIME_ARTIFACTS hwy::hwy DESTINATION lockstep/lib)
 endif()
 install(FILES ${package}/_built_for.py DESTINATION lockstep)
-install(FILES lockstep_program.py DESTINATION .)
+install(FILES lockstep_backend.py lockstep_program.py DESTINATION .)

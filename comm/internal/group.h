@@ -10,4 +10,5 @@
 #include "comm/src/collectives/async_reducer.h"
 #include "comm/src/collectives/collectives.h"
 #include "comm/src/collectives/consensus.h"
+#include "comm/src/collectives/point_to_point.h"
 #include "comm/src/collectives/route.h"

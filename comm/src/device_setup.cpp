@@ -56,7 +56,14 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   // The platform has applied CUDA_VISIBLE_DEVICES. A scheduler may show each rank just its own GPU,
   // so only the UUIDs tell whether ranks would share one.
   const std::vector<std::string> visible = job.platform->device_uuids();
-  const int index = visible.empty() ? 0 : node.rank() % static_cast<int>(visible.size());
+  const int count = static_cast<int>(visible.size());
+  int index = node.rank() % std::max(count, 1);
+  if (options.gpu && (*options.gpu < 0 || *options.gpu >= count)) {
+    call.set_error(fmt::format("expected the index of one of the {} GPUs that this rank sees, got "
+                               "{}. Correct WorldOptions::gpu.", count, *options.gpu));
+  } else {
+    index = options.gpu.value_or(index);
+  }
   const std::vector<std::string> taken = gather_uuids(node, visible.empty() ? "" : visible[index]);
   const std::size_t distinct = std::set(taken.begin(), taken.end()).size();
   const bool is_shared = distinct < taken.size();

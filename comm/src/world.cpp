@@ -21,7 +21,8 @@ using namespace detail;
 /// A `World` has failed to end with the other ranks', so the process must not end with status 0.
 bool has_failed_to_finish = false;
 
-std::vector<std::shared_ptr<GroupImpl>> live_groups(const Job& job) {
+std::vector<std::shared_ptr<GroupImpl>> live_groups(Job& job) {
+  const std::scoped_lock lock(job.groups_mutex);
   std::vector<std::shared_ptr<GroupImpl>> groups;
   for (const auto& known : job.groups) {
     if (auto group = known.lock()) groups.push_back(std::move(group));
@@ -29,13 +30,14 @@ std::vector<std::shared_ptr<GroupImpl>> live_groups(const Job& job) {
   return groups;
 }
 
-/// Whether every rank has come to its end as well.
+/// Whether every rank has come to its end as well, or need not.
 bool finish_together(GroupImpl& world) {
+  const bool ends_apart = world.job().diagnostics.hang_detector.ranks_end_apart;
   try {
     for (const auto& group : live_groups(world.job())) {
       group->worker().drain();
       const auto& failure = group->waiter().failure();
-      if (!failure) continue;
+      if (!failure || ends_apart) continue;
       throw_error<CommunicationError>(
           {.kind = failure->kind,
            .cause = fmt::format(
@@ -44,6 +46,7 @@ bool finish_together(GroupImpl& world) {
     }
     // Closing NCCL on a stuck kernel would hang out of the watchdog's reach.
     world.queue().synchronize();
+    if (ends_apart) return true;
     CollectiveCall end{.operation = "the end of the World",
                        .site = {},
                        .header = {.flags = CheckHeader::finished}};
@@ -72,6 +75,8 @@ void end_world(GroupImpl& world, bool (*finish)(GroupImpl&)) {
   const bool together = finish != nullptr && finish(world);
   for (const auto& group : live_groups(world.job())) group->close();
   world.job().joins = {};
+  HangDetector& detector = world.job().diagnostics.hang_detector;
+  if (detector.ranks_end_apart) detector.last_calls().leave();
   world.queue().close(together);
   world.bootstrap().close();
   if (world.job().uses_mpi) leave_mpi(together || world.size() == 1);

@@ -97,7 +97,9 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
                       given->rank, given->size));
     process_rank = given->rank;
     if (given->size == 1) return {Bootstrap(), false};
-    return join({[store = given->store] { return store; }, "given"}, given->rank, given->size,
+    // torchrun's store outlives a restart.
+    const std::string prefix = "given" + variable("TORCHELASTIC_RESTART_COUNT");
+    return join({[store = given->store] { return store; }, prefix}, given->rank, given->size,
                 LauncherInfo::is_vouched(given->size), "Start every rank that was announced.");
   }
   const LauncherInfo launcher = LauncherInfo::claim();

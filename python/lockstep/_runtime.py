@@ -10,10 +10,11 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
 import traceback
 import warnings
-from types import TracebackType
+from types import FrameType, TracebackType
 
 import torch
 from torch._C._distributed_c10d import ProcessGroupGloo, Store
@@ -62,6 +63,10 @@ def _respell(text: str) -> str:
 
 def is_library_file(name: str) -> bool:
     return name.startswith(_LIBRARY_FILES)
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def log(text: str) -> None:
@@ -119,8 +124,14 @@ def make_gloo(store: Store, rank: int, size: int) -> object:
     return ProcessGroupGloo(store, rank, size, datetime.timedelta(days=20))
 
 
+def note_other_ranks() -> None:
+    global has_other_ranks
+    has_other_ranks = True
+    _report_uncaught_exceptions()
+
+
 @functools.cache
-def report_uncaught_exceptions() -> None:
+def _report_uncaught_exceptions() -> None:
     """From now on a job prints the exception that ends it once, and with its rank."""
     previous = sys.excepthook
     process = os.getpid()

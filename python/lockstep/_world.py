@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from lockstep import _core, _runtime
+from lockstep import _backend, _core, _runtime
 from lockstep._arguments import as_seed
 from lockstep._errors import refuse
 from lockstep._group import Group
@@ -40,7 +40,8 @@ class World(Group):
 
     It lasts until `close`, the end of a `with` block, or the end of the process. A process that
     ends with status 0 waits for the other ranks to finish. An uncaught exception or another status
-    ends the whole job.
+    ends the whole job. Beside `init_process_group("lockstep")` the two share one job, which has the
+    options of the first and ends with the last.
 
     >>> with lockstep.World() as alone:
     ...     alone.rank, alone.size
@@ -52,6 +53,7 @@ class World(Group):
         threads: PyTorch's thread count. The default is the one that you chose, or else this rank's
             share of the cores.
         share_gpus: Lets several ranks use one GPU, where there are more ranks than GPUs.
+        gpu: The index of this rank's GPU, among those that it sees. The default is its local rank.
         store: With `rank` and `size`: joins the ranks through it, whatever has started them.
     """
 
@@ -61,6 +63,7 @@ class World(Group):
         timeout: Seconds | None = None,
         threads: int | None = None,
         share_gpus: bool = False,
+        gpu: int | None = None,
         store: Store | None = None,
         rank: int | None = None,
         size: int | None = None,
@@ -72,15 +75,17 @@ class World(Group):
         else:
             refuse(None, "World", "expected all of store, rank and size or none, got some.")
         seconds = None if timeout is None else _seconds(timeout)
-        world = _core.World(given, seconds, threads, share_gpus, "")
+        world = _backend.job_of_process_groups() if store is None else None
+        world = world or _core.World(given, seconds, threads, share_gpus, gpu, "")
+        if store is None:
+            _backend.open_worlds.append(world)
         super().__init__(world.group())
         self._world: _core.World | None = world
         # A store that is written in Python has to outlive the core's use of it.
         self._store = store
         self._node_index, self._node_count = world.nodes()
         if self.size > 1:
-            _runtime.report_uncaught_exceptions()
-            _runtime.has_other_ranks = True
+            _runtime.note_other_ranks()
         if self.device.type == "cuda":
             # Also runs what PyTorch has put off, such as a seed, which would replace a later one.
             torch.cuda.set_device(self.device)
@@ -120,6 +125,8 @@ class World(Group):
     def close(self) -> None:
         """Waits for the other ranks to finish. Its groups then refuse calls."""
         world, self._world = self._world, None
+        if world in _backend.open_worlds:
+            _backend.open_worlds.remove(world)
         if world is not None:
             world.close()
 

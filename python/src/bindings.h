@@ -15,6 +15,7 @@ py::class_<Class, Bases...> bind_class(py::module_& module, const char* name) {
 void bind_runtime(py::module_& module);
 void bind_collectives(py::module_& module);
 void bind_world(py::module_& module);
+void bind_backend(py::module_& module);
 void bind_training(py::module_& module);
 void bind_optimizers(py::module_& module);
 void bind_checkpoints(py::module_& module);

@@ -75,6 +75,13 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
     raise(runtime("Refusal")(to_text(refusal.what())));
   } catch (const PythonError& error) {
     raise(error.original.value());
+  }
+}
+
+void translate_torchs(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+  if (interruption()) return translate(thrown);
+  try {
+    std::rethrow_exception(thrown);
   } catch (const c10::Error&) {
     torch::translate_exception_to_python(thrown);
   } catch (const python_error&) {
@@ -136,20 +143,25 @@ CallSite caller() {
   const auto own = [](auto* object) {
     return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
   };
-  py::object held;
-  for (PyFrameObject* frame = PyEval_GetFrame(); frame != nullptr;) {
-    PyCodeObject* const code = PyFrame_GetCode(frame);
-    const py::object held_code = own(code);
-    if (const char* file = users_file(code->co_filename))
-      return CallSite::at(file, PyFrame_GetLineNumber(frame));
-    frame = PyFrame_GetBack(frame);
-    held = own(frame);
+  for (const bool of_main_thread : {false, true}) {
+    py::object held = of_main_thread ? runtime("main_frame")()
+                                     : own(PyThreadState_GetFrame(PyThreadState_Get()));
+    while (held && !held.is_none()) {
+      auto* const frame = reinterpret_cast<PyFrameObject*>(held.ptr());
+      PyCodeObject* const code = PyFrame_GetCode(frame);
+      const py::object held_code = own(code);
+      if (const char* file = users_file(code->co_filename))
+        return CallSite::at(file, PyFrame_GetLineNumber(frame));
+      held = own(PyFrame_GetBack(frame));
+    }
   }
   return CallSite::at("<no Python caller>", 0);
 }
 
 void bind_runtime(py::module_& module) {
-  py::register_local_exception_translator(translate);
+  // For all modules, since the back end's errors leave through PyTorch's.
+  py::register_exception_translator(translate);
+  py::register_local_exception_translator(translate_torchs);
   is_attached = true;
   detail::interrupt_check = check_signals;
   detail::make_gloo = make_gloo;

@@ -18,6 +18,17 @@ namespace py = pybind11;
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+/// For a caller that may or may not hold the GIL.
+class GilReleased {
+ public:
+  GilReleased() {
+    if (PyGILState_Check() != 0) release_.emplace();
+  }
+
+ private:
+  std::optional<py::gil_scoped_release> release_;
+};
+
 /// A Python exception on its way through the core.
 class PythonError : public detail::ForeignException {
  public:
@@ -68,7 +79,8 @@ void run_backward(const at::Tensor& loss, const at::Tensor& seed);
 py::str to_text(std::string_view bytes);
 std::string from_text(py::handle text);
 
-/// The innermost line that is neither Lockstep's nor PyTorch's.
+/// The innermost line that is neither Lockstep's nor PyTorch's. A thread without one, such as
+/// autograd's, works for the main thread, and gets that one's.
 CallSite caller();
 
 }  // namespace lockstep::python

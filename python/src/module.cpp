@@ -5,6 +5,7 @@ PYBIND11_MODULE(_core, module) {
   bind_runtime(module);
   bind_collectives(module);
   bind_world(module);
+  bind_backend(module);
   bind_training(module);
   bind_optimizers(module);
   bind_checkpoints(module);

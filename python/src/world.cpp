@@ -1,23 +1,13 @@
-#include <cmath>
-
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <lockstep/long_wait.h>
 #include <lockstep/stop_signal.h>
-#include <lockstep/world.h>
 
 #include "python/src/bindings.h"
+#include "python/src/open_world.h"
 
 namespace lockstep::python {
 namespace {
-
-using Seconds = std::chrono::duration<double>;
-
-std::chrono::milliseconds in_milliseconds(Seconds time) {
-  constexpr double kLongest = 1e9;
-  return std::chrono::ceil<std::chrono::milliseconds>(
-      Seconds(std::fmax(-kLongest, std::fmin(time.count(), kLongest))));
-}
 
 /// Something that Python ends at a moment of its choice, as at the end of a `with` block.
 template <class Object>
@@ -27,38 +17,30 @@ struct Closable {
   void close() { object.reset(); }
 };
 
-/// Garbage collection must not end a `World`: only the process's exit status says whether the
-/// other ranks are to be waited for.
-struct OpenWorld : Closable<World> {
-  OpenWorld(const OpenWorld&) = delete;
-  OpenWorld& operator=(const OpenWorld&) = delete;
-  ~OpenWorld() { std::ignore = object.release(); }
-
-  OpenWorld(const std::optional<std::tuple<c10::intrusive_ptr<c10d::Store>, int, int>>& given,
-            std::optional<Seconds> timeout, std::optional<int> threads, bool share_gpus,
-            CallSite site) {
-    WorldOptions options{.threads = threads, .share_gpus = share_gpus};
-    if (timeout) options.timeout = in_milliseconds(*timeout);
-    const py::gil_scoped_release no_gil;
-    object = given ? std::make_unique<World>(std::get<0>(*given), std::get<1>(*given),
-                                             std::get<2>(*given), options, std::move(site))
-                   : std::make_unique<World>(options, std::move(site));
-  }
-};
+OpenWorld make_world(const std::optional<std::tuple<c10::intrusive_ptr<c10d::Store>, int, int>>& given,
+                     std::optional<Seconds> timeout, std::optional<int> threads, bool share_gpus,
+                     std::optional<int> gpu, CallSite site) {
+  WorldOptions options{.threads = threads, .share_gpus = share_gpus, .gpu = gpu};
+  if (timeout) options.timeout = in_milliseconds(*timeout);
+  const py::gil_scoped_release no_gil;
+  if (!given) return OpenWorld(std::make_shared<World>(options, std::move(site)));
+  const auto& [store, rank, size] = *given;
+  return OpenWorld(std::make_shared<World>(store, rank, size, options, std::move(site)));
+}
 
 }  // namespace
 
 void bind_world(py::module_& module) {
   bind_class<OpenWorld>(module, "World")
-      .def(py::init<const std::optional<std::tuple<c10::intrusive_ptr<c10d::Store>, int, int>>&,
-                    std::optional<Seconds>, std::optional<int>, bool, CallSite>())
-      .def("group", [](const OpenWorld& world) -> Group { return *world.object; })
+      .def(py::init(&make_world))
+      .def("group", [](const OpenWorld& world) -> Group { return *world.get(); })
       .def("nodes",
            [](const OpenWorld& world) {
-             return std::pair(world.object->node_index(), world.object->node_count());
+             return std::pair(world.get()->node_index(), world.get()->node_count());
            })
       .def("seed_per_rank",
-           [](const OpenWorld& world, std::uint64_t seed) { world.object->seed_per_rank(seed); })
+           [](const OpenWorld& world, std::uint64_t seed) { world.get()->seed_per_rank(seed); })
+      .def("share", [](const OpenWorld& world) { return OpenWorld(world.get()); })
       .def("close", &OpenWorld::close, WithoutGil());
 
   bind_class<Closable<LongWait>>(module, "LongWait")

@@ -76,9 +76,9 @@ def fill(kit: Path, build: Path, prefix: Path, torch: Path, suites: list[dict[st
     for folder in MPI_FOLDERS:
         shutil.copytree(prefix / folder, kit / folder)
     shutil.copytree(build / "tests/data", kit / "tests/data")
-    generated = shutil.ignore_patterns("*.so", "__pycache__")
+    generated = shutil.ignore_patterns("*.so", "__pycache__", "*.cmake", "CMakeFiles")
     for source, target in (
-        (build / "python/lockstep", "python/lockstep"),
+        (build / "python", "python"),
         (ROOT / "tests/python", "tests/python"),
     ):
         shutil.copytree(source, kit / target, ignore=generated, dirs_exist_ok=True)

@@ -1,4 +1,4 @@
-# The Python suite. ranks/ runs on every rank of a job, and jobs/ starts programs of its own.
+# The Python suite. ranks/ and backend/ run on every rank of a job, and jobs/ starts programs of its own.
 
 add_executable(resume_in_cpp jobs/resume_in_cpp.cpp)
 target_link_libraries(resume_in_cpp PRIVATE lockstep lockstep_settings)
@@ -9,7 +9,7 @@ add_dependencies(gpu_kit python_core)
 function(lockstep_pytest name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "MARKS" "START;TESTS;LABELS;VARIABLES")
   add_test(NAME python.${name} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-    COMMAND ${arg_START} ${Python_EXECUTABLE} -B -m pytest ${arg_TESTS} -m ${arg_MARKS}
+    COMMAND ${arg_START} ${Python_EXECUTABLE} -m pytest ${arg_TESTS} -m ${arg_MARKS}
       --junit-xml=${results}/python.${name}.xml)
   set_tests_properties(python.${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 1800 SKIP_RETURN_CODE 77
     ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;${arg_VARIABLES}"
@@ -28,9 +28,22 @@ lockstep_pytest(ranks.2 ${run} 2 ${on_ranks} ${whole} LABELS full VARIABLES CUDA
 lockstep_pytest(ranks.3 ${run} 3 ${on_ranks} ${quick} VARIABLES CUDA_VISIBLE_DEVICES=)
 lockstep_pytest(gloo.3 START ${two_hosts} ${CMAKE_CURRENT_SOURCE_DIR}/on_two_hosts.sh ${on_ranks} ${quick}
   LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+set(on_backend TESTS backend --exitfirst ${quick})
+set(scripts TESTS backend/test_scripts.py --exitfirst ${whole})
+lockstep_pytest(backend.1 ${run} 1 ${on_backend} LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+lockstep_pytest(backend.2 ${run} 2 ${on_backend} LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+lockstep_pytest(backend.3 ${run} 3 ${on_backend} VARIABLES CUDA_VISIBLE_DEVICES=)
+lockstep_pytest(backend.gloo.3 START ${two_hosts} ${CMAKE_CURRENT_SOURCE_DIR}/on_two_hosts.sh ${on_backend}
+  LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
 lockstep_pytest(jobs TESTS jobs ${quick} VARIABLES CUDA_VISIBLE_DEVICES=)
 lockstep_pytest(jobs.full TESTS jobs MARKS full LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
 if(LOCKSTEP_HAS_CUDA)
   lockstep_pytest(cuda.2 ${run} 2 --share-gpus ${on_ranks} ${quick} LABELS gpu)
+  lockstep_pytest(backend.cuda.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu)
+  # Here on the CPU too, since DETR loads only beside a CUDA build.
+  foreach(ranks 1 2 3)
+    lockstep_pytest(scripts.${ranks} ${run} ${ranks} ${scripts} LABELS gpu full VARIABLES CUDA_VISIBLE_DEVICES=)
+  endforeach()
+  lockstep_pytest(scripts.cuda.2 ${run} 2 --share-gpus ${scripts} LABELS gpu full)
   lockstep_pytest(cuda.3 ${run} 3 --share-gpus ${on_ranks} ${quick} LABELS gpu full VARIABLES MOCK_CUDA_GPUS=3)
 endif()

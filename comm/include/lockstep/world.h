@@ -23,6 +23,9 @@ struct WorldOptions {
   /// Lets several ranks use one GPU, where there are more ranks than GPUs. Their tensors are then
   /// staged through host memory. `LOCKSTEP_SHARE_GPUS=1` does the same.
   bool share_gpus = false;
+
+  /// The index of this rank's GPU, among those that it sees. The default is its local rank.
+  std::optional<int> gpu{};
 };
 
 /// All the ranks of a job. Make one at the top of `main`, and keep it until the end.

@@ -176,6 +176,20 @@ at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& part
   return route.deliver(part);
 }
 
+void scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor& part,
+                  const at::Tensor& parts) {
+  const BelowAutograd guard;
+  const bool is_root = group.rank() == call.root;
+  if (is_root) take_part(call, part, parts, group.size());
+  if (take_in_place(call, part, group.size())) Route::propose(group, call, part.device());
+  const CheckHeader outcome = group.check(call);
+  const Route route = Route::point_to_point(group, outcome, part.device(), call.root);
+  if (part.numel() == 0) return;
+  const at::Tensor result = route.output(part);
+  route.run(&Backend::scatter, result, is_root ? route.input(parts) : at::Tensor(), *call.root);
+  write_back(part, result);
+}
+
 Work start(GroupImpl& group, at::Device device, const std::vector<at::Tensor>& tensors,
            WorkQueue::Task calls) {
   if (group.size() == 1) return Work([&] { return Work::Result{calls()}; });

@@ -27,6 +27,9 @@ void reduce_scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor
 std::vector<at::Tensor> all_to_all_ragged(GroupImpl& group, CollectiveCall call,
                                           const std::vector<at::Tensor>& parts);
 at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
+/// For ranks that all know what is coming. Only the root's `parts` are read.
+void scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor& part,
+                  const at::Tensor& parts);
 at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
 
 void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& parts,

@@ -13,9 +13,10 @@ std::shared_ptr<GroupImpl> add_group(const std::shared_ptr<Job>& job, Bootstrap 
                                    [process = OwnerProcess()](GroupImpl* own) {
                                      if (process.is_this_one()) delete own;
                                    });
+  add_differentiable_calls(*group);
+  const std::scoped_lock lock(job->groups_mutex);
   std::erase_if(job->groups, [](const auto& known) { return known.expired(); });
   job->groups.push_back(group);
-  add_differentiable_calls(*group);
   return group;
 }
 
@@ -51,12 +52,23 @@ std::shared_ptr<GroupImpl> GroupImpl::subgroup(const std::vector<int>& ranks) {
   return is_member(rank()) ? create(job_, std::move(members)) : nullptr;
 }
 
+std::shared_ptr<GroupImpl> GroupImpl::meet(std::string_view name, const std::vector<int>& ranks,
+                                           CollectiveCall call) {
+  const auto is_member = [&](int rank) { return std::ranges::binary_search(ranks, rank); };
+  // Over the bootstrap's messages at first, so that a rank that does not come is named.
+  auto group = add_group(job_, bootstrap().subgroup(name, is_member), {});
+  group->check(call);
+  group->reconnect(job_->network);
+  return group;
+}
+
 GroupImpl& GroupImpl::pair(int sender, int receiver) {
   std::shared_ptr<GroupImpl>& both = pairs_[{sender, receiver}];
   if (both) return *both;
   const auto is_member = [&](int rank) { return rank == sender || rank == receiver; };
   both = add_group(job_, bootstrap().subgroup("from " + std::to_string(sender), is_member), {});
   both->waiter().set_peer(members()[rank() == sender ? receiver : sender]);
+  both->waiter().set_timeout(waiter().timeout());
   return *both;
 }
 

@@ -29,6 +29,7 @@ struct Job {
   std::function<void()> register_exit_hook;
   /// Every group, so that the end of the world can close them.
   std::vector<std::weak_ptr<GroupImpl>> groups;
+  std::mutex groups_mutex;
 };
 
 }  // namespace lockstep::detail

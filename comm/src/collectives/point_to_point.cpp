@@ -22,31 +22,47 @@ Transfer::Transfer(GroupImpl& group, Side side, int peer, CallSite site) : site_
   sender_ = side == send ? pair_->rank() : 1 - pair_->rank();
 }
 
-void Transfer::run(const at::Tensor& tensor, bool may_use_nccl) const {
+void Transfer::connect() const {
+  pair_->worker().drain();
+  if (pair_->waiter().checks() > 0) return;
+  // Once both are here, they can set up a faster way.
+  CollectiveCall arrival{.operation = operation_, .site = labelled(site_, ""), .pairing = "arrival"};
+  pair_->check(arrival);
+  HostNetwork network = pair_->job().network;
+  // Under MPI the bootstrap's messages are MPI's already.
+  if (pair_->job().uses_mpi) network.between_nodes = nullptr;
+  pair_->reconnect(network);
+}
+
+void Transfer::announce(const at::Tensor& numbers) const {
+  connect();
+  CollectiveCall call{.operation = operation_, .site = site_, .pairing = "announcement"};
+  pair_->check(call);
+  pair_->host().broadcast(numbers, sender_);
+}
+
+void Transfer::run(const at::Tensor& tensor, bool may_use_nccl, bool compares_counts) const {
+  connect();
   CollectiveCall call{.operation = operation_,
                       .site = site_,
                       .root = sender_,
                       .is_users_data = true,
-                      .pairing = "send"};
+                      .pairing = "send",
+                      .compares_counts = compares_counts};
   call.header.set(CheckHeader::via_host, !may_use_nccl);
-  pair_->worker().drain();
-  if (pair_->waiter().checks() == 0) {
-    // Once both are here, they can set up a faster way.
-    CollectiveCall arrival{
-        .operation = operation_, .site = labelled(site_, ""), .pairing = "arrival"};
-    pair_->check(arrival);
-    const HostNetwork& network = pair_->job().network;
-    pair_->reconnect({network.node_of, network.may_share_memory, /*between_nodes=*/nullptr});
-  }
   broadcast(*pair_, std::move(call), tensor);
 }
 
-Work Transfer::start(const at::Tensor& tensor) const {
+Work Transfer::start(const at::Tensor& tensor, WorkQueue::Task task) const {
   return pair_->queue().submit(pair_->worker(), tensor.defined() ? tensor.device() : at::kCPU,
-                               /*may_launch=*/false, {tensor}, [*this, tensor] {
-                                 run(tensor, /*may_use_nccl=*/false);
-                                 return std::vector<at::Tensor>();
-                               });
+                               /*may_launch=*/false, {tensor}, std::move(task));
+}
+
+Work Transfer::start(const at::Tensor& tensor) const {
+  return start(tensor, [*this, tensor] {
+    run(tensor, /*may_use_nccl=*/false);
+    return std::vector<at::Tensor>();
+  });
 }
 
 }  // namespace lockstep::detail

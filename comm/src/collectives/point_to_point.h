@@ -22,8 +22,16 @@ class Transfer {
   /// different orders.
   [[nodiscard]] Work start(const at::Tensor& tensor) const;
 
+  /// The parts of that, for a caller with steps of its own. `task` may call the other two.
+  [[nodiscard]] Work start(const at::Tensor& tensor, WorkQueue::Task task) const;
+  /// Tells the receiver some `numbers` on the host, as a send would without showing in messages.
+  void announce(const at::Tensor& numbers) const;
+  void run(const at::Tensor& tensor, bool may_use_nccl, bool compares_counts = false) const;
+
+  [[nodiscard]] GroupImpl& pair() const { return *pair_; }
+
  private:
-  void run(const at::Tensor& tensor, bool may_use_nccl) const;
+  void connect() const;
 
   std::string operation_;
   CallSite site_;

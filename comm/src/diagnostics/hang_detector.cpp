@@ -88,7 +88,8 @@ std::optional<Error::Details> HangDetector::ActiveWait::poll(Duration waited, bo
   if (waited >= next_look_) {
     // Only on the second look, since most launchers end the job at once, and know the cause.
     next_look_ = waited + kTimeForLauncher;
-    const std::optional<int> ended = detector_.last_calls_.find_ended();
+    const std::optional<int> ended = detector_.last_calls_.find_ended(
+        detector_.ranks_end_apart ? members_ : std::span<const int>());
     if (std::exchange(has_seen_end_, ended.has_value()) && ended) {
       return Error::Details{
           .kind = Error::Kind::early_exit,

@@ -68,6 +68,10 @@ class HangDetector {
 
   LastCallTable& last_calls() { return last_calls_; }
 
+  /// As in torch.distributed, no rank waits for the others at its end, and one that has ended is
+  /// missed only by its own groups.
+  bool ranks_end_apart = false;
+
  private:
   struct Question;
   struct Answer;

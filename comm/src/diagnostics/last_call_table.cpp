@@ -36,7 +36,8 @@ void LastCallTable::note(const CollectiveCall& call) {
   if (own_ == nullptr) return;
   assign(own_->operation, call.operation);
   assign(own_->label, call.site.label);
-  if (std::exchange(noted_file_, call.site.file()) != call.site.file()) {
+  if (noted_file_ != call.site.file()) {
+    noted_file_ = call.site.file();
     assign(own_->file, file_name_of(call.site));
   }
   own_->line = call.site.line();
@@ -52,9 +53,16 @@ std::optional<std::string> LastCallTable::last_call_of(int rank) const {
   return fmt::format("{}{} at {}:{}", entry.operation.data(), label, entry.file.data(), entry.line);
 }
 
-std::optional<int> LastCallTable::find_ended() const {
+void LastCallTable::leave() {
+  if (own_ != nullptr) own_->has_left = true;
+}
+
+std::optional<int> LastCallTable::find_ended(std::span<const int> among) const {
   for (int place = 0; entries_ && place < std::ssize(neighbours_); ++place) {
-    const pid_t process = reinterpret_cast<const Entry*>(entries_->share(place))->process;
+    if (!among.empty() && !std::ranges::binary_search(among, neighbours_[place])) continue;
+    const Entry& entry = *reinterpret_cast<const Entry*>(entries_->share(place));
+    if (entry.has_left) return neighbours_[place];
+    const pid_t process = entry.process;
     // Unlike `kill`, this also tells a process that its parent has yet to collect.
     struct stat status{};
     if (process != 0 && stat(fmt::format("/proc/{}/exe", process).c_str(), &status) != 0 &&

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -27,8 +28,12 @@ class LastCallTable {
   /// "barrier at train.cpp:42", for a rank of this machine.
   [[nodiscard]] std::optional<std::string> last_call_of(int rank) const;
 
-  /// A rank of this machine whose process is gone.
-  [[nodiscard]] std::optional<int> find_ended() const;
+  /// Notes that this rank makes no more calls, although its process may go on.
+  void leave();
+
+  /// A rank of this machine that has left, or whose process is gone; one `among` these, if there
+  /// are any.
+  [[nodiscard]] std::optional<int> find_ended(std::span<const int> among) const;
 
  private:
   using Name = std::array<char, 64>;
@@ -39,13 +44,14 @@ class LastCallTable {
     Name file;
     std::uint32_t line;
     std::atomic<pid_t> process;
+    std::atomic<bool> has_left;
   };
 
   std::vector<Name> hosts_;
   std::vector<int> neighbours_;
   std::shared_ptr<SharedMemory> entries_;
   Entry* own_ = nullptr;
-  const char* noted_file_ = nullptr;
+  std::atomic<const char*> noted_file_ = nullptr;
 };
 
 }  // namespace lockstep::detail

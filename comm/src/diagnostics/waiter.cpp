@@ -74,7 +74,8 @@ void Waiter::wait(For what, const std::function<bool()>& ready, const Absent& ab
     }
     if (auto deadlock = active->poll(waited, waited >= job_.timeouts.overdue()))
       break_group(std::move(*deadlock));
-    if (waited >= job_.timeouts.limit() && !call_.is_final) time_out(absent, active->overview());
+    if (waited >= job_.timeouts.limit(timeout_) && !call_.is_final)
+      time_out(absent, active->overview());
   };
   try {
     poll_until(ready, on_long_wait);
@@ -104,12 +105,12 @@ void Waiter::fail(Error::Kind kind, std::string cause) {
 void Waiter::time_out(const Absent& absent, const std::string& overview) {
   std::vector<int> missing = absent ? absent() : std::vector<int>{};
   for (int& rank : missing) rank = ranks_.members()[rank];
-  fail(Error::Kind::timeout,
-       fmt::format("waited {:g} s for {}.\n{}Check that every rank reaches this call, or allow "
-                   "more time with "
-                   "lockstep::LongWait, WorldOptions::timeout or `lockstep run --timeout`.",
-                   seconds_in(job_.timeouts.limit()),
-                   missing.empty() ? "the other ranks" : describe_ranks(missing), overview));
+  const std::string cause = fmt::format(
+      "waited {:g} s for {}.\n{}Check that every rank reaches this call, or allow more time with "
+      "{}.",
+      seconds_in(job_.timeouts.limit(timeout_)),
+      missing.empty() ? "the other ranks" : describe_ranks(missing), overview, job_.timeouts.remedy);
+  fail(Error::Kind::timeout, cause);
 }
 
 }  // namespace lockstep::detail

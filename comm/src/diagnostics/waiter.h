@@ -21,8 +21,13 @@ struct TimeoutPolicy {
   /// False where ranks outnumber cores: spinning there keeps the awaited rank from running.
   bool may_spin = false;
 
-  [[nodiscard]] std::chrono::milliseconds limit() const {
-    return std::max(timeout, declared.load());
+  /// How to get more time, for the message of a timeout.
+  std::string_view remedy = "lockstep::LongWait, WorldOptions::timeout or `lockstep run --timeout`";
+
+  /// For a group with a timeout of its `own`, or without.
+  [[nodiscard]] std::chrono::milliseconds limit(
+      std::optional<std::chrono::milliseconds> own = {}) const {
+    return std::max(own.value_or(timeout), declared.load());
   }
   /// When a wait earns a warning.
   [[nodiscard]] std::chrono::milliseconds overdue() const {
@@ -94,6 +99,10 @@ class Waiter {
   /// For the two ranks of a send: names the other, by its world rank.
   void set_peer(int rank) { peer_ = rank; }
 
+  /// A timeout in place of the job's, or none.
+  void set_timeout(std::optional<std::chrono::milliseconds> timeout) { timeout_ = timeout; }
+  [[nodiscard]] std::optional<std::chrono::milliseconds> timeout() const { return timeout_; }
+
   /// Makes waits on other threads throw, and the group refuse later calls.
   void close() { closed_ = true; }
 
@@ -110,6 +119,7 @@ class Waiter {
   const Bootstrap& ranks_;
   HangDetector::CheckCounter& counter_;
   int peer_ = -1;
+  std::optional<std::chrono::milliseconds> timeout_;
   Call call_;
   Call previous_call_;
   std::optional<Error::Details> failure_;

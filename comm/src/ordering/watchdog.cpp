@@ -91,9 +91,9 @@ void Watchdog::check_deadline(const std::shared_ptr<Entry>& entry) {
   if (waited < entry->limit) return;
   job_.device_failure.set(fmt::format(
       "NCCL timed out: waited {:g} s for {} to end on the GPU.\n{}If no rank is missing, test the "
-      "GPUs' link with `lockstep doctor`. To allow more time, use lockstep::LongWait, "
-      "WorldOptions::timeout or `lockstep run --timeout`.",
-      seconds_in(entry->limit), entry->call.describe(), active_wait_->overview()));
+      "GPUs' link with `lockstep doctor`. To allow more time, use {}.",
+      seconds_in(entry->limit), entry->call.describe(), active_wait_->overview(),
+      job_.timeouts.remedy));
 }
 
 void Watchdog::handle_failure(const std::stop_token& stop) {

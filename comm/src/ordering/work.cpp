@@ -24,6 +24,13 @@ struct Work::State {
     }
   }
 
+  /// Needs `work_mutex`.
+  void end() {
+    runnable_threads += waiting_threads;
+    is_done = true;
+    ended.notify_all();
+  }
+
   Result result;
   std::exception_ptr error;
   std::atomic<bool> is_done = false;
@@ -37,6 +44,18 @@ Work::Work(const Task& task) : state_(std::make_shared<State>()) {
   state_->is_done = true;
 }
 
+Work Work::unfinished() {
+  Work work;
+  work.state_ = std::make_shared<State>();
+  return work;
+}
+
+void Work::finish(const Task& task) const {
+  state_->run(task);
+  const std::scoped_lock lock(work_mutex);
+  state_->end();
+}
+
 bool Work::is_ready() const {
   return !state_ || (state_->is_done && (!state_->result.end || state_->result.end->query()));
 }
@@ -45,13 +64,15 @@ bool Work::has_ended_on_host() const {
   return !state_ || state_->is_done;
 }
 
-void Work::wait_on_host() const {
-  while (state_ && !state_->is_done && state_->process.is_this_one()) {
+void Work::wait_on_host(Duration limit) const {
+  constexpr Duration kInterruptInterval = std::chrono::milliseconds(50);
+  for (; limit > Duration::zero() && !has_ended_on_host() && state_->process.is_this_one();
+       limit -= kInterruptInterval) {
     std::unique_lock lock(work_mutex);
     if (state_->is_done) return;
     ++state_->waiting_threads;
     --runnable_threads;
-    if (state_->ended.wait_for(lock, std::chrono::milliseconds(50),
+    if (state_->ended.wait_for(lock, std::min(limit, kInterruptInterval),
                                [this] { return state_->is_done.load(); }))
       return;
     --state_->waiting_threads;
@@ -80,7 +101,7 @@ std::vector<at::Tensor> Work::wait() const {
 Work Worker::submit(Work::Task task) {
   // A forked child has no such thread. The task's first call refuses it.
   if (!process_.is_this_one()) return Work(task);
-  newest_.state_ = std::make_shared<Work::State>();
+  newest_ = Work::unfinished();
   if (!thread_.joinable())
     thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
   const std::scoped_lock lock(work_mutex);
@@ -99,9 +120,8 @@ void Worker::serve(const std::stop_token& stop) {
     lock.unlock();
     work.state_->run(std::exchange(task, nullptr));
     lock.lock();
-    runnable_threads += work.state_->waiting_threads - (queue_.size() == 1 ? 1 : 0);
-    work.state_->is_done = true;
-    work.state_->ended.notify_all();
+    work.state_->end();
+    if (queue_.size() == 1) --runnable_threads;
     queue_.pop_front();
   }
 }

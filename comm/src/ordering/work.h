@@ -32,11 +32,15 @@ class Work {
   /// Runs the host's part now. What it throws is thrown by `wait`.
   explicit Work(const Task& task);
 
+  /// Work that lasts until `finish`, from any thread, runs its host's part.
+  static Work unfinished();
+  void finish(const Task& task) const;
+
   /// Whether it has ended, in success or failure.
   [[nodiscard]] bool is_ready() const;
   [[nodiscard]] bool has_ended_on_host() const;
-  /// Returns once the host's part has ended, in success or failure.
-  void wait_on_host() const;
+  /// Returns once the host's part has ended, in success or failure, or else after `limit`.
+  void wait_on_host(Duration limit = Duration::max()) const;
   /// Then throws its error, or else orders the current stream behind it, and returns its results.
   std::vector<at::Tensor> wait() const;
 

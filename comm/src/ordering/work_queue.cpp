@@ -12,6 +12,18 @@ c10::Stream WorkQueue::stream_of(at::Device device) {
   return streams_.at(device);
 }
 
+Work WorkQueue::newest() const {
+  const std::scoped_lock lock(mutex_);
+  return newest_;
+}
+
+void WorkQueue::wait_for_tasks() {
+  std::unique_lock lock(mutex_);
+  const Work last = std::exchange(newest_, {});
+  lock.unlock();
+  last.wait_on_host();
+}
+
 Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
                        const std::vector<at::Tensor>& tensors, Task task) {
   if (device.is_cpu())
@@ -19,7 +31,7 @@ Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
   const c10::Stream stream = stream_of(device);
   for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
   const Work::Task on_stream = [=, this, task = std::move(task), inputs_ready = mark_stream(device),
-                                earlier = may_launch ? newest_ : Work()] {
+                                earlier = may_launch ? newest() : Work()] {
     earlier.wait_on_host();
     use_on_this_thread(device);
     const c10::StreamGuard guard(stream);
@@ -30,12 +42,14 @@ Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
   };
   if (!may_launch) return worker.submit(on_stream);
   // Within a step it has to take its place among the buckets, which this thread launches.
-  return newest_ = buckets_.launch ? Work(on_stream) : worker.submit(on_stream);
+  const Work work = buckets_.launch ? Work(on_stream) : worker.submit(on_stream);
+  const std::scoped_lock lock(mutex_);
+  return newest_ = work;
 }
 
 void WorkQueue::prepare(CheckHeader& header) {
   if (is_background_thread) return;
-  std::exchange(newest_, {}).wait_on_host();
+  wait_for_tasks();
   if (buckets_.launch) header.buckets_launched = buckets_.count_launched();
 }
 
@@ -74,7 +88,7 @@ void WorkQueue::throw_if_failed(const Waiter::Call& call) const {
 }
 
 void WorkQueue::set_buckets(Buckets buckets) {
-  std::exchange(newest_, {}).wait_on_host();
+  wait_for_tasks();
   buckets_ = std::move(buckets);
 }
 
@@ -100,7 +114,7 @@ C10dBackend* WorkQueue::add(std::shared_ptr<C10dBackend> backend, at::Device dev
 }
 
 void WorkQueue::synchronize() {
-  std::exchange(newest_, {}).wait_on_host();
+  wait_for_tasks();
   if (watchdog_) watchdog_->wait_until_idle();
 }
 

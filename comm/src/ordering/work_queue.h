@@ -41,7 +41,7 @@ class WorkQueue {
               const std::vector<at::Tensor>& tensors, Task task);
 
   /// Whether a call that may launch would have to wait for an earlier one.
-  [[nodiscard]] bool has_earlier_call() const { return !newest_.has_ended_on_host(); }
+  [[nodiscard]] bool has_earlier_call() const { return !newest().has_ended_on_host(); }
 
   /// Before and after the check of a call that may launch.
   void prepare(CheckHeader& header);
@@ -74,12 +74,14 @@ class WorkQueue {
 
  private:
   c10::Stream stream_of(at::Device device);
+  /// The newest task that may launch.
+  [[nodiscard]] Work newest() const;
+  void wait_for_tasks();
   void throw_if_failed(const Waiter::Call& call) const;
 
   Diagnostics& job_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::unordered_map<at::Device, c10::Stream> streams_;
-  /// The newest task that may launch.
   Work newest_;
   Buckets buckets_;
   std::shared_ptr<void> pending_layers_ = std::make_shared<char>();

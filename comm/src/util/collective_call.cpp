@@ -3,6 +3,7 @@
 #include <bit>
 #include <vector>
 
+#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -60,6 +61,7 @@ std::uint64_t CollectiveCall::digest() const {
       hash_combine(hash_text(pairing.empty() ? operation : pairing), hash_text(site.label));
   hash = hash_combine(hash, code(dtype) | code(op) << 8 | code(root) << 16);
   hash = hash_combine(hash, std::bit_cast<std::uint64_t>(header.join_tag));
+  if (compares_counts) return hash_combine(hash, c10::multiply_integers(shape));
   for (const std::int64_t extent : shape) hash = hash_combine(hash, extent);
   return hash;
 }

@@ -41,6 +41,8 @@ struct CollectiveCall {
   std::string_view pairing{};
   /// The exception that `error` describes, if it is about one.
   std::exception_ptr thrown{};
+  /// As in torch.distributed, shapes need only have the same number of elements.
+  bool compares_counts = false;
 
   /// Keeps the first error, which tends to be the cause of the others.
   void set_error(std::string reason) {

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <list>
+
+#include "python/src/c10d/operation.h"
+#include "python/src/c10d/rank_order.h"
+
+namespace lockstep::python {
+
+/// c10d's sends and receives, which pair by their tags, over the core's, which pair by their order.
+///
+/// A receiver reads a sender's messages in order, and keeps those that no receive wants yet. Only a
+/// receive that is being waited for enters the core before its sender has, since one that has just
+/// been posted has no deadline. For the others, a sender gives notice of each message.
+class Messages : public std::enable_shared_from_this<Messages> {
+ public:
+  /// The arguments must outlive `close`.
+  Messages(detail::GroupImpl& group, const RankOrder& order);
+
+  /// These complete `operation` later, and do not wait. Without `from`, any rank may send.
+  void send(const OperationPtr& operation, const at::Tensor& tensor, int to, int tag, CallSite site);
+  void recv(const OperationPtr& operation, const at::Tensor& tensor, std::optional<int> from,
+            int tag, CallSite site);
+
+  /// Fails the open receives, and the sends too unless it `finishes_sends`.
+  void close(bool finishes_sends);
+
+ private:
+  /// Ranks are the core's from here on.
+  struct Receive {
+    OperationPtr operation;
+    at::Tensor tensor;
+    std::optional<int> from;
+    int tag;
+    CallSite site;
+    /// Follows the work on `tensor` before the call.
+    std::shared_ptr<c10::Event> ready;
+    bool is_awaited = false;
+
+    [[nodiscard]] bool takes_from(int rank) const { return from.value_or(rank) == rank; }
+  };
+  struct Message {
+    int from;
+    int tag;
+    at::Tensor values;
+  };
+  struct Sender {
+    /// Its notices, less its messages that have been read.
+    int unread = 0;
+    bool is_being_read = false;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+  using Wanted = std::function<bool(const Receive&)>;
+
+  /// These need the lock.
+  detail::Transfer transfer(detail::Transfer::Side side, int peer, const CallSite& site);
+  void count_notices();
+  std::optional<Receive> take_receive(const Wanted& wanted);
+  /// Has the messages of `from` read, for as long as some receive is `wanted`.
+  void start_reading(int from, const CallSite& site, Wanted wanted);
+
+  void await(const Operation* operation);
+  void watch();
+  void read_one(int from, const CallSite& site);
+  void arrive(Message message);
+  void deliver(const Receive& receive, int from, const std::function<void()>& copy) const;
+  void deliver(const Receive& receive, const Message& message) const;
+  void fail(const Wanted& wanted, const std::exception_ptr& error);
+
+  detail::GroupImpl& group_;
+  const RankOrder& order_;
+  detail::Bootstrap notices_;
+  std::mutex mutex_;
+  std::list<Receive> receives_;
+  std::list<Message> early_messages_;
+  std::vector<Sender> senders_;
+  std::map<detail::GroupImpl*, detail::Transfer::Side> pairs_;
+  bool is_watching_ = false;
+  bool is_closed_ = false;
+  detail::Worker watcher_;
+};
+
+}  // namespace lockstep::python

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "comm/internal/group.h"
+
+namespace lockstep::python {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// The first GPU among `tensors`, or else the CPU.
+at::Device device_of(const Tensors& tensors);
+
+/// Runs `work`, and returns what it throws.
+std::exception_ptr failure_of(const std::function<void()>& work);
+
+/// One call on the back end, as c10d sees it.
+class Operation final : public c10d::Work {
+ public:
+  struct Kind {
+    c10d::OpType type;
+    /// Its name in `torch.profiler`.
+    const char* title;
+  };
+
+  /// `inputs` are only for the profiler.
+  Operation(int rank, Kind kind, CallSite site, const Tensors& inputs, Tensors outputs);
+
+  /// Ends with the last of `parts`, and has the first one's error.
+  static c10::intrusive_ptr<Operation> all_of(
+      int rank, CallSite site, const std::vector<c10::intrusive_ptr<Operation>>& parts);
+
+  /// Once, with the work on the current stream. Runs the future's callbacks, on this thread.
+  void complete(const std::exception_ptr& error);
+
+  bool wait(std::chrono::milliseconds timeout) override;
+  void blockCurrentStream() override { wait(kNoTimeout); }
+  void synchronize() override { wait(kNoTimeout); }
+  bool isCompleted() override { return end_.is_ready(); }
+  Tensors result() override { return outputs_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  int sourceRank() const override { return source; }
+
+  /// For a receive: who has sent it, what a wait sets off, and how long it may last by default.
+  int source = -1;
+  std::function<void()> on_wait;
+  std::chrono::milliseconds default_timeout = kNoTimeout;
+
+ private:
+  std::string_view name_;
+  CallSite site_;
+  Tensors outputs_;
+  at::Device device_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  detail::Work end_ = detail::Work::unfinished();
+};
+
+using OperationPtr = c10::intrusive_ptr<Operation>;
+
+}  // namespace lockstep::python

@@ -1,0 +1,131 @@
+#include "python/src/c10d/scheduler.h"
+
+#include <unistd.h>
+
+#include <c10/util/ScopeExit.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+namespace lockstep::python {
+namespace {
+
+/// The one whose future's callbacks this thread runs.
+thread_local const Scheduler* completing = nullptr;
+
+/// A wait proves no deadlock while another of the program's threads could yet make the call that
+/// ends it. Autograd's threads only stand in for the one that waits for them.
+void count_calling_thread() {
+  struct Count {
+    Count() { ++detail::runnable_threads; }
+    Count(const Count&) = delete;
+    Count& operator=(const Count&) = delete;
+    ~Count() { --detail::runnable_threads; }
+  };
+  thread_local const bool is_main = gettid() == getpid();
+  if (is_main || detail::is_background_thread || torch::autograd::get_current_graph_task_id() >= 0)
+    return;
+  thread_local const Count count;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(std::shared_ptr<World> world, const std::string& name,
+                     const std::vector<int>& world_ranks,
+                     std::optional<std::chrono::milliseconds> timeout, CallSite site)
+    : world_(std::move(world)), device_(world_->device()), order_(world_ranks), timeout_(timeout) {
+  std::vector<int> members = world_ranks;
+  std::ranges::sort(members);
+  const std::string operation = fmt::format("new_group({})", fmt::join(world_ranks, ", "));
+  group_ = detail::GroupAccess::state(*world_).meet(
+      name, members, {.operation = operation, .site = std::move(site)});
+  group_->waiter().set_timeout(timeout_);
+  messages_ = std::make_shared<Messages>(*group_, order_);
+}
+
+void Scheduler::set_timeout(std::chrono::milliseconds timeout) {
+  const std::scoped_lock turn(turn_);
+  if (!is_open_) return;
+  group_->worker().drain();
+  group_->waiter().set_timeout(timeout_ = timeout);
+}
+
+void Scheduler::require_open(std::string_view operation, const CallSite& site) const {
+  if (is_open_) return;
+  detail::throw_locally(detail::CollectiveCall{operation, site}.describe(),
+                        "its process group has been destroyed. Destroy it after its last use.");
+}
+
+void Scheduler::warn_of_other_gpu(at::Device device, const CallSite& site) {
+  if (device.is_cpu() || device == device_ || !group_->job().uses_nccl || group_->size() == 1 ||
+      std::exchange(has_warned_, true))
+    return;
+  detail::advise(fmt::format(
+      "rank {}, at {}: a tensor on {} goes through host memory, since this rank's GPU is {}. If the "
+      "rank computes there, pass that as device_id to init_process_group.",
+      group_->world_rank(), detail::describe(site), device.str(), device_.str()));
+}
+
+void Scheduler::run(const Request& request, bool may_use_nccl) const {
+  const bool has_timeout = request.timeout.count() >= 0;
+  if (has_timeout) group_->waiter().set_timeout(request.timeout);
+  const auto restore = c10::make_scope_exit([&] {
+    if (has_timeout) group_->waiter().set_timeout(timeout_);
+  });
+  request.calls(Collectives(*group_, order_, request.site, may_use_nccl));
+}
+
+OperationPtr Scheduler::start(Request request) {
+  count_calling_thread();
+  const bool is_nested = completing == this;
+  std::unique_lock turn(turn_, std::defer_lock);
+  if (!is_nested) {
+    turn.lock();
+    require_open("a collective", request.site);
+  }
+  auto operation = c10::make_intrusive<Operation>(group_->rank(), request.kind, request.site,
+                                                  request.inputs, request.outputs);
+  Tensors tensors = request.outputs;
+  tensors.insert(tensors.end(), request.inputs.begin(), request.inputs.end());
+  const at::Device device = device_of(tensors);
+  warn_of_other_gpu(device, request.site);
+  const bool is_async = request.is_async;
+
+  // Another group's callback has no place of its own among NCCL's launches.
+  const bool may_use_nccl = is_nested || !detail::is_background_thread;
+  if (is_nested || (!is_async && may_use_nccl)) {
+    group_->worker().drain();
+    const std::exception_ptr error = failure_of([&] { run(request, may_use_nccl); });
+    operation->complete(error);
+    if (error && !is_async) std::rethrow_exception(error);
+    return operation;
+  }
+  group_->queue().submit(group_->worker(), device, may_use_nccl && group_->may_use_nccl(device),
+                         tensors, [this, operation, may_use_nccl, request = std::move(request)] {
+                           completing = this;
+                           operation->complete(failure_of([&] { run(request, may_use_nccl); }));
+                           return Tensors();
+                         });
+  turn.unlock();
+  if (!is_async) operation->wait(kNoTimeout);
+  return operation;
+}
+
+void Scheduler::transfer(const CallSite& site, const std::function<void(Messages&)>& post) {
+  count_calling_thread();
+  require_open("a send or a receive", site);
+  post(*messages_);
+}
+
+void Scheduler::close(bool finishes) {
+  if (!is_open_.exchange(false)) return;
+  // First, since a blocking call on another thread holds the turn.
+  if (!finishes) group_->waiter().close();
+  const std::scoped_lock turn(turn_);
+  group_->worker().drain();
+  messages_->close(finishes);
+  group_->close();
+  group_.reset();
+  world_.reset();
+}
+
+}  // namespace lockstep::python

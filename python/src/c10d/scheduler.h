@@ -1,0 +1,63 @@
+#pragma once
+
+#include <lockstep/world.h>
+
+#include "python/src/c10d/collectives.h"
+#include "python/src/c10d/messages.h"
+
+namespace lockstep::python {
+
+/// Runs the calls of one c10d group, from any threads, in the order in which they are made.
+///
+/// A blocking call runs on its caller's thread, and an asynchronous one on the group's worker, as
+/// do its future's callbacks. What those call comes right after it, where NCCL's futures put it
+/// too, so the order does not depend on when a rank's worker gets that far.
+class Scheduler {
+ public:
+  struct Request {
+    Operation::Kind kind;
+    CallSite site;
+    Tensors inputs;
+    Tensors outputs;
+    bool is_async;
+    /// In place of the group's, unless it is negative.
+    std::chrono::milliseconds timeout;
+    std::function<void(const Collectives&)> calls;
+  };
+
+  /// Collective among `world_ranks`, in c10d's order. `timeout` is in place of the job's.
+  Scheduler(std::shared_ptr<World> world, const std::string& name,
+            const std::vector<int>& world_ranks, std::optional<std::chrono::milliseconds> timeout,
+            CallSite site);
+
+  /// It ends with its last owner. Null after `close`.
+  [[nodiscard]] std::shared_ptr<World> job() const { return world_; }
+  [[nodiscard]] at::Device device() const { return device_; }
+  void set_timeout(std::chrono::milliseconds timeout);
+
+  /// A blocking call throws its error.
+  OperationPtr start(Request request);
+  /// For `Messages::send` and `recv`.
+  void transfer(const CallSite& site, const std::function<void(Messages&)>& post);
+
+  /// Lets the calls that are under way finish, or else cancels them. Later ones are refused.
+  void close(bool finishes);
+
+ private:
+  void require_open(std::string_view operation, const CallSite& site) const;
+  void run(const Request& request, bool may_use_nccl) const;
+  void warn_of_other_gpu(at::Device device, const CallSite& site);
+
+  std::shared_ptr<World> world_;
+  at::Device device_;
+  RankOrder order_;
+  std::optional<std::chrono::milliseconds> timeout_;
+  /// Held for a whole blocking call, and while an asynchronous one is queued.
+  std::mutex turn_;
+  std::atomic<bool> is_open_ = true;
+  bool has_warned_ = false;
+  std::shared_ptr<detail::GroupImpl> group_;
+  std::shared_ptr<Messages> messages_;
+};
+
+}  // namespace lockstep::python
