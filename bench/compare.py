@@ -227,6 +227,16 @@ def contests(folder: str) -> dict[str, Contest]:
                 beside_cpp("mean IoU", "iou"),
             ],
         ),
+        "backend": Contest(
+            [
+                program(*KEEP_HEAP, *TORCHRUN, HERE / "unedited.py", backend, folder)
+                for backend in ("lockstep", "gloo")
+            ],
+            [
+                Row(f"MLP step in {work}", f"{name}_on_lockstep", "Gloo", f"{name}_on_gloo", 1.25)
+                for work, name in (("DDP", "ddp"), ("FSDP2", "fsdp"))
+            ],
+        ),
         "launch": Contest(
             [
                 launch("launch", "lockstep", "run", "-n", 2, "true"),
@@ -307,7 +317,7 @@ def main() -> None:
         print(f"{'work':<30}{'Lockstep':>15}  {'peer':<24}{'its time':>15}{'ratio':>9}{'goal':>6}")
         for name, contest in contests(folder).items():
             # The peers' PyTorch can load the package of the cpu flavour only.
-            is_default = name != "python" or os.environ.get("LOCKSTEP_FLAVOR") == "cpu"
+            is_default = name not in ("python", "backend") or os.environ.get("LOCKSTEP_FLAVOR") == "cpu"
             if name in options.contests or (is_default and not options.contests):
                 ratios += hold(contest, options.turns)
     if options.chart:

@@ -56,6 +56,8 @@ sdist/bin/pip wheel --no-deps --wheel-dir dist dist/*.tar.gz
 fresh wheel
 wheel/bin/pip install dist/*.whl
 works wheel
+wheel/bin/pip install expecttest
+wheel/bin/python "$root/tests/python/pytorch_suite.py" 2>log || { tail -n 100 log && fail "PyTorch's tests fail"; }
 sed -i "s/^__version__ = .*/__version__ = '2.9.0'/" wheel/lib/python*/site-packages/torch/version.py
 (wheel/bin/python -c 'import lockstep' 2>&1 || true) | grep 'built for, got PyTorch 2.9.0' ||
   fail "another PyTorch is not refused"

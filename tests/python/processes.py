@@ -15,6 +15,11 @@ def on_ranks(ranks):
     return "lockstep", "run", "-n", ranks
 
 
+def torchrun(port):
+    flags = "--nproc-per-node=2", f"--master-port={port}"
+    return sys.executable, "-m", "torch.distributed.run", *flags
+
+
 @contextlib.contextmanager
 def started(*command, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

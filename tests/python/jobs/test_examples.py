@@ -1,6 +1,7 @@
 """The examples, on ranks and across a resume, against plain PyTorch in this process."""
 
 import os
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -99,3 +100,23 @@ def test_resnet(resnet, worlds, tmp_path):
         )
     assert ["accuracy", f"{accuracy:.4f}"] in [line.split() for line in out.splitlines()]
     assert_saved(tmp_path, model.state_dict())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("script", "flags", "few"),
+    [
+        ("segformer", ("--steps=0", "--images"), 8),
+        ("masked_lm", (ROOT / "docs/training.md", "--lines"), 12),
+    ],
+)
+def test_ten_times_the_samples_take_no_more_memory(script, flags, few):
+    def peak(count):
+        command = sys.executable, ROOT / f"examples/python/{script}.py", *flags, count
+        # Otherwise the layout of the heap moves the peak by more than is allowed.
+        out, _ = run(*on_ranks(2), "env", "MALLOC_MMAP_THRESHOLD_=1048576", *command)
+        return int(re.search(r"peak memory (\d+) MiB", out)[1])
+
+    peaks = peak(few), peak(10 * few)
+    print(script, "peaks in MiB:", peaks)
+    assert peaks[1] < 1.05 * peaks[0]

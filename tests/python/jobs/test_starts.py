@@ -1,27 +1,9 @@
-import socket
 import subprocess
 import sys
 
 import pytest
 
-from processes import PROGRAM, ROOT, on_ranks, run, started
-
-
-@pytest.fixture
-def port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(port):
-    return (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        f"--master-port={port}",
-    )
+from processes import PROGRAM, ROOT, on_ranks, run, started, torchrun
 
 
 def on_two_hosts(*command):

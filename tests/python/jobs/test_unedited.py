@@ -1,0 +1,47 @@
+"""How a program on the torch.distributed back end starts and ends."""
+
+import os
+import sys
+
+import pytest
+
+from processes import ROOT, on_ranks, run, torchrun
+
+SCRIPT = ROOT / "tests/python/jobs/unedited.py"
+UNEDITED = sys.executable, SCRIPT
+
+
+def test_it_needs_no_import_and_no_destroy():
+    assert run(*on_ranks(2), *UNEDITED, "never_destroys") == ("sum 1\n", "")
+
+
+@pytest.mark.full
+def test_a_second_start_under_torchrun(port, tmp_path):
+    assert run(*torchrun(port), SCRIPT, "starts_twice", tmp_path / "store")[0] == "sum 1\n" * 2
+
+
+@pytest.mark.full
+def test_ranks_that_the_program_spawns(port):
+    assert run(*UNEDITED, "spawns", port)[0] == "sum 1\n"
+
+
+def test_a_lone_process_that_announces_two(port):
+    announced = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "RANK": "0", "WORLD_SIZE": "2"}
+    _, err = run(*UNEDITED, "is_alone", status=1, env=os.environ | announced)
+    for seconds in 2, 4:
+        assert f"waited {seconds} s for the rest of the 2 ranks that it announces" in err
+    assert "init_process_group at unedited.py:" in err
+    assert "lockstep run -n 2" in err
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("ends_early", "rank 1 finished while rank 0 waits in all_reduce"),
+        ("raises", "rank 1 failed: KeyError: 'missing' (raised at unedited.py:"),
+        ("freezes", "it was last seen in barrier at unedited.py:"),
+    ],
+)
+def test_faults_are_named(fault, message):
+    assert message in run(*on_ranks(2), *UNEDITED, fault, status=1)[1]

@@ -1,0 +1,68 @@
+"""Programs that know Lockstep only as the name of a back end. The argument names one."""
+
+import datetime
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+
+def sum_ranks():
+    total = torch.tensor(dist.get_rank())
+    dist.all_reduce(total)
+    if dist.get_rank() == 0:
+        print("sum", int(total), flush=True)
+
+
+def never_destroys():
+    assert "lockstep" not in sys.modules
+    dist.init_process_group("lockstep")
+    sum_ranks()
+
+
+def starts_twice():
+    never_destroys()
+    place = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+    dist.destroy_process_group()
+    dist.init_process_group("lockstep", f"file://{sys.argv[2]}", **place)
+    sum_ranks()
+    dist.destroy_process_group()
+
+
+def in_spawned_process(rank, port):
+    dist.init_process_group("lockstep", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    sum_ranks()
+    dist.destroy_process_group()
+
+
+def spawns():
+    torch.multiprocessing.spawn(in_spawned_process, (sys.argv[2],), nprocs=2)
+
+
+def is_alone():
+    dist.init_process_group("lockstep", timeout=datetime.timedelta(seconds=4))
+
+
+def on_rank_1(fault, **options):
+    dist.init_process_group("lockstep", **options)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        fault()
+    sum_ranks()
+
+
+def ends_early():
+    on_rank_1(sys.exit)
+
+
+def raises():
+    on_rank_1(lambda: {}["missing"])
+
+
+def freezes():
+    on_rank_1(lambda: time.sleep(20), timeout=datetime.timedelta(seconds=6))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
