@@ -317,7 +317,9 @@ def main() -> None:
         print(f"{'work':<30}{'Lockstep':>15}  {'peer':<24}{'its time':>15}{'ratio':>9}{'goal':>6}")
         for name, contest in contests(folder).items():
             # The peers' PyTorch can load the package of the cpu flavour only.
-            is_default = name not in ("python", "backend") or os.environ.get("LOCKSTEP_FLAVOR") == "cpu"
+            is_default = (
+                name not in ("python", "backend") or os.environ.get("LOCKSTEP_FLAVOR") == "cpu"
+            )
             if name in options.contests or (is_default and not options.contests):
                 ratios += hold(contest, options.turns)
     if options.chart:

@@ -59,8 +59,10 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   const int count = static_cast<int>(visible.size());
   int index = node.rank() % std::max(count, 1);
   if (options.gpu && (*options.gpu < 0 || *options.gpu >= count)) {
-    call.set_error(fmt::format("expected the index of one of the {} GPUs that this rank sees, got "
-                               "{}. Correct WorldOptions::gpu.", count, *options.gpu));
+    call.set_error(
+        fmt::format("expected the index of one of the {} GPUs that this rank sees, got "
+                    "{}. Correct WorldOptions::gpu.",
+                    count, *options.gpu));
   } else {
     index = options.gpu.value_or(index);
   }

@@ -34,7 +34,10 @@ class Tagger(nn.Module):
         page = self.page(self.image(image.to(self.head.weight)).pooler_output.flatten(1))
         logits = self.head(self.text(ids, ids > 0).last_hidden_state + page[:, None])
         total = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
-        return {"loss": total / loss.get("num_items_in_batch", labels.ge(0).sum()), "logits": logits}
+        return {
+            "loss": total / loss.get("num_items_in_batch", labels.ge(0).sum()),
+            "logits": logits,
+        }
 
 
 def load(path: Path) -> tuple[list[dict[str, Tensor]], list[str]]:

@@ -282,7 +282,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _count_new_rows(self, rows: int) -> int:
         """The loader fills up the last batches with samples that have come before."""
         loader = self.accelerator.gradient_state
-        if not loader.end_of_dataloader or self.world.size == 1 or not self.accelerator.even_batches:
+        if (
+            not loader.end_of_dataloader
+            or self.world.size == 1
+            or not self.accelerator.even_batches
+        ):
             return rows
         if loader.remainder < 0:
             refuse(
@@ -333,6 +337,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._collector.append(rows, predictions)
         if labels is None or not self._metrics:
             return
-        inputs = self._metric_inputs(logits, labels) if self._metric_inputs else (predictions, labels)
+        inputs = (
+            self._metric_inputs(logits, labels) if self._metric_inputs else (predictions, labels)
+        )
         for _, metric in self._metrics:
             metric.update(*inputs)

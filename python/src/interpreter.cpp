@@ -144,8 +144,8 @@ CallSite caller() {
     return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
   };
   for (const bool of_main_thread : {false, true}) {
-    py::object held = of_main_thread ? runtime("main_frame")()
-                                     : own(PyThreadState_GetFrame(PyThreadState_Get()));
+    py::object held =
+        of_main_thread ? runtime("main_frame")() : own(PyThreadState_GetFrame(PyThreadState_Get()));
     while (held && !held.is_none()) {
       auto* const frame = reinterpret_cast<PyFrameObject*>(held.ptr());
       PyCodeObject* const code = PyFrame_GetCode(frame);

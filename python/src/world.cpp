@@ -17,9 +17,10 @@ struct Closable {
   void close() { object.reset(); }
 };
 
-OpenWorld make_world(const std::optional<std::tuple<c10::intrusive_ptr<c10d::Store>, int, int>>& given,
-                     std::optional<Seconds> timeout, std::optional<int> threads, bool share_gpus,
-                     std::optional<int> gpu, CallSite site) {
+OpenWorld make_world(
+    const std::optional<std::tuple<c10::intrusive_ptr<c10d::Store>, int, int>>& given,
+    std::optional<Seconds> timeout, std::optional<int> threads, bool share_gpus,
+    std::optional<int> gpu, CallSite site) {
   WorldOptions options{.threads = threads, .share_gpus = share_gpus, .gpu = gpu};
   if (timeout) options.timeout = in_milliseconds(*timeout);
   const py::gil_scoped_release no_gil;

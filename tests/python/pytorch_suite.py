@@ -39,7 +39,10 @@ def passing(backend, names):
 
 
 def main():
-    for backends in suite.PROFILING_SUPPORTED_BACKENDS, suite.SEND_RECV_PROFILING_SUPPORTED_BACKENDS:
+    for backends in (
+        suite.PROFILING_SUPPORTED_BACKENDS,
+        suite.SEND_RECV_PROFILING_SUPPORTED_BACKENDS,
+    ):
         backends.append("lockstep")
     for backends in suite.DistTestCases.backend_feature.values():
         backends.add("lockstep")
@@ -49,7 +52,9 @@ def main():
 
     with_gloo = passing("gloo", names)
     with_lockstep = passing("lockstep", with_gloo)
-    print(f"of {len(names)} tests, {len(with_gloo)} pass with Gloo, {len(with_lockstep)} with Lockstep")
+    print(
+        f"of {len(names)} tests, {len(with_gloo)} pass with Gloo, {len(with_lockstep)} with Lockstep"
+    )
     if missing := sorted(set(with_gloo) - set(with_lockstep)):
         sys.exit(f"only Gloo passes {', '.join(missing)}")
     if not with_gloo:

@@ -41,8 +41,8 @@ class GroupImpl : private JobOwner,
   [[nodiscard]] std::shared_ptr<GroupImpl> subgroup(const std::vector<int>& ranks);
   /// Collective among `ranks` alone, which are ascending and meet in `call`. They have to give each
   /// such group a `name` of its own. It has no `node`.
-  [[nodiscard]] std::shared_ptr<GroupImpl> meet(std::string_view name, const std::vector<int>& ranks,
-                                                CollectiveCall call);
+  [[nodiscard]] std::shared_ptr<GroupImpl> meet(std::string_view name,
+                                                const std::vector<int>& ranks, CollectiveCall call);
   /// The two ranks, for the messages from one to the other. Does not communicate: it starts with
   /// the bootstrap's messages, since the other rank may not have come to it yet.
   [[nodiscard]] GroupImpl& pair(int sender, int receiver);

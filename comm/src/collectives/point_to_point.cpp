@@ -26,7 +26,8 @@ void Transfer::connect() const {
   pair_->worker().drain();
   if (pair_->waiter().checks() > 0) return;
   // Once both are here, they can set up a faster way.
-  CollectiveCall arrival{.operation = operation_, .site = labelled(site_, ""), .pairing = "arrival"};
+  CollectiveCall arrival{
+      .operation = operation_, .site = labelled(site_, ""), .pairing = "arrival"};
   pair_->check(arrival);
   HostNetwork network = pair_->job().network;
   // Under MPI the bootstrap's messages are MPI's already.

@@ -109,7 +109,8 @@ void Waiter::time_out(const Absent& absent, const std::string& overview) {
       "waited {:g} s for {}.\n{}Check that every rank reaches this call, or allow more time with "
       "{}.",
       seconds_in(job_.timeouts.limit(timeout_)),
-      missing.empty() ? "the other ranks" : describe_ranks(missing), overview, job_.timeouts.remedy);
+      missing.empty() ? "the other ranks" : describe_ranks(missing), overview,
+      job_.timeouts.remedy);
   fail(Error::Kind::timeout, cause);
 }
 

@@ -81,13 +81,15 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool waits_f
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return start({BROADCAST, "lockstep:broadcast"}, options, tensors, tensors,
-               [=](const Collectives& core) { core.broadcast(core.only(tensors), options.rootRank); });
+  return start(
+      {BROADCAST, "lockstep:broadcast"}, options, tensors, tensors,
+      [=](const Collectives& core) { core.broadcast(core.only(tensors), options.rootRank); });
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  return start({ALLREDUCE, "lockstep:all_reduce"}, options, tensors, tensors,
-               [=](const Collectives& core) { core.all_reduce(core.only(tensors), options.reduceOp); });
+  return start(
+      {ALLREDUCE, "lockstep:all_reduce"}, options, tensors, tensors,
+      [=](const Collectives& core) { core.all_reduce(core.only(tensors), options.reduceOp); });
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
@@ -99,14 +101,16 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return start({REDUCE, "lockstep:reduce"}, options, tensors, tensors, [=](const Collectives& core) {
-    core.reduce(core.only(tensors), options.reduceOp, options.rootRank);
-  });
+  return start({REDUCE, "lockstep:reduce"}, options, tensors, tensors,
+               [=](const Collectives& core) {
+                 core.reduce(core.only(tensors), options.reduceOp, options.rootRank);
+               });
 }
 
 WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
-  return start({ALLGATHER, "lockstep:all_gather"}, options, inputs, flatten(outputs),
-               [=](const Collectives& core) { core.all_gather(core.only(outputs), core.only(inputs)); });
+  return start(
+      {ALLGATHER, "lockstep:all_gather"}, options, inputs, flatten(outputs),
+      [=](const Collectives& core) { core.all_gather(core.only(outputs), core.only(inputs)); });
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
@@ -134,7 +138,8 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
   return start({COALESCED, "lockstep:all_gather"}, options, inputs, outputs,
                [=](const Collectives& core) {
                  core.require_count(outputs.size(), inputs.size());
-                 for (std::size_t i = 0; i < inputs.size(); ++i) core.all_gather(outputs[i], inputs[i]);
+                 for (std::size_t i = 0; i < inputs.size(); ++i)
+                   core.all_gather(outputs[i], inputs[i]);
                });
 }
 
@@ -168,8 +173,9 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
-  return start({_REDUCE_SCATTER_BASE, "lockstep:reduce_scatter"}, options, {input}, {output},
-               [=](const Collectives& core) { core.reduce_scatter(output, input, options.reduceOp); });
+  return start(
+      {_REDUCE_SCATTER_BASE, "lockstep:reduce_scatter"}, options, {input}, {output},
+      [=](const Collectives& core) { core.reduce_scatter(output, input, options.reduceOp); });
 }
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -186,8 +192,9 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<std::int64_t>& output_rows,
                                std::vector<std::int64_t>& input_rows,
                                const c10d::AllToAllOptions& options) {
-  return start({ALLTOALL_BASE, "lockstep:all_to_all"}, options, {input}, {output},
-               [=](const Collectives& core) { core.all_to_all(output, input, output_rows, input_rows); });
+  return start(
+      {ALLTOALL_BASE, "lockstep:all_to_all"}, options, {input}, {output},
+      [=](const Collectives& core) { core.all_to_all(output, input, output_rows, input_rows); });
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
@@ -195,13 +202,15 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
                [=](const Collectives& core) { core.all_to_all(outputs, inputs); });
 }
 
-WorkPtr Backend::transfer(Operation::Kind kind, const Tensors& tensors,
-                          const std::function<void(Messages&, const OperationPtr&, CallSite)>& post) {
+WorkPtr Backend::transfer(
+    Operation::Kind kind, const Tensors& tensors,
+    const std::function<void(Messages&, const OperationPtr&, CallSite)>& post) {
   const CallSite site = site_of(kind.type);
   const GilReleased no_gil;
   if (tensors.size() != 1) {
-    detail::throw_locally(detail::CollectiveCall{"a send or a receive", site}.describe(),
-                          "expected one tensor, got a list of another length. Make a call for each.");
+    detail::throw_locally(
+        detail::CollectiveCall{"a send or a receive", site}.describe(),
+        "expected one tensor, got a list of another length. Make a call for each.");
   }
   auto operation = c10::make_intrusive<Operation>(getRank(), kind, site, tensors, tensors);
   scheduler_->transfer(site, [&](Messages& messages) { post(messages, operation, site); });

@@ -23,7 +23,8 @@ BackendPtr make_backend(const OpenWorld& world, const std::string& name,
   const auto rank = std::ranges::find(ranks, world.get()->rank()) - ranks.begin();
   const std::chrono::milliseconds limit = in_milliseconds(timeout);
   auto scheduler = std::make_unique<Scheduler>(
-      world.get(), name, ranks, has_jobs_timeout ? std::nullopt : std::optional(limit), std::move(site));
+      world.get(), name, ranks, has_jobs_timeout ? std::nullopt : std::optional(limit),
+      std::move(site));
   return c10::make_intrusive<Backend>(rank, ranks.size(), std::move(scheduler), limit);
 }
 

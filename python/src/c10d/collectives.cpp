@@ -35,7 +35,8 @@ std::vector<std::int64_t> counts_of(const Tensors& tensors) {
 }
 
 bool are_uneven(const Tensors& tensors) {
-  return std::ranges::adjacent_find(tensors, std::not_equal_to(), &at::Tensor::numel) != tensors.end();
+  return std::ranges::adjacent_find(tensors, std::not_equal_to(), &at::Tensor::numel) !=
+         tensors.end();
 }
 
 /// Unset where the core has none.
@@ -93,8 +94,9 @@ void Collectives::require_count(std::size_t length, std::size_t count) const {
 void Collectives::require_parts(const Call& call, const Tensors& parts,
                                 const at::Tensor& like) const {
   if (std::ssize(parts) != group_.size()) {
-    refuse(call, fmt::format("expected a tensor for each of the {} ranks, got {}. Correct the list.",
-                             group_.size(), parts.size()));
+    refuse(call,
+           fmt::format("expected a tensor for each of the {} ranks, got {}. Correct the list.",
+                       group_.size(), parts.size()));
   }
   for (const at::Tensor& part : parts) {
     if (is_like(part, like)) continue;
@@ -171,9 +173,10 @@ void Collectives::monitored_barrier(bool names_all) const {
     if (!names_all) absent.resize(1);
     // Programs tell these failures apart by Gloo's words.
     const std::string outcome =
-        rank() == 0 ? "timed out in monitoredBarrier"
-                    : "successfully reached monitoredBarrier, but received errors while waiting for "
-                      "send/recv from rank 0";
+        rank() == 0
+            ? "timed out in monitoredBarrier"
+            : "successfully reached monitoredBarrier, but received errors while waiting for "
+              "send/recv from rank 0";
     throw CommunicationError(
         fmt::format("{}\nRank {} {}. Rank{} {} failed to pass monitoredBarrier.", error.what(),
                     rank(), outcome, absent.size() > 1 ? "s" : "", fmt::join(absent, ", ")),
@@ -216,7 +219,8 @@ void Collectives::all_reduce_sparse(const at::Tensor& tensor, const ReduceOp& op
   const at::Tensor own = tensor.coalesce();
   const at::Tensor indices = at::cat(detail::gather_ragged(group_, step, own._indices()), 1);
   const at::Tensor values = at::cat(detail::gather_ragged(group_, step, own._values()));
-  tensor.copy_(at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce());
+  tensor.copy_(
+      at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce());
 }
 
 void Collectives::all_reduce(const at::Tensor& tensor, const ReduceOp& op) const {
@@ -243,8 +247,9 @@ void Collectives::all_gather(const Tensors& outputs, const at::Tensor& input) co
   }
   const std::string name = fmt::format("all_gather(sizes {})", fmt::join(counts_of(outputs), ", "));
   if (!is_like(outputs[rank()], input)) {
-    refuse(call(name), fmt::format("expected this rank's part to be like {}, got {}. Correct either.",
-                                   describe(outputs[rank()]), describe(input)));
+    refuse(call(name),
+           fmt::format("expected this rank's part to be like {}, got {}. Correct either.",
+                       describe(outputs[rank()]), describe(input)));
   }
   const Tensors parts = detail::gather_ragged(group_, call(name), input.reshape(-1));
   for (int rank = 0; rank < group_.size(); ++rank)
@@ -319,8 +324,8 @@ void Collectives::all_to_all(const Tensors& outputs, const Tensors& inputs) cons
     const at::Tensor& part = received[order_.in_core(rank)];
     if (is_like(part, outputs[rank])) continue;
     verdict.set_error(fmt::format("expected {} from rank {}, got {}. Correct the sizes on either.",
-                                  describe(outputs[rank]),
-                                  group_.members()[order_.in_core(rank)], describe(part)));
+                                  describe(outputs[rank]), group_.members()[order_.in_core(rank)],
+                                  describe(part)));
   }
   group_.check(verdict);
   for (int rank = 0; rank < group_.size(); ++rank)

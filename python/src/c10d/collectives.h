@@ -8,7 +8,8 @@
 namespace lockstep::python {
 
 /// c10d's collectives as blocking calls on the core. Ranks are c10d's, shapes need only agree in
-/// their numbers of elements, and autograd sees no tensor change. A bad argument throws on all ranks.
+/// their numbers of elements, and autograd sees no tensor change. A bad argument throws on all
+/// ranks.
 class Collectives {
  public:
   /// The arguments must outlive it.

@@ -63,7 +63,8 @@ void Messages::send(const OperationPtr& operation, const at::Tensor& tensor, int
 void Messages::recv(const OperationPtr& operation, const at::Tensor& tensor,
                     std::optional<int> from, int tag, CallSite site) {
   if (from) from = order_.in_core(*from);
-  Receive receive{operation, tensor, from, tag, std::move(site), detail::mark_stream(tensor.device())};
+  Receive receive{operation, tensor,          from,
+                  tag,       std::move(site), detail::mark_stream(tensor.device())};
   Lock lock(mutex_);
   const auto early = std::ranges::find_if(early_messages_, [&](const Message& message) {
     return receive.takes_from(message.from) && message.tag == tag;
@@ -162,15 +163,17 @@ void Messages::read_one(int from, const CallSite& site) {
   const Transfer own = receive ? transfer(Transfer::recv, from, receive->site) : in;
   lock.unlock();
   if (receive) return deliver(*receive, from, [&] { move_values(own, receive->tensor); });
-  const at::Tensor values = at::empty({envelope.count}, static_cast<at::ScalarType>(envelope.dtype));
+  const at::Tensor values =
+      at::empty({envelope.count}, static_cast<at::ScalarType>(envelope.dtype));
   move_values(in, values);
   arrive({from, static_cast<int>(envelope.tag), values});
 }
 
 void Messages::arrive(Message message) {
   Lock lock(mutex_);
-  const std::optional<Receive> receive = take_receive(
-      [&](const Receive& open) { return open.takes_from(message.from) && open.tag == message.tag; });
+  const std::optional<Receive> receive = take_receive([&](const Receive& open) {
+    return open.takes_from(message.from) && open.tag == message.tag;
+  });
   if (!receive) return early_messages_.push_back(std::move(message));
   lock.unlock();
   deliver(*receive, message);

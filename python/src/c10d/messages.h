@@ -18,7 +18,8 @@ class Messages : public std::enable_shared_from_this<Messages> {
   Messages(detail::GroupImpl& group, const RankOrder& order);
 
   /// These complete `operation` later, and do not wait. Without `from`, any rank may send.
-  void send(const OperationPtr& operation, const at::Tensor& tensor, int to, int tag, CallSite site);
+  void send(const OperationPtr& operation, const at::Tensor& tensor, int to, int tag,
+            CallSite site);
   void recv(const OperationPtr& operation, const at::Tensor& tensor, std::optional<int> from,
             int tag, CallSite site);
 

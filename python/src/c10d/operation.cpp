@@ -31,7 +31,8 @@ Operation::Operation(int rank, Kind kind, CallSite site, const Tensors& inputs, 
     if (output.is_cuda()) devices.push_back(output.device());
   }
   future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
-  // As the first callback, so that the future is complete after a wait, and other callbacks may wait.
+  // As the first callback, so that the future is complete after a wait, and other callbacks may
+  // wait.
   future_->addCallback(
       [this](const c10::ivalue::Future& future) {
         const std::exception_ptr error = future.exception_ptr();
@@ -48,14 +49,16 @@ OperationPtr Operation::all_of(int rank, CallSite site, const std::vector<Operat
   Tensors outputs;
   for (const OperationPtr& part : parts)
     outputs.insert(outputs.end(), part->outputs_.begin(), part->outputs_.end());
-  auto whole = c10::make_intrusive<Operation>(
-      rank, Kind{c10d::OpType::COALESCED, "lockstep:coalesced"}, std::move(site), Tensors(), outputs);
+  auto whole =
+      c10::make_intrusive<Operation>(rank, Kind{c10d::OpType::COALESCED, "lockstep:coalesced"},
+                                     std::move(site), Tensors(), outputs);
   whole->on_wait = [parts] {
     for (const OperationPtr& part : parts) {
       if (part->on_wait) part->on_wait();
     }
   };
-  const auto end_one = [whole, parts, left = std::make_shared<std::atomic<std::size_t>>(parts.size() + 1)] {
+  const auto end_one = [whole, parts,
+                        left = std::make_shared<std::atomic<std::size_t>>(parts.size() + 1)] {
     if (--*left > 0) return;
     whole->complete(failure_of([&] {
       for (const OperationPtr& part : parts) part->end_.wait();

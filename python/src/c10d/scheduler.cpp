@@ -59,10 +59,11 @@ void Scheduler::warn_of_other_gpu(at::Device device, const CallSite& site) {
   if (device.is_cpu() || device == device_ || !group_->job().uses_nccl || group_->size() == 1 ||
       std::exchange(has_warned_, true))
     return;
-  detail::advise(fmt::format(
-      "rank {}, at {}: a tensor on {} goes through host memory, since this rank's GPU is {}. If the "
-      "rank computes there, pass that as device_id to init_process_group.",
-      group_->world_rank(), detail::describe(site), device.str(), device_.str()));
+  detail::advise(
+      fmt::format("rank {}, at {}: a tensor on {} goes through host memory, since this rank's GPU "
+                  "is {}. If the "
+                  "rank computes there, pass that as device_id to init_process_group.",
+                  group_->world_rank(), detail::describe(site), device.str(), device_.str()));
 }
 
 void Scheduler::run(const Request& request, bool may_use_nccl) const {

@@ -188,7 +188,9 @@ def test_a_callbacks_calls_come_right_after_its_own(data, rank, size):
     futures = []
     for count in range(1, 30):
         time.sleep(0.002 * (count % size == rank))
-        futures.append(dist.all_reduce(data(rank, count), async_op=True).get_future().then(sum_again))
+        futures.append(
+            dist.all_reduce(data(rank, count), async_op=True).get_future().then(sum_again)
+        )
     for count, future in enumerate(futures, 1):
         assert_close(future.wait(), sum(data(r, count) for r in range(size)).repeat(2) * size)
 
@@ -255,9 +257,13 @@ def test_a_mismatch_names_each_ranks_line(device, rank, several):
 
 
 def test_a_bad_argument_raises_on_every_rank(data, rank, size, several):
-    with pytest.raises(lockstep.Error, match=r"rank 1.*expected a tensor with \d parts of int64\[2"):
+    with pytest.raises(
+        lockstep.Error, match=r"rank 1.*expected a tensor with \d parts of int64\[2"
+    ):
         dist.all_gather_into_tensor(data(0, 2 * size + (rank == 1)), data(0, 2))
-    with pytest.raises(lockstep.Error, match=r"rank 1.*expected int64\[2\] from rank 0, got int64\[1"):
+    with pytest.raises(
+        lockstep.Error, match=r"rank 1.*expected int64\[2\] from rank 0, got int64\[1"
+    ):
         dist.all_to_all([data(0, 1 + (rank == 1)) for _ in range(size)], list(data(0, size, 1)))
     if rank < 2:
         with pytest.raises(lockstep.MismatchError, match=r"send to rank 1 of int64\[1\]"):

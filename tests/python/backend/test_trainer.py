@@ -111,7 +111,9 @@ def test_scores_choose_the_best_model_and_stop_early(make, folder):
 def test_what_cannot_work_is_refused(make, monkeypatch):
     with pytest.raises(lockstep.Error, match="expected metrics or compute_metrics, got both"):
         make(compute_metrics=print)
-    with pytest.raises(lockstep.Error, match="expected Lockstep's metrics, got a value of the type"):
+    with pytest.raises(
+        lockstep.Error, match="expected Lockstep's metrics, got a value of the type"
+    ):
         make(metrics=[print])
     monkeypatch.setattr(transformers.Trainer, "prediction_step", lambda self, batch: None)
     with pytest.raises(lockstep.Error, match=r"prediction_step has other parameters. Install"):

@@ -26,7 +26,12 @@ def test_ranks_that_the_program_spawns(port):
 
 
 def test_a_lone_process_that_announces_two(port):
-    announced = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "RANK": "0", "WORLD_SIZE": "2"}
+    announced = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "RANK": "0",
+        "WORLD_SIZE": "2",
+    }
     _, err = run(*UNEDITED, "is_alone", status=1, env=os.environ | announced)
     for seconds in 2, 4:
         assert f"waited {seconds} s for the rest of the 2 ranks that it announces" in err
