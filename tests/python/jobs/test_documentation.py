@@ -4,19 +4,26 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
 import lockstep
-from processes import ROOT
+from processes import ROOT, on_ranks, run
 
 MODULES = [
     "lockstep",
     *(each.name for each in pkgutil.iter_modules(lockstep.__path__, "lockstep.")),
 ]
 PAGES = [ROOT / "README.md", ROOT / "docs/python.md"]
+TINY_CLASSIFIER = """
+from transformers import BertConfig, BertForSequenceClassification
+model = BertForSequenceClassification(BertConfig(30, 12, 1, 1, 12, num_labels=10))
+data = [{"input_ids": [1, row], "labels": row % 10} for row in range(21)]
+"""
 
 
 def examples_in(name):
@@ -52,6 +59,14 @@ def test_the_manuals_samples_run_in_their_order(page, tmp_path, monkeypatch):
     for sample in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S):
         exec(sample, names)
     assert not model[1].weight.equal(before)
+
+
+@pytest.mark.full
+def test_the_samples_for_existing_scripts_run(tmp_path):
+    page = (ROOT / "docs/from-pytorch.md").read_text()
+    script = [TINY_CLASSIFIER, *re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)]
+    run(*on_ranks(2), sys.executable, "-c", "\n".join(script), cwd=tmp_path)
+    assert numpy.load(tmp_path / "logits.npy").shape == (21, 10)
 
 
 def test_the_stub_names_only_what_the_core_has():
