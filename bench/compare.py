@@ -156,6 +156,14 @@ def contests(folder: str) -> dict[str, Contest]:
             [ours("cnn")],
             [Row("CNN step, sync BN", "cnn", "plain BN", "cnn_plain", 1 / 1.15, True, False)],
         ),
+        "unequal": Contest(
+            [program(*KEEP_HEAP, "lockstep", "run", "-n", 2, "contender", "unequal", folder)],
+            [Row("step, one rank at half speed", "balanced", "equal shares", "equal_shares", 1.35)],
+        ),
+        "profile": Contest(
+            [ours("profile")],
+            [Row("CNN step, profiled", "profiled", "not", "unprofiled", 1 / 1.02, False, False)],
+        ),
         "optimizer": Contest(
             [ours("optimizer", ranks) for ranks in (1, 2)],
             [

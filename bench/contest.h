@@ -41,6 +41,8 @@ class Contest {
 void sum_buckets(const Contest& contest);
 void train_mlp(const Contest& contest);
 void train_cnn(const Contest& contest);
+void train_unequally(const Contest& contest);
+void time_profile(const Contest& contest);
 void step_optimizers(const Contest& contest);
 void check_drift(const Contest& contest);
 void resume_checkpoints(const Contest& contest);

@@ -56,10 +56,10 @@ int main(int argc, char** argv) {
   using namespace lockstep::bench;
   if (argc != 3) return std::fputs("Run this through ./dev bench.\n", stderr), 2;
   const std::map<std::string, void (*)(const Contest&)> works{
-      {"buckets", sum_buckets},       {"mlp", train_mlp},         {"cnn", train_cnn},
-      {"optimizer", step_optimizers}, {"gather", gather_records}, {"coco", score_detections},
-      {"logits", score_logits},       {"drift", check_drift},     {"resume", resume_checkpoints},
-      {"keep", keep_checkpoints}};
+      {"buckets", sum_buckets},       {"mlp", train_mlp},           {"cnn", train_cnn},
+      {"optimizer", step_optimizers}, {"gather", gather_records},   {"coco", score_detections},
+      {"logits", score_logits},       {"drift", check_drift},       {"resume", resume_checkpoints},
+      {"keep", keep_checkpoints},     {"unequal", train_unequally}, {"profile", time_profile}};
   const lockstep::World world;
   works.at(argv[1])({world, argv[2]});
 }

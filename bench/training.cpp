@@ -5,6 +5,7 @@
 #include <torch/optim/sgd.h>
 
 #include <lockstep/data_parallel.h>
+#include <lockstep/sampler.h>
 #include <lockstep/sharded_optimizer.h>
 #include <lockstep/synchronize_batch_norm.h>
 
@@ -76,6 +77,58 @@ void train_cnn(const Contest& contest) {
     return step_of(model, images, labels, &contest.world);
   };
   contest.race({{"cnn", step(true)}, {"cnn_plain", step(false)}}, 3 * kSteps);
+}
+
+void train_unequally(const Contest& contest) {
+  constexpr std::int64_t kBatch = 1536;
+  constexpr int kStepsToSettle = 80;
+  const World& world = contest.world;
+  const at::Tensor images = contest.load("inputs", {-1, 1, 28, 28}, at::kFloat);
+  const at::Tensor labels = contest.load("classes", {-1}, at::kLong);
+  const auto step = [&](bool balances) {
+    at::manual_seed(1);
+    nn::Sequential model(nn::Flatten(), nn::Linear(784, 256), nn::Tanh());
+    for (int layer = 0; layer < 8; ++layer)
+      model->extend(*nn::Sequential(nn::Linear(256, 256), nn::Tanh()));
+    model->push_back(nn::Linear(256, 10));
+    const auto parallel = std::make_shared<DataParallel>(*model.ptr(), world);
+    const auto optimizer = std::make_shared<torch::optim::SGD>(model->parameters(), 1e-2);
+    const Sampler sampler(kBatch, world, {.global_batch_size = kBatch});
+    std::function<double()> run = [=, &world, epoch = 0]() mutable {
+      const at::Tensor rows = sampler.epoch(epoch++)[0].remainder(labels.numel());
+      const auto loss = [&] {
+        return at::cross_entropy_loss(model->forward(images.index_select(0, rows)),
+                                      labels.index_select(0, rows));
+      };
+      optimizer->zero_grad();
+      // Rank 1 has half the speed, since it does each half of its weight over all its rows.
+      const double weight = static_cast<double>(rows.numel()) / (world.rank() + 1);
+      if (world.rank() == 1) parallel->accumulate(loss(), weight);
+      parallel->backward(loss(), weight);
+      optimizer->step();
+      if (balances) sampler.balance();
+      return model->parameters().back().abs().sum().item<double>();
+    };
+    for (int settling = 0; settling < kStepsToSettle; ++settling) run();
+    return run;
+  };
+  contest.race({{"equal_shares", step(false)}}, kSteps);
+  contest.race({{"balanced", step(true)}}, kSteps);
+}
+
+void time_profile(const Contest& contest) {
+  const at::Tensor images = contest.load("inputs", {-1, kRows, 1, 28, 28}, at::kFloat)[0];
+  const at::Tensor labels = contest.load("classes", {-1, kRows}, at::kLong)[0];
+  const nn::Sequential model = examples::make_classifier(28, 28, 10, 0);
+  synchronize_batch_norm(*model.ptr(), contest.world);
+  const auto step = step_of(model, images, labels, &contest.world);
+  // Step by step in turn, since the cost is less than the noise between two runs.
+  const auto with = [&](detail::Timeline* timeline) {
+    return [=] { return detail::timeline = timeline, step(); };
+  };
+  contest.race(
+      {{"profiled", with(&detail::Timeline::start(at::kCPU))}, {"unprofiled", with(nullptr)}},
+      10 * kSteps);
 }
 
 void check_drift(const Contest& contest) {

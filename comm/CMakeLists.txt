@@ -1,6 +1,6 @@
 # What the launcher needs too, so it is free of LibTorch.
 file(GLOB topology CONFIGURE_DEPENDS src/topology/*.cpp)
-add_library(lockstep_base STATIC ${topology} src/util/files.cpp src/util/text.cpp)
+add_library(lockstep_base STATIC ${topology} src/diagnostics/profile_summary.cpp src/util/files.cpp src/util/text.cpp)
 target_include_directories(lockstep_base PUBLIC include)
 target_link_libraries(lockstep_base
   PUBLIC lockstep_settings
@@ -12,6 +12,8 @@ lockstep_component(comm
     src/backends/c10d/gloo.cpp
     src/backends/c10d/wire_format.cpp
     src/backends/host_backends.cpp
+    src/backends/host_copy/pipeline.cpp
+    src/backends/host_copy/staging_backend.cpp
     src/backends/platform.cpp
     src/backends/messages/connect.cpp
     src/backends/reduction.cpp
@@ -40,6 +42,7 @@ lockstep_component(comm
     src/diagnostics/hang_detector.cpp
     src/diagnostics/last_call_table.cpp
     src/diagnostics/startup_timer.cpp
+    src/diagnostics/timeline.cpp
     src/diagnostics/wait_graph.cpp
     src/diagnostics/waiter.cpp
     src/differentiable.cpp
@@ -52,6 +55,7 @@ lockstep_component(comm
     src/ordering/watchdog.cpp
     src/ordering/work.cpp
     src/ordering/work_queue.cpp
+    src/profile.cpp
     src/util/collective_call.cpp
     src/util/errors.cpp
     src/world.cpp

@@ -5,6 +5,7 @@ add_library(lockstep_launch STATIC
   src/mpi/mpirun_job.cpp
   src/processes.cpp
   src/run/direct_job.cpp
+  src/run/profile.cpp
   src/run/program_file.cpp
   src/run/environment.cpp
   src/run/rank_agent.cpp

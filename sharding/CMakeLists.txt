@@ -15,6 +15,7 @@ lockstep_component(sharding
     src/model_view.cpp
     src/sampler/sample_order.cpp
     src/sampler/sampler.cpp
+    src/sampler/shares.cpp
     src/segments.cpp
     src/reducer/share_buffers.cpp
     src/reducer/step_weights.cpp

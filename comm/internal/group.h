@@ -3,7 +3,7 @@
 // A group's state, its checks and its collectives, for callers that describe their own calls.
 
 #include "comm/internal/util.h"
-#include "comm/src/backends/host_copy/staging.h"
+#include "comm/src/backends/plain_tensors.h"
 #include "comm/src/backends/reduction.h"
 #include "comm/src/bootstrap/mpi/session.h"
 #include "comm/src/collectives/arguments.h"

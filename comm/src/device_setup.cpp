@@ -31,6 +31,7 @@ std::vector<std::string> gather_uuids(const GroupImpl& node, const std::string& 
 struct NodePlan {
   Rung rung = Rung::direct;
   bool has_infiniband = true;
+  std::optional<std::int64_t> staging_from{};
 };
 
 NodePlan plan_node(CollectiveCall& call, const std::vector<std::string>& uuids, bool is_shared) {
@@ -40,7 +41,7 @@ NodePlan plan_node(CollectiveCall& call, const std::vector<std::string>& uuids, 
     if (is_shared) return {forced_rung().value_or(Rung::staging), inventory.has_infiniband};
     const LinkPlan plan = plan_links(inventory, uuids);
     if (!plan.note.empty() && !is_set("LOCKSTEP_PLAN_EXPLAINED")) notify(plan.note);
-    return {plan.rung, inventory.has_infiniband};
+    return {plan.rung, inventory.has_infiniband, plan.staging_from};
   } catch (const std::exception& error) {
     call.set_error(error.what());
     return {};
@@ -96,6 +97,7 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
 
   job.device = job.platform->activate(index);
   job.uses_nccl = rung != Rung::staging;
+  job.staging_from = all[node.members().front()].staging_from;
   if (job.uses_nccl && world.size() > 1) {
     export_settings(
         without(settings_for(rung, has_infiniband, node.size() == world.size()), user_settings()));

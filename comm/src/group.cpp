@@ -8,6 +8,7 @@
 #include "comm/src/collectives/arguments.h"
 #include "comm/src/collectives/collectives.h"
 #include "comm/src/collectives/point_to_point.h"
+#include "comm/src/diagnostics/profiler_range.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep {
@@ -89,6 +90,7 @@ std::optional<Group> Group::subgroup(std::vector<int> ranks, CallSite site) cons
 
 void Group::barrier(CallSite site) const {
   CollectiveCall call{.operation = "barrier", .site = std::move(site)};
+  const detail::ProfilerRange range(call.operation);
   impl_->check(call);
 }
 

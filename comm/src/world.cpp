@@ -44,7 +44,7 @@ bool finish_together(GroupImpl& world) {
                "rank {} ends after one of its groups has failed, so the job fails too:\n{}",
                world.rank(), summary_of(*failure))});
     }
-    // Closing NCCL on a stuck kernel would hang out of the watchdog's reach.
+    // Closing a link on stuck work would hang out of the watchdog's reach.
     world.queue().synchronize();
     if (ends_apart) return true;
     CollectiveCall end{.operation = "the end of the World",

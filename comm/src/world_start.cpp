@@ -14,6 +14,7 @@
 #include "comm/src/device_setup.h"
 #include "comm/src/diagnostics/fatal_error.h"
 #include "comm/src/diagnostics/startup_timer.h"
+#include "comm/src/profile.h"
 #include "comm/src/topology/cores.h"
 #include "comm/src/util/errors.h"
 #include "comm/src/util/text.h"
@@ -172,6 +173,7 @@ std::shared_ptr<GroupImpl> start_world(const std::optional<GivenStore>& given,
   try {
     world->check(call);
     set_up_devices(*world, call, options);
+    start_profile_if_asked(*world);
   } catch (const Error&) {
     if (by_mpi) leave_mpi(/*together=*/!world->waiter().failure());
     throw;

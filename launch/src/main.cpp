@@ -59,6 +59,10 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
   command->add_flag("--tag-output", options.tag_output, "Start each line with its rank");
   command->add_option("--log-dir", options.log_dir, "Also keep each rank's output in a file there")
       ->option_text("DIR");
+  command
+      ->add_option("--profile", options.profile_dir,
+                   "Say where the time went, and keep a summary and a trace there")
+      ->option_text("DIR");
   command->add_flag("--mpirun,!--no-mpirun", options.by_mpirun,
                     "Start the ranks by mpirun; default: if the program links MPI");
   command->add_flag("--dry-run", options.dry_run, "Print the plan, and start nothing");

@@ -68,6 +68,7 @@ from lockstep._metrics import (
     TagScheme,
 )
 from lockstep._predictions import Collected, Collector, RankedSamples, TopSamples
+from lockstep._profile import Bottleneck, Profile, RankProfile
 from lockstep._runtime import Warning
 from lockstep._sampler import Epoch, Sampler
 from lockstep._sharded_optimizer import ShardedOptimizer
@@ -78,6 +79,7 @@ __version__ = _built_for.VERSION
 __all__ = [
     "BinaryRanking",
     "BinaryRankingResult",
+    "Bottleneck",
     "BoxFormat",
     "Buffers",
     "Calibration",
@@ -113,7 +115,9 @@ __all__ = [
     "Pending",
     "Perplexity",
     "PerplexityResult",
+    "Profile",
     "Progress",
+    "RankProfile",
     "RankedSamples",
     "Reduce",
     "Report",

@@ -72,6 +72,7 @@ def evaluate(
     consume: Callable[[Tensor, Output], object],
     *,
     max_rows: int = 256,
+    balance: bool = True,
     show_progress: bool = True,
     label: str = "",
 ) -> LoopResult:
@@ -81,7 +82,8 @@ def evaluate(
     without gradients and with the model in evaluation mode; each module's own mode is restored
     afterwards. Neither may make a collective call. If `forward` runs out of memory it is called
     again with half the rows, so it must have no effects but its result. Any other exception ends
-    the loop on every rank.
+    the loop on every rank. With `balance`, a rank that has finished takes over samples from one
+    that is well behind.
 
     >>> model, inputs, labels = torch.nn.Identity(), torch.eye(3), torch.tensor([0, 1, 0])
     >>> scores = lockstep.Classification(num_classes=3)
@@ -104,7 +106,15 @@ def evaluate(
 
     with _loop("evaluate", model, num_samples, group, show_progress) as move:
         result = _core.evaluate(
-            model, num_samples, group._core, max_rows, move, run_forward, run_consume, label
+            model,
+            num_samples,
+            group._core,
+            max_rows,
+            balance,
+            move,
+            run_forward,
+            run_consume,
+            label,
         )
     return LoopResult(*result)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import overload
 
@@ -39,7 +40,7 @@ class Sampler:
 
     The global batches depend on the options and the epoch alone, and not on the number of ranks,
     the platform or the language. Every rank gets the same number of batches, some of which may be
-    empty. Making one is collective, and checks that all ranks pass the same; nothing else is.
+    empty. Making one is collective, and checks that all ranks pass the same; so is `balance`.
 
     >>> sampler = lockstep.Sampler(5, world, global_batch_size=2)
     >>> list(sampler.epoch(0))
@@ -52,6 +53,9 @@ class Sampler:
         weights: One number for each sample. An epoch is then `num_samples` draws with replacement,
             in which a sample's chance is in proportion to its weight.
         lengths: One number for each sample. Samples of similar length then share a batch.
+        shares: One positive number for each rank, in proportion to which a batch is split: `[2, 1]`
+            suits a second card of half the speed. See also `balance`.
+        max_rows_per_rank: For each rank, the most rows of a batch that it may get.
     """
 
     def __init__(
@@ -66,6 +70,8 @@ class Sampler:
         min_rows_per_rank: int = 1,
         weights: Array | None = None,
         lengths: Array | None = None,
+        shares: Sequence[float] = (),
+        max_rows_per_rank: Sequence[int] = (),
     ) -> None:
         with refusing(group, "Sampler"):
             require_integers(
@@ -84,6 +90,8 @@ class Sampler:
                 min_rows_per_rank,
                 None if weights is None else as_tensor(weights, "weights"),
                 None if lengths is None else as_tensor(lengths, "lengths"),
+                [float(share) for share in shares],
+                [operator.index(rows) for rows in max_rows_per_rank],
                 "",
             )
         self._num_samples = num_samples
@@ -98,3 +106,17 @@ class Sampler:
         """The batches of an epoch from `first_batch` on, which may be 0 to `num_batches`."""
         core = self._core.epoch(number, first_batch)
         return Epoch(core, range(core.size()))
+
+    def balance(self, *, label: str = "") -> None:
+        """Collective. Sets the shares from each rank's measured speed.
+
+        They apply to the batches that no rank has been given yet, and the global batches stay the
+        same. Call it after each step, or every so often. The first call starts to measure, and a
+        change comes at most every 24 steps.
+        """
+        self._core.balance(label)
+
+    @property
+    def rows_per_rank(self) -> list[int]:
+        """How many rows of a whole batch each rank gets from now on."""
+        return self._core.rows_per_rank()

@@ -16,6 +16,7 @@ from lockstep import _backend, _core, _runtime
 from lockstep._arguments import as_seed
 from lockstep._errors import refuse
 from lockstep._group import Group
+from lockstep._profile import Profile, RankProfile
 
 Seconds = float | datetime.timedelta
 
@@ -121,6 +122,19 @@ class World(Group):
         self._world.seed_per_rank(as_seed(seed))
         random.seed(torch.initial_seed())
         np.random.seed(torch.initial_seed() % 2**32)
+
+    def profile(self, *, label: str = "") -> Profile:
+        """Collective. Where the time of the newest steps went, as `lockstep run --profile` says.
+
+        Without that option, measuring starts with the first call. It does not wait for the GPU.
+
+        >>> world.profile().slowest_rank is None
+        True
+        """
+        if self._world is None:
+            refuse(None, "profile", "the World is closed. Make a new one.")
+        ranks, summary = self._world.profile(label)
+        return Profile([RankProfile(*rank) for rank in ranks], *summary)
 
     def close(self) -> None:
         """Waits for the other ranks to finish. Its groups then refuse calls."""

@@ -13,11 +13,11 @@ ModelRef refer_to(py::handle model) {
 }
 
 auto run_evaluation(py::handle model, std::int64_t num_samples, const Group& group,
-                    std::int64_t max_rows, const py::object& on_progress, const py::object& forward,
-                    const py::object& consume, CallSite site) {
+                    std::int64_t max_rows, bool balance, const py::object& on_progress,
+                    const py::object& forward, const py::object& consume, CallSite site) {
   const ModelRef reference = refer_to(model);
   const EvaluateOptions options{max_rows, /*show_progress=*/false,
-                                callback<void, std::int64_t>(on_progress)};
+                                callback<void, std::int64_t>(on_progress), balance};
   const auto on_forward = callback<void, Rows>(forward);
   const auto on_consume = callback<void, Rows>(consume);
   const py::gil_scoped_release no_gil;

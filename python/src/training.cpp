@@ -36,11 +36,13 @@ auto run_pass(const DataParallel& parallel, std::optional<at::Tensor> loss, doub
 Sampler make_sampler(std::int64_t num_samples, const Group& group, std::int64_t global_batch_size,
                      bool shuffle, std::uint64_t seed, bool drop_last,
                      std::int64_t min_rows_per_rank, const TensorArgument& weights,
-                     const TensorArgument& lengths, CallSite site) {
+                     const TensorArgument& lengths, const std::vector<double>& shares,
+                     const std::vector<std::int64_t>& max_rows_per_rank, CallSite site) {
   const py::gil_scoped_release no_gil;
   return {num_samples,
           group,
-          {global_batch_size, shuffle, seed, drop_last, min_rows_per_rank, weights, lengths},
+          {global_batch_size, shuffle, seed, drop_last, min_rows_per_rank, weights, lengths, shares,
+           max_rows_per_rank},
           std::move(site)};
 }
 
@@ -63,12 +65,14 @@ void bind_training(py::module_& module) {
         return unused;
       });
 
-  py::class_<Sampler::Epoch>(module, "Epoch")
+  bind_class<Sampler::Epoch>(module, "Epoch")
       .def("size", &Sampler::Epoch::size)
       .def("at", &Sampler::Epoch::operator[], WithoutGil());
-  py::class_<Sampler>(module, "Sampler")
+  bind_class<Sampler>(module, "Sampler")
       .def(py::init(&make_sampler))
       .def("num_batches", &Sampler::num_batches)
+      .def("balance", &Sampler::balance, WithoutGil())
+      .def("rows_per_rank", &Sampler::rows_per_rank, WithoutGil())
       .def("epoch", &Sampler::epoch);
 }
 

@@ -3,6 +3,7 @@
 #include <lockstep/long_wait.h>
 #include <lockstep/stop_signal.h>
 
+#include "comm/internal/group.h"
 #include "python/src/bindings.h"
 #include "python/src/open_world.h"
 
@@ -41,6 +42,20 @@ void bind_world(py::module_& module) {
            })
       .def("seed_per_rank",
            [](const OpenWorld& world, std::uint64_t seed) { world.get()->seed_per_rank(seed); })
+      .def(
+          "profile",
+          [](const OpenWorld& world, CallSite site) {
+            const Profile found = world.get()->profile(std::move(site));
+            std::vector<std::array<double, 5>> ranks;
+            ranks.reserve(found.ranks.size());
+            for (const auto& [compute, loading, waiting, communication, last] : found.ranks)
+              ranks.push_back({compute, loading, waiting, communication, last});
+            return std::pair(ranks,
+                             std::tuple(found.steps, found.step_seconds, found.bytes_per_second,
+                                        found.slowest_rank, detail::name_of(found.bottleneck),
+                                        found.advice, found.table));
+          },
+          WithoutGil())
       .def("share", [](const OpenWorld& world) { return OpenWorld(world.get()); })
       .def("close", &OpenWorld::close, WithoutGil());
 

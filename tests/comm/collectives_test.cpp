@@ -151,7 +151,9 @@ TEST(Collectives, TakeThePathUnderTest) {
                                  : test_path() == "nodes"    ? "shared window + MPI"
                                                              : "shared window");
   world().all_reduce(at::ones({1}, device()));
-  EXPECT_EQ(group.may_use_nccl(device()), test_path() == "cuda-nccl");
+  EXPECT_EQ(group.may_launch(device()), test_path().starts_with("cuda"));
+  if (!group.may_launch(device())) return;
+  EXPECT_EQ(group.link().for_size(1).name(), test_path() == "cuda-nccl" ? "NCCL" : "staging");
 }
 
 TEST(Collectives, ACheckCrossesTheNetworkFromOneRankOfEachNode) {

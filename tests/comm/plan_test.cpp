@@ -167,6 +167,14 @@ TEST_F(Plan, AVerdictOfFormatOneOpens) {
       "lockstep/verdict-99c51f03a3058f6d.json",
       R"({"format": 1, "gpus": ["GPU-0abc", "GPU-1abc"], "driver": "550.54", "nccl": 22903, "rung": "no-cumem"})");
   EXPECT_EQ(plan_for(machine("4090,4090")).rung, Rung::no_cumem);
+  EXPECT_FALSE(plan_for(machine("4090,4090")).staging_from);
+}
+
+TEST_F(Plan, UsesStagingBesideNcclOnlyByAVerdict) {
+  const Inventory inventory = machine("4090,4090");
+  EXPECT_FALSE(plan_for(inventory).staging_from);
+  store_verdict(inventory, {"GPU-0abc", "GPU-1abc"}, Rung::no_p2p, 4096);
+  EXPECT_EQ(plan_for(inventory).staging_from, 4096);
 }
 
 }  // namespace

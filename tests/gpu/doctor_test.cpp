@@ -57,6 +57,30 @@ TEST_F(Doctor, Two4090sWork) {
                     HasSubstr("export NCCL_P2P_DISABLE=1")));
 }
 
+TEST_F(Doctor, StoresFromWhatSizeStagingWins) {
+  const auto large_nccl_calls = [&] {
+    const Outcome later = run(with_mock_gpus("2", home.path()) +
+                              "MOCK_CUDA_TRACE=1 lockstep run gpu_scenario sums-two-sizes");
+    EXPECT_EQ(occurrences(later.out, "sum=2\n"), 4);
+    EXPECT_EQ(occurrences(later.mock, "all_reduce float32[3]"), 2);
+    return occurrences(later.mock, "all_reduce float32[1048576]");
+  };
+  EXPECT_EQ(large_nccl_calls(), 2);
+
+  const Outcome slow_nccl = examine("2", "MOCK_NCCL_GBPS=0.04");
+  EXPECT_THAT(slow_nccl.out, ContainsRegex("32768 +0.0[0-9] +[0-9.]+  staging"));
+  EXPECT_LE(slow_nccl.json().at("plan").at("staging_from_bytes").get<int>(), 4 << 20);
+  EXPECT_EQ(large_nccl_calls(), 0);
+
+  const Outcome slow_copies = examine("2", "MOCK_CUDA_COPY_GBPS=0.04");
+  EXPECT_TRUE(slow_copies.json().at("plan").at("staging_from_bytes").is_null());
+  EXPECT_EQ(large_nccl_calls(), 2);
+
+  EXPECT_THAT(examine("2", "MOCK_NCCL_GBPS=0.04 MOCK_CUDA_NO_REGISTER=1").out,
+              HasSubstr("Staging failed"));
+  EXPECT_EQ(large_nccl_calls(), 2);
+}
+
 TEST_F(Doctor, RisksNoCopyBetweenUntrustedCardsThatClaimPeerToPeer) {
   const Outcome outcome = examine("4090-p2p,4090-p2p", "MOCK_CUDA_TRACE=1");
   EXPECT_THAT(checks(outcome), ElementsAre("host", "no-p2p"));

@@ -1,4 +1,4 @@
-// What a job does when NCCL, or a rank that uses it, goes wrong.
+// What a job does when its link, or a rank that uses it, goes wrong.
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>
@@ -58,6 +58,35 @@ TEST(FirstExchange, OfSendsThatDeliverZerosStagesThoseCalls) {
   EXPECT_THAT(outcome.out,
               AllOf(HasSubstr("0: received=3 gathered=6"), HasSubstr("1: received=3")));
   EXPECT_THAT(outcome.err, HasSubstr("sends between GPUs delivered wrong data"));
+}
+
+TEST(FirstExchange, OfStagingThatFailsGivesWayToTheHost) {
+  const Outcome outcome = job("LOCKSTEP_LINK=staging MOCK_CUDA_NO_REGISTER=1", "sum");
+  EXPECT_EQ(occurrences(outcome.out, "sum=6 "), 2);
+  EXPECT_THAT(outcome.err, HasSubstr("rank 1: staging's first exchange failed"));
+}
+
+constexpr std::string_view kSlowStaging = "LOCKSTEP_LINK=staging MOCK_CUDA_COPY_GBPS=0.03";
+
+TEST(Staging, NamesAFrozenRankAndGivesNoWrongSum) {
+  const Outcome outcome = job(kSlowStaging, "freezes-in-a-sum", 6);
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.out, IsEmpty());
+  EXPECT_THAT(outcome.err, ContainsRegex("rank 0: staging timed out: waited 6 s for all_reduce at "
+                                         "scenario.cpp.*rank 1, on .*, is missing"));
+}
+
+TEST(Staging, NamesADeadRank) {
+  const Outcome outcome = job(kSlowStaging, "dies-in-a-sum");
+  EXPECT_THAT(outcome.out, IsEmpty());
+  EXPECT_THAT(outcome.err, ContainsRegex("rank 1, on .*, was killed by SIGKILL"));
+}
+
+TEST(Staging, ThatOneRankCancelsGivesNoOtherAWrongSum) {
+  const Outcome outcome = job(kSlowStaging, "abandons-a-sum");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.out, Not(HasSubstr("sum=")));
+  EXPECT_THAT(outcome.err, HasSubstr("rank 1: staging failed: it has lost another rank"));
 }
 
 TEST(EndOfJob, ByExitOrWithAStaticWorldIsClean) {

@@ -1,5 +1,7 @@
 // The examples on mock GPUs, as a user runs them.
 
+#include <fstream>
+
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
@@ -63,6 +65,23 @@ TEST(Linking, GivesAProgramTheStandardLibrarysRemoveAll) {
   const ScratchFolder folder;
   EXPECT_EQ(run(fmt::format("cd '{}' && gpu_scenario removes-a-folder", folder.path())).out,
             "0: removed=2\n");
+}
+
+TEST(Profile, TimesTheGpuWithoutWaitingForIt) {
+  const ScratchFolder home;
+  const Outcome profiled =
+      run(with_mock_gpus("2", home.path()) +
+          "MOCK_CUDA_TRACE=1 LOCKSTEP_LINK=staging MOCK_CUDA_COPY_GBPS=0.2 lockstep run "
+          "--profile ~ profiled link");
+  // The host is done at once, so only the GPU's events can tell.
+  const auto summary = nlohmann::json::parse(std::ifstream(home.path() + "/summary.json"));
+  EXPECT_EQ(summary.at("bottleneck"), "link") << profiled.err;
+  EXPECT_EQ(summary.at("steps"), 12);
+  EXPECT_LE(summary.at("bytes_per_second"), 0.2e9);
+  EXPECT_GE(summary.at("ranks").at(0).at("communication"), (64 << 20) / 0.2e9 / 2);
+  // Each rank waits once, to set its clock.
+  EXPECT_EQ(occurrences(profiled.mock, "host_syncs event"), 2);
+  EXPECT_LE(occurrences(profiled.mock, "host_syncs "), 20);
 }
 
 }  // namespace

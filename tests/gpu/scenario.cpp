@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -133,6 +134,33 @@ void train_for_ever() {
   }
 }
 
+/// The last rank's GPU falls behind after every check has passed.
+void lose_a_rank(int signal) {
+  const World world;
+  const at::Tensor values = at::ones({8 << 20}, world.device());
+  world.all_reduce(values);
+  if (world.rank() == world.size() - 1) raise(signal);
+  say(world, fmt::format("sum={}", values[-1].item<float>()));
+}
+
+/// Rank 0 gives up while the others' sum is under way.
+void abandon_a_sum() {
+  const World world;
+  const at::Tensor values = at::ones({8 << 20}, world.device());
+  world.all_reduce(values);
+  if (world.rank() == 0) throw std::runtime_error("gave up");
+  say(world, fmt::format("sum={}", values[-1].item<float>()));
+}
+
+void sum_two_sizes() {
+  const World world;
+  for (const int count : {3, 1 << 20}) {
+    const at::Tensor values = at::ones({count}, world.device());
+    world.all_reduce(values);
+    say(world, fmt::format("sum={}", values[-1].item<float>()));
+  }
+}
+
 void leave_work_behind(const World& world) {
   world.all_reduce(rank_plus_one(world));
   std::ignore = world.all_reduce_async(rank_plus_one(world));
@@ -147,6 +175,19 @@ const std::map<std::string, void (*)()> scenarios{
     {"catches-failures", catch_failures},
     {"slow-backward", train_with_a_slow_rank},
     {"trains-for-ever", train_for_ever},
+    {"freezes-in-a-sum", [] { lose_a_rank(SIGSTOP); }},
+    {"dies-in-a-sum", [] { lose_a_rank(SIGKILL); }},
+    {"abandons-a-sum",
+     [] {
+       try {
+         abandon_a_sum();
+       } catch (const std::exception& error) {
+         // Its end would end the job.
+         fmt::print("caught {}\n", error.what());
+         std::this_thread::sleep_for(20s);
+       }
+     }},
+    {"sums-two-sizes", sum_two_sizes},
     {"calls-exit",
      [] {
        const World world;

@@ -117,6 +117,27 @@ def run_bench(runner: Runner) -> str:
     return "the bandwidths are in its output below"
 
 
+def run_routes(gpus: int, size: str, runner: Runner) -> str:
+    def measure(variables: dict[str, str]) -> dict[str, float]:
+        flags = ["--op", "all_reduce", "--min-bytes", size, "--max-bytes", size, "--json"]
+        output = runner.run([f"{KIT}/bin/lockstep", "bench", *flags], variables)
+        [line] = re.findall(r'^{"rows".*', output, re.MULTILINE)
+        row: dict[str, float] = json.loads(line)["rows"][0]
+        return row
+
+    staged = measure({"LOCKSTEP_LINK": "staging", "LOCKSTEP_SHARE_GPUS": "1"})
+    # Without the doctor's verdict, which may prefer staging.
+    nccl = (
+        f"{measure({'XDG_CACHE_HOME': os.devnull})['us'] / 1e3:.1f} ms"
+        if gpus > 1
+        else "needs two GPUs"
+    )
+    return (
+        f"all_reduce of {size}iB on two ranks: staging {staged['us'] / 1e3:.1f} ms, NCCL {nccl}, "
+        f"a plain copy {staged['copy_us'] / 1e3:.1f} ms"
+    )
+
+
 def list_parts(gpus: int, is_mock: bool) -> dict[str, Callable[[Runner], str]]:
     parts: dict[str, Callable[[Runner], str]] = {"doctor": run_doctor}
     for suite in MANIFEST["suites"]:
@@ -125,6 +146,7 @@ def list_parts(gpus: int, is_mock: bool) -> dict[str, Callable[[Runner], str]]:
     size = ["2", "64", "1"] if is_mock else ["32", "224", "20"]
     for ranks in [gpus] if gpus > 1 else [1, 2]:
         parts[f"resnet.{ranks}"] = partial(run_resnet, ranks, gpus, size)
+    parts["routes"] = partial(run_routes, gpus, "8M" if is_mock else "256M")
     if gpus > 1:
         parts["bench"] = run_bench
     return parts

@@ -1,5 +1,7 @@
 // The evaluation loop, MC dropout, and the ranking of samples.
 
+#include <thread>
+
 #include <fmt/format.h>
 #include <rapidcheck/gtest.h>
 #include <torch/csrc/jit/api/module.h>
@@ -47,6 +49,26 @@ RC_GTEST_PROP(Evaluate, ConsumesEachRowOnceEvenWhenMemoryRunsOut, ()) {
   LOCKSTEP_PROPERTY(same(seen, at::arange(1, samples + 1)));
   LOCKSTEP_PROPERTY(
       ::testing::AssertionResult(within_limits && report.largest_forward_rows <= fits));
+}
+
+TEST(Evaluate, TakesSamplesFromASlowRank) {
+  LOCKSTEP_NEEDS_RANKS(> 1);
+  for (const bool balance : {true, false}) {
+    const at::Tensor seen = at::zeros({40 * ranks()}, at::kLong);
+    const auto forward = [](const at::Tensor& rows) {
+      if (is_last()) std::this_thread::sleep_for(std::chrono::milliseconds(40));
+      return at::ones_like(rows);
+    };
+    evaluate(
+        nullptr, seen.numel(), world(), {.max_rows = 1, .show_progress = false, .balance = balance},
+        forward,
+        [&](const at::Tensor& rows, const at::Tensor& ones) { seen.index_add_(0, rows, ones); });
+    if (is_last()) {
+      EXPECT_EQ(seen.sum().item<int>() < 40, balance);
+    }
+    world().all_reduce(seen);
+    EXPECT_TRUE(same(seen, at::ones_like(seen)));
+  }
 }
 
 TEST(Evaluate, SaysSoOnAllRanksWhenOneRowDoesNotFit) {

@@ -10,6 +10,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 #include "tests/mock_cuda/cards.h"
 #include "tests/mock_cuda/devices.h"
@@ -29,6 +30,10 @@ struct Block {
   std::size_t bytes;
   /// Pinned memory is mapped twice, so that the host can be locked out while a stream copies.
   char* for_streams = nullptr;
+
+  /// Registered memory is its owner's mapping, which other processes may share, and is never
+  /// locked.
+  [[nodiscard]] bool is_registered() const { return for_streams == begin; }
 };
 
 /// A copy's end in pinned memory.
@@ -113,6 +118,17 @@ std::string direction_of(const void* to, const void* from) {
   return device_of(to) == device_of(from) ? "on-gpu" : "between-gpus";
 }
 
+/// When a copy that starts now ends. Each direction over the link has one engine.
+std::chrono::steady_clock::time_point occupy_engine(const std::string& direction,
+                                                    std::size_t bytes) {
+  static auto& busy_until = *new std::map<std::string, std::chrono::steady_clock::time_point>;
+  if (direction == "on-gpu") return {};
+  const std::scoped_lock lock(mutex);
+  auto& end = busy_until[direction];
+  return end = std::max(end, std::chrono::steady_clock::now()) +
+               time_to_move(bytes, "MOCK_CUDA_COPY_GBPS");
+}
+
 }  // namespace
 
 void release_pinned_memory() {
@@ -164,6 +180,26 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned /*flags*/) {
   return cudaSuccess;
 }
 
+cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned /*flags*/) {
+  if (mock::setting("MOCK_CUDA_NO_REGISTER") == "1") return cudaErrorNotSupported;
+  mock::current_device();
+  const std::scoped_lock lock(mock::mutex);
+  mock::blocks[pointer] = {backing(pointer), bytes, backing(pointer)};
+  mock::count("pinned_bytes", static_cast<std::int64_t>(bytes));
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* pointer) {
+  const std::scoped_lock lock(mock::mutex);
+  mock::count("pinned_bytes",
+              -static_cast<std::int64_t>(mock::blocks.extract(pointer).mapped().bytes));
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* pointer, unsigned /*flags*/) {
+  return answer(on_device, mock::reach(pointer));
+}
+
 cudaError_t cudaFree(void* pointer) {
   return mock::release(pointer);
 }
@@ -205,14 +241,17 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                                        {from, source != nullptr ? bytes : 0, false}};
   const mock::Position position =
       mock::enqueue(stream, "memcpy", ends, [=, staged = std::move(staged)] {
+        const auto end = mock::occupy_engine(direction, bytes);
         void* const place = target != nullptr ? target : to;
         std::memmove(place, source != nullptr ? source : staged.data(), bytes);
         if (delivers_zeros) std::memset(place, 0, bytes);
+        std::this_thread::sleep_until(end);
       });
   for (const mock::Access& end : ends) {
     if (end.bytes == 0 || device_of(end.begin) >= 0) continue;
     const std::scoped_lock lock(mock::mutex);
-    mock::lock_host_out(mock::unfinished.emplace_back(end, position));
+    if (!mock::pinned_block(end.begin)->is_registered())
+      mock::lock_host_out(mock::unfinished.emplace_back(end, position));
   }
   return target != nullptr ? cudaSuccess : cudaStreamSynchronize(stream);
 }

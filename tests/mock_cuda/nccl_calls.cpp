@@ -4,6 +4,7 @@
 #include <csignal>
 #include <cstring>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include <c10/util/BFloat16.h>
@@ -12,6 +13,7 @@
 #include "tests/mock_cuda/memory.h"
 #include "tests/mock_cuda/nccl_comm.h"
 #include "tests/mock_cuda/report.h"
+#include "tests/mock_cuda/settings.h"
 #include "tests/mock_cuda/streams.h"
 
 namespace mock {
@@ -113,6 +115,8 @@ void perform(const std::vector<Call>& batch, bool delivers_zeros) {
     for (const Piece& piece : call.received)
       in[piece.peer].append(call.header().size() + call.bytes(), 0);
   }
+  for (const std::string& message : out)
+    std::this_thread::sleep_for(time_to_move(message.size() / comm.size, "MOCK_NCCL_GBPS"));
   if (!comm.exchange(out, in)) return;
 
   std::vector<std::string_view> unread(in.begin(), in.end());

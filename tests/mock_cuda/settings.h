@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdlib>
 #include <string>
 
@@ -11,6 +12,12 @@ namespace mock {
 inline std::string setting(const char* variable, const std::string& otherwise = "") {
   const char* value = std::getenv(variable);
   return value != nullptr ? value : otherwise;
+}
+
+/// At the bandwidth in GB/s that `variable` sets; zero without one.
+inline std::chrono::nanoseconds time_to_move(std::size_t bytes, const char* variable) {
+  const double rate = std::stod(setting(variable, "inf"));
+  return std::chrono::nanoseconds(static_cast<long>(static_cast<double>(bytes) / rate));
 }
 
 /// Empty for a process that no launcher started.

@@ -4,10 +4,12 @@
 #include "tests/mock_cuda/streams.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <map>
 #include <mutex>
+#include <random>
 #include <thread>
 #include <utility>
 
@@ -15,6 +17,7 @@
 #include "tests/mock_cuda/devices.h"
 #include "tests/mock_cuda/memory.h"
 #include "tests/mock_cuda/report.h"
+#include "tests/mock_cuda/settings.h"
 
 namespace mock {
 namespace {
@@ -67,6 +70,14 @@ bool is_done(const Clock& clock) {
   });
 }
 
+/// Holds up a stream before one in four of its operations.
+void delay_at_random() {
+  static const long longest = std::stol(setting("MOCK_CUDA_DELAY_US", "0"));
+  thread_local std::minstd_rand random(std::random_device{}());
+  if (longest > 0 && random() % 4 == 0)
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % longest));
+}
+
 [[noreturn]] void serve(Stream* stream) {
   Lock lock(mutex);
   while (true) {
@@ -74,6 +85,7 @@ bool is_done(const Clock& clock) {
     std::function<void()> work = std::move(stream->queue.front());
     stream->queue.pop_front();
     lock.unlock();
+    delay_at_random();
     std::exchange(work, nullptr)();
     lock.lock();
     ++stream->done;
@@ -165,6 +177,8 @@ using mock::stream_of;
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
 struct CUevent_st {
   int device;
+  /// When its stream came to it. Null without timing.
+  std::shared_ptr<std::chrono::steady_clock::time_point> reached;
   Clock clock{};
   std::chrono::steady_clock::time_point recorded{};
   bool is_awaited = false;
@@ -226,8 +240,11 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  return answer(event, new CUevent_st{mock::current_device()});
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  answer(event, new CUevent_st{mock::current_device(), nullptr});
+  if ((flags & cudaEventDisableTiming) == 0)
+    (*event)->reached = std::make_shared<std::chrono::steady_clock::time_point>();
+  return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
@@ -238,7 +255,10 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   const Lock lock(mock::mutex);
   if (stream_of(handle).device != event->device) return cudaErrorInvalidResourceHandle;
-  *event = {event->device, stream_of(handle).clock, std::chrono::steady_clock::now()};
+  if (const auto time = event->reached)
+    mock::push(stream_of(handle), [time] { *time = std::chrono::steady_clock::now(); });
+  *event = {event->device, event->reached, stream_of(handle).clock,
+            std::chrono::steady_clock::now()};
   return cudaSuccess;
 }
 
@@ -246,8 +266,12 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t handle, uns
   return cudaEventRecord(event, handle);
 }
 
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t /*start*/, cudaEvent_t /*end*/) {
-  return answer(milliseconds, 1);
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const Lock lock(mock::mutex);
+  if (!start->reached || !end->reached) return cudaErrorInvalidResourceHandle;
+  if (!mock::is_done(start->clock) || !mock::is_done(end->clock)) return cudaErrorNotReady;
+  return answer(milliseconds,
+                std::chrono::duration<float, std::milli>(*end->reached - *start->reached).count());
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
@@ -266,6 +290,24 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   Lock lock(mock::mutex);
   const Clock clock = event->clock;
   return mock::wait_for(std::move(lock), clock, "event");
+}
+
+// The driver's operations on memory. As on a GPU, the order that they give is unknown to CUDA.
+
+int cuStreamWriteValue32(cudaStream_t handle, std::uint32_t* address, std::uint32_t value,
+                         unsigned /*flags*/) {
+  mock::enqueue(handle, "a write", {}, [=] { std::atomic_ref(*address).store(value); });
+  return cudaSuccess;
+}
+
+int cuStreamWaitValue32(cudaStream_t handle, std::uint32_t* address, std::uint32_t value,
+                        unsigned flags) {
+  if (flags != 0) return cudaErrorNotSupported;
+  mock::enqueue(handle, "a wait", {}, [=] {
+    while (static_cast<std::int32_t>(std::atomic_ref(*address).load() - value) < 0)
+      std::this_thread::sleep_for(std::chrono::microseconds(20));
+  });
+  return cudaSuccess;
 }
 
 // No graph is ever captured.

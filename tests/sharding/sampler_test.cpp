@@ -1,4 +1,5 @@
 #include <map>
+#include <thread>
 
 #include <ATen/ATen.h>
 #include <rapidcheck/gtest.h>
@@ -7,6 +8,7 @@
 #include <torch/data/transforms/stack.h>
 
 #include <lockstep/data_loader.h>
+#include <lockstep/data_parallel.h>
 #include <lockstep/sampler.h>
 
 #include "tests/support/ranks.h"
@@ -29,6 +31,76 @@ std::vector<at::Tensor> global_batches(const Group& group, const Sampler::Epoch&
 at::Tensor joined(std::vector<at::Tensor> batches) {
   batches.push_back(at::empty({0}, at::kLong));
   return at::cat(batches);
+}
+
+RC_GTEST_PROP(Sampler, SplitsTheSameBatchesAsEvenlyAsSharesAndLimitsAllow, ()) {
+  const std::int64_t samples = draw(0, 300);
+  SamplerOptions options{.global_batch_size = draw(1, 200), .shuffle = true};
+  const at::Tensor expected =
+      joined(global_batches(alone(), Sampler(samples, alone(), options).epoch(1)));
+  for (int each = 0; each < ranks(); ++each) {
+    options.shares.push_back(draw(1, 30) / 7.0);
+    options.max_rows_per_rank.push_back(each == 0 ? 200 : draw(1, 100));
+  }
+  const Sampler sampler(samples, world(), options);
+  LOCKSTEP_PROPERTY(same(joined(global_batches(world(), sampler.epoch(1))), expected));
+
+  // No rank with room could do another's last row sooner. Each gets one, if there are enough.
+  const std::vector rows = sampler.rows_per_rank();
+  bool is_best = samples == 0 || sampler.epoch(1)[0].numel() == rows[rank()];
+  for (int one = 0; one < ranks(); ++one) {
+    is_best = is_best && rows[one] <= options.max_rows_per_rank[one];
+    for (int other = 0; other < ranks(); ++other) {
+      if (rows[one] <= 1 || rows[other] == options.max_rows_per_rank[other]) continue;
+      is_best = is_best && static_cast<double>(rows[one]) / options.shares[one] <=
+                               static_cast<double>(rows[other] + 1) / options.shares[other];
+    }
+  }
+  LOCKSTEP_PROPERTY(::testing::AssertionResult(is_best));
+}
+
+TEST(Sampler, RefusesSharesAndLimitsThatCannotWork) {
+  const auto error_for = [](SamplerOptions options) {
+    options.global_batch_size = 20;
+    return error_of([&] { Sampler(100, world(), options); });
+  };
+  EXPECT_THAT(error_for({.shares = std::vector(ranks() + 1, 1.0)}), HasSubstr("as shares, got [1"));
+  for (const double bad : {0.0, -1.0, std::nan("")})
+    EXPECT_THAT(error_for({.shares = std::vector(ranks(), bad)}), HasSubstr("a positive number"));
+  EXPECT_THAT(error_for({.max_rows_per_rank = std::vector<std::int64_t>(ranks(), 2)}),
+              HasSubstr("room for a batch of 20"));
+  if (ranks() == 1) return;
+  EXPECT_THAT(error_for({.shares = std::vector(ranks(), rank() + 1.0)}), HasSubstr("the shares"));
+}
+
+TEST(Sampler, BalancesByMeasuredSpeedAndTrainsAsOneProcess) {
+  LOCKSTEP_NEEDS_RANKS(== 2);
+  constexpr std::int64_t kSamples = 20 * 32 + 5;
+  const SamplerOptions options{.global_batch_size = 20, .shuffle = true};
+  const at::Tensor targets = at::arange(kSamples, at::kDouble).sin();
+  const auto train = [&](const Group& group) {
+    const Sampler sampler(kSamples, group, options);
+    const at::Tensor weight =
+        at::ones({}, at::dtype(at::kDouble).device(device())).requires_grad_();
+    DataParallel parallel({weight}, group);
+    const Sampler::Epoch batches = sampler.epoch(0);
+    for (std::int64_t step = 0; step < batches.size(); ++step) {
+      // Rank 0 fetches ahead, as a loader does.
+      std::ignore = batches[std::min(step + (rank() == 0 ? 3 : 0), batches.size() - 1)];
+      const at::Tensor rows = batches[step];
+      if (group.size() > 1)
+        std::this_thread::sleep_for(
+            std::chrono::milliseconds(rows.numel() * (rank() == 1 ? 5 : 0)));
+      parallel.backward((weight - targets.index({rows}).to(device())).square().mean(),
+                        static_cast<double>(rows.numel()));
+      weight.detach().sub_(std::exchange(weight.mutable_grad(), {}), 0.01);
+      sampler.balance();
+    }
+    return std::pair(weight.detach(), batches[31].numel());
+  };
+  const auto [weight, last_rows] = train(world());
+  EXPECT_TRUE(same(weight, train(alone()).first, 1e-12));
+  EXPECT_EQ(last_rows < 10, rank() == 1) << last_rows;
 }
 
 TEST(Sampler, DrawsInProportionToTheWeights) {

@@ -6,6 +6,7 @@
 
 #include <lockstep/export.h>
 #include <lockstep/group.h>
+#include <lockstep/profile.h>
 #include <lockstep/store.h>
 
 namespace lockstep {
@@ -61,6 +62,10 @@ class LOCKSTEP_API World : public Group {
   /// different dropout masks. Rank 0 gets the stream of `torch::manual_seed(seed)`, so a model that
   /// is built next and wrapped in `DataParallel` starts the same at every world size.
   void seed_per_rank(std::uint64_t seed) const;
+
+  /// Collective. Where the time of the newest steps went, as `lockstep run --profile` reports it.
+  /// Without that option, measuring starts with the first call. It does not wait for the GPU.
+  [[nodiscard]] Profile profile(CallSite site = {}) const;
 
  private:
   explicit World(detail::GroupImpl& world);

@@ -42,4 +42,10 @@ inline std::byte* bytes_of(const at::Tensor& tensor) {
   return tensor.defined() ? static_cast<std::byte*>(tensor.data_ptr()) : nullptr;
 }
 
+/// Data that is only moved goes as bytes, whatever its type.
+inline at::Tensor byte_view(const at::Tensor& tensor) {
+  // A contiguous tensor of one element may have any stride, which a view as bytes refuses.
+  return tensor.defined() ? tensor.as_strided({tensor.numel()}, {1}).view(at::kByte) : tensor;
+}
+
 }  // namespace lockstep::detail

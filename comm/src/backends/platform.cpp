@@ -15,6 +15,10 @@ c10::intrusive_ptr<c10d::Backend> Platform::connect(
   throw Error("this build of LibTorch has no NCCL");
 }
 
+std::shared_ptr<std::byte> Platform::pin(std::span<std::byte> /*memory*/) const {
+  throw Error("this build of LibTorch has no CUDA");
+}
+
 std::shared_ptr<Platform>& current_platform() {
   static std::shared_ptr<Platform> platform = native_platform();
   return platform;

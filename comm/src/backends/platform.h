@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
-#include <c10/core/Device.h>
+#include <c10/core/Stream.h>
 #include <c10/util/intrusive_ptr.h>
 
 namespace c10d {
@@ -48,6 +50,15 @@ class Platform {
 
   /// Makes the calls that `enqueue` gives one back end in a single launch.
   virtual void launch_together(const std::function<void()>& enqueue) const { enqueue(); }
+
+  /// Pins host memory for as long as the result lives, which is its address for the next two.
+  [[nodiscard]] virtual std::shared_ptr<std::byte> pin(std::span<std::byte> memory) const;
+  /// Has `stream` write a 32-bit counter, after its work so far.
+  virtual void write_counter(c10::Stream /*stream*/, std::byte* /*counter*/,
+                             std::uint32_t /*value*/) const {}
+  /// Has `stream` wait until a counter has reached `value`. Counters may wrap around.
+  virtual void await_counter(c10::Stream /*stream*/, std::byte* /*counter*/,
+                             std::uint32_t /*value*/) const {}
 };
 
 /// This build's platform.

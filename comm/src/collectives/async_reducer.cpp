@@ -18,16 +18,16 @@ AsyncReducer::AsyncReducer(GroupImpl& group, const CollectiveCall& call, at::Dev
   const CheckHeader outcome = group.check(opening);
   all_on_host_ = outcome.count == 0;
   shares_cores_ = all_on_host_ && group.node()->size() == group.size();
-  nccl_ = Route(group, outcome, device).nccl();
-  if (nccl_ == nullptr) host_group_ = group.duplicate();
+  link_ = Route(group, outcome, device).link();
+  if (link_ == nullptr) host_group_ = group.duplicate();
 }
 
 AsyncReducer::~AsyncReducer() {
-  if (nccl_ == nullptr || started_.empty()) return;
+  if (link_ == nullptr || started_.empty()) return;
   // Other ranks may never match this work, which would then pair with their next calls.
   DeviceFailure& failure = group_.job().diagnostics.device_failure;
   failure.set(
-      "an error ended a step while its gradients were on their way through NCCL, which "
+      "an error ended a step while its gradients were on their way between the GPUs, whose link "
       "cannot be used after that. Mend that error, and start the job again.");
   failure.note_thrown();
 }
@@ -43,6 +43,7 @@ at::Tensor AsyncReducer::allocate(std::int64_t numel, at::ScalarType dtype) {
 }
 
 void AsyncReducer::add(const std::function<Work()>& start_sum) {
+  const ProfilerRange range(call_.operation);
   try {
     started_.push_back(start_sum());
   } catch (const CommunicationError&) {
@@ -54,11 +55,20 @@ void AsyncReducer::add(const std::function<Work()>& start_sum) {
   }
 }
 
+Work AsyncReducer::launch(const std::vector<at::Tensor>& slices,
+                          const std::function<void(DeviceBackend&)>& sum) {
+  std::int64_t bytes = 0;
+  for (const at::Tensor& slice : slices) bytes += static_cast<std::int64_t>(slice.nbytes());
+  DeviceBackend& backend = link_->for_size(bytes);
+  return group_.queue().launch(
+      backend, {std::string(call_.operation), call_.site}, bytes, [&] { sum(backend); }, slices);
+}
+
 void AsyncReducer::start_sum(const at::Tensor& slice) {
   if (slice.numel() == 0 || group_.size() == 1) return;
   add([&] {
-    if (nccl_ != nullptr)
-      return group_.queue().launch(*nccl_, where(), [&] { nccl_->sum(slice); }, {slice});
+    if (link_ != nullptr)
+      return launch({slice}, [&](DeviceBackend& backend) { backend.sum(slice); });
     return start(*host_group_, slice.device(), {slice},
                  [&group = *host_group_, call = call_, slice] {
                    all_reduce(group, call, slice);
@@ -69,9 +79,7 @@ void AsyncReducer::start_sum(const at::Tensor& slice) {
 
 void AsyncReducer::start_sum_of_parts(const std::vector<at::Tensor>& slices) {
   if (slices.empty()) return;
-  add([&] {
-    return group_.queue().launch(*nccl_, where(), [&] { nccl_->sum_parts(slices); }, slices);
-  });
+  add([&] { return launch(slices, [&](DeviceBackend& backend) { backend.sum_parts(slices); }); });
 }
 
 void AsyncReducer::finish() {

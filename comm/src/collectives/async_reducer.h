@@ -31,17 +31,19 @@ class AsyncReducer {
   void start_sum(const at::Tensor& slice);
 
   /// Whether it sends less to give each rank only its own part of a sum.
-  [[nodiscard]] bool can_scatter() const { return nccl_ != nullptr; }
+  [[nodiscard]] bool can_scatter() const { return link_ != nullptr; }
   /// Where it does: as `start_sum`, for slices of one equal part for each rank. The other ranks'
   /// parts are left unspecified.
   void start_sum_of_parts(const std::vector<at::Tensor>& slices);
 
-  /// Makes every sum visible. On NCCL this orders the stream, and does not block.
+  /// Makes every sum visible. On a device link this orders the stream, and does not block.
   void finish();
 
  private:
-  [[nodiscard]] Waiter::Call where() const { return {std::string(call_.operation), call_.site}; }
   void add(const std::function<Work()>& start_sum);
+  /// Has the link's back end for the size of `slices` run `sum`.
+  Work launch(const std::vector<at::Tensor>& slices,
+              const std::function<void(DeviceBackend&)>& sum);
 
   GroupImpl& group_;
   CollectiveCall call_;
@@ -49,7 +51,7 @@ class AsyncReducer {
   bool all_on_host_ = false;
   bool shares_cores_ = false;
   /// One of these carries the sums.
-  C10dBackend* nccl_ = nullptr;
+  const DeviceLink* link_ = nullptr;
   std::shared_ptr<GroupImpl> host_group_;
   std::vector<Work> started_;
 };

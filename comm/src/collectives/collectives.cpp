@@ -35,7 +35,7 @@ CheckHeader check_with_data(GroupImpl& group, CollectiveCall& call, const at::Te
 }  // namespace
 
 void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   const bool is_root = group.rank() == call.root;
   (is_root ? take_input : take_in_place)(call, tensor, group.size());
   const Route route = check_and_route(group, call, tensor);
@@ -46,7 +46,7 @@ void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) 
 }
 
 CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   take_in_place(call, tensor, group.size());
   const CheckHeader outcome = check_with_data(group, call, tensor);
   if (!outcome.has(CheckHeader::no_payload)) {
@@ -64,7 +64,7 @@ CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& 
 }
 
 void reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   const bool is_root = group.rank() == call.root;
   (is_root ? take_in_place : take_input)(call, tensor, group.size());
   const Route route = check_and_route(group, call, tensor);
@@ -75,7 +75,7 @@ void reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
 }
 
 at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   take_parts(call, parts, group.size());
   const Route route = check_and_route(group, call, parts);
   const at::Tensor part = route.output(parts.sizes().slice(1), parts.scalar_type());
@@ -85,7 +85,7 @@ at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tenso
 
 void reduce_scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor& part,
                          const at::Tensor& parts) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   take_part(call, part, parts, group.size());
   const Route route = check_and_route(group, call, parts);
   if (part.numel() == 0) return;
@@ -96,7 +96,7 @@ void reduce_scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor
 }
 
 at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& parts) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   if (take_parts(call, parts, group.size())) Route::propose(group, call, parts.device());
   const CheckHeader outcome = group.check(call);
   const Route route = Route::point_to_point(group, outcome, parts.device(), std::nullopt);
@@ -106,7 +106,7 @@ at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& p
 }
 
 Gathered gather(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   take_input(call, tensor, group.size());
   const CheckHeader outcome = check_with_data(group, call, tensor);
   const Route route = Route::of_gather(group, outcome, tensor.device(), call.root);
@@ -132,7 +132,7 @@ Gathered gather(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor)
 
 void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& parts,
                      const at::Tensor& tensor) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   take_result(call, parts, tensor, group.size());
   // The same check as that of `gather`, which other ranks may be calling.
   call.header.flags |= CheckHeader::no_payload;
@@ -146,7 +146,7 @@ void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& pa
 }
 
 at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   const bool is_root = group.rank() == call.root;
 
   // Only the root knows what is coming, so it first tells the rest: dtype, place and shape.
@@ -178,7 +178,7 @@ at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& part
 
 void scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor& part,
                   const at::Tensor& parts) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   const bool is_root = group.rank() == call.root;
   if (is_root) take_part(call, part, parts, group.size());
   if (take_in_place(call, part, group.size())) Route::propose(group, call, part.device());
@@ -193,7 +193,8 @@ void scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor& part,
 Work start(GroupImpl& group, at::Device device, const std::vector<at::Tensor>& tensors,
            WorkQueue::Task calls) {
   if (group.size() == 1) return Work([&] { return Work::Result{calls()}; });
-  return group.queue().submit(group.worker(), device, group.may_use_nccl(device), tensors,
+  const ProfilerRange range("an asynchronous call");
+  return group.queue().submit(group.worker(), device, group.may_launch(device), tensors,
                               std::move(calls));
 }
 

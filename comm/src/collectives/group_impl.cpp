@@ -74,19 +74,33 @@ GroupImpl& GroupImpl::pair(int sender, int receiver) {
 
 std::shared_ptr<GroupImpl> GroupImpl::duplicate() {
   auto copy = add_group(job_, next_child([](int /*rank*/) { return true; }), job_->network);
-  copy->lacks_nccl_ = true;
+  copy->lacks_link_ = true;
   return copy;
 }
 
-C10dBackend* GroupImpl::nccl() {
-  if (nccl_ == nullptr && !lacks_nccl_) nccl_ = connect_nccl(*this);
-  lacks_nccl_ = nccl_ == nullptr;
-  return nccl_;
+bool GroupImpl::is_on_one_node() const {
+  const std::vector<int>& node_of = job_->network.node_of;
+  return std::ranges::all_of(members(),
+                             [&](int rank) { return node_of[rank] == node_of[world_rank()]; });
 }
 
-bool GroupImpl::nccl_sends_correctly(std::optional<int> root) {
-  if (!sends_.contains(root)) sends_[root] = sends_correctly(*this, *nccl_, root);
-  return sends_.at(root);
+const DeviceLink& GroupImpl::link() {
+  if (link_) return *link_;
+  DeviceLink link{.staging_from = job_->staging_from.value_or(0)};
+  if (job_->uses_nccl) link.nccl = connect_nccl(*this);
+  if (is_on_one_node() && (!link.nccl || job_->staging_from)) link.staging = connect_staging(*this);
+  lacks_link_ = !link.exists();
+  return link_.emplace(std::move(link));
+}
+
+const DeviceLink& GroupImpl::link_for_sends(std::optional<int> root) {
+  if (links_for_sends_.contains(root)) return links_for_sends_.at(root);
+  DeviceLink sends = link();
+  if (sends.nccl && !sends_correctly(*this, *sends.nccl, root)) {
+    sends.nccl = nullptr;
+    if (!sends.staging && is_on_one_node()) sends.staging = connect_staging(*this);
+  }
+  return links_for_sends_[root] = std::move(sends);
 }
 
 }  // namespace lockstep::detail

@@ -6,6 +6,7 @@
 
 #include <lockstep/group.h>
 
+#include "comm/src/collectives/device_link.h"
 #include "comm/src/collectives/job.h"
 
 namespace lockstep::detail {
@@ -15,7 +16,7 @@ struct JobOwner {
   std::shared_ptr<Job> job_;
 };
 
-/// The state behind a `Group`: a `HostGroup`, with its NCCL back end and its subgroups.
+/// The state behind a `Group`: a `HostGroup`, with its device back ends and its subgroups.
 class GroupImpl : private JobOwner,
                   public HostGroup,
                   public std::enable_shared_from_this<GroupImpl> {
@@ -47,17 +48,18 @@ class GroupImpl : private JobOwner,
   /// the bootstrap's messages, since the other rank may not have come to it yet.
   [[nodiscard]] GroupImpl& pair(int sender, int receiver);
   /// Collective, after a checked call. The same ranks, with an order of calls of their own and
-  /// without NCCL.
+  /// without a device link.
   [[nodiscard]] std::shared_ptr<GroupImpl> duplicate();
 
-  /// Whether a tensor on `device` may travel by NCCL, as far as this rank knows.
-  [[nodiscard]] bool may_use_nccl(c10::Device device) const {
-    return job_->uses_nccl && device == job_->device && size() > 1 && !lacks_nccl_;
+  /// Whether a tensor on `device` may take the device link, as far as this rank knows.
+  [[nodiscard]] bool may_launch(c10::Device device) const {
+    return !device.is_cpu() && device == job_->device && size() > 1 && !lacks_link_ &&
+           (job_->uses_nccl || is_on_one_node());
   }
-  /// Collective on first use, after a checked call. Null where NCCL failed its first exchange.
-  C10dBackend* nccl();
-  /// Likewise, for NCCL's sends to and from `root`, or without one between all pairs.
-  bool nccl_sends_correctly(std::optional<int> root);
+  /// Collective on first use, after a checked call. It has only what passed its first exchange.
+  const DeviceLink& link();
+  /// Likewise, for sends to and from `root`, or without one between all pairs.
+  const DeviceLink& link_for_sends(std::optional<int> root);
 
   /// Numbers the objects that collective calls create, alike on every rank.
   int next_serial() { return ++serial_; }
@@ -72,11 +74,11 @@ class GroupImpl : private JobOwner,
  private:
   /// The ranks of the next group that is made from this one.
   Bootstrap next_child(const std::function<bool(int)>& is_member);
+  [[nodiscard]] bool is_on_one_node() const;
 
-  /// Null until the first use. The job owns it.
-  C10dBackend* nccl_ = nullptr;
-  std::atomic<bool> lacks_nccl_ = false;
-  std::map<std::optional<int>, bool> sends_;
+  std::optional<DeviceLink> link_;
+  std::atomic<bool> lacks_link_ = false;
+  std::map<std::optional<int>, DeviceLink> links_for_sends_;
   /// Null where the group lies within one node.
   std::shared_ptr<GroupImpl> node_;
   std::map<int, std::shared_ptr<GroupImpl>> runs_;

@@ -19,8 +19,9 @@ struct Job {
 
   std::shared_ptr<Platform> platform = current_platform();
   c10::Device device = c10::kCPU;
-  /// False where device tensors are staged through the host.
   bool uses_nccl = false;
+  /// The size from which the doctor has found staging to be faster than NCCL on this machine.
+  std::optional<std::int64_t> staging_from;
   bool uses_mpi = false;
   std::atomic<bool> has_warned_of_gathered_graph = false;
 

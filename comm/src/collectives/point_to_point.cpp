@@ -42,7 +42,7 @@ void Transfer::announce(const at::Tensor& numbers) const {
   pair_->host().broadcast(numbers, sender_);
 }
 
-void Transfer::run(const at::Tensor& tensor, bool may_use_nccl, bool compares_counts) const {
+void Transfer::run(const at::Tensor& tensor, bool may_launch, bool compares_counts) const {
   connect();
   CollectiveCall call{.operation = operation_,
                       .site = site_,
@@ -50,7 +50,7 @@ void Transfer::run(const at::Tensor& tensor, bool may_use_nccl, bool compares_co
                       .is_users_data = true,
                       .pairing = "send",
                       .compares_counts = compares_counts};
-  call.header.set(CheckHeader::via_host, !may_use_nccl);
+  call.header.set(CheckHeader::via_host, !may_launch);
   broadcast(*pair_, std::move(call), tensor);
 }
 
@@ -61,7 +61,7 @@ Work Transfer::start(const at::Tensor& tensor, WorkQueue::Task task) const {
 
 Work Transfer::start(const at::Tensor& tensor) const {
   return start(tensor, [*this, tensor] {
-    run(tensor, /*may_use_nccl=*/false);
+    run(tensor, /*may_launch=*/false);
     return std::vector<at::Tensor>();
   });
 }

@@ -13,12 +13,12 @@ class Transfer {
   /// Throws unless `peer` is another rank of `group`, which must outlive the transfer.
   Transfer(GroupImpl& group, Side side, int peer, CallSite site);
 
-  /// By NCCL only if that does not put it behind an earlier asynchronous collective.
+  /// By the device link only if that does not put it behind an earlier asynchronous collective.
   void run(const at::Tensor& tensor) const {
-    run(tensor, /*may_use_nccl=*/!pair_->queue().has_earlier_call());
+    run(tensor, /*may_launch=*/!pair_->queue().has_earlier_call());
   }
 
-  /// Never by NCCL: two ranks that each start a receive and then a send would launch them in
+  /// Never by that link: two ranks that each start a receive and then a send would launch them in
   /// different orders.
   [[nodiscard]] Work start(const at::Tensor& tensor) const;
 
@@ -26,7 +26,7 @@ class Transfer {
   [[nodiscard]] Work start(const at::Tensor& tensor, WorkQueue::Task task) const;
   /// Tells the receiver some `numbers` on the host, as a send would without showing in messages.
   void announce(const at::Tensor& numbers) const;
-  void run(const at::Tensor& tensor, bool may_use_nccl, bool compares_counts = false) const;
+  void run(const at::Tensor& tensor, bool may_launch, bool compares_counts = false) const;
 
   [[nodiscard]] GroupImpl& pair() const { return *pair_; }
 

@@ -35,7 +35,7 @@ std::int64_t elements_a_round(const GroupImpl& group, const at::Tensor& tensor) 
 void unpad(const at::Tensor& rows, std::int64_t start, const std::vector<at::Tensor>& results) {
   for (int rank = 0; rank < std::ssize(results); ++rank) {
     const at::Tensor target = results[rank].view(-1).slice(0, start, start + rows.size(1));
-    target.copy_(rows[rank].narrow(0, 0, target.numel()), /*non_blocking=*/true);
+    target.copy_(rows[rank].narrow(0, 0, target.numel()));
   }
 }
 
@@ -43,7 +43,7 @@ void unpad(const at::Tensor& rows, std::int64_t start, const std::vector<at::Ten
 
 std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
                                       const at::Tensor& tensor) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   if (take_input(call, tensor, group.size())) Route::propose(group, call, tensor.device());
   std::ranges::fill(call.shape, CollectiveCall::kAnyExtent);
   const CheckHeader outcome = group.check(call);
@@ -83,7 +83,7 @@ std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
 
 std::vector<at::Tensor> all_to_all_ragged(GroupImpl& group, CollectiveCall call,
                                           const std::vector<at::Tensor>& parts) {
-  const BelowAutograd guard;
+  const CallScope scope(call);
   if (take_ragged_parts(call, parts, group.size()))
     Route::propose(group, call, parts.front().device());
   const CheckHeader outcome = group.check(call);

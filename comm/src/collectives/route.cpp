@@ -5,9 +5,9 @@
 namespace lockstep::detail {
 
 void Route::propose(GroupImpl& group, CollectiveCall& call, at::Device device) {
-  // An earlier asynchronous call may be the first use of NCCL.
+  // An earlier asynchronous call may be the first use of the link.
   group.worker().drain();
-  if (!call.header.has(CheckHeader::via_host) && group.may_use_nccl(device) &&
+  if (!call.header.has(CheckHeader::via_host) && group.may_launch(device) &&
       (!call.op || !call.dtype || WireFormat::exists(*call.dtype, *call.op))) {
     group.queue().prepare(call.header);
   } else {
@@ -16,21 +16,24 @@ void Route::propose(GroupImpl& group, CollectiveCall& call, at::Device device) {
 }
 
 Route::Route(GroupImpl& group, const CheckHeader& outcome, at::Device device)
-    : Staging{device, device}, group_(group) {
-  if (!outcome.has(CheckHeader::via_host)) {
-    // The first use makes calls of its own.
-    call_ = group.waiter().call();
-    group.queue().catch_up(outcome);
-    nccl_ = group.nccl();
-  }
-  if (nccl_ == nullptr && group.size() > 1) place = at::kCPU;
+    : Places{device, group.size() > 1 ? at::kCPU : device}, group_(group) {
+  if (outcome.has(CheckHeader::via_host)) return;
+  // The first use makes calls of its own.
+  call_ = group.waiter().call();
+  group.queue().catch_up(outcome);
+  take(group.link());
 }
 
 Route Route::point_to_point(GroupImpl& group, const CheckHeader& outcome, at::Device device,
                             std::optional<int> root) {
   Route route(group, outcome, device);
-  if (route.nccl_ == nullptr || group.nccl_sends_correctly(root)) return route;
-  return {group, {.flags = CheckHeader::via_host}, device};
+  if (route.link_ != nullptr) route.take(group.link_for_sends(root));
+  return route;
+}
+
+void Route::take(const DeviceLink& link) {
+  link_ = link.exists() ? &link : nullptr;
+  place = link.exists() ? origin : at::kCPU;
 }
 
 }  // namespace lockstep::detail

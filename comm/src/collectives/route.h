@@ -1,14 +1,24 @@
 #pragma once
 
-#include "comm/src/backends/host_copy/staging.h"
+#include "comm/src/backends/plain_tensors.h"
 #include "comm/src/collectives/group_impl.h"
+#include "comm/src/diagnostics/profiler_range.h"
+#include "comm/src/diagnostics/timeline.h"
 
 namespace lockstep::detail {
 
-/// The way that one checked call takes: NCCL if every rank can use it, and else the host.
-class Route : public Staging {
+/// Lasts as long as a collective call.
+class CallScope : BelowAutograd, ProfilerRange {
  public:
-  /// Before the check. Notes in `call` whether this rank's tensor, on `device`, could take NCCL.
+  explicit CallScope(const CollectiveCall& call) : ProfilerRange(call.operation) {}
+};
+
+/// The way that one checked call takes: the device link if every rank can use it, and else the
+/// host.
+class Route : public Places {
+ public:
+  /// Before the check. Notes in `call` whether this rank's tensor, on `device`, could take the
+  /// link.
   static void propose(GroupImpl& group, CollectiveCall& call, at::Device device);
 
   /// Collective. `outcome` is the check's merged header.
@@ -27,16 +37,39 @@ class Route : public Staging {
   /// Calls one of the back end's collectives. Later work on the current stream sees its result.
   template <class Method, class... Arguments>
   void run(Method collective, const Arguments&... arguments) const {
-    if (nccl_ == nullptr) return (group_.host().*collective)(arguments...);
-    group_.queue().launch(*nccl_, call_, [&] { (nccl_->*collective)(arguments...); }).wait();
+    const std::int64_t bytes = size_of(arguments...);
+    if (link_ == nullptr) {
+      const Waiter::Call& call = group_.waiter().call();
+      const Span blocked(Span::blocked, call.operation, call.site);
+      const Span transfer(Span::transfer_on_host, call.operation, call.site, bytes);
+      return (group_.host().*collective)(arguments...);
+    }
+    DeviceBackend& backend = link_->for_size(bytes);
+    group_.queue()
+        .launch(backend, call_, bytes, [&] { (backend.*collective)(arguments...); })
+        .wait();
   }
 
   /// Null on a route through the host.
-  [[nodiscard]] C10dBackend* nccl() const { return nccl_; }
+  [[nodiscard]] const DeviceLink* link() const { return link_; }
 
  private:
+  /// The same on every rank: the size of a call's one tensor, or of its parts together.
+  template <class... Rest>
+  [[nodiscard]] static std::int64_t size_of(const at::Tensor& data, const Rest&... /*rest*/) {
+    return static_cast<std::int64_t>(data.nbytes());
+  }
+  template <class... Rest>
+  [[nodiscard]] std::int64_t size_of(const at::Tensor& one, const at::Tensor& other,
+                                     const Rest&... /*rest*/) const {
+    if (one.defined() && other.defined()) return std::max(size_of(one), size_of(other));
+    return size_of(one.defined() ? one : other) * group_.size();
+  }
+
+  void take(const DeviceLink& link);
+
   GroupImpl& group_;
-  C10dBackend* nccl_ = nullptr;
+  const DeviceLink* link_ = nullptr;
   Waiter::Call call_;
 };
 

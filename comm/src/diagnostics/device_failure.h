@@ -8,7 +8,7 @@
 
 namespace lockstep::detail {
 
-/// Why this rank's NCCL communicators cannot be used any more. They fail together, since a stream
+/// Why this rank's device back ends cannot be used any more. They fail together, since a stream
 /// that waits for one of them holds up the others.
 class DeviceFailure {
  public:

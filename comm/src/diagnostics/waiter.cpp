@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "comm/src/diagnostics/timeline.h"
 #include "comm/src/util/errors.h"
 #include "comm/src/util/text.h"
 
@@ -56,6 +57,8 @@ void Waiter::wait(For what, const std::function<bool()>& ready, const Absent& ab
     if (ready()) return;
     relax();
   }
+  std::optional<Span> span;
+  if (what != For::data) span.emplace(Span::waiting, call_.operation, call_.site);
   std::optional<HangDetector::ActiveWait> active;
   const auto on_long_wait = [&](Duration waited) {
     if (closed_)

@@ -91,7 +91,7 @@ class Waiter {
 
   /// Makes the group refuse every later call, and throws a `CommunicationError`.
   [[noreturn]] void break_group(Error::Details details);
-  /// The same, where NCCL has failed on some rank, and so fails here too.
+  /// The same, where the GPUs' link has failed on some rank, and so fails here too.
   [[noreturn]] void break_device(Error::Details details);
   /// As `break_group`, in this rank's present call.
   [[noreturn]] void fail(Error::Kind kind, std::string cause);

@@ -18,10 +18,10 @@ Watchdog::Watchdog(Diagnostics& job, const BackendSet& backends)
     : job_(job), backends_(backends), thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 std::shared_ptr<c10::Event> Watchdog::track(
-    const Bootstrap& ranks, const Waiter::Call& call,
+    const DeviceBackend& backend, const Waiter::Call& call,
     const std::function<std::shared_ptr<c10::Event>()>& launch) {
-  const auto entry =
-      std::make_shared<Entry>(Entry{ranks, call, job_.timeouts.limit(), job_.timeouts.overdue()});
+  const auto entry = std::make_shared<Entry>(
+      Entry{backend.shared_from_this(), call, job_.timeouts.limit(), job_.timeouts.overdue()});
   std::unique_lock lock(mutex_);
   entries_.push_back(entry);
   lock.unlock();
@@ -42,8 +42,9 @@ void Watchdog::wait_until_idle() {
 }
 
 void Watchdog::check_health() {
-  if (backends_.has_failed())
-    job_.device_failure.set(describe_nccl_failure("it has lost another rank, or the way to it."));
+  if (const auto failed = backends_.failed())
+    job_.device_failure.set(
+        failed->describe_failure("it has lost another rank, or the way to it."));
 }
 
 void Watchdog::run(const std::stop_token& stop) {
@@ -54,7 +55,8 @@ void Watchdog::run(const std::stop_token& stop) {
       check_deadline(oldest_unfinished());
       check_health();
     } catch (const std::exception& error) {
-      job_.device_failure.set(describe_nccl_failure(summary_of(error)));
+      job_.device_failure.set(
+          fmt::format("the GPU failed: {}\nRun `lockstep doctor` to test it.", summary_of(error)));
     }
   }
   if (job_.device_failure.has_occurred()) handle_failure(stop);
@@ -82,18 +84,18 @@ void Watchdog::check_deadline(const std::shared_ptr<Entry>& entry) {
   if (waited < std::min(entry->overdue, entry->limit / 2) / 2) return;
 
   if (!active_wait_) {
-    active_wait_.emplace(
-        job_.hang_detector,
-        Wait{.group = entry->ranks.id(), .call = entry->call.describe() + ", on the GPU"},
-        entry->ranks.members(), entry->call.describe());
+    active_wait_.emplace(job_.hang_detector,
+                         Wait{.group = entry->backend->ranks().id(),
+                              .call = entry->call.describe() + ", on the GPU"},
+                         entry->backend->ranks().members(), entry->call.describe());
   }
   std::ignore = active_wait_->poll(waited, waited >= entry->overdue);
   if (waited < entry->limit) return;
   job_.device_failure.set(fmt::format(
-      "NCCL timed out: waited {:g} s for {} to end on the GPU.\n{}If no rank is missing, test the "
+      "{} timed out: waited {:g} s for {} to end on the GPU.\n{}If no rank is missing, test the "
       "GPUs' link with `lockstep doctor`. To allow more time, use {}.",
-      seconds_in(entry->limit), entry->call.describe(), active_wait_->overview(),
-      job_.timeouts.remedy));
+      entry->backend->name(), seconds_in(entry->limit), entry->call.describe(),
+      active_wait_->overview(), job_.timeouts.remedy));
 }
 
 void Watchdog::handle_failure(const std::stop_token& stop) {

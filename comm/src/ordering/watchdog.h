@@ -7,12 +7,12 @@
 #include <optional>
 #include <thread>
 
-#include "comm/src/backends/c10d/backend_set.h"
+#include "comm/src/backends/backend_set.h"
 #include "comm/src/diagnostics/waiter.h"
 
 namespace lockstep::detail {
 
-/// Holds a job's NCCL work to the job's deadline, from a thread of its own, since
+/// Holds a job's device work to the job's deadline, from a thread of its own, since
 /// the program may be blocked on the device. It replaces c10d's timeout, which knows neither
 /// `LongWait` nor which rank is missing.
 ///
@@ -22,7 +22,7 @@ class Watchdog {
  public:
   /// One call. It counts as under way from before its launch, which can block too.
   struct Entry {
-    const Bootstrap& ranks;
+    std::shared_ptr<const DeviceBackend> backend;
     Waiter::Call call;
     std::chrono::milliseconds limit;
     std::chrono::milliseconds overdue;
@@ -34,7 +34,7 @@ class Watchdog {
   Watchdog(Diagnostics& job, const BackendSet& backends);
 
   /// Runs `launch`, and returns its result: the event at the end of its work.
-  std::shared_ptr<c10::Event> track(const Bootstrap& ranks, const Waiter::Call& call,
+  std::shared_ptr<c10::Event> track(const DeviceBackend& backend, const Waiter::Call& call,
                                     const std::function<std::shared_ptr<c10::Event>()>& launch);
 
   /// Returns once all work has ended, or has failed.

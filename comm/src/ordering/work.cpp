@@ -4,6 +4,7 @@
 
 #include <ATen/Parallel.h>
 
+#include "comm/src/diagnostics/timeline.h"
 #include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
@@ -66,6 +67,8 @@ bool Work::has_ended_on_host() const {
 
 void Work::wait_on_host(Duration limit) const {
   constexpr Duration kInterruptInterval = std::chrono::milliseconds(50);
+  if (has_ended_on_host()) return;
+  const Span span(Span::blocked, "wait");
   for (; limit > Duration::zero() && !has_ended_on_host() && state_->process.is_this_one();
        limit -= kInterruptInterval) {
     std::unique_lock lock(work_mutex);
@@ -92,6 +95,7 @@ std::vector<at::Tensor> Work::wait() const {
   if (check_device) check_device();
   if (end) {
     const c10::Stream stream = current_stream(end->device());
+    const Span span(Span::blocked, "wait");
     end->block(stream);
     for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
   }

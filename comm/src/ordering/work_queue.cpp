@@ -2,6 +2,8 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include "comm/src/backends/plain_tensors.h"
+#include "comm/src/diagnostics/timeline.h"
 #include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
@@ -58,23 +60,25 @@ void WorkQueue::catch_up(const CheckHeader& outcome) const {
     buckets_.launch(outcome.buckets_launched, false);
 }
 
-Work WorkQueue::launch(const C10dBackend& backend, const Waiter::Call& call,
+Work WorkQueue::launch(const DeviceBackend& backend, const Waiter::Call& call, std::int64_t bytes,
                        const std::function<void()>& enqueue,
                        const std::vector<at::Tensor>& tensors) {
   throw_if_failed(call);
   const c10::Stream stream = stream_of(backends_->device());
   std::shared_ptr<c10::Event> end;
   try {
-    end = watchdog_->track(backend.ranks(), call, [&] {
+    end = watchdog_->track(backend, call, [&] {
       const c10::Stream caller = current_stream(stream.device());
       const c10::StreamGuard guard(stream);
       wait_for_stream(caller);
+      const BelowAutograd below_autograd;
+      const Span span(Span::transfer_on_device, call.operation, call.site, bytes);
       enqueue();
       return mark_stream(stream.device());
     });
     for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
   } catch (const std::exception& error) {
-    job_.device_failure.set(describe_nccl_failure(summary_of(error)));
+    job_.device_failure.set(backend.describe_failure(summary_of(error)));
   }
   throw_if_failed(call);
   return Work([&] { return Work::Result{{}, end, [this, call] { throw_if_failed(call); }}; });
@@ -108,9 +112,9 @@ void WorkQueue::end_step() {
   may_recompute_ = false;
 }
 
-C10dBackend* WorkQueue::add(std::shared_ptr<C10dBackend> backend, at::Device device) {
+void WorkQueue::add(std::shared_ptr<DeviceBackend> backend, at::Device device) {
   if (!backends_) watchdog_.emplace(job_, backends_.emplace(device));
-  return backends_->add(std::move(backend));
+  backends_->add(std::move(backend));
 }
 
 void WorkQueue::synchronize() {
@@ -126,7 +130,7 @@ void WorkQueue::close(bool together) {
     watchdog_.reset();
     backends_->close(together);
   }).join();
-  if (!together) job_.device_failure.set("NCCL has been closed after an earlier error.");
+  if (!together) job_.device_failure.set("the GPUs' link has been closed after an earlier error.");
 }
 
 }  // namespace lockstep::detail

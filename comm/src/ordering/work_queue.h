@@ -7,9 +7,9 @@
 
 namespace lockstep::detail {
 
-/// Orders all of a rank's device work, in all its groups. NCCL pairs calls by their order alone,
-/// and kernels of two communicators that run at once can each hold what the other waits for. So all
-/// go to one stream, in the order of the program's calls, asynchronous ones too.
+/// Orders all of a rank's device work, in all its groups. NCCL and staging pair calls by order
+/// alone, and kernels of two communicators that run at once can each hold what the other waits for.
+/// So all go to one stream, in the order of the program's calls, asynchronous ones too.
 ///
 /// Gradient buckets are the exception, since ranks that use different parameters fill theirs at
 /// different moments. They are launched as they fill, and any other call first has every rank catch
@@ -48,8 +48,8 @@ class WorkQueue {
   void catch_up(const CheckHeader& outcome) const;
 
   /// Runs `enqueue`, which calls `backend`, on the queue's stream, behind the current stream's work
-  /// so far. `tensors` are those that may be freed before the wait.
-  Work launch(const C10dBackend& backend, const Waiter::Call& call,
+  /// so far. `tensors` are those that may be freed before the wait, and `bytes` is for the profile.
+  Work launch(const DeviceBackend& backend, const Waiter::Call& call, std::int64_t bytes,
               const std::function<void()>& enqueue, const std::vector<at::Tensor>& tensors = {});
 
   void set_buckets(Buckets buckets);
@@ -65,8 +65,8 @@ class WorkQueue {
   void launch_buckets(const CheckHeader& outcome) const;
   void end_step();
 
-  /// The queue keeps it until `close`.
-  C10dBackend* add(std::shared_ptr<C10dBackend> backend, at::Device device);
+  /// Before its first launch.
+  void add(std::shared_ptr<DeviceBackend> backend, at::Device device);
   /// Waits until what has been launched has ended, or has failed.
   void synchronize();
   /// Lets launched work finish if all ranks are closing `together`, and else cancels it.

@@ -22,7 +22,7 @@ constexpr std::array<RungText, 7> kRungs{{
     {"no-cumem-host", "NCCL through /dev/shm, with peer-to-peer and cuMem host memory off"},
     {"no-cumem", "NCCL through /dev/shm, with peer-to-peer and all cuMem memory off"},
     {"sockets", "NCCL through sockets, with peer-to-peer, shared memory and InfiniBand off"},
-    {"staging", "Lockstep's own copies through pinned host memory, with NCCL off"},
+    {"staging", "the GPUs' copy engines, through pinned host memory, with NCCL off"},
 }};
 
 /// The first value of a name wins, as it does in NCCL.

@@ -95,6 +95,7 @@ LinkPlan plan_links(const Inventory& inventory, const std::vector<std::string>& 
   LinkPlan plan = verdict.rung ? LinkPlan{*verdict.rung, "`lockstep doctor` proved it"}
                                : cautious_plan(inventory, uuids);
   plan.note = std::move(verdict.note);
+  plan.staging_from = verdict.staging_from;
   if (lacks_shared_memory(inventory, plan.rung, uuids.size())) {
     plan.rung = Rung::sockets;
     plan.reason = fmt::format("/dev/shm has only {} MB free", inventory.free_shm_bytes >> 20);

@@ -15,6 +15,8 @@ struct LinkPlan {
   std::string reason;
   /// What the user should hear, such as that a verdict is stale; usually empty.
   std::string note{};
+  /// The size from which staging is used in place of the rung, if there is one.
+  std::optional<std::int64_t> staging_from{};
 };
 
 /// The best path that the driver claims between any pair of these GPUs.

@@ -14,6 +14,7 @@ namespace lockstep::detail {
 namespace {
 
 constexpr int kFormat = 1;
+constexpr const char* kStagingFrom = "staging_from_bytes";
 
 fs::path cache_folder() {
   const char* cache = std::getenv("XDG_CACHE_HOME");
@@ -62,7 +63,12 @@ StoredVerdict load_verdict(const Inventory& inventory, const std::vector<std::st
   try {
     const auto verdict = nlohmann::json::parse(file);
     objection = why_not_valid(verdict, inventory, uuids);
-    if (objection.empty()) return {.rung = rung_named(verdict.at("rung").get<std::string>())};
+    if (objection.empty()) {
+      StoredVerdict stored{.rung = rung_named(verdict.at("rung").get<std::string>())};
+      if (verdict.contains(kStagingFrom))
+        stored.staging_from = verdict.at(kStagingFrom).get<std::int64_t>();
+      return stored;
+    }
   } catch (const std::exception&) {
     objection = "is damaged";
   }
@@ -71,12 +77,14 @@ StoredVerdict load_verdict(const Inventory& inventory, const std::vector<std::st
               path.string(), objection)};
 }
 
-void store_verdict(const Inventory& inventory, const std::vector<std::string>& uuids, Rung rung) {
-  const nlohmann::ordered_json verdict{{"format", kFormat},
-                                       {"gpus", uuids},
-                                       {"driver", inventory.driver},
-                                       {"nccl", inventory.nccl},
-                                       {"rung", name_of(rung)}};
+void store_verdict(const Inventory& inventory, const std::vector<std::string>& uuids, Rung rung,
+                   std::optional<std::int64_t> staging_from) {
+  nlohmann::ordered_json verdict{{"format", kFormat},
+                                 {"gpus", uuids},
+                                 {"driver", inventory.driver},
+                                 {"nccl", inventory.nccl},
+                                 {"rung", name_of(rung)}};
+  if (staging_from) verdict[kStagingFrom] = *staging_from;
   replace_file(verdict_path(inventory), verdict.dump(2) + '\n');
 }
 

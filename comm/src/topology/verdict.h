@@ -16,6 +16,8 @@ struct StoredVerdict {
   std::optional<Rung> rung{};
   /// Why a file that exists was ignored.
   std::string note{};
+  /// The size from which staging was faster than the rung, if it was.
+  std::optional<std::int64_t> staging_from{};
 };
 
 /// Named after the machine's GPUs, since machines may share a home folder.
@@ -25,6 +27,7 @@ std::filesystem::path verdict_path(const Inventory& inventory);
 StoredVerdict load_verdict(const Inventory& inventory, const std::vector<std::string>& uuids);
 
 /// Replaces the file in one step. Throws if it cannot be written.
-void store_verdict(const Inventory& inventory, const std::vector<std::string>& uuids, Rung rung);
+void store_verdict(const Inventory& inventory, const std::vector<std::string>& uuids, Rung rung,
+                   std::optional<std::int64_t> staging_from = {});
 
 }  // namespace lockstep::detail

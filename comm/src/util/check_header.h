@@ -25,8 +25,8 @@ struct CheckHeader {
     finished = 1U << 3,    ///< The rank's program has ended.
     mismatch = 1U << 4,    ///< Two digests differed.
     has_error = 1U << 5,   ///< The rank has a bad argument, or has failed.
-    broken = 1U << 6,      ///< The rank's NCCL has failed.
-    via_host = 1U << 7,    ///< The rank's data cannot use NCCL.
+    broken = 1U << 6,      ///< The rank's device back ends have failed.
+    via_host = 1U << 7,    ///< The rank's data cannot use a device back end.
     no_payload = 1U << 8,  ///< The rank's data does not travel with this header.
     fingerprints_differ = 1U << 9,
     layers_pending = 1U << 10,  ///< The rank's buckets have to wait for more calls of layers.

@@ -53,7 +53,9 @@ class Diagnosis {
       if (findings_.copies_are_wrong && start.rung < Rung::no_p2p)
         start = {Rung::no_p2p, "direct copies are wrong"};
       descend_ladder(start);
-      if (findings_.link) keep_verdict(*findings_.link->rung);
+      if (!findings_.link) return;
+      if (findings_.link->rung != Rung::staging) compare_with_staging(*findings_.link);
+      keep_verdict(*findings_.link->rung);
     }
   }
 
@@ -79,14 +81,36 @@ class Diagnosis {
                            "networks, name one with OMPI_MCA_btl_tcp_if_include."});
       return std::nullopt;
     }
-    const double speed = result.facts.at("bytes_per_second");
+    WorkingLink link{.rung = rung,
+                     .reason = "there is no GPU",
+                     .ranks = ranks_,
+                     .timings = result.facts.at("timings").get<Timings>()};
     findings_.checks.push_back(
         {.name = name,
          .ok = true,
-         .detail = fmt::format(
-             "every collective is right, training matches one process, {:.1f} GB/s", speed / 1e9)});
-    return WorkingLink{
-        .rung = rung, .reason = "there is no GPU", .ranks = ranks_, .bytes_per_second = speed};
+         .detail =
+             fmt::format("every collective is right, training matches one process, {:.1f} GB/s",
+                         link.bytes_per_second() / 1e9)});
+    return link;
+  }
+
+  void compare_with_staging(WorkingLink& link) {
+    // Less is within the noise of one measurement.
+    constexpr double kClearGain = 1.1;
+    fmt::print(stderr, "testing: staging, beside it\n");
+    const ProbeResult result = probes_.run("link", placement_, {{"LOCKSTEP_LINK", "staging"}});
+    Comparison& both = findings_.comparison.emplace(link.timings);
+    if (!result.child.succeeded || !result.facts.value("is_staged", false)) {
+      both.failure = result.failure();
+      return;
+    }
+    both.staging = result.facts.at("timings").get<Timings>();
+    for (auto size = both.staging.rbegin(); size != both.staging.rend(); ++size) {
+      const auto [bytes, seconds] = *size;
+      if (seconds * kClearGain > both.nccl.at(bytes)) return;
+      both.staging_from = bytes;
+      link.timings[bytes] = seconds;
+    }
   }
 
   std::optional<WorkingLink> try_host_link() {
@@ -208,7 +232,8 @@ class Diagnosis {
       return;
     }
     try {
-      store_verdict(inventory(), gpus_, rung);
+      store_verdict(inventory(), gpus_, rung,
+                    findings_.comparison ? findings_.comparison->staging_from : std::nullopt);
       findings_.notes.push_back(
           fmt::format("Lockstep will use this from now on: it is stored in {}.",
                       verdict_path(inventory()).string()));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -33,6 +34,19 @@ struct Check {
   std::string remedy{};
 };
 
+/// The seconds of an all_reduce, by its bytes.
+using Timings = std::map<std::int64_t, double>;
+
+/// Staging beside the rung that has passed.
+struct Comparison {
+  Timings nccl;
+  /// Empty if it failed, and then `failure` says how.
+  Timings staging{};
+  std::string failure{};
+  /// The size from which staging is clearly the faster at all sizes.
+  std::optional<std::int64_t> staging_from{};
+};
+
 /// A way for tensors to travel that has passed every check.
 struct WorkingLink {
   /// Unset for the host path, where there is no GPU.
@@ -40,10 +54,15 @@ struct WorkingLink {
   /// Why no faster rung.
   std::string reason;
   int ranks = 0;
-  /// The size of a large all_reduce, divided by its time.
-  double bytes_per_second = 0;
+  /// At each size, of the back end that a job would use.
+  Timings timings;
   /// What a program that `lockstep run` does not start needs in its environment.
   detail::Settings settings{};
+
+  /// The size of a large all_reduce, divided by its time.
+  [[nodiscard]] double bytes_per_second() const {
+    return static_cast<double>(timings.rbegin()->first) / timings.rbegin()->second;
+  }
 };
 
 struct Findings {
@@ -52,6 +71,7 @@ struct Findings {
   bool spans_hosts = false;
   bool copies_are_wrong = false;
   std::optional<WorkingLink> link;
+  std::optional<Comparison> comparison;
   /// What became of the verdict.
   std::vector<std::string> notes;
 

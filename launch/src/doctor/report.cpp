@@ -72,6 +72,21 @@ std::string check_section(const std::vector<Check>& checks) {
   return text;
 }
 
+std::string comparison_section(const std::optional<Comparison>& both) {
+  if (!both) return "";
+  std::string text =
+      fmt::format("\nall_reduce, in GB/s\n  {:>9}{:>9}{:>9}  used\n", "KiB", "NCCL", "staging");
+  for (const auto& [bytes, seconds] : both->nccl) {
+    const double gigabytes = static_cast<double>(bytes) / 1e9;
+    text += fmt::format(
+        "  {:>9}{:>9.2f}{:>9}  {}\n", bytes >> 10, gigabytes / seconds,
+        both->staging.empty() ? "-" : fmt::format("{:.2f}", gigabytes / both->staging.at(bytes)),
+        bytes >= both->staging_from.value_or(INT64_MAX) ? "staging" : "NCCL");
+  }
+  if (both->staging.empty()) text += fmt::format("  Staging failed in {}\n", both->failure);
+  return text;
+}
+
 std::string conclusion(const Findings& findings) {
   if (!findings.link)
     return "\nNo way of joining the ranks works. Start with the last remedy above.\n";
@@ -84,7 +99,7 @@ std::string conclusion(const Findings& findings) {
       is_multi_gpu ? "Multi-GPU works"
       : link.rung  ? "The one GPU works"
                    : "Training on the CPU works",
-      kGradientBytes / link.bytes_per_second * 1e3, link.ranks, link.bytes_per_second / 1e9);
+      kGradientBytes / link.bytes_per_second() * 1e3, link.ranks, link.bytes_per_second() / 1e9);
   if (link.rung) {
     text += fmt::format("The link is '{}': {}.\nWhy: {}.\n", name_of(*link.rung),
                         meaning_of(*link.rung), link.reason);
@@ -101,7 +116,8 @@ std::string conclusion(const Findings& findings) {
 
 std::string report_text(const Findings& findings) {
   return machine_section(findings.machine) + gpu_section(findings.machine) +
-         check_section(findings.checks) + conclusion(findings);
+         check_section(findings.checks) + comparison_section(findings.comparison) +
+         conclusion(findings);
 }
 
 std::string report_json(const Findings& findings) {
@@ -117,7 +133,16 @@ std::string report_json(const Findings& findings) {
     report["plan"] = {{"rung", link->rung ? name_of(*link->rung) : "host"},
                       {"reason", link->reason},
                       {"settings", link->settings},
-                      {"bytes_per_second", link->bytes_per_second}};
+                      {"bytes_per_second", link->bytes_per_second()}};
+  }
+  if (const auto& both = findings.comparison) {
+    report["plan"]["staging_from_bytes"] = both->staging_from ? Json(*both->staging_from) : Json();
+    for (const auto& [bytes, seconds] : both->nccl) {
+      report["timings"].push_back(
+          {{"bytes", bytes},
+           {"nccl_seconds", seconds},
+           {"staging_seconds", both->staging.empty() ? Json() : Json(both->staging.at(bytes))}});
+    }
   }
   for (const Check& check : findings.checks) {
     report["checks"].push_back({{"name", check.name},

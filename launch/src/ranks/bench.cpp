@@ -82,24 +82,39 @@ double time_calls(const World& world, const std::function<at::Tensor()>& call, i
   return world.all_reduce(elapsed.count(), Reduce::max) / calls;
 }
 
-/// The medians of rounds in which the two take turns, so that a noisy moment falls on both.
-std::array<double, 2> race(const World& world, const Contest& contest) {
+/// Copies as many bytes from the GPU to pinned memory, which no route through the host can beat.
+/// Null on the CPU.
+std::function<at::Tensor()> plain_copy(at::Device device, std::int64_t bytes) {
+  if (device.is_cpu()) return nullptr;
+  return [from = at::empty({bytes}, at::device(device).dtype(at::kByte)),
+          to = at::empty({bytes}, at::dtype(at::kByte).pinned_memory(true))] {
+    to.copy_(from, /*non_blocking=*/true);
+    return from;
+  };
+}
+
+/// The medians of rounds in which they take turns, so that a noisy moment falls on all.
+std::array<double, 3> race(const World& world, const Contest& contest) {
   constexpr int kRounds = 9;
   constexpr double kRoundMicroseconds = 4000;
-  const std::array contenders{contest.by_lockstep, contest.by_mpi};
-  std::array<int, 2> calls{2, 2};
-  std::array<std::vector<double>, 2> times;
+  const std::array contenders{contest.by_lockstep, contest.by_mpi,
+                              plain_copy(world.device(), contest.bytes)};
+  std::array calls{2, 2, 2};
+  std::array<std::vector<double>, 3> times;
   // The first two rounds warm up, and find out how many calls fill a round.
   for (int round = -2; round < kRounds; ++round) {
-    for (std::size_t side = 0; side < 2; ++side) {
+    for (std::size_t side = 0; side < contenders.size(); ++side) {
       if (!contenders[side]) continue;
       const double each = time_calls(world, contenders[side], calls[side]);
       if (round < 0) calls[side] = std::max(1, static_cast<int>(kRoundMicroseconds / each));
       if (round >= 0) times[side].push_back(each);
     }
   }
-  for (auto& side : times) std::ranges::sort(side);
-  return {times[0][kRounds / 2], times[1].empty() ? NAN : times[1][kRounds / 2]};
+  const auto median = [](std::vector<double>& each) {
+    std::ranges::sort(each);
+    return each.empty() ? NAN : each[kRounds / 2];
+  };
+  return {median(times[0]), median(times[1]), median(times[2])};
 }
 
 nlohmann::ordered_json measure(const World& world, std::string_view op, const Contest& contest) {
@@ -109,14 +124,15 @@ nlohmann::ordered_json measure(const World& world, std::string_view op, const Co
     throw Error(
         fmt::format("{} of {} bytes gave wrong values. Run `lockstep doctor`.", op, contest.bytes));
   }
-  const auto [us, mpi_us] = race(world, contest);
+  const auto [us, mpi_us, copy_us] = race(world, contest);
   const double algbw = static_cast<double>(contest.bytes) / us / 1e3;
   const double busbw = algbw * contest.bus_factor;
   if (world.rank() == 0) {
-    fmt::print("{:<15}{:>11}{:>12.2f}{:>12.2f}{:>12.2f}{:>7}{}\n", op, contest.bytes, us, algbw,
+    fmt::print("{:<15}{:>11}{:>12.2f}{:>12.2f}{:>12.2f}{:>7}{}{}\n", op, contest.bytes, us, algbw,
                busbw, "ok",
                contest.by_mpi ? fmt::format("{:>12.2f}{:>9.2f}", mpi_us, mpi_us / us)
-                              : fmt::format("{:>12}{:>9}", "-", "-"));
+                              : fmt::format("{:>12}{:>9}", "-", "-"),
+               world.device().is_cpu() ? "" : fmt::format("{:>12.2f}", copy_us));
     std::fflush(stdout);
   }
   return {{"op", op},
@@ -124,7 +140,8 @@ nlohmann::ordered_json measure(const World& world, std::string_view op, const Co
           {"us", us},
           {"algbw_gbps", algbw},
           {"busbw_gbps", busbw},
-          {"mpi_us", mpi_us}};
+          {"mpi_us", mpi_us},
+          {"copy_us", copy_us}};
 }
 
 void bench(std::string_view chosen, std::int64_t min_bytes, std::int64_t max_bytes, bool json) {
@@ -132,8 +149,9 @@ void bench(std::string_view chosen, std::int64_t min_bytes, std::int64_t max_byt
   if (world.rank() == 0) {
     fmt::print("# {} ranks, float32 tensors on {}, checks on; MPI moves host memory\n",
                world.size(), world.device().str());
-    fmt::print("{:<15}{:>11}{:>12}{:>12}{:>12}{:>7}{:>12}{:>9}\n", "# op", "bytes", "time us",
-               "algbw GB/s", "busbw GB/s", "values", "MPI us", "speed-up");
+    fmt::print("{:<15}{:>11}{:>12}{:>12}{:>12}{:>7}{:>12}{:>9}{}\n", "# op", "bytes", "time us",
+               "algbw GB/s", "busbw GB/s", "values", "MPI us", "speed-up",
+               world.device().is_cpu() ? "" : "     copy us");
   }
   auto rows = nlohmann::ordered_json::array();
   for (const std::string_view op : {"all_reduce", "all_gather", "reduce_scatter", "broadcast"}) {

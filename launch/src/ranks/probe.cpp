@@ -10,6 +10,7 @@
 #include <array>
 #include <chrono>
 #include <cstdio>
+#include <map>
 #include <random>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -167,29 +168,32 @@ void check_training(const World& world) {
 }
 
 void measure_bandwidth(const World& world) {
-  constexpr int kRounds = 5;
   if (world.rank() == 0) say({{"stage", "measuring bandwidth"}});
-  const at::Tensor data = at::zeros({8 << 20}, world.device());
-  const auto seconds_for = [&](int rounds) {
-    const auto start = std::chrono::steady_clock::now();
-    for (int round = 0; round < rounds; ++round) world.all_reduce(data);
-    std::ignore = data[0].item();  // Waits for the device.
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  };
-  seconds_for(1);
-  const double seconds = world.all_reduce(seconds_for(kRounds), Reduce::max);
-  if (world.rank() == 0)
-    say({{"bytes_per_second", static_cast<double>(data.nbytes()) * kRounds / seconds}});
+  std::map<std::int64_t, double> timings;
+  for (const std::int64_t bytes : {64 << 10, 512 << 10, 4 << 20, 32 << 20}) {
+    const at::Tensor data = at::zeros({bytes / 4}, world.device());
+    const auto seconds_for = [&](std::int64_t rounds) {
+      const auto start = std::chrono::steady_clock::now();
+      for (std::int64_t round = 0; round < rounds; ++round) world.all_reduce(data);
+      std::ignore = data[0].item();  // Waits for the device.
+      const double seconds = detail::seconds_in(std::chrono::steady_clock::now() - start);
+      return world.all_reduce(seconds / static_cast<double>(rounds), Reduce::max);
+    };
+    seconds_for(1);
+    timings[bytes] = seconds_for(std::clamp<std::int64_t>((64 << 20) / bytes, 5, 50));
+  }
+  if (world.rank() == 0) say({{"timings", timings}});
 }
 
 void check_link() {
   const World world;
   detail::GroupImpl& group = detail::GroupAccess::state(world);
   if (world.rank() == 0) say({{"stage", "the first exchange"}});
-  // A job would fall back to staging here, but the question is whether this rung works.
-  if (group.job().uses_nccl &&
-      detail::Route::point_to_point(group, {}, world.device(), std::nullopt).nccl() == nullptr) {
-    throw Error("NCCL cannot be used");
+  if (group.may_launch(world.device())) {
+    const detail::DeviceLink& link = group.link_for_sends(std::nullopt);
+    // A job would fall back to staging here, but the question is whether this rung works.
+    if (group.job().uses_nccl && !link.nccl) throw Error("NCCL cannot be used");
+    if (world.rank() == 0) say({{"is_staged", link.staging != nullptr}});
   }
   for (const std::int64_t size : kSizes) check_collectives(world, size);
   check_training(world);

@@ -16,6 +16,7 @@
 #include "launch/src/mpi/mpirun.h"
 #include "launch/src/mpi/mpirun_job.h"
 #include "launch/src/run/environment.h"
+#include "launch/src/run/profile.h"
 #include "launch/src/run/program_file.h"
 #include "launch/src/run/supervisor.h"
 
@@ -160,6 +161,8 @@ int run(const RunOptions& options) {
     return 0;
   }
 
+  std::optional<ProfileFolder> profile;
+  if (!options.profile_dir.empty()) profile.emplace(options.profile_dir);
   while (true) {
     const bool may_fall_back = !by_mpirun && !options.by_mpirun && has_mpi();
     may_fall_back ? setenv(kFallbackVariable, "1", /*overwrite=*/1) : unsetenv(kFallbackVariable);
@@ -174,6 +177,7 @@ int run(const RunOptions& options) {
       continue;
     }
     if (ending.status == 0 || ending.was_stopped || spec.restarts == options.max_restarts) {
+      if (profile) profile->report(count_ranks(placement));
       return ending.status;
     }
     fmt::print(stderr, "lockstep: starting the job again ({} of {}).\n", ++spec.restarts,

@@ -16,6 +16,7 @@ struct RunOptions {
   bool share_gpus = false;
   bool tag_output = false;
   std::string log_dir{};
+  std::string profile_dir{};
   bool dry_run = false;
   /// Unset: by mpirun if there are other hosts, or if the program links MPI.
   std::optional<bool> by_mpirun{};

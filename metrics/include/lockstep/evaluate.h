@@ -45,6 +45,9 @@ struct EvaluateOptions {
   bool show_progress = true;
   /// Is told about twice a second how many samples all ranks have done.
   std::function<void(std::int64_t done)> on_progress{};
+  /// Lets a rank that has finished take over samples from one that is well behind. Without it, each
+  /// rank has one run of the samples, of equal length.
+  bool balance = true;
 };
 
 /// How a loop went on this rank.

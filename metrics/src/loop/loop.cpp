@@ -6,6 +6,7 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
@@ -37,6 +38,31 @@ bool is_out_of_memory(const std::exception& error) {
       [&](const char* words) { return text.find(words) != std::string_view::npos; });
 }
 
+/// The samples that a rank has yet to do, and its samples a second so far.
+struct Backlog {
+  std::int64_t next;
+  std::int64_t end;
+  double speed;
+
+  [[nodiscard]] double seconds() const {
+    return speed > 0 ? static_cast<double>(end - next) / speed : 0;
+  }
+};
+
+/// Gives each rank that has finished the end of the longest backlog, so that both finish together.
+void share_out(std::span<Backlog> ranks) {
+  for (Backlog& taker : ranks) {
+    if (taker.next < taker.end) continue;
+    Backlog& giver = *std::ranges::max_element(ranks, {}, &Backlog::seconds);
+    // Ranks of equal speed keep their shares, and so round alike in every run.
+    if (giver.seconds() < seconds_in(kCheckInterval)) return;
+    const double part = taker.speed / (taker.speed + giver.speed);
+    taker.end = giver.end;
+    giver.end -= static_cast<std::int64_t>(part * static_cast<double>(giver.end - giver.next));
+    taker.next = giver.end;
+  }
+}
+
 /// This rank's range of samples.
 class Share {
  public:
@@ -46,12 +72,12 @@ class Share {
       return rank * (loop.num_samples / group.size()) +
              std::min(rank, loop.num_samples % group.size());
     };
-    first_ = next_ = start_of(group.rank());
+    next_ = start_of(group.rank());
     end_ = start_of(group.rank() + 1);
   }
 
   [[nodiscard]] bool is_finished() const { return next_ == end_; }
-  [[nodiscard]] std::int64_t done() const { return next_ - first_; }
+  [[nodiscard]] std::int64_t done() const { return done_; }
   [[nodiscard]] const LoopResult& report() const { return report_; }
 
   /// Consumes a batch, or lowers the limit.
@@ -79,6 +105,17 @@ class Share {
     consume(rows);
     report_.largest_forward_rows = std::max(report_.largest_forward_rows, pass_rows);
     next_ += count;
+    done_ += count;
+  }
+
+  /// Collective. `busy` is the time that this rank has worked so far.
+  void rebalance(GroupImpl& group, const CollectiveCall& call, Duration busy) {
+    Backlog own{next_, end_, done_ > 0 ? static_cast<double>(done_) / seconds_in(busy) : 0};
+    const at::Tensor all = gather(group, call, at::from_blob(&own, {sizeof(own)}, at::kByte)).parts;
+    const std::span ranks(static_cast<Backlog*>(all.data_ptr()), group.size());
+    share_out(ranks);
+    next_ = ranks[group.rank()].next;
+    end_ = ranks[group.rank()].end;
   }
 
  private:
@@ -97,7 +134,7 @@ class Share {
   const Loop& loop_;
   at::Device device_;
   std::int64_t limit_;
-  std::int64_t first_;
+  std::int64_t done_ = 0;
   std::int64_t next_;
   std::int64_t end_;
   LoopResult report_;
@@ -110,23 +147,31 @@ LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop) {
   call.require_at_least("max_rows", loop.max_rows, 1);
   call.require_at_least("draws", loop.draws, 1);
   require_same(group, call,
-               {fmt::format("{} samples", loop.num_samples), fmt::format("{} draws", loop.draws)},
-               "Give every rank the size of the whole data set, and the same number of draws.");
+               {fmt::format("{} samples", loop.num_samples), fmt::format("{} draws", loop.draws),
+                fmt::format("balance {}", loop.balance)},
+               "Give every rank the size of the whole data set, and the same options.");
 
   const c10::NoGradGuard no_grad;
   Share share(group, loop);
   ProgressBar bar("evaluating", loop.num_samples, loop.show_progress && group.rank() == 0);
   // The first check comes after one batch, so that a mistake shows on all ranks at once.
   auto next_check = Clock::now();
+  Duration busy{};
   for (std::int64_t done = 0; done < loop.num_samples; next_check = Clock::now() + kCheckInterval) {
+    const auto start = Clock::now();
     call.attempt([&] {
       while (!share.is_finished()) {
         share.advance();
         if (Clock::now() >= next_check) break;
       }
     });
-    call.header.count = share.done();
-    done = group.check(call).count;
+    busy += Clock::now() - start;
+    call.header = {.count = share.done()};
+    call.header.set(CheckHeader::any, loop.balance && share.is_finished());
+    const CheckHeader outcome = group.check(call);
+    done = outcome.count;
+    if (outcome.has(CheckHeader::any) && done < loop.num_samples)
+      share.rebalance(group, call, busy);
     bar.show(done);
     if (loop.on_progress) call.attempt([&] { loop.on_progress(done); });
   }
@@ -149,7 +194,8 @@ LoopResult evaluate_rows(const ModelRef& model, std::int64_t num_samples, const 
        .show_progress = options.show_progress,
        .on_progress = options.on_progress,
        .forward = [&](const at::Tensor& rows, std::int64_t /*limit*/) { forward(rows); },
-       .consume = consume});
+       .consume = consume,
+       .balance = options.balance});
 }
 
 }  // namespace lockstep::detail

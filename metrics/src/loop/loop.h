@@ -19,6 +19,7 @@ struct Loop {
   /// Computes a batch in passes of at most `limit` rows. It may be abandoned and tried again.
   std::function<void(const at::Tensor& rows, std::int64_t limit)> forward;
   RowVisitor consume;
+  bool balance = false;
 };
 
 /// Collective. The loop behind `evaluate` and `mc_dropout`, without gradients.

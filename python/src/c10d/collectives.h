@@ -14,8 +14,8 @@ class Collectives {
  public:
   /// The arguments must outlive it.
   Collectives(detail::GroupImpl& group, const RankOrder& order, const CallSite& site,
-              bool may_use_nccl)
-      : group_(group), order_(order), site_(site), may_use_nccl_(may_use_nccl) {}
+              bool may_launch)
+      : group_(group), order_(order), site_(site), may_launch_(may_launch) {}
 
   /// Refuses the call unless a list has `count` entries.
   void require_count(std::size_t length, std::size_t count) const;
@@ -79,7 +79,7 @@ class Collectives {
   detail::GroupImpl& group_;
   const RankOrder& order_;
   const CallSite& site_;
-  bool may_use_nccl_;
+  bool may_launch_;
   detail::BelowAutograd guard_;
 };
 

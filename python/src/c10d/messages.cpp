@@ -24,7 +24,7 @@ Envelope exchange(const Transfer& transfer, const Envelope& own) {
 }
 
 void move_values(const Transfer& transfer, const at::Tensor& tensor) {
-  transfer.run(tensor.variable_data(), /*may_use_nccl=*/false, /*compares_counts=*/true);
+  transfer.run(tensor.variable_data(), /*may_launch=*/false, /*compares_counts=*/true);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 namespace lockstep::python {
@@ -25,6 +26,16 @@ void count_calling_thread() {
   if (is_main || detail::is_background_thread || torch::autograd::get_current_graph_task_id() >= 0)
     return;
   thread_local const Count count;
+}
+
+/// DDP waits for its buckets' futures at the end of backward, where no span of ours could see it.
+void profile_wait_after_backward(const OperationPtr& operation) {
+  if (detail::timeline == nullptr || torch::autograd::get_current_graph_task_id() < 0) return;
+  torch::autograd::Engine::get_default_engine().queue_callback([future = operation->getFuture()] {
+    future->addCallback(
+        [span = std::make_shared<detail::Span>(detail::Span::blocked, "the end of backward")](
+            c10::ivalue::Future& /*future*/) mutable { span.reset(); });
+  });
 }
 
 }  // namespace
@@ -56,7 +67,7 @@ void Scheduler::require_open(std::string_view operation, const CallSite& site) c
 }
 
 void Scheduler::warn_of_other_gpu(at::Device device, const CallSite& site) {
-  if (device.is_cpu() || device == device_ || !group_->job().uses_nccl || group_->size() == 1 ||
+  if (device.is_cpu() || device == device_ || !group_->may_launch(device_) ||
       std::exchange(has_warned_, true))
     return;
   detail::advise(
@@ -66,13 +77,13 @@ void Scheduler::warn_of_other_gpu(at::Device device, const CallSite& site) {
                   group_->world_rank(), detail::describe(site), device.str(), device_.str()));
 }
 
-void Scheduler::run(const Request& request, bool may_use_nccl) const {
+void Scheduler::run(const Request& request, bool may_launch) const {
   const bool has_timeout = request.timeout.count() >= 0;
   if (has_timeout) group_->waiter().set_timeout(request.timeout);
   const auto restore = c10::make_scope_exit([&] {
     if (has_timeout) group_->waiter().set_timeout(timeout_);
   });
-  request.calls(Collectives(*group_, order_, request.site, may_use_nccl));
+  request.calls(Collectives(*group_, order_, request.site, may_launch));
 }
 
 OperationPtr Scheduler::start(Request request) {
@@ -91,23 +102,27 @@ OperationPtr Scheduler::start(Request request) {
   warn_of_other_gpu(device, request.site);
   const bool is_async = request.is_async;
 
-  // Another group's callback has no place of its own among NCCL's launches.
-  const bool may_use_nccl = is_nested || !detail::is_background_thread;
-  if (is_nested || (!is_async && may_use_nccl)) {
+  // Another group's callback has no place of its own among the queue's launches.
+  const bool may_launch = is_nested || !detail::is_background_thread;
+  if (is_nested || (!is_async && may_launch)) {
     group_->worker().drain();
-    const std::exception_ptr error = failure_of([&] { run(request, may_use_nccl); });
+    const std::exception_ptr error = failure_of([&] { run(request, may_launch); });
     operation->complete(error);
     if (error && !is_async) std::rethrow_exception(error);
     return operation;
   }
-  group_->queue().submit(group_->worker(), device, may_use_nccl && group_->may_use_nccl(device),
-                         tensors, [this, operation, may_use_nccl, request = std::move(request)] {
+  group_->queue().submit(group_->worker(), device, may_launch && group_->may_launch(device),
+                         tensors, [this, operation, may_launch, request = std::move(request)] {
                            completing = this;
-                           operation->complete(failure_of([&] { run(request, may_use_nccl); }));
+                           operation->complete(failure_of([&] { run(request, may_launch); }));
                            return Tensors();
                          });
   turn.unlock();
-  if (!is_async) operation->wait(kNoTimeout);
+  if (is_async) {
+    profile_wait_after_backward(operation);
+  } else {
+    operation->wait(kNoTimeout);
+  }
   return operation;
 }
 

@@ -45,7 +45,7 @@ class Scheduler {
 
  private:
   void require_open(std::string_view operation, const CallSite& site) const;
-  void run(const Request& request, bool may_use_nccl) const;
+  void run(const Request& request, bool may_launch) const;
   void warn_of_other_gpu(at::Device device, const CallSite& site);
 
   std::shared_ptr<World> world_;

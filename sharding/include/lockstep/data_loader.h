@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include <ATen/record_function.h>
 #include <torch/data/dataloader.h>
 #include <torch/data/samplers/base.h>
 
@@ -98,6 +99,8 @@ class DataLoader {
       index_ = index;
       current_.reset();
       if (index == size() || rows_[index].numel() == 0) return;
+      // Under the name by which profilers know the wait for PyTorch's loader.
+      RECORD_USER_SCOPE("enumerate(DataLoader)#lockstep::DataLoader");
       if (position_) {
         ++*position_;
       } else {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <iterator>
 #include <memory>
+#include <vector>
 
 #include <lockstep/group.h>
 
@@ -31,6 +32,11 @@ struct SamplerOptions {
   /// padding: each run of 50 global batches is sorted and cut anew, and with `shuffle` its batches
   /// are shuffled. A short last batch stays as it is.
   at::Tensor lengths{};
+  /// One positive number for each rank, in proportion to which a batch is split: `{2, 1}` suits a
+  /// second card of half the speed. The default is equal shares. See also `Sampler::balance`.
+  std::vector<double> shares{};
+  /// For each rank, the most rows of a batch that it may get, whatever its share.
+  std::vector<std::int64_t> max_rows_per_rank{};
 };
 
 /// Distributes the sample indices of each epoch: without `weights`, every sample once, none padded
@@ -84,7 +90,8 @@ class LOCKSTEP_API Sampler {
     std::int64_t first_batch_;
   };
 
-  /// Collective: checks that all ranks pass the same count and options. Nothing else communicates.
+  /// Collective: checks that all ranks pass the same count and options. Of the other calls, only
+  /// `balance` communicates.
   Sampler(std::int64_t num_samples, const Group& group, const SamplerOptions& options,
           CallSite site = {});
 
@@ -93,6 +100,14 @@ class LOCKSTEP_API Sampler {
 
   /// The batches of an epoch from `first_batch` on, which may be 0 to `num_batches()`.
   [[nodiscard]] Epoch epoch(std::int64_t number, std::int64_t first_batch = 0) const;
+
+  /// Collective. Sets the shares from each rank's measured speed, for the batches that no rank has
+  /// been given yet; the global batches stay the same. Call it after each step, or every so often.
+  /// The first call starts to measure, and a change comes at most every 24 steps.
+  void balance(CallSite site = {}) const;
+
+  /// How many rows of a whole batch each rank gets from now on.
+  [[nodiscard]] std::vector<std::int64_t> rows_per_rank() const;
 
  private:
   friend class detail::Run;

@@ -64,7 +64,7 @@ std::optional<Manifest::Score> score_in(const Progress& progress, const KeepBest
 Run::Snapshot Run::gather_snapshot(const Progress& progress, CollectiveCall call) {
   wait();
   GroupImpl& group = *group_;
-  // If NCCL has failed, the weights may be wrong: the next check must know of it.
+  // If the link has failed, the weights may be wrong: the next check must know of it.
   group.queue().synchronize();
   check_position(progress, options_.sampler, call);
   require_same(group, call,

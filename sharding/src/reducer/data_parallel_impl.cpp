@@ -160,6 +160,7 @@ void DataParallelImpl::take_weight(PassRequest& request, CollectiveCall& call) {
 }
 
 StepResult DataParallelImpl::run(PassRequest request, const CallSite& site) {
+  const ProfilerRange range("backward");
   has_begun_ = true;
   CollectiveCall call{.operation = "backward", .site = site, .error = request.problem};
   // The tag names no handler. It tells apart the steps of two models that look alike.
@@ -356,6 +357,7 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
   carried_.end_step();
   sharded_.record_gradients();
   end_step();
+  if (Timeline* const measured = timeline) measured->end_step();
   return result;
 }
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include <ATen/ops/empty.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <lockstep/sampler.h>
 
@@ -18,8 +18,12 @@ Sampler::Sampler(std::int64_t num_samples, const Group& group, const SamplerOpti
   call.require_at_least("global_batch_size", options.global_batch_size, 1);
   call.require_at_least("min_rows_per_rank", options.min_rows_per_rank, 1);
   std::unique_ptr<const detail::SampleOrder> order;
-  call.attempt([&] { order = std::make_unique<detail::SampleOrder>(num_samples, options); });
-  if (!order) ranks.check(call);
+  std::unique_ptr<detail::Shares> shares;
+  call.attempt([&] {
+    order = std::make_unique<detail::SampleOrder>(num_samples, options);
+    shares = std::make_unique<detail::Shares>(ranks, num_samples, options);
+  });
+  if (!shares) ranks.check(call);
   const auto summarize = [](std::string_view name, std::uint64_t hash) {
     return hash == 0 ? fmt::format("no {}", name)
                      : fmt::format("{} with the checksum {:x}", name, hash);
@@ -32,10 +36,12 @@ Sampler::Sampler(std::int64_t num_samples, const Group& group, const SamplerOpti
        summarize("weights", order->weights_hash()), summarize("lengths", order->lengths_hash()),
        fmt::format("seed {}", order->is_random() ? options.seed : 0),
        fmt::format("drop_last {}", options.drop_last),
-       fmt::format("min_rows_per_rank {}", options.min_rows_per_rank)},
+       fmt::format("min_rows_per_rank {}", options.min_rows_per_rank),
+       fmt::format("the shares [{}]", fmt::join(options.shares, ", ")),
+       fmt::format("max_rows_per_rank [{}]", fmt::join(options.max_rows_per_rank, ", "))},
       "Give every rank the whole data set's size and the same options, seed included.");
   plan_ = std::make_shared<const detail::SamplerPlan>(
-      detail::SamplerPlan{num_samples, options, ranks.rank(), ranks.size(), std::move(order)});
+      detail::SamplerPlan{num_samples, options, std::move(order), std::move(shares)});
 }
 
 std::int64_t Sampler::num_batches() const {
@@ -50,6 +56,14 @@ Sampler::Epoch Sampler::epoch(std::int64_t number, std::int64_t first_batch) con
                                       num_batches(), first_batch));
   }
   return {plan_, number, first_batch};
+}
+
+void Sampler::balance(CallSite site) const {
+  plan_->shares->balance(std::move(site));
+}
+
+std::vector<std::int64_t> Sampler::rows_per_rank() const {
+  return plan_->shares->rows_per_rank();
 }
 
 Sampler::Epoch::Epoch(std::shared_ptr<const detail::SamplerPlan> plan, std::int64_t number,
@@ -69,7 +83,8 @@ at::Tensor Sampler::Epoch::operator[](std::int64_t index) const {
   const SamplerOptions& options = plan_->options;
   const std::int64_t start = (first_batch_ + index) * options.global_batch_size;
   const auto [offset, count] =
-      plan_->share_of(std::min(options.global_batch_size, plan_->num_samples - start));
+      plan_->shares->own_rows({number_, first_batch_ + index},
+                              std::min(options.global_batch_size, plan_->num_samples - start));
 
   at::Tensor rows = at::empty({count}, at::kLong);
   plan_->order->fill(number_, start + offset, std::span(rows.data_ptr<std::int64_t>(), count));

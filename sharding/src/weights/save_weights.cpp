@@ -124,7 +124,7 @@ void detail::save_weights(const fs::path& path, const ModelView& model, const Gr
                           const SaveWeightsOptions& options, CallSite site) {
   GroupImpl& group = GroupAccess::state(ranks);
   CollectiveCall call{.operation = "save_weights", .site = std::move(site)};
-  // If NCCL has failed, the weights may be wrong: the next check must know of it.
+  // If the link has failed, the weights may be wrong: the next check must know of it.
   group.queue().synchronize();
   if (path.empty()) call.set_error("expected a file or a folder, got an empty path. Name one.");
   resolve_drift_to_save(group, call, model.parameters, find_drifted(group, call, model.parameters));

@@ -1,5 +1,6 @@
 """How a program on the torch.distributed back end starts and ends."""
 
+import json
 import os
 import sys
 
@@ -50,3 +51,21 @@ def test_a_lone_process_that_announces_two(port):
 )
 def test_faults_are_named(fault, message):
     assert message in run(*on_ranks(2), *UNEDITED, fault, status=1)[1]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("fault", "bottleneck", "slowest_rank"),
+    [
+        ("rank", "slow_rank", 1),
+        ("loader", "loader", None),
+        ("link", "link", None),
+        ("", "none", None),
+    ],
+)
+def test_the_profile_names_the_bottleneck(fault, bottleneck, slowest_rank, tmp_path):
+    script = SCRIPT.with_name("profiled.py")
+    _, err = run(*on_ranks(2), "--profile", tmp_path, sys.executable, script, fault)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["bottleneck"], summary["slowest_rank"]) == (bottleneck, slowest_rank), err
+    assert summary["steps"] == 12

@@ -106,3 +106,15 @@ def test_workers_draw_the_same_after_a_resume(world):
     with pytest.raises(lockstep.Error, match="one loop at a time"):
         for _ in lasting.epoch(0):
             next(iter(lasting.epoch(1)))
+
+
+def test_shares_and_limits_split_the_same_batches(world):
+    shares, limits = [3] + [1] * (world.size - 1), [60] * (world.size - 1) + [60 // world.size**2]
+    sampler = lockstep.Sampler(
+        60, world, global_batch_size=60, shares=np.array(shares), max_rows_per_rank=limits
+    )
+    sampler.balance()
+    assert sampler.rows_per_rank == {1: [60], 2: [45, 15], 3: [41, 13, 6]}[world.size]
+    [rows] = sampler.epoch(0)
+    assert len(rows) == sampler.rows_per_rank[world.rank]
+    assert torch.cat(world.all_gather_ragged(rows)).tolist() == list(range(60))

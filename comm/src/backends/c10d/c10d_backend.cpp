@@ -36,27 +36,17 @@ Options rooted(int root, Options options = on_this_stream<Options>()) {
   return options;
 }
 
-/// Data that is only moved goes as bytes, whether or not NCCL knows its type.
-at::Tensor as_bytes(const at::Tensor& tensor) {
-  // A contiguous tensor of one element may have any stride, which a view as bytes refuses.
-  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
-}
-
 /// c10d's form for the root's parts: one list of them, and no list on the other ranks.
 std::vector<Tensors> as_part_list(const at::Tensor& parts, int size) {
   if (!parts.defined()) return {};
-  return {as_bytes(parts).view({size, -1}).unbind()};
+  return {byte_view(parts).view({size, -1}).unbind()};
 }
 
 }  // namespace
 
-std::string describe_nccl_failure(std::string_view cause) {
-  return fmt::format("NCCL failed: {}\nRun `lockstep doctor` to test the GPUs' link.", cause);
-}
-
 C10dBackend::C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Bootstrap ranks,
                          const Platform& platform)
-    : backend_(std::move(backend)), ranks_(std::move(ranks)), platform_(platform) {}
+    : DeviceBackend(std::move(ranks)), backend_(std::move(backend)), platform_(platform) {}
 
 C10dBackend::~C10dBackend() = default;
 
@@ -88,61 +78,61 @@ void C10dBackend::sum_parts(const Tensors& tensors) {
   platform_.launch_together([&] {
     for (const at::Tensor& data : tensors) {
       at::Tensor parts = as_real(data).view(-1);
-      at::Tensor own = parts.view({ranks_.size(), -1})[ranks_.rank()];
+      at::Tensor own = parts.view({ranks().size(), -1})[ranks().rank()];
       backend_->_reduce_scatter_base(own, parts, reducing<c10d::ReduceScatterOptions>(Reduce::sum));
     }
   });
 }
 
 void C10dBackend::all_reduce(const at::Tensor& data, Reduce op) {
-  const WireFormat format(data.scalar_type(), op, ranks_.size());
+  const WireFormat format(data.scalar_type(), op, ranks().size());
   Tensors wire{format.encode(data, 1)};
   complete(backend_->allreduce(wire, reducing<c10d::AllreduceOptions>(format.op())));
   format.decode(wire.front(), data);
 }
 
 void C10dBackend::reduce(const at::Tensor& data, Reduce op, int root) {
-  const WireFormat format(data.scalar_type(), op, ranks_.size());
+  const WireFormat format(data.scalar_type(), op, ranks().size());
   Tensors wire{format.encode(data, 1)};
   complete(backend_->reduce(wire, rooted(root, reducing<c10d::ReduceOptions>(format.op()))));
-  if (ranks_.rank() == root) format.decode(wire.front(), data);
+  if (ranks().rank() == root) format.decode(wire.front(), data);
 }
 
 void C10dBackend::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
-  const WireFormat format(parts.scalar_type(), op, ranks_.size());
-  at::Tensor sent = format.encode(parts, ranks_.size()).view(-1);
-  at::Tensor received = sent.new_empty({sent.numel() / ranks_.size()});
+  const WireFormat format(parts.scalar_type(), op, ranks().size());
+  at::Tensor sent = format.encode(parts, ranks().size()).view(-1);
+  at::Tensor received = sent.new_empty({sent.numel() / ranks().size()});
   complete(backend_->_reduce_scatter_base(received, sent,
                                           reducing<c10d::ReduceScatterOptions>(format.op())));
   format.decode(received, part);
 }
 
 void C10dBackend::broadcast(const at::Tensor& data, int root) {
-  Tensors wire{as_bytes(data)};
+  Tensors wire{byte_view(data)};
   complete(backend_->broadcast(wire, rooted<c10d::BroadcastOptions>(root)));
 }
 
 void C10dBackend::all_gather(const at::Tensor& parts, const at::Tensor& part) {
-  at::Tensor received = as_bytes(parts);
-  at::Tensor sent = as_bytes(part);
+  at::Tensor received = byte_view(parts);
+  at::Tensor sent = byte_view(part);
   complete(backend_->_allgather_base(received, sent, on_this_stream<c10d::AllgatherOptions>()));
 }
 
 void C10dBackend::gather(const at::Tensor& parts, const at::Tensor& part, int root) {
-  std::vector<Tensors> received = as_part_list(parts, ranks_.size());
-  Tensors sent{as_bytes(part)};
+  std::vector<Tensors> received = as_part_list(parts, ranks().size());
+  Tensors sent{byte_view(part)};
   complete(backend_->gather(received, sent, rooted<c10d::GatherOptions>(root)));
 }
 
 void C10dBackend::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
-  Tensors received{as_bytes(part)};
-  std::vector<Tensors> sent = as_part_list(parts, ranks_.size());
+  Tensors received{byte_view(part)};
+  std::vector<Tensors> sent = as_part_list(parts, ranks().size());
   complete(backend_->scatter(received, sent, rooted<c10d::ScatterOptions>(root)));
 }
 
 void C10dBackend::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
-  at::Tensor output = as_bytes(received);
-  at::Tensor input = as_bytes(sent);
+  at::Tensor output = byte_view(received);
+  at::Tensor input = byte_view(sent);
   std::vector<std::int64_t> equal_parts;
   complete(backend_->alltoall_base(output, input, equal_parts, equal_parts,
                                    on_this_stream<c10d::AllToAllOptions>()));

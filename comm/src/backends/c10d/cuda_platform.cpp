@@ -5,6 +5,7 @@
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/ScopeExit.h>
+#include <cuda.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nccl.h>
@@ -33,6 +34,31 @@ std::string describe_uuid(const cudaUUID_t& uuid) {
   return fmt::format("GPU-{}-{}-{}-{}-{}", group(0, 4), group(4, 2), group(6, 2), group(8, 2),
                      group(10, 6));
 }
+
+/// The driver's operations of a stream on 32 bits of memory, which need no kernel.
+class StreamOperation {
+ public:
+  /// Through the runtime, so that programs also start on a machine without a driver.
+  explicit StreamOperation(const char* name) : name_(name) {
+    constexpr int kCuda12 = 12000;
+    C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion(name, reinterpret_cast<void**>(&function_),
+                                                    kCuda12, cudaEnableDefault, nullptr));
+  }
+
+  void operator()(c10::Stream stream, std::byte* address, std::uint32_t value,
+                  unsigned flags) const {
+    const CUresult result = function_ == nullptr
+                                ? CUDA_ERROR_NOT_SUPPORTED
+                                : function_(c10::cuda::CUDAStream(stream).stream(),
+                                            reinterpret_cast<CUdeviceptr>(address), value, flags);
+    if (result == CUDA_SUCCESS) return;
+    throw std::runtime_error(fmt::format("{} gave error {}", name_, static_cast<int>(result)));
+  }
+
+ private:
+  const char* name_;
+  CUresult (*function_)(CUstream, CUdeviceptr, cuuint32_t, unsigned) = nullptr;
+};
 
 class CudaPlatform final : public Platform {
  public:
@@ -91,6 +117,25 @@ class CudaPlatform final : public Platform {
     end_on_error.release();
     if (const ncclResult_t result = ncclGroupEnd(); result != ncclSuccess)
       throw std::runtime_error(ncclGetErrorString(result));
+  }
+
+  [[nodiscard]] std::shared_ptr<std::byte> pin(std::span<std::byte> memory) const override {
+    C10_CUDA_CHECK(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped));
+    const std::shared_ptr<void> registration(
+        memory.data(), [](void* begin) { C10_CUDA_IGNORE_ERROR(cudaHostUnregister(begin)); });
+    void* on_device = nullptr;
+    C10_CUDA_CHECK(cudaHostGetDevicePointer(&on_device, memory.data(), 0));
+    return {registration, static_cast<std::byte*>(on_device)};
+  }
+
+  void write_counter(c10::Stream stream, std::byte* counter, std::uint32_t value) const override {
+    static const StreamOperation write("cuStreamWriteValue32");
+    write(stream, counter, value, CU_STREAM_WRITE_VALUE_DEFAULT);
+  }
+
+  void await_counter(c10::Stream stream, std::byte* counter, std::uint32_t value) const override {
+    static const StreamOperation wait("cuStreamWaitValue32");
+    wait(stream, counter, value, CU_STREAM_WAIT_VALUE_GEQ);
   }
 };
 

@@ -4,8 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-// Copies between a caller's tensors and the plain ones that a back end takes. Between a GPU and the
-// host they go through pinned memory.
+// Copies between a caller's tensors and the plain ones that a back end takes.
 
 namespace lockstep::detail {
 
@@ -30,20 +29,20 @@ inline at::Tensor send_to(at::Device device, const at::Tensor& tensor) {
   return pinned.copy_(tensor).to(device, /*non_blocking=*/true);
 }
 
-/// Gives `tensor` the values of its staged copy, and tells autograd that it changed.
-inline void write_back(const at::Tensor& tensor, const at::Tensor& staged) {
-  if (!staged.is_same(tensor)) tensor.copy_(staged, /*non_blocking=*/true);
+/// Gives `tensor` the values of its plain copy, and tells autograd that it changed.
+inline void write_back(const at::Tensor& tensor, const at::Tensor& plain) {
+  if (!plain.is_same(tensor)) tensor.copy_(plain);
   if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
 }
 
 /// For a caller whose tensors are on `origin`, and a back end that wants them on `place`.
-struct Staging {
+struct Places {
   at::Device origin;
   at::Device place;
 
   /// New memory for the back end to fill.
   [[nodiscard]] at::Tensor output(at::IntArrayRef shape, at::ScalarType dtype) const {
-    return at::empty(shape, at::device(place).dtype(dtype).pinned_memory(place != origin));
+    return at::empty(shape, at::device(place).dtype(dtype));
   }
 
   /// `tensor` itself if the back end can fill it, and else new memory.
@@ -54,15 +53,14 @@ struct Staging {
 
   /// The same, with the tensor's values.
   [[nodiscard]] at::Tensor input(const at::Tensor& tensor) const {
-    at::Tensor staged = output(tensor);
-    if (!staged.is_same(tensor)) staged.copy_(tensor.resolve_conj().resolve_neg());
-    return staged;
+    at::Tensor plain = output(tensor);
+    if (!plain.is_same(tensor)) plain.copy_(tensor.resolve_conj().resolve_neg());
+    return plain;
   }
 
   /// A filled `output`, on the caller's device.
   [[nodiscard]] at::Tensor deliver(const at::Tensor& result) const {
-    return result.defined() ? result.to(origin, result.scalar_type(), /*non_blocking=*/true)
-                            : result;
+    return result.defined() ? result.to(origin) : result;
   }
 };
 

@@ -2,25 +2,34 @@
 
 #include <mutex>
 
-#include "comm/src/backends/c10d/c10d_backend.h"
-#include "comm/src/backends/c10d/run_detached.h"
+#include "comm/src/backends/device_backend.h"
+#include "comm/src/backends/run_detached.h"
 
 namespace lockstep::detail {
 
-/// A job's NCCL back ends. They live until its end, because closing one communicates.
+/// A job's device back ends. NCCL's live until its end, because closing one communicates.
 class BackendSet {
  public:
   explicit BackendSet(c10::Device device) : device_(device) {}
 
   [[nodiscard]] c10::Device device() const { return device_; }
 
-  C10dBackend* add(std::shared_ptr<C10dBackend> backend) {
+  /// Also destroys those that nothing needs any more, which may wait for the device.
+  void add(std::shared_ptr<DeviceBackend> backend) {
+    std::vector<std::shared_ptr<DeviceBackend>> unused;
     const std::scoped_lock lock(mutex_);
-    return backends_.emplace_back(std::move(backend)).get();
+    for (auto& each : backends_) {
+      if (each.use_count() == 1 && each->ends_alone()) unused.push_back(std::move(each));
+    }
+    std::erase(backends_, nullptr);
+    backends_.push_back(std::move(backend));
   }
 
-  [[nodiscard]] bool has_failed() const {
-    return std::ranges::any_of(all(), &C10dBackend::has_failed);
+  /// One that has failed, or null.
+  [[nodiscard]] std::shared_ptr<DeviceBackend> failed() const {
+    const auto backends = all();
+    const auto found = std::ranges::find_if(backends, &DeviceBackend::has_failed);
+    return found != backends.end() ? *found : nullptr;
   }
 
   /// Cancels the queued work.
@@ -43,14 +52,14 @@ class BackendSet {
   }
 
  private:
-  [[nodiscard]] std::vector<std::shared_ptr<C10dBackend>> all() const {
+  [[nodiscard]] std::vector<std::shared_ptr<DeviceBackend>> all() const {
     const std::scoped_lock lock(mutex_);
     return backends_;
   }
 
   c10::Device device_;
   mutable std::mutex mutex_;
-  std::vector<std::shared_ptr<C10dBackend>> backends_;
+  std::vector<std::shared_ptr<DeviceBackend>> backends_;
 };
 
 }  // namespace lockstep::detail

@@ -1,0 +1,130 @@
+#include "comm/src/backends/host_copy/pipeline.h"
+
+#include <algorithm>
+#include <thread>
+
+#include <ATen/ops/from_blob.h>
+#include <c10/core/StreamGuard.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr std::int64_t kCacheLine = 64;
+
+/// Nothing comes in while the first piece goes out, so there should be several. But a copy of less
+/// than a megabyte does not reach the link's speed.
+std::int64_t piece_width(std::int64_t longest, int lanes) {
+  const std::int64_t wanted = std::max<std::int64_t>(longest / 8, 1 << 20);
+  return std::min(wanted, Pipeline::kSlotBytes / lanes) / kCacheLine * kCacheLine;
+}
+
+}  // namespace
+
+Pipeline::Pipeline(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks, at::Device device,
+                   const Platform& platform)
+    : memory_(std::move(memory)),
+      rank_(ranks.rank()),
+      size_(ranks.size()),
+      platform_(platform),
+      pinned_(platform.pin({memory_->share(0), memory_->share(size_)})),
+      outgoing_(stream_from_pool(device)) {
+  // A driver without these operations fails here, where the group can still do without them.
+  await_others(outgoing_, written, 0);
+  platform_.write_counter(outgoing_, pinned_.get() + offset_of(rank_, written), 0);
+  outgoing_.synchronize();
+}
+
+std::ptrdiff_t Pipeline::offset_of(int rank, Counter counter) const {
+  return memory_->share(rank) - memory_->share(0) + counter * kCacheLine;
+}
+
+std::atomic_ref<std::uint32_t> Pipeline::on_host(int rank, Counter counter) const {
+  return std::atomic_ref(
+      *reinterpret_cast<std::uint32_t*>(memory_->share(0) + offset_of(rank, counter)));
+}
+
+void Pipeline::publish(c10::Stream stream, Counter counter) const {
+  platform_.write_counter(stream, pinned_.get() + offset_of(rank_, counter), round_ + 1);
+}
+
+void Pipeline::await_others(c10::Stream stream, Counter counter, std::uint32_t value) const {
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank != rank_)
+      platform_.await_counter(stream, pinned_.get() + offset_of(rank, counter), value);
+  }
+}
+
+at::Tensor Pipeline::slot(int rank, std::int64_t start, std::int64_t bytes) const {
+  std::byte* const begin = memory_->share(rank) + kCountersBytes + round_ % kSlots * kSlotBytes;
+  return at::from_blob(begin + start, {bytes}, at::kByte);
+}
+
+void Pipeline::exchange(const Tensors& sent, std::int64_t longest, const Receive& receive) {
+  const std::scoped_lock lock(mutex_);
+  // A slot has a lane for each of the other ranks, or one for all.
+  const int lanes = sent.size() > 1 ? size_ - 1 : 1;
+  const std::int64_t width = piece_width(longest, lanes);
+  const auto lane = [&](int from, int to) {
+    return (to - from - 1 + size_) % size_ % lanes * width;
+  };
+  const c10::Stream incoming = current_stream(outgoing_.device());
+  mark_stream(incoming.device())->block(outgoing_);
+
+  Tensors pieces(size_);
+  for (std::int64_t start = 0; start < longest; start += width, ++round_) {
+    const auto piece_for = [&](int to) {
+      const at::Tensor& whole = sent[to % sent.size()];
+      return whole.defined() ? whole.slice(0, start, start + width) : whole;
+    };
+    await_others(outgoing_, read, round_ + 1 - kSlots);
+    for (int step = 1; step <= lanes; ++step) {
+      const c10::StreamGuard guard(outgoing_);
+      const int to = (rank_ + step) % size_;
+      if (const at::Tensor piece = piece_for(to); piece.defined())
+        slot(rank_, lane(rank_, to), piece.numel()).copy_(piece, /*non_blocking=*/true);
+    }
+    publish(outgoing_, written);
+
+    // What is received may replace what was sent.
+    wait_for_stream(outgoing_);
+    await_others(incoming, written, round_ + 1);
+    for (int from = 0; from < size_; ++from)
+      pieces[from] = from == rank_ ? piece_for(rank_) : slot(from, lane(from, rank_), width);
+    receive(start, width, pieces);
+    publish(incoming, read);
+  }
+  // No result may be used that rests on counters which a rank has forced.
+  platform_.await_counter(incoming, pinned_.get() + offset_of(rank_, cancelled), 0);
+  end_ = mark_stream(incoming.device());
+}
+
+bool Pipeline::is_cancelled() const {
+  return on_host(rank_, cancelled) != 0;
+}
+
+bool Pipeline::is_idle() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && (!end_ || end_->query());
+}
+
+void Pipeline::cancel() {
+  if (is_idle()) return;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank != rank_) on_host(rank, cancelled) = UINT32_MAX;
+  }
+  // Again and again, since the other ranks write these too.
+  for (; !is_idle(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    on_host(rank_, cancelled) = 0;
+    for (int rank = 0; rank < size_; ++rank)
+      on_host(rank, written) = on_host(rank, read) = round_ + 1;
+  }
+}
+
+void Pipeline::release() {
+  if (!is_idle()) return;
+  const std::scoped_lock lock(mutex_);
+  end_.reset();
+  pinned_.reset();
+}
+
+}  // namespace lockstep::detail

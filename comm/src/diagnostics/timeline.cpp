@@ -1,0 +1,174 @@
+#include "comm/src/diagnostics/timeline.h"
+
+#include <unistd.h>
+
+#include <ATen/record_function.h>
+
+#include "comm/src/util/streams.h"
+
+namespace lockstep::detail {
+namespace {
+
+constexpr std::size_t kMostSteps = 10'000;
+constexpr std::size_t kMostIntervals = 50'000;
+/// More than a GPU's queue holds. Only a span that does not end can hold up this many.
+constexpr std::size_t kMostPending = 10'000;
+/// CUDA gives the time between events as a float, which is too coarse for long ones.
+constexpr double kLongestAnchoring = 1;
+
+/// PyTorch marks a loader's wait and an optimizer's step for its profiler, in any script.
+struct Observation : at::ObserverContext {
+  std::optional<Span> loading;
+};
+
+bool is_optimizer_step(const at::RecordFunction& range) {
+  return std::string_view(range.name()).starts_with("Optimizer.step#");
+}
+
+/// One optimizer may wrap another.
+thread_local int optimizer_depth = 0;
+
+std::unique_ptr<at::ObserverContext> on_range_begin(const at::RecordFunction& range) {
+  if (is_optimizer_step(range)) ++optimizer_depth;
+  // Another thread that loads does so ahead of time.
+  if (!std::string_view(range.name()).starts_with("enumerate(DataLoader)") || gettid() != getpid())
+    return nullptr;
+  auto observation = std::make_unique<Observation>();
+  observation->loading.emplace(Span::loading, "the next batch");
+  return observation;
+}
+
+void on_range_end(const at::RecordFunction& range, at::ObserverContext* context) {
+  if (context != nullptr) static_cast<Observation*>(context)->loading.reset();
+  if (is_optimizer_step(range) && --optimizer_depth == 0) timeline.load()->end_optimizer_step();
+}
+
+bool has_passed(const Moment& moment) {
+  return !moment.on_device || moment.on_device->query();
+}
+
+template <class Item>
+void keep_newest(std::deque<Item>& items, Item item, std::size_t most) {
+  if (items.size() == most) items.pop_front();
+  items.push_back(std::move(item));
+}
+
+}  // namespace
+
+void Span::begin(Kind kind, std::string_view name, const CallSite* site, std::int64_t bytes) {
+  Timeline& line = *timeline;
+  if ((kind <= blocked && is_background_thread) || !line.process_.is_this_one()) return;
+  const std::scoped_lock lock(line.mutex_);
+  if (line.pending_.size() >= kMostPending && kind != end_of_step) return;
+  record_ = &line.pending_.emplace_back(kind, std::string(name),
+                                        site != nullptr ? std::optional(*site) : std::nullopt,
+                                        bytes, line.now(kind));
+}
+
+void Span::end() noexcept {
+  Timeline& line = *timeline;
+  const std::scoped_lock lock(line.mutex_);
+  try {
+    record_->end = line.now(record_->kind);
+    line.read_passed();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The GPU has failed, which the program's next use of it reports.
+  }
+}
+
+Timeline& Timeline::start(c10::Device device, Clock::time_point origin) {
+  static Timeline* const only = [&] {
+    timeline = new Timeline(device, origin);
+    at::addGlobalCallback(at::RecordFunctionCallback(on_range_begin, on_range_end)
+                              .scopes({at::RecordScope::USER_SCOPE}));
+    return timeline.load();
+  }();
+  return *only;
+}
+
+Timeline::Timeline(c10::Device device, Clock::time_point origin)
+    : device_(device), origin_(origin), anchor_(now(Span::end_of_step)) {
+  if (anchor_.on_device) anchor_.on_device->synchronize();
+  anchor_seconds_ = start_ = step_start_ = accounted_ = seconds_in(Clock::now() - origin_);
+}
+
+Moment Timeline::now(Span::Kind kind) const {
+  Moment moment{Clock::now()};
+  if (!device_.is_cpu() && kind != Span::transfer_on_host) {
+    moment.on_device.emplace(device_.type(), c10::EventFlag::BACKEND_DEFAULT)
+        .record(current_stream(device_));
+  }
+  return moment;
+}
+
+double Timeline::seconds_at(const Moment& moment) const {
+  if (!moment.on_device) return seconds_in(moment.on_host - origin_);
+  return anchor_seconds_ + anchor_.on_device->elapsedTime(*moment.on_device) / 1e3;
+}
+
+void Timeline::mark_step() {
+  const Span span(Span::end_of_step, "step");
+  ++steps_ended_;
+}
+
+void Timeline::end_step() {
+  has_explicit_steps_ = true;
+  mark_step();
+}
+
+void Timeline::end_optimizer_step() {
+  if (!has_explicit_steps_) mark_step();
+}
+
+void Timeline::read_passed() {
+  for (; !pending_.empty(); pending_.pop_front()) {
+    Span::Record& span = pending_.front();
+    if (!span.end || !has_passed(*span.end) || !has_passed(span.begin)) return;
+    const double begin = seconds_at(span.begin);
+    account({span.kind, std::move(span.name), std::move(span.site), span.bytes, begin,
+             seconds_at(*span.end)});
+    if (span.begin.on_device && begin > anchor_seconds_ + kLongestAnchoring) {
+      anchor_ = std::move(span.begin);
+      anchor_seconds_ = begin;
+    }
+  }
+}
+
+void Timeline::account(Interval interval) {
+  const auto add = [&](double StepTimes::* part, double amount) {
+    whole_.*part += amount;
+    current_.*part += amount;
+  };
+  if (interval.kind == Span::end_of_step) {
+    interval.end = accounted_ = std::max(accounted_, interval.end);
+    interval.begin = std::exchange(step_start_, interval.end);
+    current_.seconds = interval.end - interval.begin;
+    if (current_.number > 0) keep_newest(steps_, current_, kMostSteps);
+    current_ = {.number = current_.number + 1};
+  } else if (interval.kind > Span::blocked) {
+    add(&StepTimes::transferring, interval.end - interval.begin);
+    add(&StepTimes::bytes, static_cast<double>(interval.bytes));
+  } else {
+    interval.begin = std::max(interval.begin, accounted_);
+    if (interval.end <= interval.begin) return;
+    accounted_ = interval.end;
+    constexpr std::array kParts{&StepTimes::loading, &StepTimes::waiting, &StepTimes::blocked};
+    add(kParts.at(interval.kind), interval.end - interval.begin);
+  }
+  keep_newest(intervals_, std::move(interval), kMostIntervals);
+}
+
+RankTimes Timeline::times() const {
+  const std::scoped_lock lock(mutex_);
+  RankTimes times{whole_};
+  times.front().seconds = seconds_in(Clock::now() - origin_) - start_;
+  times.insert(times.end(), steps_.begin(), steps_.end());
+  return times;
+}
+
+std::deque<Timeline::Interval> Timeline::intervals() const {
+  const std::scoped_lock lock(mutex_);
+  return intervals_;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,109 @@
+#include "comm/src/profile.h"
+
+#include <cstdlib>
+
+#include <ATen/ops/from_blob.h>
+#include <fmt/format.h>
+
+#include <lockstep/world.h>
+
+#include "comm/src/bootstrap/launcher_info.h"
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/diagnostics/profile_json.h"
+#include "comm/src/diagnostics/timeline.h"
+#include "comm/src/util/errors.h"
+#include "comm/src/util/files.h"
+#include "comm/src/util/text.h"
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+using Json = nlohmann::json;
+
+/// In Chrome's trace format, with a process for each rank.
+Json trace_events(int rank) {
+  constexpr std::array kCategories{"loading", "waiting", "blocked", "transfer", "transfer", "step"};
+  constexpr std::array kTracks{"steps", "time lost", "transfers on the host",
+                               "transfers on the GPU"};
+  constexpr std::array kTrackOfKind{1, 1, 1, 2, 3, 0};
+  Json events = Json::array();
+  const auto name = [&](const char* what, int track, const std::string& text) {
+    events.push_back(
+        {{"ph", "M"}, {"name", what}, {"pid", rank}, {"tid", track}, {"args", {{"name", text}}}});
+  };
+  name("process_name", 0, fmt::format("rank {}", rank));
+  for (int track = 0; track < std::ssize(kTracks); ++track)
+    name("thread_name", track, kTracks.at(track));
+  // Viewers drop events that overlap on one track, as the transfers of two groups may.
+  std::array<std::int64_t, kTracks.size()> ends{};
+  for (const Timeline::Interval& interval : timeline.load()->intervals()) {
+    const int track = kTrackOfKind.at(interval.kind);
+    const std::int64_t begin =
+        std::max<std::int64_t>(std::llround(interval.begin * 1e6), ends.at(track));
+    ends.at(track) = std::max<std::int64_t>(std::llround(interval.end * 1e6), begin);
+    Json& event = events.emplace_back(Json{{"ph", "X"},
+                                           {"name", interval.name},
+                                           {"cat", kCategories.at(interval.kind)},
+                                           {"pid", rank},
+                                           {"tid", track},
+                                           {"ts", begin},
+                                           {"dur", ends.at(track) - begin}});
+    if (interval.bytes > 0) event["args"]["bytes"] = interval.bytes;
+    if (!interval.site) continue;
+    event["args"]["at"] = describe(*interval.site);
+    if (!interval.site->label.empty()) event["args"]["label"] = interval.site->label;
+  }
+  return events;
+}
+
+struct ProfileFile {
+  fs::path folder;
+  int rank;
+  OwnerProcess process{};
+
+  static void save_at_exit(int /*status*/, void* argument) {
+    const std::unique_ptr<ProfileFile> file(static_cast<ProfileFile*>(argument));
+    if (!file->process.is_this_one()) return;
+    const Json content{{"times", timeline.load()->times()}, {"events", trace_events(file->rank)}};
+    try {
+      replace_file(file->folder / fmt::format("{}.json", file->rank),
+                   content.dump(-1, ' ', false, Json::error_handler_t::replace));
+    } catch (const std::exception& error) {
+      fmt::print(stderr, "lockstep: rank {} could not save its profile: {}\n", file->rank,
+                 error.what());
+    }
+  }
+};
+
+}  // namespace
+
+void start_profile_if_asked(GroupImpl& world) {
+  const std::string folder = variable(kProfileVariable);
+  if (folder.empty() || variable("WORLD_SIZE") != std::to_string(world.size())) return;
+  // Neither a later World nor a child is to start another.
+  unsetenv(kProfileVariable);
+  // Machines agree on a moment as well as an exchange lets them, and a machine has one clock.
+  std::ignore = world.bootstrap().all_gather(0);
+  const auto origin = world.node()->bootstrap().all_gather(Timeline::Clock::now()).front();
+  Timeline::start(world.device(), origin);
+  on_exit(ProfileFile::save_at_exit, new ProfileFile{folder, world.rank()});
+}
+
+}  // namespace detail
+
+Profile World::profile(CallSite site) const {
+  using namespace detail;
+  constexpr std::int64_t kFields = sizeof(StepTimes) / sizeof(double);
+  RankTimes own = Timeline::start(device()).times();
+  std::vector<RankTimes> all;
+  for (const at::Tensor& times :
+       gather_ragged(GroupAccess::state(*this), {.operation = "profile", .site = std::move(site)},
+                     at::from_blob(own.data(), {std::ssize(own), kFields}, at::kDouble))) {
+    const auto* const first = static_cast<const StepTimes*>(times.const_data_ptr());
+    all.emplace_back(first, first + times.size(0));
+  }
+  return summarize(all);
+}
+
+}  // namespace lockstep
