@@ -42,6 +42,10 @@ foreach(header crt/host_config.h nv/target)
   endif()
 endforeach()
 target_include_directories(torch INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+file(STRINGS ${TORCH_INSTALL_PREFIX}/version.py cuda_major REGEX "^cuda")
+string(REGEX MATCH "[0-9]+" cuda_major "${cuda_major}")
+find_library(CUDA_RUNTIME libcudart.so.${cuda_major} REQUIRED
+  HINTS ${beside_torch}/nvidia/cu${cuda_major}/lib ${beside_torch}/nvidia/cuda_runtime/lib)
 # Nothing refers to the CUDA kernels by name: they register themselves when they are loaded.
 target_link_libraries(torch INTERFACE
-  "-Wl,--push-state,--no-as-needed,$<TARGET_FILE:torch_cuda>,--pop-state" torch_cpu c10_cuda c10)
+  "-Wl,--push-state,--no-as-needed,$<TARGET_FILE:torch_cuda>,--pop-state" torch_cpu c10_cuda c10 ${CUDA_RUNTIME})

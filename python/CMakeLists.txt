@@ -39,7 +39,8 @@ foreach(place python_core:. lockstep:lib launcher:bin launcher_bench:libexec/loc
   set(folder lockstep/${CMAKE_MATCH_2})
   file(RELATIVE_PATH up /${folder} /)
   set_property(TARGET ${target} PROPERTY INSTALL_RPATH
-    $ORIGIN/${up}/lockstep/lib $ORIGIN/${up}/torch/lib $ORIGIN/${up}/nvidia/nccl/lib)
+    $ORIGIN/${up}/lockstep/lib $ORIGIN/${up}/torch/lib $ORIGIN/${up}/nvidia/nccl/lib
+    $ORIGIN/${up}/nvidia/cu13/lib $ORIGIN/${up}/nvidia/cuda_runtime/lib)
   install(TARGETS ${target} RUNTIME DESTINATION ${folder} LIBRARY DESTINATION ${folder})
 endforeach()
 # A wheel cannot hold links.

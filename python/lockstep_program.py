@@ -12,7 +12,8 @@ def main() -> None:
     torch = importlib.util.find_spec("torch")
     # The programs find a PyTorch next door by themselves.
     if torch and torch.origin and (site := Path(torch.origin).parents[1]) != here:
-        folders = os.environ.get("LD_LIBRARY_PATH"), f"{site}/torch/lib", f"{site}/nvidia/nccl/lib"
+        libraries = site / "torch/lib", *sorted(site.glob("nvidia/*/lib"))
+        folders = os.environ.get("LD_LIBRARY_PATH"), *map(str, libraries)
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     # Python ignores these, and the ranks would inherit that.
     for number in signal.SIGPIPE, signal.SIGXFSZ:

@@ -97,9 +97,9 @@ Profile World::profile(CallSite site) const {
   constexpr std::int64_t kFields = sizeof(StepTimes) / sizeof(double);
   RankTimes own = Timeline::start(device()).times();
   std::vector<RankTimes> all;
-  for (const at::Tensor& times :
-       gather_ragged(GroupAccess::state(*this), {.operation = "profile", .site = std::move(site)},
-                     at::from_blob(own.data(), {std::ssize(own), kFields}, at::kDouble))) {
+  for (const at::Tensor& times : detail::gather_ragged(
+           GroupAccess::state(*this), {.operation = "profile", .site = std::move(site)},
+           at::from_blob(own.data(), {std::ssize(own), kFields}, at::kDouble))) {
     const auto* const first = static_cast<const StepTimes*>(times.const_data_ptr());
     all.emplace_back(first, first + times.size(0));
   }

@@ -25,7 +25,7 @@ TEST(Staging, CallsOfManyPiecesFollowEachOtherWithoutAWait) {
     const at::Tensor sent = own.clone();
     const at::Tensor least = own.clone();
     world().all_reduce(at::ones({1}, device()));
-    world().all_to_all(own);
+    std::ignore = world().all_to_all(own);
 
     std::vector<at::Tensor> found;
     const GpuCost cost = cost_of([&] {

@@ -22,7 +22,7 @@ class LOCKSTEP_API Error : public std::runtime_error {
     early_exit,  ///< A rank's program ended while others needed it.
     deadlock,
     timeout,
-    backend,  ///< MPI or NCCL failed, or a call was cut short.
+    backend,  ///< MPI or the GPUs' link failed, or a call was cut short.
   };
 
   /// The parts of the message. Where ranks failed in several ways, those of the first.
@@ -56,8 +56,8 @@ class LOCKSTEP_API MismatchError : public Error {
   using Error::Error;
 };
 
-/// A rank did not arrive in time or never will, or MPI or NCCL failed. The group refuses every
-/// later call.
+/// A rank did not arrive in time or never will, or MPI or the GPUs' link failed. The group refuses
+/// every later call.
 class LOCKSTEP_API CommunicationError : public Error {
  public:
   using Error::Error;

@@ -116,7 +116,7 @@ class LOCKSTEP_API Group {
   /// The asynchronous forms. Each returns at once, makes progress while the caller computes, and
   /// pairs with either form on the other ranks. The group's later collectives queue behind it. GPU
   /// tensors of `send_async` and `recv_async` go through host memory, so they may come in any
-  /// order. While a step of a `DataParallel` is open, a collective that NCCL carries waits for the
+  /// order. While a step of a `DataParallel` is open, a collective between GPUs waits for the
   /// other ranks to make it.
   ///@{
   [[nodiscard]] Pending barrier_async(CallSite site = {}) const;

@@ -22,7 +22,7 @@ class LOCKSTEP_API Pending {
   [[nodiscard]] bool is_ready() const;
 
   /// Makes the result visible, or throws what the blocking call would have thrown. It waits for the
-  /// other ranks to make the call. For work that NCCL carries it then orders the current CUDA
+  /// other ranks to make the call. For work between GPUs it then orders the current CUDA
   /// stream, and does not wait for the GPU.
   void wait();
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/src/backends/platform.h"
 #include "comm/src/ordering/join.h"
 #include "comm/src/ordering/work_queue.h"
 

@@ -15,6 +15,8 @@ constexpr std::size_t kMostIntervals = 50'000;
 constexpr std::size_t kMostPending = 10'000;
 /// CUDA gives the time between events as a float, which is too coarse for long ones.
 constexpr double kLongestAnchoring = 1;
+/// Its name differs between LibTorch's releases.
+constexpr c10::EventFlag kWithTiming{1};
 
 /// PyTorch marks a loader's wait and an optimizer's step for its profiler, in any script.
 struct Observation : at::ObserverContext {
@@ -95,8 +97,7 @@ Timeline::Timeline(c10::Device device, Clock::time_point origin)
 Moment Timeline::now(Span::Kind kind) const {
   Moment moment{Clock::now()};
   if (!device_.is_cpu() && kind != Span::transfer_on_host) {
-    moment.on_device.emplace(device_.type(), c10::EventFlag::BACKEND_DEFAULT)
-        .record(current_stream(device_));
+    moment.on_device.emplace(device_.type(), kWithTiming).record(current_stream(device_));
   }
   return moment;
 }

@@ -15,7 +15,7 @@ struct OptimizerAdapter;
 }  // namespace detail
 
 struct ShardedOptimizerOptions {
-  /// Leaves the whole gradient on every rank, for code that reads or edits `grad()`. Through NCCL,
+  /// Leaves the whole gradient on every rank, for code that reads or edits `grad()`. Between GPUs,
   /// a step then sends 50% more.
   bool whole_gradients = false;
 };

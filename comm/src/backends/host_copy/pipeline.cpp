@@ -9,13 +9,13 @@
 namespace lockstep::detail {
 namespace {
 
-constexpr std::int64_t kCacheLine = 64;
+constexpr std::int64_t kLineBytes = 64;
 
 /// Nothing comes in while the first piece goes out, so there should be several. But a copy of less
 /// than a megabyte does not reach the link's speed.
 std::int64_t piece_width(std::int64_t longest, int lanes) {
   const std::int64_t wanted = std::max<std::int64_t>(longest / 8, 1 << 20);
-  return std::min(wanted, Pipeline::kSlotBytes / lanes) / kCacheLine * kCacheLine;
+  return std::min(wanted, Pipeline::kSlotBytes / lanes) / kLineBytes * kLineBytes;
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ Pipeline::Pipeline(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks,
 }
 
 std::ptrdiff_t Pipeline::offset_of(int rank, Counter counter) const {
-  return memory_->share(rank) - memory_->share(0) + counter * kCacheLine;
+  return memory_->share(rank) - memory_->share(0) + counter * kLineBytes;
 }
 
 std::atomic_ref<std::uint32_t> Pipeline::on_host(int rank, Counter counter) const {
