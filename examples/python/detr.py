@@ -33,6 +33,10 @@ def truth_of(coco: COCO, image_id: int) -> Record:
     }
 
 
+def emptied(record: Record) -> Record:
+    return {name: values[:0] for name, values in record.items() if torch.is_tensor(values)}
+
+
 class Detector:
     def __init__(self, device: torch.device, side: int) -> None:
         size = {"shortest_edge": side, "longest_edge": side * 5 // 3}
@@ -57,8 +61,10 @@ def score(flags: argparse.Namespace) -> tuple[float, lockstep.DetectionResult]:
         truth = [truth_of(coco, image_id)]
         ours.update(found, truth)  # It knows the loader's repeats by their ids.
         loader = accelerator.gradient_state
-        if not (loader.end_of_dataloader and 0 < loader.remainder <= accelerator.process_index):
-            theirs.update(found, truth)
+        if loader.end_of_dataloader and 0 < loader.remainder <= accelerator.process_index:
+            # torchmetrics needs as many images on every rank, so a repeat becomes an empty one.
+            found, truth = [emptied(found[0])], [emptied(truth[0])]
+        theirs.update(found, truth)
     return float(theirs.compute()["map"]), ours.compute(lockstep.World())
 
 

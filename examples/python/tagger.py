@@ -88,4 +88,4 @@ if __name__ == "__main__":
     trainer.train()
     scores = trainer.evaluate()
     if dist.get_rank() == 0:
-        print(f"F1 {scores['eval_micro_f1']:.4f}")
+        print(f"F1 {scores['eval_f1']:.4f}")

@@ -6,13 +6,14 @@ target_compile_definitions(resume_in_cpp PRIVATE AT_PER_OPERATOR_HEADERS)
 add_dependencies(gpu_tests python_core)
 add_dependencies(gpu_kit python_core)
 
+# transformers would otherwise download CUDA kernels, which the mock cannot run.
 function(lockstep_pytest name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "MARKS" "START;TESTS;LABELS;VARIABLES")
   add_test(NAME python.${name} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     COMMAND ${arg_START} ${Python_EXECUTABLE} -m pytest ${arg_TESTS} -m ${arg_MARKS}
       --junit-xml=${results}/python.${name}.xml)
   set_tests_properties(python.${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 1800 SKIP_RETURN_CODE 77
-    ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;${arg_VARIABLES}"
+    ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;USE_HUB_KERNELS=0;${arg_VARIABLES}"
     ENVIRONMENT_MODIFICATION
       "PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin;PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 endfunction()
@@ -40,6 +41,8 @@ lockstep_pytest(jobs.full TESTS jobs MARKS full LABELS full VARIABLES CUDA_VISIB
 if(LOCKSTEP_HAS_CUDA)
   lockstep_pytest(cuda.2 ${run} 2 --share-gpus ${on_ranks} ${quick} LABELS gpu)
   lockstep_pytest(backend.cuda.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu)
+  lockstep_pytest(backend.staging.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu full
+    VARIABLES LOCKSTEP_LINK=staging)
   # Here on the CPU too, since DETR loads only beside a CUDA build.
   foreach(ranks 1 2 3)
     lockstep_pytest(scripts.${ranks} ${run} ${ranks} ${scripts} LABELS gpu full VARIABLES CUDA_VISIBLE_DEVICES=)

@@ -87,7 +87,10 @@ def test_ddp(model, share, expected):
 
 def test_ddp_with_a_hook_that_calls_from_callbacks(model, share, size):
     parallel = DistributedDataParallel(model, bucket_cap_mb=1e-4)
-    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+    # Its error feedback frees a tensor that its callback's stream still reads, on any back end.
+    state = powerSGD_hook.PowerSGDState(
+        None, start_powerSGD_iter=2, min_compression_rate=1, use_error_feedback=False
+    )
     parallel.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     train(parallel, adam(model), share.repeat(3, 1, 1))
     own, weights = model.layers[0].weight.detach().cpu(), [None] * size
@@ -124,10 +127,14 @@ def test_fsdp2_names_the_modules_that_ranks_disagree_on(model, share, device, ra
     shard(model, init_device_mesh(device.type, (size,)))
     with pytest.raises(lockstep.MismatchError, match=r'(?s)"layers.1" of.*"layers.0" of'):
         model(share[0], skipped=0 if rank == 0 else 1)
+    if device.type == "cuda":
+        torch.cuda.synchronize()  # FSDP2's side streams still read the model, which is now freed.
 
 
 @pytest.mark.parametrize("in_background", [False, True])
 def test_distributed_checkpoints(in_background, model, share, expected, device, folder, size):
+    if in_background and device.type == "cuda":
+        pytest.skip("PyTorch's saving thread opens a context on GPU 0, on any back end")
     shard(model, init_device_mesh(device.type, (size,)))
     train(model, adam(model), share)
     if in_background:

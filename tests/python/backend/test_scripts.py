@@ -143,6 +143,9 @@ def test_detr(folder, device, rank):
     reference = COCOeval(coco, coco.loadRes(f"{folder}/found.json"), "bbox")
     reference.evaluate(), reference.accumulate(), reference.summarize()
     assert np.nan_to_num(result.stats, nan=-1) == pytest.approx(reference.stats, abs=1e-6)
+    # torchmetrics has its thresholds in single precision.
+    reference.params.recThrs = torch.linspace(0, 1, 101).double().numpy()
+    reference.evaluate(), reference.accumulate(), reference.summarize()
     assert by_torchmetrics == pytest.approx(reference.stats[0], abs=1e-6)
     assert reference.stats[0] > 0.05
 
@@ -154,7 +157,7 @@ def test_tagger(folder, device):
         return "".join(f"{w} {'B-LONG' if len(w) > 5 else 'O'}\n" for w in line.split())
 
     file = shared_file(folder / "tags", "\n".join(map(tagged, lines_of_the_manual(13))))
-    order = {"train_sampling_strategy": "sequential", "learning_rate": 1e-3}
+    order = {"train_sampling_strategy": "sequential", "learning_rate": 0.1, "optim": "sgd"}
     trainer = trainer_of("tagger", file, "--steps=2", "--batch-size=6", **order)
     for module in trainer.model.double().modules():
         if isinstance(module, torch.nn.Dropout):
@@ -162,8 +165,8 @@ def test_tagger(folder, device):
     alone, samples = copy.deepcopy(trainer.model).train(), trainer.train_dataset
     trainer.train()
 
-    optimizer = torch.optim.AdamW(alone.parameters(), weight_decay=0)
-    for step, rate in enumerate([1e-3, 5e-4]):
+    optimizer = torch.optim.SGD(alone.parameters())
+    for step, rate in enumerate([0.1, 0.05]):
         optimizer.zero_grad()
         optimizer.param_groups[0]["lr"] = rate
         alone(**whole(samples[6 * step : 6 * step + 6], device))["loss"].backward()
@@ -182,4 +185,4 @@ def test_tagger(folder, device):
             for rows in (labels, predicted)
         )
     )
-    assert trainer.evaluate()["eval_micro_f1"] == pytest.approx(expected)
+    assert trainer.evaluate()["eval_f1"] == pytest.approx(expected)
