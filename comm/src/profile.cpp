@@ -95,7 +95,9 @@ void start_profile_if_asked(GroupImpl& world) {
 Profile World::profile(CallSite site) const {
   using namespace detail;
   constexpr std::int64_t kFields = sizeof(StepTimes) / sizeof(double);
-  RankTimes own = Timeline::start(device()).times();
+  Timeline& measured = Timeline::start(device());
+  measured.catch_up();
+  RankTimes own = measured.times();
   std::vector<RankTimes> all;
   for (const at::Tensor& times : detail::gather_ragged(
            GroupAccess::state(*this), {.operation = "profile", .site = std::move(site)},

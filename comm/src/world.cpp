@@ -8,6 +8,7 @@
 
 #include "comm/src/bootstrap/mpi/session.h"
 #include "comm/src/diagnostics/fatal_error.h"
+#include "comm/src/diagnostics/timeline.h"
 #include "comm/src/util/errors.h"
 #include "comm/src/util/hash.h"
 #include "comm/src/util/streams.h"
@@ -46,6 +47,7 @@ bool finish_together(GroupImpl& world) {
     }
     // Closing a link on stuck work would hang out of the watchdog's reach.
     world.queue().synchronize();
+    if (Timeline* const measured = timeline) measured->catch_up();
     if (ends_apart) return true;
     CollectiveCall end{.operation = "the end of the World",
                        .site = {},

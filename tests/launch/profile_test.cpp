@@ -42,6 +42,11 @@ TEST_F(Profile, NamesASlowRankAndTellsTheProgramTheSame) {
   EXPECT_EQ(outcome.out, "slowest 2 of 12 steps\n");
 }
 
+TEST_F(Profile, NamesSlowRanksThatAreAlike) {
+  EXPECT_THAT(launch("profiled two-ranks", 3).err,
+              ContainsRegex("(ranks 1-2|Rank [12]) arrives last"));
+}
+
 TEST_F(Profile, NamesASlowLoader) {
   EXPECT_THAT(launch("profiled loader").err, HasSubstr("Waiting for data takes"));
   expect_verdict("loader", nullptr);

@@ -45,6 +45,7 @@ int main(int argc, char** argv) {
   int step = 0;
   for ([[maybe_unused]] const auto& batch : loader.epoch(0)) {
     const bool is_slow = (fault == "rank" && is_last) ||
+                         (fault == "two-ranks" && world.rank() > 0) ||
                          (fault == "uneven" && ++step % world.size() == world.rank());
     work(fault == "link" ? 0 : is_slow ? 120 : 60);
     world.all_reduce(ballast);

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "comm/src/backends/platform.h"
+#include "comm/src/topology/link_plan.h"
 
 namespace lockstep::testing {
 namespace {
@@ -21,7 +22,8 @@ class HostPlatform final : public detail::Platform {
 };
 
 bool enter_cuda(bool through_nccl) {
-  const auto gpus = std::ssize(detail::current_platform()->device_uuids());
+  const std::vector<std::string> uuids = detail::current_platform()->device_uuids();
+  const auto gpus = std::ssize(uuids);
   if (gpus == 0) return false;
   setenv("LOCKSTEP_SHARE_GPUS", "1", 1);
   const char* ranks = std::getenv("WORLD_SIZE");
@@ -31,6 +33,10 @@ bool enter_cuda(bool through_nccl) {
     // NCCL refuses two ranks on one GPU unless it takes them for two hosts.
     setenv("NCCL_HOSTID", std::to_string(getpid()).c_str(), 1);
     setenv("LOCKSTEP_LINK", "sockets", 1);
+  } else {
+    // The rung of a verdict, without the staging that it may prefer.
+    const detail::LinkPlan plan = detail::plan_links(detail::take_inventory(), uuids);
+    setenv("LOCKSTEP_LINK", std::string(name_of(plan.rung)).c_str(), 0);
   }
   return true;
 }

@@ -34,6 +34,7 @@ class BackendSet {
 
   /// Cancels the queued work.
   void abort() const {
+    for (const auto& each : all()) each->warn_peers();
     // All at once, since one abort waits for the device, which another's kernel may hold up.
     std::vector<std::future<void>> aborts;
     for (const auto& each : all())

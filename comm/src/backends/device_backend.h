@@ -26,6 +26,9 @@ class DeviceBackend : public Backend, public std::enable_shared_from_this<Device
   [[nodiscard]] virtual bool has_failed() const = 0;
   /// Whether it may be destroyed once its work has ended, whatever the other ranks do.
   [[nodiscard]] virtual bool ends_alone() const = 0;
+  /// Before any of the job's back ends is cancelled, since that can free the others' work to run on
+  /// wrong data. It keeps the other ranks from taking such data for a result.
+  virtual void warn_peers() {}
   /// Lets queued work finish if all ranks are closing `together`, and else cancels it.
   virtual void close(bool together) = 0;
   /// After `close`, once no other thread uses it.

@@ -158,7 +158,7 @@ std::shared_ptr<DeviceBackend> connect_staging(GroupImpl& group) {
   const auto open = [&] {
     staging =
         std::make_shared<StagingBackend>(memory, group.bootstrap(), job.device, *job.platform);
-    data = known_values(group.rank() + 1, 1024).to(job.device);
+    data = known_values(group.rank() + 1, 1 << 17).to(job.device);
   };
   const auto test = [&] {
     add_to_job(job, staging);

@@ -98,7 +98,10 @@ const DeviceLink& GroupImpl::link_for_sends(std::optional<int> root) {
   DeviceLink sends = link();
   if (sends.nccl && !sends_correctly(*this, *sends.nccl, root)) {
     sends.nccl = nullptr;
-    if (!sends.staging && is_on_one_node()) sends.staging = connect_staging(*this);
+    if (!sends.staging && is_on_one_node()) {
+      sends.staging = link_->staging = connect_staging(*this);
+      link_->staging_from = INT64_MAX;
+    }
   }
   return links_for_sends_[root] = std::move(sends);
 }

@@ -7,6 +7,6 @@
 namespace lockstep::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StepTimes, number, seconds, loading, waiting, blocked,
-                                   transferring, bytes)
+                                   transferring, bytes, weight)
 
 }  // namespace lockstep::detail

@@ -7,6 +7,8 @@
 
 #include <fmt/format.h>
 
+#include "comm/src/util/text.h"
+
 namespace lockstep::detail {
 namespace {
 
@@ -76,15 +78,22 @@ class Diagnosis {
         lead_(std::ranges::max(profile.ranks, {}, &RankProfile::waiting).waiting - late_.waiting),
         least_loading_(std::ranges::min(profile.ranks, {}, &RankProfile::loading).loading) {}
 
-  [[nodiscard]] std::optional<int> slowest_rank() const {
-    const bool stands_out = late_.arrives_last >= kUsually && is_notable(lead_);
-    return stands_out ? std::optional(last_) : std::nullopt;
+  /// Those that the others usually wait for, if that takes notably long.
+  [[nodiscard]] std::vector<int> slow_ranks() const {
+    if (!is_notable(lead_)) return {};
+    if (late_.arrives_last >= kUsually) return {last_};
+    std::vector<int> slow;
+    for (int rank = 0; rank < std::ssize(profile_.ranks); ++rank) {
+      if (profile_.ranks[rank].waiting < late_.waiting + lead_ / 2) slow.push_back(rank);
+    }
+    return part_as_last(slow) >= kUsually ? slow : std::vector<int>();
   }
 
   [[nodiscard]] Bottleneck bottleneck() const {
     const bool is_loading = late_.loading - least_loading_ > lead_ / 2;
     const std::array<std::pair<double, Bottleneck>, 4> losses{
-        {{slowest_rank() ? lead_ : 0, is_loading ? Bottleneck::loader : Bottleneck::slow_rank},
+        {{slow_ranks().empty() ? 0 : lead_,
+          is_loading ? Bottleneck::loader : Bottleneck::slow_rank},
          {least_loading_, Bottleneck::loader},
          {late_.communication, Bottleneck::link},
          {least_waiting_, Bottleneck::uneven_steps}}};
@@ -101,7 +110,7 @@ class Diagnosis {
             lateness());
       case Bottleneck::loader:
         return fmt::format("{}. Give the loader more workers, or prepare the data ahead.",
-                           slowest_rank() && lead_ > least_loading_
+                           !slow_ranks().empty() && lead_ > least_loading_
                                ? lateness() + ", since it waits for its data"
                                : "Waiting for data takes " + part_of_step(least_loading_));
       case Bottleneck::link:
@@ -122,16 +131,25 @@ class Diagnosis {
     return seconds > kNotable * profile_.step_seconds;
   }
 
+  [[nodiscard]] double part_as_last(const std::vector<int>& ranks) const {
+    double part = 0;
+    for (const int rank : ranks) part += profile_.ranks[rank].arrives_last;
+    return part;
+  }
+
   [[nodiscard]] std::string part_of_step(double seconds) const {
     return fmt::format("{:.0f}% of {}", 100 * seconds / profile_.step_seconds,
                        profile_.steps > 0 ? "a step" : "the run");
   }
 
   [[nodiscard]] std::string lateness() const {
+    const std::vector<int> slow = slow_ranks();
     if (profile_.steps == 0)
       return fmt::format("The others wait {} for rank {}", duration(lead_), last_);
-    return fmt::format("Rank {} arrives last in {:.0f}% of steps, by {}", last_,
-                       100 * late_.arrives_last, duration(lead_));
+    return fmt::format(
+        "{} arrives last in {:.0f}% of steps, by {}",
+        slow.size() == 1 ? fmt::format("Rank {}", slow.front()) : "One of " + describe_ranks(slow),
+        100 * part_as_last(slow), duration(lead_));
   }
 
   [[nodiscard]] std::string link_advice() const {
@@ -192,7 +210,8 @@ Profile summarize(const std::vector<RankTimes>& ranks) {
   }
   take_means(steps, profile);
   const Diagnosis diagnosis(profile);
-  profile.slowest_rank = diagnosis.slowest_rank();
+  if (const std::vector slow = diagnosis.slow_ranks(); slow.size() == 1)
+    profile.slowest_rank = slow.front();
   profile.bottleneck = diagnosis.bottleneck();
   profile.advice = diagnosis.advice();
   profile.table = table_of(profile);

@@ -25,6 +25,8 @@ struct StepTimes {
   /// The time and the size of its transfers, hidden or not.
   double transferring = 0;
   double bytes = 0;
+  /// Of its own passes; 0 if the host does not know it.
+  double weight = 0;
 
   [[nodiscard]] double busy() const { return seconds - waiting - blocked; }
 };

@@ -57,26 +57,42 @@ void keep_newest(std::deque<Item>& items, Item item, std::size_t most) {
 
 }  // namespace
 
-void Span::begin(Kind kind, std::string_view name, const CallSite* site, std::int64_t bytes) {
+// Where the GPU has failed, the program's own next use of it is to say so.
+// NOLINTBEGIN(bugprone-empty-catch)
+
+void Span::begin(Kind kind, std::string_view name, const CallSite* site,
+                 std::int64_t bytes) noexcept {
   Timeline& line = *timeline;
   if ((kind <= blocked && is_background_thread) || !line.process_.is_this_one()) return;
   const std::scoped_lock lock(line.mutex_);
-  if (line.pending_.size() >= kMostPending && kind != end_of_step) return;
-  record_ = &line.pending_.emplace_back(kind, std::string(name),
-                                        site != nullptr ? std::optional(*site) : std::nullopt,
-                                        bytes, line.now(kind));
+  if (line.pending_.size() >= (kind == end_of_step ? 2 : 1) * kMostPending) return;
+  try {
+    record_ = &line.pending_.emplace_back(kind, std::string(name),
+                                          site != nullptr ? std::optional(*site) : std::nullopt,
+                                          bytes, line.now(kind));
+  } catch (const c10::Error&) {
+  }
 }
 
 void Span::end() noexcept {
   Timeline& line = *timeline;
-  const std::scoped_lock lock(line.mutex_);
   try {
+    const std::scoped_lock lock(line.mutex_);
     record_->end = line.now(record_->kind);
-    line.read_passed();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // The GPU has failed, which the program's next use of it reports.
+  } catch (const c10::Error&) {
+  }
+  line.catch_up();
+}
+
+void Timeline::catch_up() {
+  try {
+    const std::scoped_lock lock(mutex_);
+    read_passed();
+  } catch (const c10::Error&) {
   }
 }
+
+// NOLINTEND(bugprone-empty-catch)
 
 Timeline& Timeline::start(c10::Device device, Clock::time_point origin) {
   static Timeline* const only = [&] {
@@ -107,24 +123,26 @@ double Timeline::seconds_at(const Moment& moment) const {
   return anchor_seconds_ + anchor_.on_device->elapsedTime(*moment.on_device) / 1e3;
 }
 
-void Timeline::mark_step() {
+void Timeline::mark_step(double weight) {
   const Span span(Span::end_of_step, "step");
+  if (span.record_ != nullptr) span.record_->weight = weight;
   ++steps_ended_;
 }
 
-void Timeline::end_step() {
+void Timeline::end_step(double weight) {
   has_explicit_steps_ = true;
-  mark_step();
+  mark_step(weight);
 }
 
 void Timeline::end_optimizer_step() {
-  if (!has_explicit_steps_) mark_step();
+  if (!has_explicit_steps_) mark_step(0);
 }
 
 void Timeline::read_passed() {
   for (; !pending_.empty(); pending_.pop_front()) {
     Span::Record& span = pending_.front();
     if (!span.end || !has_passed(*span.end) || !has_passed(span.begin)) return;
+    current_.weight += span.weight;
     const double begin = seconds_at(span.begin);
     account({span.kind, std::move(span.name), std::move(span.site), span.bytes, begin,
              seconds_at(*span.end)});

@@ -42,7 +42,7 @@ class Span {
   friend class Timeline;
   struct Record;
 
-  void begin(Kind kind, std::string_view name, const CallSite* site, std::int64_t bytes);
+  void begin(Kind kind, std::string_view name, const CallSite* site, std::int64_t bytes) noexcept;
   void end() noexcept;
 
   Record* record_ = nullptr;
@@ -61,6 +61,7 @@ struct Span::Record {
   std::int64_t bytes;
   Moment begin;
   std::optional<Moment> end{};
+  double weight = 0;
 };
 
 /// Measures where a rank's time goes, in bounded memory. With a GPU, a span is the time between two
@@ -83,11 +84,13 @@ class Timeline {
   static Timeline& start(c10::Device device, Clock::time_point origin = Clock::now());
 
   /// Once this has been called, an optimizer's step no longer counts as the end of a step.
-  void end_step();
+  void end_step(double weight);
   void end_optimizer_step();
 
   [[nodiscard]] std::int64_t steps_ended() const { return steps_ended_; }
-  /// These two give what the GPU had passed by the newest span, and make no call of CUDA's.
+  /// Reads the events that the GPU has passed. The next two give only what has been read, so that
+  /// they need no CUDA at the exit.
+  void catch_up();
   [[nodiscard]] RankTimes times() const;
   /// The newest ones, in the order of their beginnings. Those of the program never overlap.
   [[nodiscard]] std::deque<Interval> intervals() const;
@@ -99,7 +102,7 @@ class Timeline {
 
   [[nodiscard]] Moment now(Span::Kind kind) const;
   [[nodiscard]] double seconds_at(const Moment& moment) const;
-  void mark_step();
+  void mark_step(double weight);
   /// Need the mutex.
   void read_passed();
   void account(Interval interval);

@@ -47,6 +47,15 @@ ProfileFolder::~ProfileFolder() {
 }
 
 void ProfileFolder::report(int ranks) const {
+  try {
+    write(ranks);
+  } catch (const std::exception& error) {
+    // The exit status is the job's.
+    notify(fmt::format("the profile could not be written: {}", error.what()));
+  }
+}
+
+void ProfileFolder::write(int ranks) const {
   const auto part_of = [&](int rank) { return parts_ / fmt::format("{}.json", rank); };
   std::vector<int> missing;
   for (int rank = 0; rank < ranks; ++rank) {

@@ -8,7 +8,7 @@ namespace lockstep::launch {
 /// The folder of `lockstep run --profile`, with a hidden one in it for what the ranks leave.
 class ProfileFolder {
  public:
-  /// Makes both, and tells the ranks. Throws if it cannot.
+  /// Makes both, and tells the ranks, of one start of the job. Throws if it cannot.
   explicit ProfileFolder(const std::string& folder);
   ProfileFolder(const ProfileFolder&) = delete;
   ProfileFolder& operator=(const ProfileFolder&) = delete;
@@ -18,6 +18,8 @@ class ProfileFolder {
   void report(int ranks) const;
 
  private:
+  void write(int ranks) const;
+
   std::filesystem::path folder_;
   std::filesystem::path parts_;
 };

@@ -161,9 +161,9 @@ int run(const RunOptions& options) {
     return 0;
   }
 
-  std::optional<ProfileFolder> profile;
-  if (!options.profile_dir.empty()) profile.emplace(options.profile_dir);
   while (true) {
+    std::optional<ProfileFolder> profile;
+    if (!options.profile_dir.empty()) profile.emplace(options.profile_dir);
     const bool may_fall_back = !by_mpirun && !options.by_mpirun && has_mpi();
     may_fall_back ? setenv(kFallbackVariable, "1", /*overwrite=*/1) : unsetenv(kFallbackVariable);
     const Ending ending = supervise(

@@ -356,8 +356,8 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
   }
   carried_.end_step();
   sharded_.record_gradients();
+  if (Timeline* const measured = timeline) measured->end_step(weights.own());
   end_step();
-  if (Timeline* const measured = timeline) measured->end_step();
   return result;
 }
 

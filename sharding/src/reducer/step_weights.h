@@ -58,6 +58,8 @@ class StepWeights {
   [[nodiscard]] double total() const;
   /// What the sums have yet to be multiplied by.
   [[nodiscard]] double final_factor() const { return any() ? unit_ / total_ : 1; }
+  /// This rank's weight; 0 if only the device knows it.
+  [[nodiscard]] double own() const { return own_on_device_.defined() ? 0 : own_; }
   /// This rank's part of Σ weight, as a tensor.
   [[nodiscard]] at::Tensor own_share() const;
   /// Collective. Σ weight·loss / Σ weight, over the passes that `add_loss` saw.

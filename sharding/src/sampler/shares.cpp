@@ -26,15 +26,14 @@ std::vector<Number> one_for_each_rank(std::string_view name, const std::vector<N
       name, fmt::join(given, ", ")));
 }
 
-/// The median time that the newest steps kept this rank busy; 0 if too few have been measured.
-double busy_seconds(const Timeline& measured) {
-  const RankTimes times = measured.times();
-  if (std::ssize(times) <= kMeasuredSteps) return 0;
-  std::vector<double> seconds(kMeasuredSteps);
-  std::transform(times.end() - kMeasuredSteps, times.end(), seconds.begin(),
-                 std::mem_fn(&StepTimes::busy));
-  std::ranges::sort(seconds);
-  return seconds[kMeasuredSteps / 2];
+/// Of the newest steps, the one that kept this rank busy for the median time; all zeros if too few
+/// have been measured.
+StepTimes typical_step(const Timeline& measured) {
+  RankTimes times = measured.times();
+  if (std::ssize(times) <= kMeasuredSteps) return {};
+  const std::span newest = std::span(times).last(kMeasuredSteps);
+  std::ranges::sort(newest, {}, &StepTimes::busy);
+  return newest[kMeasuredSteps / 2];
 }
 
 }  // namespace
@@ -109,17 +108,22 @@ void Shares::balance(CallSite site) {
   // Until the new split is in place, so that no thread is given a batch by the old one.
   const std::scoped_lock lock(mutex_);
   struct Report {
-    double seconds;
+    StepTimes step;
     std::int64_t epoch;
     std::int64_t batch;
-  } own{busy_seconds(measured), first_unused_.first, first_unused_.second};
+  } own{typical_step(measured), first_unused_.first, first_unused_.second};
   const at::Tensor all = gather(*group_, call, at::from_blob(&own, {sizeof(own)}, at::kByte)).parts;
+  const std::span reports(static_cast<const Report*>(all.const_data_ptr()), group_->size());
+  // The weights tell what work was measured, even if that was dealt by an earlier split.
+  const bool has_weights =
+      std::ranges::all_of(reports, [](const Report& rank) { return rank.step.weight > 0; });
   std::vector<double> speeds;
-  for (const Report& rank :
-       std::span(static_cast<const Report*>(all.const_data_ptr()), group_->size())) {
-    if (rank.seconds <= 0) return;
-    const std::int64_t rows = splits_.rbegin()->second.rows[speeds.size()];
-    speeds.push_back(static_cast<double>(std::max<std::int64_t>(rows, 1)) / rank.seconds);
+  for (const Report& rank : reports) {
+    if (rank.step.busy() <= 0) return;
+    const std::int64_t rows =
+        std::max<std::int64_t>(splits_.rbegin()->second.rows[speeds.size()], 1);
+    speeds.push_back((has_weights ? rank.step.weight : static_cast<double>(rows)) /
+                     rank.step.busy());
     first_unused_ = std::max(first_unused_, {rank.epoch, rank.batch});
   }
   if (std::vector rows = deal(whole_batch_, speeds); rows != splits_.rbegin()->second.rows)

@@ -4,6 +4,7 @@
 
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/util/ScopeExit.h>
 #include <cuda.h>
 #include <fmt/format.h>
@@ -134,6 +135,9 @@ class CudaPlatform final : public Platform {
   }
 
   void await_counter(c10::Stream stream, std::byte* counter, std::uint32_t value) const override {
+    // A replay would find the counter there already, and so take old data for new.
+    if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None)
+      throw std::runtime_error("it cannot be captured in a CUDA graph. Call it outside the graph.");
     static const StreamOperation wait("cuStreamWaitValue32");
     wait(stream, counter, value, CU_STREAM_WAIT_VALUE_GEQ);
   }

@@ -6,6 +6,8 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/StreamGuard.h>
 
+#include "comm/src/backends/run_detached.h"
+
 namespace lockstep::detail {
 namespace {
 
@@ -32,6 +34,7 @@ Pipeline::Pipeline(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks,
   await_others(outgoing_, written, 0);
   platform_.write_counter(outgoing_, pinned_.get() + offset_of(rank_, written), 0);
   outgoing_.synchronize();
+  end_ = std::make_shared<c10::Event>(device.type());
 }
 
 std::ptrdiff_t Pipeline::offset_of(int rank, Counter counter) const {
@@ -61,6 +64,7 @@ at::Tensor Pipeline::slot(int rank, std::int64_t start, std::int64_t bytes) cons
 
 void Pipeline::exchange(const Tensors& sent, std::int64_t longest, const Receive& receive) {
   const std::scoped_lock lock(mutex_);
+  end_.reset();
   // A slot has a lane for each of the other ranks, or one for all.
   const int lanes = sent.size() > 1 ? size_ - 1 : 1;
   const std::int64_t width = piece_width(longest, lanes);
@@ -104,26 +108,35 @@ bool Pipeline::is_cancelled() const {
 
 bool Pipeline::is_idle() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  return lock && (!end_ || end_->query());
+  try {
+    return lock && end_ && end_->query();
+  } catch (const c10::Error&) {
+    return false;  // The GPU has failed.
+  }
 }
 
-void Pipeline::cancel() {
-  if (is_idle()) return;
+void Pipeline::warn_peers() {
+  if (has_cancelled_ || is_idle()) return;
   for (int rank = 0; rank < size_; ++rank) {
     if (rank != rank_) on_host(rank, cancelled) = UINT32_MAX;
   }
+}
+
+void Pipeline::cancel() {
+  warn_peers();
+  if (has_cancelled_.exchange(true)) return;
   // Again and again, since the other ranks write these too.
-  for (; !is_idle(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+  for (Stopwatch stopwatch; !is_idle() && stopwatch.read() < kLongestAbort;) {
     on_host(rank_, cancelled) = 0;
     for (int rank = 0; rank < size_; ++rank)
       on_host(rank, written) = on_host(rank, read) = round_ + 1;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
 void Pipeline::release() {
-  if (!is_idle()) return;
-  const std::scoped_lock lock(mutex_);
-  end_.reset();
+  // Unpinning could wait for a stuck device for good.
+  if (has_cancelled_ && !is_idle()) std::ignore = new std::pair(pinned_, memory_);
   pinned_.reset();
 }
 

@@ -40,7 +40,10 @@ class Pipeline {
 
   /// Whether another rank has cancelled its work. This rank's then never ends by itself.
   [[nodiscard]] bool is_cancelled() const;
-  /// Returns once the enqueued work has ended, with undefined results.
+  /// Makes that so for the other ranks, if this one has unfinished work.
+  void warn_peers();
+  /// After that. Returns once the enqueued work has ended, with undefined results, or else after a
+  /// few seconds. Only the first call does anything.
   void cancel();
   /// Gives back the memory, unless the device may still use it.
   void release();
@@ -68,8 +71,10 @@ class Pipeline {
   std::shared_ptr<std::byte> pinned_;
   c10::Stream outgoing_;
   std::atomic<std::uint32_t> round_ = 0;
+  std::atomic<bool> has_cancelled_ = false;
   /// Held while an exchange is enqueued.
   std::mutex mutex_;
+  /// Null if the last one was cut short.
   std::shared_ptr<c10::Event> end_;
 };
 

@@ -29,6 +29,7 @@ class StagingBackend final : public DeviceBackend {
 
   [[nodiscard]] bool has_failed() const override { return pipeline_.is_cancelled(); }
   [[nodiscard]] bool ends_alone() const override { return true; }
+  void warn_peers() override { pipeline_.warn_peers(); }
   void close(bool together) override;
   void release() override { pipeline_.release(); }
 
