@@ -55,7 +55,8 @@ def score(flags: argparse.Namespace) -> tuple[float, lockstep.DetectionResult]:
     accelerator = accelerate.Accelerator(cpu=not torch.cuda.is_available())
     coco, detect = COCO(flags.annotations), Detector(accelerator.device, flags.side)
     theirs, ours = MeanAveragePrecision(), lockstep.Detection()
-    for ids in accelerator.prepare(torch.utils.data.DataLoader(sorted(coco.imgs), batch_size=1)):
+    images = torch.utils.data.TensorDataset(torch.tensor(sorted(coco.imgs)))
+    for (ids,) in accelerator.prepare(torch.utils.data.DataLoader(images, batch_size=1)):
         image_id = int(ids)
         found = [detect(flags.images / coco.imgs[image_id]["file_name"])]
         truth = [truth_of(coco, image_id)]

@@ -205,13 +205,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     @contextlib.contextmanager
     def _as_one_process(self) -> Iterator[None]:
         """Turns off the arguments that would make the scores depend on the number of ranks."""
-        names = "average_tokens_across_devices", "dataloader_drop_last"
-        given = {name: getattr(self.args, name) for name in names}
-        vars(self.args).update(dict.fromkeys(names, False))
+        args = self.args
+        given = args.average_tokens_across_devices, args.dataloader_drop_last
+        args.average_tokens_across_devices = args.dataloader_drop_last = False
         try:
             yield
         finally:
-            vars(self.args).update(given)
+            args.average_tokens_across_devices, args.dataloader_drop_last = given
 
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
         with self._as_one_process() if self._metrics else contextlib.nullcontext():

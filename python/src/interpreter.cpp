@@ -64,7 +64,7 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
   if (const auto interrupted = std::exchange(interruption(), std::nullopt))
     return raise(interrupted->value());
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const MismatchError& error) {
     raise_as("MismatchError", error);
   } catch (const CommunicationError& error) {

@@ -60,9 +60,7 @@ def main():
 
     with_gloo = passing("gloo", names)
     with_lockstep = passing("lockstep", with_gloo)
-    print(
-        f"of {len(names)} tests, {len(with_gloo)} pass with Gloo, {len(with_lockstep)} with Lockstep"
-    )
+    print(f"{len(names)} tests: {len(with_gloo)} pass with Gloo, {len(with_lockstep)} of them here")
     if missing := sorted(set(with_gloo) - set(with_lockstep) - CANNOT_PASS):
         sys.exit(f"only Gloo passes {', '.join(missing)}")
     if not with_gloo:
