@@ -101,10 +101,9 @@ void train_unequally(const Contest& contest) {
                                       labels.index_select(0, rows));
       };
       optimizer->zero_grad();
-      // Rank 1 has half the speed, since it does each half of its weight over all its rows.
-      const double weight = static_cast<double>(rows.numel()) / (world.rank() + 1);
-      if (world.rank() == 1) parallel->accumulate(loss(), weight);
-      parallel->backward(loss(), weight);
+      // Rank 1 has half the speed, since it does everything twice.
+      parallel->backward(world.rank() == 1 ? (loss() + loss()) / 2 : loss(),
+                         static_cast<double>(rows.numel()));
       optimizer->step();
       if (balances) sampler.balance();
       return model->parameters().back().abs().sum().item<double>();

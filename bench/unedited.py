@@ -9,7 +9,9 @@ from protocol import Module, dist, load_batch, load_mlp, race, torch
 
 def train(name: str, model: Module) -> None:
     inputs, labels = load_batch(folder, dist.get_rank())
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=True)
+    # FSDP2's tensors have no fused SGD.
+    fastest = {"fused" if name == "ddp" else "foreach": True}
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, **fastest)
 
     def step() -> float:
         optimizer.zero_grad()

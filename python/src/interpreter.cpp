@@ -60,7 +60,7 @@ void raise_as(const char* name, const Error& error) {
       to_text(details.call), to_text(details.cause), to_text(details.type), original_of(error)));
 }
 
-void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+void translate(std::exception_ptr thrown) {
   if (const auto interrupted = std::exchange(interruption(), std::nullopt))
     return raise(interrupted->value());
   try {
