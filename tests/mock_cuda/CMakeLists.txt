@@ -32,4 +32,4 @@ add_dependencies(mock_gpus mock_nvml mock_operators)
 add_dependencies(gpu_tests mock_gpus)
 
 add_test(NAME mock COMMAND python ${CMAKE_CURRENT_SOURCE_DIR}/check.py)
-set_tests_properties(mock PROPERTIES LABELS "gpu;mock" TIMEOUT 600)
+set_tests_properties(mock PROPERTIES LABELS "gpu;mock;full" TIMEOUT 600)

@@ -40,7 +40,7 @@ lockstep_pytest(jobs TESTS jobs ${quick} VARIABLES CUDA_VISIBLE_DEVICES=)
 lockstep_pytest(jobs.full TESTS jobs MARKS full LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
 if(LOCKSTEP_HAS_CUDA)
   lockstep_pytest(cuda.2 ${run} 2 --share-gpus ${on_ranks} ${quick} LABELS gpu)
-  lockstep_pytest(backend.cuda.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu)
+  lockstep_pytest(backend.cuda.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu full)
   lockstep_pytest(backend.staging.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu full
     VARIABLES LOCKSTEP_LINK=staging)
   # Here on the CPU too, since DETR loads only beside a CUDA build.
