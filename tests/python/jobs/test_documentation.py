@@ -21,7 +21,8 @@ MODULES = [
 PAGES = [ROOT / "README.md", ROOT / "docs/python.md"]
 TINY_CLASSIFIER = """
 from transformers import BertConfig, BertForSequenceClassification
-model = BertForSequenceClassification(BertConfig(30, 12, 1, 1, 12, num_labels=10))
+sizes = dict(vocab_size=30, hidden_size=12, num_hidden_layers=1, intermediate_size=12)
+model = BertForSequenceClassification(BertConfig(**sizes, num_labels=10))
 data = [{"input_ids": [1, row], "labels": row % 10} for row in range(21)]
 """
 

@@ -44,7 +44,7 @@ def test_a_lone_process_that_announces_two(port):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("ends_early", "rank 1 finished while rank 0 waits in all_reduce"),
+        ("ends_early", "has ended while rank 0 waits in all_reduce at unedited.py:"),
         ("raises", "rank 1 failed: KeyError: 'missing' (raised at unedited.py:"),
         ("freezes", "it was last seen in barrier at unedited.py:"),
     ],
