@@ -17,7 +17,11 @@ fail() { echo "wheel: $*" >&2 && exit 1; }
 fresh() {
   echo "wheel: $1"
   "$python" -m venv "$1"
-  [[ ! -d packages ]] || cp -aln packages/. "$1"/lib/python*/site-packages
+  [[ -d packages ]] || return 0
+  # In place of the environment's own, since PyTorch brings another setuptools.
+  local site=("$1"/lib/python*/site-packages)
+  rm -r "${site[0]}"
+  cp -al packages "${site[0]}"
 }
 
 # With nothing on the PATH but the environment: no compiler, and no MPI.
@@ -28,10 +32,9 @@ works() {
   "${run[@]}" lockstep doctor >log || { cat log && fail "the doctor of $1 fails"; }
   "${run[@]}" lockstep bench --max-bytes 16 >log || { cat log && fail "the benchmark of $1 fails"; }
   ls "$1"/lib/python*/site-packages/lockstep/{py.typed,_core.pyi} >log
-  if find "$1"/lib/python*/site-packages/lockstep -type f \( -name '*.so*' -o -perm -u+x \) -exec readelf -d {} + |
-    grep -E "libmpi|libfmt|PATH.*[[:]/"; then
-    fail "$1 needs more than PyTorch"
-  fi
+  find "$1"/lib/python*/site-packages/lockstep -type f \( -name '*.so*' -o -perm -u+x \) -exec readelf -d {} + >log
+  grep -q libtorch log || fail "$1 has no library"
+  ! grep -E 'libmpi|libfmt|PATH.*(\[|:)/' log || fail "$1 needs more than PyTorch"
 }
 
 # It saves half of a build's time.
