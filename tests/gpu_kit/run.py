@@ -85,8 +85,8 @@ def run_suite(command: list[str], variables: dict[str, str], runner: Runner) -> 
     ]
     output = runner.run(words, variables | {"RC_PARAMS": "seed=1 max_success=25"})
     counts = re.findall(r"\[  (PASSED |SKIPPED) \] (\d+) tests?\.", output)
-    counts = counts or [(kind, n) for n, kind in re.findall(r"(\d+) (passed|skipped)", output)[:2]]
-    return ", ".join(f"{count} {kind.strip().lower()}" for kind, count in counts)
+    counts = counts or [(kind, n) for n, kind in re.findall(r"(\d+) (passed|skipped)", output)]
+    return ", ".join(f"{count} {kind.strip().lower()}" for kind, count in dict(counts).items())
 
 
 def run_resnet(ranks: int, gpus: int, size: list[str], runner: Runner) -> str:
