@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 
 import pytest
@@ -44,7 +45,11 @@ def test_a_lone_process_that_announces_two(port):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("ends_early", "has ended while rank 0 waits in all_reduce at unedited.py:"),
+        (
+            "ends_early",
+            f"rank 1, on {socket.gethostname()}, has ended while rank 0 waits in all_reduce at "
+            "unedited.py:",
+        ),
         ("raises", "rank 1 failed: KeyError: 'missing' (raised at unedited.py:"),
         ("freezes", "it was last seen in barrier at unedited.py:"),
     ],
