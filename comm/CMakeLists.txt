@@ -30,7 +30,8 @@ lockstep_component(comm
     src/collectives/arguments.cpp
     src/collectives/async_reducer.cpp
     src/collectives/collectives.cpp
-    src/collectives/connect.cpp
+    src/collectives/connect_nccl.cpp
+    src/collectives/connect_staging.cpp
     src/collectives/consensus.cpp
     src/collectives/differentiable_calls.cpp
     src/collectives/group_impl.cpp

@@ -13,6 +13,12 @@ struct Job {
   /// Collective. `machine` is this machine's part of `ranks`.
   Job(const Bootstrap& ranks, const Bootstrap& machine) : diagnostics(ranks, machine) {}
 
+  /// Before the back end's first launch.
+  void add_backend(std::shared_ptr<DeviceBackend> backend) {
+    if (register_exit_hook) register_exit_hook();
+    queue.add(std::move(backend), device);
+  }
+
   Diagnostics diagnostics;
   HostNetwork network;
   WorkQueue queue{diagnostics};

@@ -1,5 +1,3 @@
-#include "comm/src/collectives/connect.h"
-
 #include <future>
 
 #include <c10/core/StreamGuard.h>
@@ -9,9 +7,10 @@
 
 #include "comm/src/backends/c10d/c10d_backend.h"
 #include "comm/src/backends/c10d/relayed_store.h"
-#include "comm/src/backends/host_copy/staging_backend.h"
 #include "comm/src/backends/run_detached.h"
+#include "comm/src/collectives/connect.h"
 #include "comm/src/collectives/group_impl.h"
+#include "comm/src/collectives/known_values.h"
 #include "comm/src/util/errors.h"
 #include "comm/src/util/text.h"
 
@@ -24,15 +23,6 @@ using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 /// NCCL takes some tens of seconds to start on a large job.
 constexpr milliseconds kLongestStart = std::chrono::minutes(2);
 constexpr milliseconds kRoundInterval(2);
-
-/// Each rank passes its number plus one. Some links deliver zeros, so no value here is zero.
-at::Tensor known_values(std::int64_t factor, std::int64_t count) {
-  return at::arange(count, at::kLong).add_(count).mul_(factor);
-}
-
-bool is_sum_of_known_values(const at::Tensor& data, std::int64_t ranks) {
-  return data.cpu().equal(known_values(ranks * (ranks + 1) / 2, data.numel()));
-}
 
 /// One rank's part in starting a back end and testing it.
 class Attempt {
@@ -126,48 +116,7 @@ void cancel(Attempt& attempt, const std::shared_future<std::string>& fault, c10:
   }).wait_for(kLongestAbort);
 }
 
-/// Collective. Runs a part of staging's first exchange, and returns whether it threw on no rank.
-bool passes_everywhere(GroupImpl& group, const std::function<void()>& part) {
-  CollectiveCall verdict{.operation = "the first use of staging",
-                         .site = group.waiter().call().site};
-  try {
-    part();
-  } catch (const CommunicationError&) {
-    throw;
-  } catch (const std::exception& error) {
-    notify(fmt::format(
-        "rank {}: staging's first exchange failed ({}), so GPU tensors take a slower way.",
-        group.world_rank(), summary_of(error)));
-    verdict.header.set(CheckHeader::any);
-  }
-  return !group.check(verdict).has(CheckHeader::any);
-}
-
-void add_to_job(Job& job, std::shared_ptr<DeviceBackend> backend) {
-  if (job.register_exit_hook) job.register_exit_hook();
-  job.queue.add(std::move(backend), job.device);
-}
-
 }  // namespace
-
-std::shared_ptr<DeviceBackend> connect_staging(GroupImpl& group) {
-  Job& job = group.job();
-  const auto memory = SharedMemory::create(group.bootstrap(), Pipeline::kShareBytes);
-  std::shared_ptr<DeviceBackend> staging;
-  at::Tensor data;
-  const auto open = [&] {
-    staging =
-        std::make_shared<StagingBackend>(memory, group.bootstrap(), job.device, *job.platform);
-    data = known_values(group.rank() + 1, 1 << 17).to(job.device);
-  };
-  const auto test = [&] {
-    add_to_job(job, staging);
-    job.queue.launch(*staging, group.waiter().call(), 0, [&] { staging->sum(data); }).wait();
-    if (!is_sum_of_known_values(data, group.size())) throw Error("it delivered wrong data");
-  };
-  const bool works = memory && passes_everywhere(group, open) && passes_everywhere(group, test);
-  return works ? staging : nullptr;
-}
 
 std::shared_ptr<DeviceBackend> connect_nccl(GroupImpl& group) {
   Job& job = group.job();
@@ -180,7 +129,7 @@ std::shared_ptr<DeviceBackend> connect_nccl(GroupImpl& group) {
   const auto clean_up = c10::make_scope_exit([&] { cancel(*attempt, fault, job.device); });
   if (succeeds_everywhere(group, *attempt->store, fault)) {
     auto nccl = std::make_shared<C10dBackend>(attempt->finish(), group.bootstrap(), *job.platform);
-    add_to_job(job, nccl);
+    job.add_backend(nccl);
     return nccl;
   }
   if (group.rank() == 0) {
