@@ -20,6 +20,23 @@ void require_labels(MetricState& state, const at::Tensor& labels) {
       describe_tensor(labels)));
 }
 
+/// Cuts all the tensors alike, along the leading dimensions that they share, until `scores` has at
+/// most `limit` elements or one row. It does not reshape first, which would copy strided tensors.
+void visit_tiles(std::int64_t limit, const auto& visit, const at::Tensor& scores,
+                 const auto&... others) {
+  if (scores.numel() == 0) return;
+  if (scores.dim() == 1 || scores.numel() <= limit)
+    return visit(scores.detach().reshape({-1, scores.size(-1)}), others...);
+  const std::int64_t length = scores.size(0);
+  const std::int64_t step = std::max<std::int64_t>(limit / (scores.numel() / length), 1);
+  for (std::int64_t start = 0; start < length; start += step) {
+    const auto cut = [&](const at::Tensor& whole) {
+      return step == 1 ? whole.select(0, start) : whole.slice(0, start, start + step);
+    };
+    visit_tiles(limit, visit, cut(scores), cut(others)...);
+  }
+}
+
 }  // namespace
 
 std::string describe_option(std::optional<std::int64_t> option) {
@@ -141,33 +158,23 @@ std::int64_t tile_elements(const at::Tensor& scores) {
 }
 
 void for_each_tile(const at::Tensor& scores, const Labels& labels, const TileVisitor& visit) {
-  if (scores.numel() == 0) return;
-  if (scores.dim() == 1 || scores.numel() <= tile_elements(scores)) {
-    return visit(scores.detach().reshape({-1, scores.size(-1)}),
-                 {labels.classes.reshape(-1), labels.counts.reshape(-1)});
-  }
-  // By slices and not by a reshape, which would copy scores that are not contiguous.
-  const std::int64_t length = scores.size(0);
-  const std::int64_t step =
-      std::max<std::int64_t>(tile_elements(scores) / (scores.numel() / length), 1);
-  for (std::int64_t start = 0; start < length; start += step) {
-    const auto cut = [&](const at::Tensor& whole) {
-      return step == 1 ? whole.select(0, start) : whole.slice(0, start, start + step);
-    };
-    for_each_tile(cut(scores), {cut(labels.classes), cut(labels.counts)}, visit);
-  }
+  visit_tiles(
+      tile_elements(scores),
+      [&](const at::Tensor& rows, const at::Tensor& classes, const at::Tensor& counts) {
+        visit(rows, {classes.reshape(-1), counts.reshape(-1)});
+      },
+      scores, labels.classes, labels.counts);
 }
 
 void for_each_row_tile(const at::Tensor& one, const at::Tensor& other,
                        const std::function<void(const at::Tensor&, const at::Tensor&)>& visit) {
-  if (one.numel() == 0) return;
-  const std::int64_t classes = one.size(-1);
-  const at::Tensor ones = one.detach().reshape({-1, classes});
-  const at::Tensor others = other.detach().reshape({-1, classes});
   // Here the labels are as many as the scores, and have temporaries too.
-  const std::int64_t step = std::max<std::int64_t>(tile_elements(one) / 4 / classes, 1);
-  for (std::int64_t start = 0; start < ones.size(0); start += step)
-    visit(ones.slice(0, start, start + step), others.slice(0, start, start + step));
+  visit_tiles(
+      tile_elements(one) / 4,
+      [&](const at::Tensor& rows, const at::Tensor& others) {
+        visit(rows, others.detach().reshape(rows.sizes()));
+      },
+      one, other);
 }
 
 at::Tensor tensor_of(std::span<const double> values) {

@@ -1,33 +1,18 @@
 #include "metrics/src/tag_set.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "comm/internal/util.h"
+#include "metrics/src/tag_notation.h"
 
 namespace lockstep::detail {
 namespace {
 
 constexpr Tag kOutside{'O', -1};
-
-struct Notation {
-  std::string_view name;
-  std::string_view prefixes;
-};
-
-Notation notation_of(std::optional<TagScheme> strict) {
-  constexpr std::array<Notation, 6> kSchemes{{{"IOB1", "BI"},
-                                              {"IOB2", "BI"},
-                                              {"IOE1", "IE"},
-                                              {"IOE2", "IE"},
-                                              {"IOBES", "BIES"},
-                                              {"BILOU", "BILU"}}};
-  return strict ? kSchemes.at(static_cast<std::size_t>(*strict)) : Notation{"lenient", "BIESLU"};
-}
 
 std::string type_of(const std::string& name) {
   return name.size() > 2 ? name.substr(2) : "_";
@@ -71,10 +56,6 @@ bool may_end(TagScheme scheme, Tag last, Tag after) {
 }
 
 }  // namespace
-
-std::string_view name_of(std::optional<TagScheme> strict) {
-  return notation_of(strict).name;
-}
 
 TagSet::TagSet(const std::vector<std::string>& names, std::optional<TagScheme> strict)
     : strict_(strict) {

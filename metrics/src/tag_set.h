@@ -47,7 +47,4 @@ class TagSet {
   std::unordered_map<std::string, std::int64_t> classes_;
 };
 
-/// "IOB2", or "lenient".
-std::string_view name_of(std::optional<TagScheme> strict);
-
 }  // namespace lockstep::detail

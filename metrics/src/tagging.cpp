@@ -8,6 +8,7 @@
 #include "metrics/src/class_counts.h"
 #include "metrics/src/metric_state_impl.h"
 #include "metrics/src/scoring.h"
+#include "metrics/src/tag_notation.h"
 #include "metrics/src/tag_set.h"
 
 namespace lockstep {
@@ -41,7 +42,7 @@ void count_sentence(MetricState& state, const TagSet& tags, const Sentence& sent
 
 Tagging::Tagging(const TaggingOptions& options)
     : Metric("Tagging",
-             fmt::format("{}, ignore_index {}, tags {}", name_of(options.strict),
+             fmt::format("{}, ignore_index {}, tags {}", notation_of(options.strict).name,
                          describe_option(options.ignore_index), fmt::join(options.tags, " "))),
       tags_(std::make_shared<TagSet>(options.tags, options.strict)),
       ignore_index_(options.ignore_index) {

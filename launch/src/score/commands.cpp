@@ -96,13 +96,9 @@ Command add_coco(CLI::App& app) {
 }
 
 Command add_conll(CLI::App& app) {
-  struct Scheme {
-    std::optional<TagScheme> strict;
-    std::string_view prefixes = kAllPrefixes;
-  };
   struct Arguments {
     std::string path;
-    Scheme scheme;
+    std::optional<TagScheme> scheme;
     std::vector<int> columns;
   };
   const auto own = std::make_shared<Arguments>();
@@ -110,13 +106,13 @@ Command add_conll(CLI::App& app) {
   app.add_option("FILE", own->path, "One token a line, with its true and its predicted tag")
       ->required();
   add_choice(app, "--scheme", own->scheme,
-             {{"lenient", {}},
-              {"iob1", {TagScheme::iob1, "BI"}},
-              {"iob2", {TagScheme::iob2, "BI"}},
-              {"ioe1", {TagScheme::ioe1, "IE"}},
-              {"ioe2", {TagScheme::ioe2, "IE"}},
-              {"iobes", {TagScheme::iobes, "BIES"}},
-              {"bilou", {TagScheme::bilou, "BILU"}}},
+             {{"lenient", std::nullopt},
+              {"iob1", TagScheme::iob1},
+              {"iob2", TagScheme::iob2},
+              {"ioe1", TagScheme::ioe1},
+              {"ioe2", TagScheme::ioe2},
+              {"iobes", TagScheme::iobes},
+              {"bilou", TagScheme::bilou}},
              "Count only the entities that are well formed in this scheme");
   app.add_option("--columns", own->columns, "Those of the two tags, from 1, or from -1 at the end")
       ->delimiter(',')
@@ -126,9 +122,9 @@ Command add_conll(CLI::App& app) {
 
   return [own](const Group& group) -> std::optional<Scores> {
     const auto result = compute_together(group, [&](Warnings& warnings) {
-      const TaggedText text = read_conll(own->path, {own->scheme.prefixes, own->columns});
+      const TaggedText text = read_conll(own->path, {own->scheme, own->columns});
       warnings = text.warnings;
-      Tagging metric({.tags = {text.tags.begin(), text.tags.end()}, .strict = own->scheme.strict});
+      Tagging metric({.tags = {text.tags.begin(), text.tags.end()}, .strict = own->scheme});
       for (std::size_t i = group.rank(); i < text.sentences.size(); i += group.size())
         metric.update(text.sentences[i].predicted, text.sentences[i].truth);
       return metric;

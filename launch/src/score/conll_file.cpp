@@ -14,6 +14,7 @@
 #include "comm/internal/util.h"
 #include "launch/src/score/conll_lines.h"
 #include "launch/src/score/input_file.h"
+#include "metrics/src/tag_notation.h"
 
 namespace lockstep::score {
 namespace {
@@ -21,7 +22,8 @@ namespace {
 constexpr std::string_view kRemedy =
     "Correct it, or name the columns of the true and the predicted tag with --columns.";
 
-bool is_tag(std::string_view text, std::string_view prefixes = kAllPrefixes) {
+bool is_tag(std::string_view text, std::optional<TagScheme> scheme = {}) {
+  const std::string_view prefixes = detail::notation_of(scheme).prefixes;
   const bool has_form = text.size() == 1 || (text.size() > 2 && text[1] == '-');
   return text == "O" || (has_form && prefixes.find(text[0]) != std::string_view::npos);
 }
@@ -157,7 +159,7 @@ class ConllReader {
 
   /// Tags such as "LOCATION", in a file where none has both a prefix and a type.
   void find_bare_types() {
-    if (options_.prefixes != kAllPrefixes || width_ < 2) return;
+    if (options_.scheme || width_ < 2) return;
     std::map<std::string_view, std::size_t> counts;
     for (const ConllLine* line : tokens_) {
       if (line->columns.size() != width_) continue;
@@ -215,10 +217,11 @@ class ConllReader {
     const std::string_view text = line.from_end(column);
     const bool is_bare = !bare_types_.empty() && text != "O";
     if (is_bare ? !bare_types_.contains(text) && !(may_be_comment(line) && may_be_type(text))
-                : !is_tag(text, options_.prefixes)) {
+                : !is_tag(text, options_.scheme)) {
       fail(line,
            fmt::format("expected a tag (O, or one of {} and a type, as in I-PER), got '{}'. {}",
-                       fmt::join(options_.prefixes, ", "), detail::quotable(text), kRemedy));
+                       fmt::join(detail::notation_of(options_.scheme).prefixes, ", "),
+                       detail::quotable(text), kRemedy));
     }
     return *text_.tags.insert((is_bare ? "I-" : "") + std::string(text)).first;
   }

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
+
+#include <lockstep/tagging.h>
 
 namespace lockstep::score {
 
@@ -19,11 +21,9 @@ struct TaggedText {
   std::vector<std::string> warnings;
 };
 
-inline constexpr std::string_view kAllPrefixes = "BIESLU";
-
 struct ConllOptions {
-  /// A tag is O, or starts with one of these. With all of them, tags may also have no prefix.
-  std::string_view prefixes;
+  /// Decides which prefixes a tag may have. Without one, tags may have any prefix, or none.
+  std::optional<TagScheme> scheme;
   /// Those of the true and the predicted tag, from 1, or from -1 at the end. Empty to find them.
   std::vector<int> columns;
 };

@@ -61,6 +61,18 @@ def test_multi_label(score, kind):
         assert (ours.precision, ours.recall, ours.f1) == near(expected[:3])
 
 
+@pytest.mark.parametrize("images", [2, 30])
+def test_multi_label_pixels_of_several_tiles_with_their_channels_first(images):
+    logits = torch.randn(images, 5, 60_000 // images).movedim(1, -1)
+    labels = (torch.rand(images, 5, 60_000 // images) < 0.3).movedim(1, -1)
+    metric = lockstep.MultiLabel(num_classes=5)
+    metric.update(logits, labels)
+    result = metric.compute(None)
+    rows = labels.flatten(0, 1).numpy(), logits.flatten(0, 1).ge(0).numpy()
+    assert (result.samples, result.subset_accuracy) == (60_000, reference.accuracy_score(*rows))
+    assert result.macro.f1 == near(reference.f1_score(*rows, average="macro"))
+
+
 @pytest.mark.parametrize("thresholds", [None, 33])
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_class_ranking(score, multi_label, thresholds):
