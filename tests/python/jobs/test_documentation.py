@@ -2,8 +2,11 @@ import ast
 import doctest
 import importlib
 import inspect
+import json
+import os
 import pkgutil
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import pytest
 import torch
 
 import lockstep
+from coco_cases import make_files
 from processes import ROOT, on_ranks, run
 
 MODULES = [
@@ -56,8 +60,8 @@ def test_docstring_examples(text, tmp_path):
     assert (results.failed, results.attempted > 0) == (0, True)
 
 
-def samples_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+def samples_of(page, language="python"):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
 @pytest.mark.parametrize("language", ["python", "cpp"])
@@ -74,6 +78,37 @@ def test_the_manuals_samples_run_in_their_order(language, tmp_path):
 def test_the_samples_for_existing_scripts_run(tmp_path):
     run(*on_ranks(2), sys.executable, "-c", TINY_CLASSIFIER + samples_of(FOR_TRAINER), cwd=tmp_path)
     assert numpy.load(tmp_path / "logits.npy").shape == (21, 10)
+
+
+def commands_for_one_machine():
+    lines = [line for page in PAGES for line in samples_of(page, "sh").splitlines()]
+    commands = {line.partition("#")[0].strip() for line in lines if "--hosts" not in line}
+    return sorted(each for each in commands if re.match("(lockstep|torchrun|mpirun) ", each))
+
+
+@pytest.mark.parametrize("command", commands_for_one_machine())
+def test_the_manuals_commands_run(command, tmp_path):
+    truth, results = make_files("segm")
+    # In place of training, a program that starts quickly and prints once for the whole job.
+    train = "import os; os.execlp('lockstep', 'lockstep', 'score', 'conll', 'tags.txt')"
+    (tmp_path / "examples/python").mkdir(parents=True)
+    for name, text in {
+        "truth.json": json.dumps(truth),
+        "results.json": json.dumps(results),
+        "tags.txt": "Oslo B-LOC B-LOC\n",
+        "train": f"#!{sys.executable}\n{train}",
+        "train.py": train,
+        "examples/python/train.py": train,
+    }.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "train").chmod(0o755)
+    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    apart = {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    }
+    out, _ = run(*shlex.split(command), cwd=tmp_path, env=os.environ | as_root | apart)
+    assert len(re.findall(r"\btokens\b|^images|^Checks", out, re.M)) == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
