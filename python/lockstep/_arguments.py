@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import numbers
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lockstep._errors import Refusal, type_name
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-Array: TypeAlias = "Tensor | NDArray[Any] | np.generic | Sequence[Any] | float"
+Array: TypeAlias = Tensor | NDArray[Any] | np.generic | Sequence[Any] | float
 Model: TypeAlias = nn.Module | Iterable[Tensor]
 
 
@@ -38,12 +35,6 @@ def as_tensor(value: Array, name: str) -> Tensor:
             f"expected a tensor, an array or a regular list of numbers as {name}, got {found}. "
             "Convert it."
         ) from None
-
-
-def require_integers(**options: object) -> None:
-    for name, value in options.items():
-        if not isinstance(value, numbers.Integral):
-            raise Refusal(f"expected an int as {name}, got {type_name(value)}. Pass one.")
 
 
 def as_seed(seed: int) -> int:

@@ -24,6 +24,7 @@ from lockstep import _core
 from lockstep._arguments import as_model, as_module
 from lockstep._errors import Refusal, refuse, refusing
 from lockstep._group import Group
+from lockstep._signatures import collective
 
 # The parameters of each function that a layer may call.
 _PARAMETERS: dict[Callable[..., Any], list[str]] = {
@@ -157,6 +158,7 @@ def _describe(layers: dict[str, nn.Module]) -> list[_core.LayerDescription]:
     return descriptions
 
 
+@collective
 def synchronize_batch_norm(model: nn.Module, group: Group, *, label: str = "") -> list[str]:
     """Collective. Makes a model's batch-norm layers take their statistics over all of `group`.
 
@@ -199,6 +201,7 @@ def desynchronize_batch_norm(model: nn.Module) -> None:
                 module.forward = forward.replaced
 
 
+@collective
 def average_running_statistics(model: nn.Module, group: Group, *, label: str = "") -> None:
     """Collective. Gives every rank the mean of the ranks' running statistics.
 

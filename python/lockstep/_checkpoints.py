@@ -14,12 +14,13 @@ import torch
 from torch import nn
 
 from lockstep import _core, _ownership, _runtime
-from lockstep._arguments import Model, as_model, require_integers
+from lockstep._arguments import Model, as_model
 from lockstep._data_parallel import DataParallel
 from lockstep._errors import Refusal, refusing, type_name
 from lockstep._group import Group
 from lockstep._sampler import Sampler
 from lockstep._saved_parts import SavedGenerators, SavedOptimizer, SavedScheduler, Stateful
+from lockstep._signatures import collective
 from lockstep._state import StateDict, flatten, unflatten
 
 
@@ -103,6 +104,7 @@ class Checkpoints:
             made, such as the base of a LoRA model. `resume` checks that the model has those.
     """
 
+    @collective
     def __init__(
         self,
         folder: str | os.PathLike[str],
@@ -120,13 +122,8 @@ class Checkpoints:
     ) -> None:
         self._group = group
         with refusing(group, "Checkpoints"):
-            require_integers(keep=keep)
             self._model = as_model(model)
             loss_scales = list(loss_scales)
-            if not all(isinstance(each, DataParallel) for each in loss_scales):
-                raise Refusal("expected DataParallels as loss_scales. List others in `objects`.")
-            if not isinstance(keep_best, KeepBest | None):
-                raise Refusal(f"expected a KeepBest, got {keep_best!r}. Pass KeepBest(name).")
             self._names: dict[torch.Tensor, str] = {}
             self._optimizers = [SavedOptimizer(each, self._names) for each in optimizers]
             self._schedulers = [SavedScheduler(each) for each in schedulers]
@@ -159,6 +156,7 @@ class Checkpoints:
         # Also at exit, so that a save in the background ends.
         weakref.finalize(self, self._core.close)
 
+    @collective
     def save(
         self, *, step: int, epoch: int = 0, batch: int = 0, values: Mapping[str, Any] | None = None
     ) -> Path:
@@ -171,6 +169,7 @@ class Checkpoints:
         assert folder is not None
         return folder
 
+    @collective
     def save_async(
         self, *, step: int, epoch: int = 0, batch: int = 0, values: Mapping[str, Any] | None = None
     ) -> None:

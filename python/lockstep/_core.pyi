@@ -2,7 +2,7 @@
 # ruff: noqa: ANN401
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Final, Generic, NoReturn, Self, TypeAlias, TypeVar
 
@@ -38,6 +38,8 @@ class Report:
         """The numbers for a logger, with `breakdown` also each row's, as "COLUMN/LABEL"."""
     def table(self) -> str: ...
     def json(self) -> str: ...
+    def keys(self) -> list[str]: ...
+    def __iter__(self) -> Iterator[str]: ...
     def __getitem__(self, name: str, /) -> float: ...
 
 class F1Scores:

@@ -13,6 +13,7 @@ import torch.utils.data
 
 from lockstep._errors import refuse
 from lockstep._sampler import Sampler
+from lockstep._signatures import checked
 
 
 def _seed_worker(rows: list[int], seed: int) -> list[int]:
@@ -84,6 +85,7 @@ class DataLoader:
     [tensor([10, 11]), tensor([12])]
     """
 
+    @checked
     def __init__(
         self,
         dataset: torch.utils.data.Dataset[Any] | Sequence[Any],

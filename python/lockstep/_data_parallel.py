@@ -9,9 +9,10 @@ from enum import StrEnum
 from torch import Tensor, nn
 
 from lockstep import _core, _ownership
-from lockstep._arguments import Model, as_model, require_integers
+from lockstep._arguments import Model, as_model
 from lockstep._errors import Refusal, refusing, type_name
 from lockstep._group import Group
+from lockstep._signatures import collective, require_types
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class DataParallel:
         report_loss: Fills in `StepResult.mean_loss`, for one more small sum in each step.
     """
 
+    @collective
     def __init__(
         self,
         model: Model,
@@ -105,12 +107,8 @@ class DataParallel:
                     f"expected a plain model, got one in PyTorch's {type(model).__name__}, which "
                     "shares its gradients too. Pass the model without it."
                 )
-            if not isinstance(loss_scaling, LossScaling | None):
-                raise Refusal(
-                    f"expected a LossScaling, got {type_name(loss_scaling)}. "
-                    "Pass lockstep.LossScaling()."
-                )
-            require_integers(bucket_bytes=bucket_bytes)
+            if loss_scaling is not None:
+                require_types(LossScaling, vars(loss_scaling).items())
             model = as_model(model)
             self._core = _core.DataParallel(
                 model,
@@ -156,10 +154,12 @@ class DataParallel:
         """Collective. Ends the step on a rank without more data. Step the optimizer as usual."""
         return StepResult(*self._core.run_pass(None, 0, None, False, True, "", label))
 
+    @collective
     def clip_grad_norm(self, max_norm: float, *, label: str = "") -> Tensor:
         """Collective. Scales the gradients to a 2-norm of at most that; returns the norm before."""
         return self._core.clip_grad_norm(max_norm, label)
 
+    @collective
     def verify_replicas(self, buffer_group: Group | None = None, *, label: str = "") -> None:
         """Collective. Raises on every rank, naming the first tensor whose bits differ.
 

@@ -14,6 +14,7 @@ from lockstep._arguments import Array
 from lockstep._core import Mask
 from lockstep._errors import Error, Refusal, refusing, type_name
 from lockstep._metrics import CoreMetric
+from lockstep._signatures import checked
 
 
 class BoxFormat(StrEnum):
@@ -70,6 +71,7 @@ class Detection(CoreMetric[_core.DetectionResult]):
         sigmas: For keypoints: how far off each may be. By default, those of COCO's 17.
     """
 
+    @checked
     def __init__(
         self,
         *,

@@ -80,8 +80,6 @@ def refuse(group: Group | None, operation: str, cause: str) -> NoReturn:
 @contextlib.contextmanager
 def refusing(group: Group | None, operation: str) -> Iterator[None]:
     """Passes a `Refusal` on to `refuse`."""
-    if group is not None and not isinstance(getattr(group, "_core", None), _core.Group):
-        refuse(None, operation, f"expected a World or a Group, got {type_name(group)}. Pass one.")
     try:
         yield
     except Refusal as refusal:

@@ -10,10 +10,11 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from lockstep import _core
-from lockstep._arguments import as_module, as_seed, require_integers
+from lockstep._arguments import as_module, as_seed
 from lockstep._errors import refusing
 from lockstep._group import Group
 from lockstep._rows import as_rows
+from lockstep._signatures import collective
 
 Output = TypeVar("Output")
 
@@ -52,7 +53,6 @@ def _loop(
     from tqdm.auto import tqdm  # In a notebook it looks for widgets, which takes time.
 
     with refusing(group, operation):
-        require_integers(num_samples=num_samples)
         if model is not None:
             as_module(model)
     is_shown = show_progress and group.rank == 0
@@ -64,6 +64,7 @@ def _loop(
         yield move
 
 
+@collective
 def evaluate(
     model: nn.Module | None,
     num_samples: int,
@@ -119,6 +120,7 @@ def evaluate(
     return LoopResult(*result)
 
 
+@collective
 def mc_dropout(
     model: nn.Module | None,
     num_samples: int,

@@ -15,6 +15,7 @@ from lockstep import _core
 from lockstep._arguments import Array, as_tensor
 from lockstep._errors import refusing
 from lockstep._group import Group
+from lockstep._signatures import collective
 
 Value = TypeVar("Value")
 
@@ -57,6 +58,7 @@ def _gather(
         )
 
 
+@collective
 def gather_by_rank(group: Group, value: Value, **options: Unpack[GatherOptions]) -> list[Value]:
     """Every rank's `value`, whole, in rank order. They need not be alike.
 
@@ -67,6 +69,7 @@ def gather_by_rank(group: Group, value: Value, **options: Unpack[GatherOptions])
     return gathered
 
 
+@collective
 def gather_concatenated(group: Group, value: Value, **options: Unpack[GatherOptions]) -> Value:
     """The ranks' values as one, in rank order.
 
@@ -81,6 +84,7 @@ def gather_concatenated(group: Group, value: Value, **options: Unpack[GatherOpti
     return gathered
 
 
+@collective
 def gather_by_id(
     group: Group, ids: Array | None, value: Value, **options: Unpack[GatherOptions]
 ) -> Value:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lockstep import _core
 from lockstep._errors import Refusal, refuse
+from lockstep._signatures import checked, collective
 
 Result = TypeVar("Result", covariant=True)
 Value = TypeVar("Value", Tensor, bool, int, float)
@@ -136,19 +137,23 @@ class Group:
         """The ranks of this group on this machine. Does not communicate."""
         return Group(self._core.node())
 
+    @collective
     def split(self, color: int, *, label: str = "") -> Group:
         """The ranks that passed the same `color`."""
         return Group(self._call("split", color, label))
 
+    @collective
     def split_every(self, n: int, *, label: str = "") -> Group:
         """This rank's run of `n` consecutive ranks. `n` must divide `size`."""
         return Group(self._call("split_every", n, label))
 
+    @collective
     def subgroup(self, ranks: Iterable[int], *, label: str = "") -> Group | None:
         """These `ranks` of this group; None on the others. All pass the same list."""
         core = self._call("subgroup", list(ranks), label)
         return None if core is None else Group(core)
 
+    @collective
     def allocate_shared(
         self, shape: int | Sequence[int], dtype: torch.dtype | None = None, *, label: str = ""
     ) -> Tensor:
@@ -164,6 +169,7 @@ class Group:
         """Returns once every rank has called it. Does not wait for the GPU."""
         self._call("barrier", label)
 
+    @collective
     def broadcast(self, value: Value, root: int = 0, *, label: str = "") -> Value:
         """Overwrites a tensor with the root's and returns it, or returns the root's number."""
         return self._in_place("broadcast", value, root, label)
@@ -184,6 +190,7 @@ class Group:
                 pass
         return self._in_place("all_reduce", value, op, label)
 
+    @collective
     def reduce(
         self, value: Value, op: str = Reduce.sum, root: int = 0, *, label: str = ""
     ) -> Value:
@@ -214,6 +221,7 @@ class Group:
     def gather(self, value: Tensor, root: int = 0, *, label: str = "") -> Tensor | None: ...
     @overload
     def gather(self, value: Number, root: int = 0, *, label: str = "") -> list[Number] | None: ...
+    @collective
     def gather(self, value: object, root: int = 0, *, label: str = "") -> Any:
         """As `all_gather` on the root; None elsewhere."""
         return self._stack("gather", value, root, label)
@@ -227,10 +235,12 @@ class Group:
         """Every rank's tensor, where ranks agree on the dtype and the number of dimensions only."""
         return self._call("all_gather_ragged", tensor, label)
 
+    @collective
     def gather_ragged(self, tensor: Tensor, root: int = 0, *, label: str = "") -> list[Tensor]:
         """As `all_gather_ragged` on the root; empty elsewhere."""
         return self._call("gather_ragged", tensor, root, label)
 
+    @collective
     def scatter(self, parts: Tensor | None, root: int = 0, *, label: str = "") -> Tensor:
         """The root's `parts[rank]`, where `parts` has the shape `[size, ...]`. Others pass None."""
         return self._call("scatter", parts, root, label)
@@ -250,14 +260,17 @@ class Group:
         """Every rank's `parts[rank]`, stacked, where `parts` has the shape `[size, ...]`."""
         return self._call("all_to_all", parts, label)
 
+    @collective
     def all_to_all_ragged(self, parts: Sequence[Tensor], *, label: str = "") -> list[Tensor]:
         """Every rank's `parts[rank]`. All agree in the dtype and the number of dimensions only."""
-        return self._call("all_to_all_ragged", parts, label)
+        return self._call("all_to_all_ragged", list(parts), label)
 
+    @checked
     def send(self, tensor: Tensor, to: int, *, label: str = "") -> None:
         """Sends a tensor to the rank `to`, and returns once that has called `recv`."""
         self._call("send", tensor, to, label)
 
+    @checked
     def recv(self, tensor: Tensor, source: int, *, label: str = "") -> Tensor:
         """Overwrites `tensor` with what `source` sends, of the same dtype and shape; returns it."""
         self._call("recv", tensor, source, label)
@@ -267,6 +280,7 @@ class Group:
         """Starts `barrier`."""
         return Pending(self._call("barrier_async", label))
 
+    @collective
     def broadcast_async(self, tensor: Tensor, root: int = 0, *, label: str = "") -> Pending[Tensor]:
         """Starts `broadcast`."""
         return Pending(self._call("broadcast_async", tensor, root, label), tensor)
@@ -277,6 +291,7 @@ class Group:
         """Starts `all_reduce`."""
         return Pending(self._call("all_reduce_async", tensor, op, label), tensor)
 
+    @collective
     def reduce_async(
         self, tensor: Tensor, op: str = Reduce.sum, root: int = 0, *, label: str = ""
     ) -> Pending[Tensor]:
@@ -287,6 +302,7 @@ class Group:
         """Starts `all_gather`."""
         return Pending(self._call("all_gather_async", tensor, label))
 
+    @collective
     def gather_async(
         self, tensor: Tensor, root: int = 0, *, label: str = ""
     ) -> Pending[Tensor | None]:
@@ -303,12 +319,14 @@ class Group:
         """Starts `all_gather_ragged`."""
         return Pending(self._call("all_gather_ragged_async", tensor, label))
 
+    @collective
     def gather_ragged_async(
         self, tensor: Tensor, root: int = 0, *, label: str = ""
     ) -> Pending[list[Tensor]]:
         """Starts `gather_ragged`."""
         return Pending(self._call("gather_ragged_async", tensor, root, label))
 
+    @collective
     def scatter_async(
         self, parts: Tensor | None, root: int = 0, *, label: str = ""
     ) -> Pending[Tensor]:
@@ -331,16 +349,19 @@ class Group:
         """Starts `all_to_all`."""
         return Pending(self._call("all_to_all_async", parts, label))
 
+    @collective
     def all_to_all_ragged_async(
         self, parts: Sequence[Tensor], *, label: str = ""
     ) -> Pending[list[Tensor]]:
         """Starts `all_to_all_ragged`."""
-        return Pending(self._call("all_to_all_ragged_async", parts, label))
+        return Pending(self._call("all_to_all_ragged_async", list(parts), label))
 
+    @checked
     def send_async(self, tensor: Tensor, to: int, *, label: str = "") -> Pending[None]:
         """Starts `send`."""
         return Pending(self._call("send_async", tensor, to, label))
 
+    @checked
     def recv_async(self, tensor: Tensor, source: int, *, label: str = "") -> Pending[Tensor]:
         """Starts `recv`."""
         return Pending(self._call("recv_async", tensor, source, label), tensor)

@@ -16,6 +16,7 @@ from lockstep._arguments import Array, as_tensor
 from lockstep._core import Totals
 from lockstep._errors import Refusal, refusing
 from lockstep._group import Group
+from lockstep._signatures import checked, collective
 from lockstep._state import StateDict
 
 Result = TypeVar("Result", covariant=True)
@@ -36,6 +37,7 @@ class MetricState:
     def __init__(self, core: _core.MetricState) -> None:
         self._core = core
 
+    @checked
     def declare(self, name: str, rule: str, dtype: torch.dtype, shape: Sequence[int] = ()) -> None:
         """Adds a piece of state, which starts empty.
 
@@ -99,6 +101,7 @@ class Metric(abc.ABC, Generic[Result]):
         settings: Lists the options that must be the same on all ranks.
     """
 
+    @checked
     def __init__(self, name: str = "", settings: str = "") -> None:
         self._state = _core.MetricState(name or type(self).__name__, settings)
 
@@ -111,6 +114,7 @@ class Metric(abc.ABC, Generic[Result]):
     def finish(self, totals: Totals) -> Result:
         """The result for the merged state."""
 
+    @collective
     def compute(self, group: Group | EllipsisType | None = ..., *, label: str = "") -> Result:
         """The result over all ranks of `group`, the same on each, or for None that of this rank.
 
@@ -127,6 +131,7 @@ class Metric(abc.ABC, Generic[Result]):
             return self.finish(core.local_totals())
         return self.finish(_core.group_totals(group._core, [core], label)[0])
 
+    @checked
     def merge(self, other: Metric[Result]) -> None:
         """Adds what `other` has seen. Raises unless it is the same metric with the same options."""
         self.state._core.merge(other.state._core)
@@ -135,10 +140,12 @@ class Metric(abc.ABC, Generic[Result]):
         """Forgets all updates and their faults."""
         self.state._core.reset()
 
+    @collective
     def state_dict(self, group: Group) -> StateDict:
         """Collective. What all ranks have seen, merged, for a checkpoint."""
         return self.state._core.save(group._core)
 
+    @checked
     def load_state_dict(self, state: StateDict, group: Group) -> None:
         """Gives all of that to rank 0, so that `compute` goes on from it on any number of ranks."""
         self.state._core.load(state, group._core)
@@ -150,6 +157,7 @@ def compute_all(
 ) -> dict[str, Any]: ...
 @overload
 def compute_all(group: Group, metrics: Sequence[Metric[Any]], *, label: str = "") -> list[Any]: ...
+@collective
 def compute_all(
     group: Group, metrics: Mapping[str, Metric[Any]] | Sequence[Metric[Any]], *, label: str = ""
 ) -> dict[str, Any] | list[Any]:

@@ -11,6 +11,7 @@ from lockstep import _core
 from lockstep._arguments import Array
 from lockstep._errors import refusing
 from lockstep._metric import Metric, MetricState
+from lockstep._signatures import checked
 
 Result = TypeVar("Result")
 
@@ -50,6 +51,7 @@ class Classification(CoreMetric[_core.ClassificationResult]):
         top_k: Also counts how often the label is among this many best scores.
     """
 
+    @checked
     def __init__(
         self, *, num_classes: int, ignore_index: int | None = -100, top_k: int | None = None
     ) -> None:
@@ -63,6 +65,7 @@ class Classification(CoreMetric[_core.ClassificationResult]):
 class ConfusionMatrix(CoreMetric[_core.ConfusionMatrixResult]):
     """`counts[label][prediction]`, for at most 4,096 classes."""
 
+    @checked
     def __init__(self, *, num_classes: int, ignore_index: int | None = -100) -> None:
         super().__init__(_core.ConfusionMatrix(num_classes, ignore_index))
 
@@ -79,6 +82,7 @@ class Calibration(CoreMetric[_core.CalibrationResult]):
         probabilities: Whether the scores are probabilities. Otherwise they are logits.
     """
 
+    @checked
     def __init__(
         self, *, num_bins: int = 15, probabilities: bool = False, ignore_index: int | None = -100
     ) -> None:
@@ -104,6 +108,7 @@ class Segmentation(CoreMetric[_core.SegmentationResult]):
         label_map: Replaces labels before anything else: `{255: 1}` for masks of 0 and 255.
     """
 
+    @checked
     def __init__(
         self,
         *,
@@ -130,6 +135,7 @@ class Segmentation(CoreMetric[_core.SegmentationResult]):
 class Perplexity(CoreMetric[_core.PerplexityResult]):
     """Token loss and perplexity, in which every token weighs the same, whatever its batch."""
 
+    @checked
     def __init__(self, *, ignore_index: int | None = -100) -> None:
         super().__init__(_core.Perplexity(ignore_index))
 
@@ -141,6 +147,7 @@ class Perplexity(CoreMetric[_core.PerplexityResult]):
 class BinaryRanking(CoreMetric[_core.BinaryRankingResult]):
     """scikit-learn's `roc_auc_score` and `average_precision_score`. It keeps 9 bytes a sample."""
 
+    @checked
     def __init__(self, *, ignore_index: int | None = -100) -> None:
         super().__init__(_core.BinaryRanking(ignore_index))
 
@@ -167,6 +174,7 @@ class ClassRanking(CoreMetric[_core.ClassRankingResult]):
             that takes a rank's beyond this is refused.
     """
 
+    @checked
     def __init__(
         self,
         *,
@@ -203,6 +211,7 @@ class MultiLabel(CoreMetric[_core.MultiLabelResult]):
         ignore_index: A label with this value counts for nothing. The sample's others still do.
     """
 
+    @checked
     def __init__(
         self,
         *,
@@ -227,6 +236,7 @@ class Regression(CoreMetric[_core.RegressionResult]):
     0.5
     """
 
+    @checked
     def __init__(self, *, num_outputs: int = 1) -> None:
         super().__init__(_core.Regression(num_outputs))
 
@@ -281,6 +291,7 @@ class Tagging(CoreMetric[_core.TaggingResult]):
         ignore_index: Positions with this label are cut out of the sentence.
     """
 
+    @checked
     def __init__(
         self, *, tags: Sequence[str], strict: str | None = None, ignore_index: int | None = -100
     ) -> None:

@@ -13,6 +13,7 @@ from lockstep import _core
 from lockstep._arguments import Array, as_tensor
 from lockstep._errors import refusing
 from lockstep._group import Group
+from lockstep._signatures import checked, collective
 from lockstep._state import StateDict
 
 
@@ -42,6 +43,7 @@ class Collector:
         path: Streams the predictions to this `.npy` file instead, with no budget.
     """
 
+    @collective
     def __init__(
         self,
         num_samples: int,
@@ -84,6 +86,7 @@ class TopSamples:
     RankedSamples(ids=[7, 5], scores=[1.0, 0.5])
     """
 
+    @checked
     def __init__(self, *, k: int, smallest: bool = False) -> None:
         self._core = _core.TopSamples(k, smallest)
 
@@ -92,14 +95,17 @@ class TopSamples:
         with refusing(None, "TopSamples.update"):
             self._core.update(as_tensor(ids, "ids"), as_tensor(scores, "scores"))
 
+    @collective
     def compute(self, group: Group, *, label: str = "") -> RankedSamples:
         """Collective. The same on every rank. Raises on all if a score was NaN."""
         return RankedSamples(*self._core.compute(group._core, label))
 
+    @collective
     def state_dict(self, group: Group) -> StateDict:
         """Collective. For a checkpoint, as a metric's."""
         return self._core.save(group._core)
 
+    @checked
     def load_state_dict(self, state: StateDict, group: Group) -> None:
         """The reverse."""
         self._core.load(state, group._core)

@@ -9,10 +9,11 @@ from typing import overload
 from torch import Tensor
 
 from lockstep import _core
-from lockstep._arguments import Array, as_seed, as_tensor, require_integers
+from lockstep._arguments import Array, as_seed, as_tensor
 from lockstep._errors import refusing
 from lockstep._group import Group
 from lockstep._rows import as_rows
+from lockstep._signatures import checked, collective
 
 
 class Epoch(Sequence[Tensor]):
@@ -58,6 +59,7 @@ class Sampler:
         max_rows_per_rank: For each rank, the most rows of a batch that it may get.
     """
 
+    @collective
     def __init__(
         self,
         num_samples: int,
@@ -74,12 +76,6 @@ class Sampler:
         max_rows_per_rank: Sequence[int] = (),
     ) -> None:
         with refusing(group, "Sampler"):
-            require_integers(
-                num_samples=num_samples,
-                global_batch_size=global_batch_size,
-                seed=seed,
-                min_rows_per_rank=min_rows_per_rank,
-            )
             self._core = _core.Sampler(
                 num_samples,
                 group._core,
@@ -102,6 +98,7 @@ class Sampler:
         """The number of batches in each epoch."""
         return self._core.num_batches()
 
+    @checked
     def epoch(self, number: int, first_batch: int = 0) -> Epoch:
         """The batches of an epoch from `first_batch` on, which may be 0 to `num_batches`."""
         core = self._core.epoch(number, first_batch)

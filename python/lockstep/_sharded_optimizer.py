@@ -14,6 +14,7 @@ from lockstep import _core
 from lockstep._algorithms import algorithm_of, groups_of, settings_of
 from lockstep._data_parallel import DataParallel
 from lockstep._errors import Refusal, refuse, refusing
+from lockstep._signatures import collective
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
@@ -36,6 +37,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         whole_gradients: Leaves the whole gradient on every rank, for code that reads or edits it.
     """
 
+    @collective
     def __init__(
         self,
         parallel: DataParallel,

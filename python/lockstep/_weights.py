@@ -11,14 +11,16 @@ from lockstep import _core
 from lockstep._arguments import as_model, as_module
 from lockstep._errors import refusing
 from lockstep._group import Group
+from lockstep._signatures import collective
 
 
+@collective
 def load_weights(
     path: str | os.PathLike[str],
     model: nn.Module,
     group: Group,
     *,
-    ignore: Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
     rename: Mapping[str, str] | None = None,
     adapter: str = "default",
 ) -> None:
@@ -38,6 +40,7 @@ def load_weights(
     _core.load_weights(path, checked, group._core, prefixes, dict(rename or {}), adapter, "")
 
 
+@collective
 def save_weights(
     path: str | os.PathLike[str],
     model: nn.Module,

@@ -17,6 +17,7 @@ from lockstep._arguments import as_seed
 from lockstep._errors import refuse
 from lockstep._group import Group
 from lockstep._profile import Profile, RankProfile
+from lockstep._signatures import checked
 
 Seconds = float | datetime.timedelta
 
@@ -58,6 +59,7 @@ class World(Group):
         store: With `rank` and `size`: joins the ranks through it, whatever has started them.
     """
 
+    @checked
     def __init__(
         self,
         *,
@@ -111,6 +113,7 @@ class World(Group):
         """The number of machines."""
         return self._node_count
 
+    @checked
     def seed_per_rank(self, seed: int) -> None:
         """Seeds PyTorch, `random` and NumPy with a repeatable stream of this rank's own.
 
@@ -164,6 +167,7 @@ class LongWait:
     ...     world.barrier()
     """
 
+    @checked
     def __init__(self, group: Group, limit: Seconds) -> None:
         self._group = group
         self._limit = _seconds(limit)
@@ -186,6 +190,7 @@ class StopSignal:
     False
     """
 
+    @checked
     def __init__(self, group: Group) -> None:
         self._core: _core.StopSignal | None = _core.StopSignal(group._core)
 

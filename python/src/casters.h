@@ -60,15 +60,15 @@ struct Named {
 // NOLINTBEGIN(readability-identifier-naming): pybind11 has fixed these names.
 namespace pybind11::detail {
 
-/// Python passes the label, and the line is found here.
+/// Python passes the label, which may be anything that prints, and the line is found here.
 template <>
 struct type_caster<lockstep::CallSite> {
   PYBIND11_TYPE_CASTER(lockstep::CallSite, const_name("str"));
 
   bool load(handle label, bool /*convert*/) {
-    if (!PyUnicode_Check(label.ptr())) return false;
     value = lockstep::python::caller();
-    if (PyUnicode_GET_LENGTH(label.ptr()) > 0) value.label = lockstep::python::from_text(label);
+    const str text(label);
+    if (PyUnicode_GET_LENGTH(text.ptr()) > 0) value.label = lockstep::python::from_text(text);
     return true;
   }
 };

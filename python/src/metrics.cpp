@@ -1,5 +1,8 @@
+#include <numeric>
+
 #include <lockstep/metrics.h>
 
+#include "metrics/src/coco/masks.h"
 #include "python/src/bindings.h"
 
 namespace lockstep::python {
@@ -11,7 +14,13 @@ using Index = std::optional<std::int64_t>;
 template <class Class>
 py::class_<Class> bind_copyable(py::module_& module, const char* name) {
   return py::class_<Class>(module, name)
-      .def("__deepcopy__", [](const Class& original, py::handle /*memo*/) { return original; });
+      .def("__deepcopy__", [](const Class& original, py::handle /*memo*/) { return original; })
+      .def("__reduce__", [name](const Class& /*original*/) {
+        detail::throw_locally("pickle",
+                              fmt::format("a {} holds only what this rank has seen. Store its "
+                                          "state_dict(world), or its result.",
+                                          name));
+      });
 }
 
 template <class Class>
@@ -88,9 +97,27 @@ void update_detection(Detection& metric,
   }
 }
 
-void bind_detection(py::module_& module) {
+/// The arguments of `Mask::from_rle`.
+using Rle = std::tuple<std::vector<std::int64_t>, std::int64_t, std::int64_t>;
+
+Rle rle_of(const Mask& mask) {
+  const detail::Edges& edges = detail::MaskAccess::edges(mask);
+  std::vector<std::int64_t> counts(edges.begin(), edges.end());
+  counts.push_back(mask.height() * mask.width());
+  std::adjacent_difference(counts.begin(), counts.end(), counts.begin());
+  return {std::move(counts), mask.height(), mask.width()};
+}
+
+Mask mask_of(const Rle& rle) {
+  const auto& [counts, height, width] = rle;
+  return Mask::from_rle(counts, height, width);
+}
+
+void bind_mask(py::module_& module) {
   using py::literals::operator""_a;
-  py::class_<Mask>(module, "Mask", "The pixels of one object, run-length encoded.")
+  py::class_<Mask> bound(module, "Mask", "The pixels of one object, run-length encoded.");
+  bound.attr("__module__") = "lockstep";
+  bound.def(py::pickle(&rle_of, &mask_of))
       .def_static("from_rle",
                   py::overload_cast<std::string_view, std::int64_t, std::int64_t>(&Mask::from_rle),
                   "counts"_a, "height"_a, "width"_a)
@@ -105,6 +132,9 @@ void bind_detection(py::module_& module) {
       .def_property_readonly("width", &Mask::width)
       .def_property_readonly("area", &Mask::area)
       .def_property_readonly("box", &Mask::box);
+}
+
+void bind_detection(py::module_& module) {
   bind_metric<Detection>(module, "Detection")
       .def(py::init([](Named<BoxFormat> format, std::array<std::int64_t, 3> max_detections,
                        std::map<std::int64_t, std::string> categories, Named<IouType> iou_type,
@@ -170,6 +200,7 @@ void bind_metrics(py::module_& module) {
            py::overload_cast<const std::vector<std::string>&, const std::vector<std::string>&>(
                &Tagging::update),
            WithoutGil());
+  bind_mask(module);
   bind_detection(module);
 
   bind_copyable<TopSamples>(module, "TopSamples")
