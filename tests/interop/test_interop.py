@@ -3,6 +3,7 @@
 Run it with ./dev interop. It downloads about 2 GB of models from the Hugging Face Hub, once.
 """
 
+import copy
 import subprocess
 from importlib import import_module
 from pathlib import Path
@@ -38,7 +39,8 @@ def published(name: str) -> Path:
 
 def output_of(model: Model) -> Model:
     extra = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
-    return model(input_ids=TOKENS, **extra)[0]
+    # Loaded weights lie in the mapped file, and some processors round by their alignment there.
+    return copy.deepcopy(model)(input_ids=TOKENS, **extra)[0]
 
 
 def export(model: Model, path: Path) -> Path:
