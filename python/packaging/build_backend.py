@@ -18,7 +18,9 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     requires: list[str] = build.get_requires_for_build_wheel(config_settings)
     torch = find_torch()
     if torch is None:
-        return [*requires, "torch>=2.10", "cuda-toolkit[cccl,crt]"]
+        # Not through cuda-toolkit: PyTorch pins that, and pip may then pick an old PyTorch to keep
+        # the newest toolkit.
+        return [*requires, "torch>=2.10", "nvidia-cuda-cccl", "nvidia-cuda-crt"]
     if torch.cuda is None:
         return requires
     # Before CUDA 13, the crt headers came with the compiler.

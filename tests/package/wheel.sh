@@ -48,6 +48,8 @@ unoptimised=(env SKBUILD_CMAKE_BUILD_TYPE=None)
 fresh checkout
 "${unoptimised[@]}" checkout/bin/pip install "$root"
 works checkout
+PIP_QUIET=0 checkout/bin/pip list --outdated >log
+grep -q '^torch ' log && fail "it was built for a PyTorch that is not the newest"
 checkout/bin/pip uninstall --yes lockstep-torch
 cp -al checkout/lib/python*/site-packages packages
 
@@ -65,7 +67,9 @@ fresh wheel
 wheel/bin/pip install dist/*.whl
 works wheel
 wheel/bin/pip install expecttest
-wheel/bin/python "$root/tests/python/pytorch_suite.py" 2>log || { tail -n 100 log && fail "PyTorch's tests fail"; }
+wheel/bin/python "$root/tests/python/pytorch_suite.py" >log 2>&1 ||
+  { grep -A 30 ' fails with lockstep' log; tail -n 2 log && fail "PyTorch's tests fail"; }
+tail -n 1 log
 sed -i "s/^__version__ = .*/__version__ = '2.9.0'/" wheel/lib/python*/site-packages/torch/version.py
 (wheel/bin/python -c 'import lockstep' 2>&1 || true) | grep 'built for, got PyTorch 2.9.0' ||
   fail "another PyTorch is not refused"
