@@ -22,13 +22,13 @@ constexpr Limits kGpuLimits{1 << 16, 1 << 25};
 constexpr std::int64_t kPackedCost = 4;
 
 /// Parts whose operands are passed as one vector each.
-using Run = std::vector<const Part*>;
+using Run = std::vector<const OwnPart*>;
 
 template <class TensorOf>
 std::vector<Segment> segments_of(const Run& run, TensorOf tensor_of, bool is_whole) {
   std::vector<Segment> segments;
   segments.reserve(run.size());
-  for (const Part* part : run)
+  for (const OwnPart* part : run)
     segments.push_back({&tensor_of(*part), is_whole ? part->range : Range{0, part->range.size()}});
   return segments;
 }
@@ -40,7 +40,7 @@ class Batch {
         const UpdateRule::InitialState& state, std::int64_t step)
       : rule_(rule), options_(options), state_(state), step_(step) {}
 
-  void add(const Part& part) {
+  void add(const OwnPart& part) {
     const Limits limits = part.weights.is_cpu() ? kCpuLimits : kGpuLimits;
     const bool is_packed = part.range.size() < limits.in_place || part.state->master.defined();
     const std::int64_t cost = part.range.size() * (is_packed ? kPackedCost : 1);
@@ -59,7 +59,7 @@ class Batch {
     for (const auto& [vector, segments] : loaded_)
       unpack(vector.to(segments.front().tensor->scalar_type()), segments);
     for (const Run& run : runs_) {
-      for (const Part* part : run) {
+      for (const OwnPart* part : run) {
         if (rule_.counts_steps) part->state->moments.step = step_;
       }
     }
@@ -77,10 +77,10 @@ class Batch {
   }
 
   void load(const Run& run, Operands& operands) {
-    std::vector<Segment> own = segments_of(run, std::mem_fn(&Part::weights), /*is_whole=*/true);
+    std::vector<Segment> own = segments_of(run, std::mem_fn(&OwnPart::weights), /*is_whole=*/true);
     at::Tensor weights = pack(own);
     if (run.front()->state->master.defined()) {
-      const auto master_of = [](const Part& part) -> auto& { return part.state->master; };
+      const auto master_of = [](const OwnPart& part) -> auto& { return part.state->master; };
       const at::Tensor master = borrow(segments_of(run, master_of, /*is_whole=*/false));
       // A weight that no longer is its master's rounding was set by the user, and that must hold.
       weights =
@@ -89,10 +89,10 @@ class Batch {
     loaded_.emplace_back(weights, std::move(own));
     operands.weights.push_back(weights);
     operands.gradients.push_back(
-        pack(segments_of(run, std::mem_fn(&Part::gradient), /*is_whole=*/true))
+        pack(segments_of(run, std::mem_fn(&OwnPart::gradient), /*is_whole=*/true))
             .to(weights.scalar_type()));
     for (const auto& [name, start] : state_) {
-      const auto state_of = [&](const Part& part) -> auto& {
+      const auto state_of = [&](const OwnPart& part) -> auto& {
         return part.state->moments.tensors.at(name);
       };
       operands.state[name].push_back(borrow(segments_of(run, state_of, /*is_whole=*/false)));
@@ -111,7 +111,7 @@ class Batch {
 };
 
 /// Makes the state that a part lacks, and converts the rest if the parameter was converted.
-void complete_state(const Part& part, const UpdateRule::InitialState& needed) {
+void complete_state(const OwnPart& part, const UpdateRule::InitialState& needed) {
   const at::ScalarType exact = accumulation_type(part.weights.scalar_type());
   const auto complete = [&](at::Tensor& tensor, double start) {
     if (!tensor.defined()) {
@@ -128,11 +128,11 @@ void complete_state(const Part& part, const UpdateRule::InitialState& needed) {
 }  // namespace
 
 void update_parts(const UpdateRule& rule, const Hyperparameters& options,
-                  const Hyperparameters& defaults, std::span<const Part> parts) {
+                  const Hyperparameters& defaults, std::span<const OwnPart> parts) {
   const BelowAutograd guard;
   const UpdateRule::InitialState needed = rule.initial_state(options, defaults);
   std::map<std::pair<at::ScalarType, std::int64_t>, Batch> batches;
-  for (const Part& part : parts) {
+  for (const OwnPart& part : parts) {
     const Moments& moments = part.state->moments;
     const std::int64_t step = moments.step.value_or(moments.tensors.empty() ? 0 : 1) + 1;
     complete_state(part, needed);

@@ -24,7 +24,7 @@ struct PartState {
   at::Tensor master{};
 };
 
-struct Part {
+struct OwnPart {
   /// Both are whole and contiguous.
   at::Tensor weights;
   at::Tensor gradient;
@@ -36,6 +36,6 @@ struct Part {
 /// Updates the parts in place, with a number of operators that grows with their bytes and not with
 /// their number: small parts that have taken as many steps are packed into one vector.
 void update_parts(const UpdateRule& rule, const Hyperparameters& options,
-                  const Hyperparameters& defaults, std::span<const Part> parts);
+                  const Hyperparameters& defaults, std::span<const OwnPart> parts);
 
 }  // namespace lockstep::detail

@@ -166,7 +166,7 @@ std::vector<Update> Shard::update_own_parts(const Groups& groups, std::span<cons
   std::vector<Update> updates;
   auto own_round = rounds.begin();
   for (const optim::OptimizerParamGroup& members : groups) {
-    std::vector<Part> parts;
+    std::vector<OwnPart> parts;
     for (const at::Tensor& parameter : members.params()) {
       if (*own_round++ != round) continue;
       const std::size_t index = index_of(parameter);
