@@ -30,6 +30,11 @@ TEST(Overlap, BucketsLeaveDuringBackwardDespiteAnUnusedParameter) {
   EXPECT_EQ(take_link_log().size(), 1) << "the unused parameter should not travel";
 }
 
+/// Races with the thread that writes the value, on purpose.
+[[gnu::no_sanitize_thread]] void wait_until_equal(const volatile double* value, double expected) {
+  while (*value != expected) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 TEST(Overlap, HostBucketsAreSummedWhileBackwardRuns) {
   if (!device().is_cpu()) GTEST_SKIP() << "needs gradients on the host";
   // Within one machine, a large gradient waits for the end of the step.
@@ -43,10 +48,8 @@ TEST(Overlap, HostBucketsAreSummedWhileBackwardRuns) {
   parallel.backward(loss([] {}), 1);
   // The same memory in the next step. Without overlap this wait would last until the test's
   // deadline.
-  const volatile double* bucket = leaves[1].grad().const_data_ptr<double>();
-  const auto wait_for_the_sum = [&] {
-    while (*bucket != 7 * ranks()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  };
+  const auto* bucket = leaves[1].grad().const_data_ptr<double>();
+  const auto wait_for_the_sum = [&] { wait_until_equal(bucket, 7 * ranks()); };
   for (const at::Tensor& leaf : leaves) leaf.mutable_grad().reset();
   parallel.backward_sum(loss(wait_for_the_sum), rank() == 0 ? 5 - ranks() : 1);
   EXPECT_TRUE(has_gradient(leaves[0], 7 * ranks()));
