@@ -42,19 +42,20 @@ works() {
   ! grep -E 'libmpi|libfmt|PATH.*(\[|:)/' log || fail "$1 needs more than PyTorch"
 }
 
+# It saves half of a build's time.
+unoptimised=(env SKBUILD_CMAKE_BUILD_TYPE=None)
+
 fresh checkout
-# Unoptimised, which saves half of a build's time.
-SKBUILD_CMAKE_BUILD_TYPE=None checkout/bin/pip install "$root"
+"${unoptimised[@]}" checkout/bin/pip install "$root"
 works checkout
 PIP_QUIET=0 checkout/bin/pip list --outdated >log
 grep -q '^torch ' log && fail "it was built for a PyTorch that is not the newest"
 checkout/bin/pip uninstall --yes lockstep-torch
 cp -al checkout/lib/python*/site-packages packages
 
-# Without the build, which for pip's clone is the same as for the checkout.
 fresh git
-PIP_QUIET=0 git/bin/pip install --dry-run "git+file://$root" >log
-grep -qE '^Would install .*lockstep[-_]torch' log || { cat log && fail "the git URL gives no package"; }
+"${unoptimised[@]}" git/bin/pip install "git+file://$root"
+works git
 
 fresh sdist
 sdist/bin/pip install build
