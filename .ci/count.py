@@ -34,7 +34,8 @@ def outcomes_in(results: Path) -> Iterator[tuple[str, str]]:
     if not (results / "ctest.xml").exists():
         yield f"the tests of {results}, which did not run", "failed"
         return
-    for test in ElementTree.parse(results / "ctest.xml").iter("testcase"):
+    runs = (ElementTree.parse(path) for path in sorted(results.glob("ctest*.xml")))
+    for test in (test for run in runs for test in run.iter("testcase")):
         name = test.attrib["name"]
         reports = (results / f"{name}.{kind}" for kind in ("json", "xml"))
         cases = [case for report in reports if report.exists() for case in cases_in(report)]

@@ -200,6 +200,7 @@ def contests(folder: str) -> dict[str, Contest]:
                 beside_cpp("mean IoU", "iou"),
             ],
         ),
+        "prepare": prepare(),
         "backend": Contest(
             [
                 program(*TORCHRUN, HERE / "unedited.py", backend, folder)
@@ -219,6 +220,23 @@ def contests(folder: str) -> dict[str, Contest]:
         ),
         "scaling": scaling(),
     }
+
+
+def prepare() -> Contest:
+    steps = [
+        (f"{size} step{words}", f"{size}_prepared{part}", f"{size}_explicit{part}")
+        for size in ("tiny", "large")
+        for part, words in (("", ""), ("_alone", ", no loading"))
+    ]
+    loaders = [
+        (f"batch of {rows}, {workers} workers", f"loader_{rows}_{workers}")
+        for rows, workers in ((8, 0), (256, 0), (8, 1))
+    ]
+    return Contest(
+        [program("lockstep", "run", "-n", 2, sys.executable, HERE / "prepared.py")],
+        [Row(work, ours, "explicit loop", by, 1 / 1.03, False, False) for work, ours, by in steps]
+        + [Row(work, n, "DistributedSampler", f"{n}_peer", 1, False, False) for work, n in loaders],
+    )
 
 
 def scaling() -> Contest:

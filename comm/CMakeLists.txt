@@ -60,6 +60,7 @@ lockstep_component(comm
     src/profile.cpp
     src/util/collective_call.cpp
     src/util/errors.cpp
+    src/util/filler.cpp
     src/world.cpp
     src/world_start.cpp
   LIBRARIES lockstep_base hwy::hwy)

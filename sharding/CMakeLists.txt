@@ -49,4 +49,9 @@ lockstep_component(sharding
     src/weights/names.cpp
     src/weights/save_weights.cpp
     src/weights/weight_files.cpp
+    src/loss/graph.cpp
+    src/loss/reductions.cpp
+    src/loss/term_shares.cpp
+    src/loss/terms.cpp
+    src/reducer/pass_check.cpp
   LIBRARIES lockstep_comm nlohmann_json::nlohmann_json ZLIB::ZLIB)

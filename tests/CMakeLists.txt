@@ -42,9 +42,14 @@ if(LOCKSTEP_HAS_CUDA AND NVML_HEADER)
   target_sources(test_paths PRIVATE support/nvml_declarations.cpp)
 endif()
 
-# What `ctest -L gpu` needs, and what the GPU kit takes.
-add_custom_target(gpu_tests)
-add_dependencies(gpu_tests launcher launcher_probe)
+# Leaves programs out of the default build, for ./dev test --full to make.
+add_custom_target(full_tests)
+function(lockstep_only_for_full)
+  set_target_properties(${ARGN} PROPERTIES EXCLUDE_FROM_ALL ON)
+  add_dependencies(full_tests ${ARGN})
+endfunction()
+
+# What the GPU kit takes.
 add_custom_target(gpu_kit)
 add_dependencies(gpu_kit launcher launcher_bench launcher_probe resnet)
 
@@ -90,7 +95,6 @@ function(lockstep_rank_tests name)
         continue()
       endif()
       list(APPEND labels gpu)
-      add_dependencies(gpu_tests ${name}_test)
       add_dependencies(gpu_kit ${name}_test)
     endif()
     if(job IN_LIST arg_FULL)
@@ -106,11 +110,17 @@ function(lockstep_rank_tests name)
   endforeach()
 endfunction()
 
-# A suite that runs in one process, and may start programs. See support/process.h.
+# A suite that runs in one process, and may start programs. See support/process.h. With FULL, only
+# ./dev test --full builds and runs it.
 function(lockstep_process_suite name)
-  lockstep_test_program(${name} test_process ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 1 arg FULL "" LABELS)
+  lockstep_test_program(${name} test_process ${arg_UNPARSED_ARGUMENTS})
+  if(arg_FULL)
+    lockstep_only_for_full(${name}_test)
+    list(APPEND arg_LABELS full)
+  endif()
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1 --gtest_output=json:${results}/${name}.json)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 LABELS "${arg_LABELS}")
 endfunction()
 
 # Runs such a suite again, with `lockstep run --mpirun` where it would start ranks directly.

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <lockstep/differentiable.h>
+#include <lockstep/filler.h>
 
 #include "comm/src/collectives/differentiable_calls.h"
 
@@ -59,19 +60,24 @@ struct Collective : torch::autograd::Function<Collective> {
   }
 };
 
+std::string problem_with(Reduce op) {
+  if (is_filler()) {
+    return "this rank's batch is a filler, which would count in the other ranks' losses. Give "
+           "every rank a row of each batch, as with drop_last.";
+  }
+  if (op == Reduce::sum || op == Reduce::mean) return {};
+  return fmt::format(
+      "expected a sum or a mean, got {}. Reduce the result of differentiable::all_gather instead.",
+      name_of(op));
+}
+
 variable_list run_in_graph(DifferentiableCall::Form form, const at::Tensor& tensor,
                            const Group& ranks, Reduce op, CallSite site) {
   GroupImpl& group = GroupAccess::state(ranks);
   DifferentiableCall step{.form = form};
   step.is_mean = op == Reduce::mean ? 1 : 0;
   step.number = group.differentiable_calls;
-  auto [results, callers, needs_gradient] =
-      exchange(group, step, site, tensor,
-               op == Reduce::sum || op == Reduce::mean
-                   ? ""
-                   : fmt::format("expected a sum or a mean, got {}. Reduce the result of "
-                                 "differentiable::all_gather instead.",
-                                 name_of(op)));
+  auto [results, callers, needs_gradient] = exchange(group, step, site, tensor, problem_with(op));
 
   if (!at::GradMode::is_enabled()) {
     if (group.size() > 1) group.queue().expect_recomputation();

@@ -2,43 +2,33 @@
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
 
-world = lockstep.World()
-
 torch.manual_seed(0)  # Every rank makes the same data.
 labels = torch.randint(4, (3001,))
-inputs = (3 * torch.randn(4, 16)[labels] + torch.randn(3001, 16)).to(world.device)
-labels = labels.to(world.device)
-train_rows, test_rows = 2000, 1001
+inputs = 3 * torch.randn(4, 16)[labels] + torch.randn(3001, 16)
+training = DataLoader(TensorDataset(inputs[:2000], labels[:2000]), batch_size=128, shuffle=True)
+test = DataLoader(TensorDataset(inputs[2000:], labels[2000:]), batch_size=500)
 
 model = nn.Sequential(
     nn.Linear(16, 32, bias=False), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4)
-)
-lockstep.synchronize_batch_norm(model.to(world.device), world)
-parallel = lockstep.DataParallel(model, world)
+).to("cuda" if torch.cuda.is_available() else "cpu")
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-sampler = lockstep.Sampler(train_rows, world, global_batch_size=128, shuffle=True)
+parallel, training, test = lockstep.prepare(model, training, test)
 
-for epoch in range(3):
-    for rows in sampler.epoch(epoch):
+for _ in range(3):
+    for x, y in training:
         optimizer.zero_grad()
-        if len(rows):
-            loss = nn.functional.cross_entropy(model(inputs[rows]), labels[rows])
-            parallel.backward(loss, len(rows))
-        else:
-            parallel.idle()
+        parallel.backward(nn.functional.cross_entropy(model(x), y))
         optimizer.step()
 
+model.eval()
 scores = lockstep.Classification(num_classes=4)
-lockstep.evaluate(
-    model,
-    test_rows,
-    world,
-    lambda rows: model(inputs[train_rows + rows]),
-    lambda rows, logits: scores.update(logits, labels[train_rows + rows]),
-)
-result = scores.compute(world)
-if world.rank == 0:
+with torch.no_grad():
+    for x, y in test:
+        scores.update(model(x), y)
+result = scores.compute(parallel.world)
+if parallel.world.rank == 0:
     print(result)

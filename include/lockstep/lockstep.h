@@ -7,6 +7,7 @@
 #include <lockstep/data_loader.h>
 #include <lockstep/data_parallel.h>
 #include <lockstep/differentiable.h>
+#include <lockstep/filler.h>
 #include <lockstep/long_wait.h>
 #include <lockstep/metrics.h>
 #include <lockstep/sampler.h>

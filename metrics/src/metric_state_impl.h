@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include <lockstep/filler.h>
 #include <lockstep/metric.h>
 
 #include "comm/internal/util.h"
@@ -54,7 +55,8 @@ struct MetricStateImpl {
 /// Makes `compute` throw `problem`, for a bad value that the host has seen.
 void set_error(MetricState& state, std::string problem);
 
-/// The parts of state that is concatenated. A metric may add to them, or put others in their place.
+/// The parts of state that is concatenated. A metric may add to them, or put others in their place,
+/// unless the batch is a filler.
 std::vector<at::Tensor>& parts_of(MetricState& state, std::string_view name);
 
 /// Throws unless `saved` has these "settings".

@@ -40,6 +40,7 @@ at::Tensor pool_moments(const at::Tensor& rows) {
 
 /// Keeps one row for each device.
 void add_moments(MetricState& state, const at::Tensor& targets) {
+  if (is_filler()) return;
   at::Tensor row = pool_moments(at::full_like(targets, 1), targets, at::full_like(targets, 0));
   std::vector<at::Tensor>& parts = parts_of(state, "moments");
   const auto known = std::ranges::find(parts, row.device(), &at::Tensor::device);

@@ -44,6 +44,7 @@ StateDict save_state(const MetricState& state, const Group& group) {
 void load_state(MetricState& state, const StateDict& saved, const Group& group) {
   const MetricStateImpl& impl = MetricAccess::impl(state);
   require_saved_settings(impl.name, saved, settings_of(impl));
+  const FillerMark counts(false);
   MetricState loaded = state;
   reset_state(loaded);
   if (group.rank() == 0) {

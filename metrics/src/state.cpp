@@ -9,6 +9,8 @@
 #include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
 
+#include <lockstep/filler.h>
+
 #include "comm/internal/group.h"
 #include "metrics/src/metric_state_impl.h"
 
@@ -206,6 +208,7 @@ void MetricState::add(std::string_view name, const at::Tensor& value) {
     refuse(fmt::format("expected {} for '{}', got {}. Add what was declared.",
                        describe(slot.dtype, shape), name, describe_tensor(value)));
   }
+  if (is_filler()) return;
   if (!is_rows) {
     slot.combine(accumulator_on(slot, value.device()), value.detach().to(slot.dtype));
   } else if (value.size(0) > 0) {
@@ -222,14 +225,15 @@ void MetricState::add(std::string_view name, const at::Scalar& value) {
 
 at::Tensor MetricState::accumulator(std::string_view name, at::Device device) {
   Slot& slot = slot_named(*impl_, name);
-  if (slot.rule != Merge::concatenate) return accumulator_on(slot, device);
+  if (slot.rule != Merge::concatenate)
+    return is_filler() ? slot.neutral(device) : accumulator_on(slot, device);
   throw_locally(impl_->name,
                 fmt::format("'{}' is concatenated, and has no accumulator. Use add().", name));
 }
 
 void MetricState::flag(const at::Tensor& bad, const at::Tensor& values, std::string_view expected,
                        std::string_view remedy) {
-  if (bad.numel() == 0 || (bad.is_cpu() && !bad.any().item<bool>())) return;
+  if (is_filler() || bad.numel() == 0 || (bad.is_cpu() && !bad.any().item<bool>())) return;
   const at::Tensor example =
       values.detach().to(at::kDouble).masked_fill(bad.logical_not(), -kInfinity).max();
   record(*impl_, {std::string(expected), std::string(remedy), bad.sum(), example});

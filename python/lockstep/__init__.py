@@ -3,27 +3,21 @@
 N ranks give the answer that one process would give, in bounded memory, or every rank stops with a
 message that names the cause. Start a program with `lockstep run -n 2 python train.py`, or torchrun.
 
->>> world = lockstep.World()
->>> inputs, labels = torch.randn(10, 4), torch.randint(3, (10,))
+>>> data = torch.utils.data.TensorDataset(torch.randn(10, 4), torch.randint(3, (10,)))
+>>> loader = torch.utils.data.DataLoader(data, batch_size=4, shuffle=True)
 >>> model = torch.nn.Linear(4, 3)
->>> parallel = lockstep.DataParallel(model, world)
 >>> optimizer = torch.optim.AdamW(model.parameters())
->>> for rows in lockstep.Sampler(10, world, global_batch_size=4, shuffle=True).epoch(0):
+>>> parallel, loader = lockstep.prepare(model, loader)
+>>> for x, y in loader:
 ...     optimizer.zero_grad()
-...     if len(rows):
-...         loss = torch.nn.functional.cross_entropy(model(inputs[rows]), labels[rows])
-...         step = parallel.backward(loss, len(rows))
-...     else:
-...         step = parallel.idle()
+...     _ = parallel.backward(torch.nn.functional.cross_entropy(model(x), y))
 ...     optimizer.step()
->>> step.total_weight
-2.0
 """
 
 from lockstep import _built_for, _compatibility  # noqa: F401
 
 # isort: split
-from lockstep import differentiable
+from lockstep import _default_device, differentiable  # noqa: F401
 from lockstep._batch_norm import (
     average_running_statistics,
     desynchronize_batch_norm,
@@ -62,6 +56,7 @@ from lockstep._data_parallel import Buffers, DataParallel, LossScaling, StepResu
 from lockstep._detection import BoxFormat, Detection, IouType
 from lockstep._errors import CommunicationError, Error, MismatchError
 from lockstep._evaluation import LoopResult, Uncertainty, evaluate, mc_dropout
+from lockstep._fillers import is_filler
 from lockstep._gather import gather_by_id, gather_by_rank, gather_concatenated
 from lockstep._group import Group, Pending, Reduce
 from lockstep._metric import Merge, Metric, MetricState, compute_all
@@ -80,12 +75,14 @@ from lockstep._metrics import (
     TagScheme,
 )
 from lockstep._predictions import Collected, Collector, RankedSamples, TopSamples
+from lockstep._prepare import prepare
+from lockstep._prepared_loader import PreparedLoader
 from lockstep._profile import Bottleneck, Profile, RankProfile
 from lockstep._runtime import Warning
 from lockstep._sampler import Epoch, Sampler
 from lockstep._sharded_optimizer import ShardedOptimizer
 from lockstep._weights import load_weights, save_weights
-from lockstep._world import LongWait, StopSignal, World
+from lockstep._world import LongWait, StopSignal, World, rank_zero_first
 
 __version__ = _built_for.VERSION
 __all__ = [
@@ -136,6 +133,7 @@ __all__ = [
     "Perplexity",
     "PerplexityResult",
     "PrecisionRecallCurve",
+    "PreparedLoader",
     "Profile",
     "Progress",
     "RankProfile",
@@ -172,8 +170,11 @@ __all__ = [
     "gather_by_id",
     "gather_by_rank",
     "gather_concatenated",
+    "is_filler",
     "load_weights",
     "mc_dropout",
+    "prepare",
+    "rank_zero_first",
     "save_weights",
     "synchronize_batch_norm",
 ]

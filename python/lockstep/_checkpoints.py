@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep import _core, _ownership, _runtime
+from lockstep import _core, _ownership, _runtime, _torchmetrics
 from lockstep._arguments import Model, as_model
 from lockstep._data_parallel import DataParallel
 from lockstep._errors import Refusal, refusing, type_name
@@ -60,6 +60,8 @@ class _ExtraState:
 def _functions_of(
     name: str, item: Stateful, group: Group
 ) -> tuple[Callable[[], StateDict], Callable[[StateDict], None]]:
+    if _torchmetrics.is_torchmetric(item):
+        item = _torchmetrics.SavedMetric(item)
     if not hasattr(item, "state_dict") or not hasattr(item, "load_state_dict"):
         raise Refusal(
             f"expected '{name}' to have state_dict and load_state_dict, got {type_name(item)}. "
@@ -98,8 +100,9 @@ class Checkpoints:
         sampler: If given, `resume` refuses a position that was counted in another order.
         keep: How many of the newest to keep. The last one with finite weights stays too.
         keep_best: Also keeps the one with the best score, and of equal ones the first.
-        objects: By any names, whatever has `state_dict` and `load_state_dict`: a metric, or
-            an averaged model. If ranks give different states, each gets its own back.
+        objects: By any names, whatever has `state_dict` and `load_state_dict`: a prepared
+            loader, a metric or an averaged model. If ranks give different states, each gets its own
+            back, and another number of ranks cannot resume them.
         trainable_only: Leaves out the frozen tensors that are as they were when this object was
             made, such as the base of a LoRA model. `resume` checks that the model has those.
     """
@@ -127,7 +130,7 @@ class Checkpoints:
             self._names: dict[torch.Tensor, str] = {}
             self._optimizers = [SavedOptimizer(each, self._names) for each in optimizers]
             self._schedulers = [SavedScheduler(each) for each in schedulers]
-            self._generators = SavedGenerators(group.size)
+            self._generators = SavedGenerators(group)
             functions = {
                 name: _functions_of(name, item, group)
                 for name, item in {**(objects or {}), **self._own_objects()}.items()

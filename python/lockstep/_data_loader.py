@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import hashlib
-import random
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 import torch.utils.data
 
+from lockstep import _generators, _same_data
 from lockstep._errors import refuse
-from lockstep._sampler import Sampler
-from lockstep._signatures import checked
+from lockstep._sampler import Sampler, SamplerLoop
+from lockstep._signatures import collective
+
+
+def seed_of(*place: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(place).encode()).digest()[:8])
 
 
 def _seed_worker(rows: list[int], seed: int) -> list[int]:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+    _generators.seed_all(seed)
     return rows
 
 
-class _Request(list[int]):
+class Request(list[Any]):
     """A batch's indices. A worker unpickles them just before it loads them, and is seeded then."""
 
     seed = 0
@@ -36,14 +37,14 @@ class _Requests:
     """The batches for PyTorch's loader, without the empty ones, which it cannot collate."""
 
     def __init__(self) -> None:
-        self.requests: Iterator[_Request] = iter(())
+        self.requests: Iterator[Request] = iter(())
 
-    def __iter__(self) -> Iterator[_Request]:
+    def __iter__(self) -> Iterator[Request]:
         return self.requests
 
 
 class LoadedEpoch:
-    """The batches of one epoch, with None for a step in which this rank has no rows."""
+    """The batches of one epoch, with None for a step in which this rank has no rows or filler."""
 
     def __init__(self, loader: DataLoader, number: int, first_batch: int) -> None:
         self._loader = loader
@@ -58,18 +59,21 @@ class LoadedEpoch:
         loader = self._loader
         requests = loader._requests.requests = self._requests()
         loaded = iter(loader._loader)
-        for rows in self._batches:
-            if loader._loader.persistent_workers and loader._requests.requests is not requests:
-                cause = "persistent workers serve one loop at a time, and another has begun."
-                refuse(None, "DataLoader", f"{cause} Give that one a loader of its own.")
-            yield next(loaded) if len(rows) else None
+        with SamplerLoop() as loop:
+            for rows, is_filler, is_even in self._batches._shares():
+                if loader._loader.persistent_workers and loader._requests.requests is not requests:
+                    cause = "persistent workers serve one loop at a time, and another has begun."
+                    refuse(None, "DataLoader", f"{cause} Give that one a loader of its own.")
+                batch = next(loaded) if len(rows) else None
+                loop.hand_out(batch, is_filler)
+                loop.note_shares(is_even)
+                yield batch
 
-    def _requests(self) -> Iterator[_Request]:
-        for batch, rows in enumerate(self._batches, self._first_batch):
+    def _requests(self) -> Iterator[Request]:
+        for batch, (rows, *_) in enumerate(self._batches._shares(), self._first_batch):
             if len(rows):
-                request = _Request(rows.tolist())
-                place = repr((*self._loader._sampler._stream, self._number, batch))
-                request.seed = int.from_bytes(hashlib.sha256(place.encode()).digest()[:8])
+                request = Request(rows.tolist())
+                request.seed = seed_of(*self._loader._sampler._stream, self._number, batch)
                 yield request
 
 
@@ -78,6 +82,7 @@ class DataLoader:
 
     Before each batch a worker's generators are seeded by the sampler's seed, the rank, the epoch
     and the batch, so a resumed run augments alike. The program's own generators are left alone.
+    Making one is collective: with `check_data`, it compares some samples between the ranks.
 
     >>> sampler = lockstep.Sampler(3, world, global_batch_size=2)
     >>> loader = lockstep.DataLoader([10, 11, 12], sampler, num_workers=1)
@@ -85,21 +90,24 @@ class DataLoader:
     [tensor([10, 11]), tensor([12])]
     """
 
-    @checked
+    @collective
     def __init__(
         self,
         dataset: torch.utils.data.Dataset[Any] | Sequence[Any],
         sampler: Sampler,
+        *,
+        check_data: bool = True,
         **options: Any,  # noqa: ANN401
     ) -> None:
+        group = sampler._group
         orders = {"batch_size", "batch_sampler", "drop_last", "generator", "in_order", "shuffle"}
         if taken := sorted(orders & options.keys()):
-            refuse(None, "DataLoader", f"the sampler decides `{taken[0]}`. Leave it out here.")
+            refuse(group, "DataLoader", f"the sampler decides `{taken[0]}`. Leave it out here.")
         if isinstance(dataset, torch.utils.data.IterableDataset):
-            refuse(None, "DataLoader", "expected a data set with indices, got an IterableDataset.")
+            refuse(group, "DataLoader", "expected a data set with indices, got an IterableDataset.")
         if isinstance(dataset, Sized) and len(dataset) != sampler._num_samples:
             cause = f"expected the sampler's {sampler._num_samples} samples, got {len(dataset)}."
-            refuse(None, "DataLoader", f"{cause} Give every rank the whole data set.")
+            refuse(group, "DataLoader", f"{cause} Give every rank the whole data set.")
         self._sampler = sampler
         self._requests = _Requests()
         self._loader: torch.utils.data.DataLoader[Any] = torch.utils.data.DataLoader(
@@ -108,6 +116,8 @@ class DataLoader:
             generator=torch.Generator(),
             **options,
         )
+        if check_data and group.size > 1:
+            _same_data.require_same_samples(group, self._loader, "DataLoader")
 
     def epoch(self, number: int, first_batch: int = 0) -> LoadedEpoch:
         """As `Sampler.epoch`, with a collated batch or None in place of each tensor of rows."""

@@ -6,13 +6,18 @@ import numbers
 from dataclasses import astuple, dataclass
 from enum import StrEnum
 
+import torch
 from torch import Tensor, nn
 
 from lockstep import _core, _ownership
 from lockstep._arguments import Model, as_model
 from lockstep._errors import Refusal, refusing, type_name
+from lockstep._fillers import Watch
 from lockstep._group import Group
+from lockstep._live_objects import instances_of
 from lockstep._signatures import collective, require_types
+
+Weight = float | Tensor | None
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,11 @@ class StepResult:
     """The result of a step. It is the same on every rank."""
 
     total_weight: float
-    """The sum of the weights of all passes on all ranks. NaN if they stayed on the GPU."""
+    """The sum of the weights of all passes on all ranks. NaN if on the GPU, or not given."""
     overflowed: bool
     """With loss scaling: a gradient was not finite, so the step left none."""
     mean_loss: Tensor | None
-    """With `report_loss`: the weighted mean of the losses, on the model's device."""
+    """With `report_loss`: the loss whose gradient the step took, on the model's device."""
 
 
 @dataclass(frozen=True)
@@ -63,18 +68,22 @@ class DataParallel:
     """Gives a model's replicas the gradient that one process would compute on the whole batch.
 
     It does not wrap the model: go on calling that. A step is any number of `accumulate` calls, and
-    then one `backward` or `idle`; ranks may differ in both. Each loss is a mean over `weight` rows
-    or tokens. The step adds Σ weight·∇loss / Σ weight, over all passes of all ranks, to each
-    parameter's `grad`. A parameter that no rank used gets none. If a pass fails on one rank, the
-    step raises on all, and leaves the gradients as they were.
+    then one `backward` or `idle`; ranks may differ in both. It adds to each parameter's `grad`:
+
+    - Without weights, the gradient of each call's loss on that call's global batch. Each mean in a
+      loss is read from its graph, and taken over all ranks with its own denominator.
+    - With weights, Σ weight·∇loss / Σ weight over all passes of all ranks. Each loss is then a mean
+      over `weight` rows or tokens.
+
+    A parameter that no rank used gets none. If a pass fails on one rank, the step raises on all,
+    and leaves the gradients as they were.
 
     Making one is collective. It checks that all ranks hold the same model, and gives them rank 0's
     parameters and buffers. Gradients may be views that the next step reuses: clone one to keep it.
 
     >>> model = torch.nn.Linear(2, 1)
     >>> parallel = lockstep.DataParallel(model, world)
-    >>> parallel.backward(model(torch.ones(3, 2)).mean(), 3).total_weight
-    3.0
+    >>> _ = parallel.backward(model(torch.ones(3, 2)).mean())
     >>> model.bias.grad
     tensor([1.])
 
@@ -122,36 +131,52 @@ class DataParallel:
                 "",
             )
         self._scales_loss = loss_scaling is not None
+        self._checks_replicas = group.size > 1 and check_replicas
+        self._watch: Watch | None = None
         _ownership.register(self, model.parameters() if isinstance(model, nn.Module) else model)
-        if group.size > 1 and check_replicas:
+        if self._checks_replicas:
             _ownership.check_optimizers()
 
-    def backward(self, mean_loss: Tensor, weight: float | Tensor, *, label: str = "") -> StepResult:
+    @property
+    def world(self) -> Group:
+        """The ranks that share the gradients. After `prepare`, it is the `World`."""
+        return self._group
+
+    def backward(self, mean_loss: Tensor, weight: Weight = None, *, label: str = "") -> StepResult:
         """Collective. Runs backward on this rank's last loss of the step, and ends the step.
 
+        A loss that is not certain to be a sum of means and sums is refused, and needs a weight.
         `weight` may be a tensor of one number, such as `mask.sum()`. The host does not wait for one
         on the GPU if each rank has one pass and there is no loss scaling.
         """
         return self._run(mean_loss, weight, label)
 
-    def accumulate(self, mean_loss: Tensor, weight: float | Tensor, *, label: str = "") -> None:
+    def accumulate(self, mean_loss: Tensor, weight: Weight = None, *, label: str = "") -> None:
         """Collective. Runs backward on a loss, and leaves the step open."""
         self._run(mean_loss, weight, label, is_last=False)
 
     def backward_sum(
-        self, summed_loss: Tensor, weight: float | Tensor, *, label: str = ""
+        self, summed_loss: Tensor, weight: Weight = None, *, label: str = ""
     ) -> StepResult:
-        """As `backward`, for a loss that is a sum. Use it where all of a batch may be masked."""
+        """As `backward`, for a loss that is a sum.
+
+        With a weight, the step divides by Σ weight: use that where all of a batch may be masked.
+        Without one, the loss is not read, and the ranks' gradients add up.
+        """
         return self._run(summed_loss, weight, label, is_summed=True)
 
     def accumulate_sum(
-        self, summed_loss: Tensor, weight: float | Tensor, *, label: str = ""
+        self, summed_loss: Tensor, weight: Weight = None, *, label: str = ""
     ) -> None:
         """As `accumulate`, for a loss that is a sum."""
         self._run(summed_loss, weight, label, is_summed=True, is_last=False)
 
     def idle(self, *, label: str = "") -> StepResult:
         """Collective. Ends the step on a rank without more data. Step the optimizer as usual."""
+        if self._core.find_plain_gradient()[0] == 0:
+            # A GradScaler makes its state at its first loss, and cannot step without that.
+            for scaler in instances_of(torch.amp.GradScaler):
+                scaler.scale(torch.zeros((), device=self._group.device))
         return StepResult(*self._core.run_pass(None, 0, None, False, True, "", label))
 
     @collective
@@ -187,8 +212,11 @@ class DataParallel:
         is_last: bool = True,
     ) -> StepResult:
         # The other ranks may be anywhere in the step, so a problem goes the way of a pass.
-        problem = ""
-        if not isinstance(weight, Tensor | numbers.Real):
+        problem = self._watch.count_pass() if self._watch else ""
+        number = None if weight is None else 0.0
+        if weight is not None and isinstance(weight, numbers.Real):
+            number = float(weight)
+        elif weight is not None and not isinstance(weight, Tensor):
             problem = f"expected a number as the weight, got {type_name(weight)}. Pass len(rows)."
         if not isinstance(loss, Tensor):
             problem = (
@@ -197,7 +225,7 @@ class DataParallel:
             )
         outcome = self._core.run_pass(
             loss if isinstance(loss, Tensor) else None,
-            float(weight) if isinstance(weight, numbers.Real) else 0,
+            number,
             weight if isinstance(weight, Tensor) else None,
             is_summed,
             is_last,

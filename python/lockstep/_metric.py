@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from types import EllipsisType
 from typing import Any, Generic, NoReturn, TypeVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lockstep import _core, _runtime
+from lockstep import _core, _runtime, _torchmetrics
 from lockstep._arguments import Array, as_tensor
 from lockstep._core import Totals
-from lockstep._errors import Refusal, refusing
+from lockstep._errors import Refusal, refuse, refusing, type_name
 from lockstep._group import Group
 from lockstep._signatures import checked, collective
 from lockstep._state import StateDict
@@ -153,24 +153,44 @@ class Metric(abc.ABC, Generic[Result]):
 
 @overload
 def compute_all(
-    group: Group, metrics: Mapping[str, Metric[Any]], *, label: str = ""
+    group: Group, metrics: Mapping[str, Metric[Any] | nn.Module], *, label: str = ""
 ) -> dict[str, Any]: ...
 @overload
-def compute_all(group: Group, metrics: Sequence[Metric[Any]], *, label: str = "") -> list[Any]: ...
-@collective
 def compute_all(
-    group: Group, metrics: Mapping[str, Metric[Any]] | Sequence[Metric[Any]], *, label: str = ""
-) -> dict[str, Any] | list[Any]:
-    """Collective. The results of several metrics, in one exchange.
+    group: Group, metrics: Sequence[Metric[Any] | nn.Module], *, label: str = ""
+) -> list[Any]: ...
+@overload
+def compute_all(group: Group, metrics: nn.Module, *, label: str = "") -> Any: ...  # noqa: ANN401
+@collective
+def compute_all(group: Group, metrics: Any, *, label: str = "") -> Any:
+    """Collective. The results of several metrics, which for Lockstep's own take one exchange.
+
+    It also takes any metric or collection of torchmetrics, alone or among the others. The result
+    is what its `compute` would give had it seen the updates of all ranks, and its state is kept.
 
     >>> loss = lockstep.Summary()
     >>> loss.update(0.25)
     >>> lockstep.compute_all(world, {"loss": loss})["loss"].mean
     0.25
     """
+    if isinstance(metrics, Metric) or _torchmetrics.is_torchmetric(metrics):
+        return compute_all(group, [metrics], label=label)[0]
     if isinstance(metrics, Mapping):
-        names = sorted(metrics)
+        names = sorted(metrics, key=str)
         results = compute_all(group, [metrics[name] for name in names], label=label)
         return {name: results[names.index(name)] for name in metrics}
-    totals = _core.group_totals(group._core, [metric.state._core for metric in metrics], label)
-    return [metric.finish(own) for metric, own in zip(metrics, totals, strict=True)]
+    for item in metrics if isinstance(metrics, Collection) else [metrics]:
+        if not isinstance(item, Metric) and not _torchmetrics.is_torchmetric(item):
+            cause = (
+                f"expected Metrics, Lockstep's or torchmetrics', as metrics, got {type_name(item)}."
+            )
+            refuse(group, "compute_all", f"{cause} Pass them in a list or a dict.")
+    states = [metric.state._core for metric in metrics if isinstance(metric, Metric)]
+    totals = iter(_core.group_totals(group._core, states, label))
+    with refusing(None, "compute_all"):
+        return [
+            metric.finish(next(totals))
+            if isinstance(metric, Metric)
+            else _torchmetrics.compute(metric, group, label)
+            for metric in metrics
+        ]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import overload
 
 from torch import Tensor
 
-from lockstep import _core
+from lockstep import _core, _fillers, _ownership
 from lockstep._arguments import Array, as_seed, as_tensor
 from lockstep._errors import refusing
 from lockstep._group import Group
@@ -16,8 +16,22 @@ from lockstep._rows import as_rows
 from lockstep._signatures import checked, collective
 
 
+class SamplerLoop(_fillers.Loop):
+    """Also lets the check of optimizers know whether the ranks' shares are equal."""
+
+    def note_shares(self, are_even: bool) -> None:
+        (_ownership.uneven_loops.discard if are_even else _ownership.uneven_loops.add)(self)
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        self.note_shares(True)
+
+
 class Epoch(Sequence[Tensor]):
-    """This rank's share of each batch of one epoch: 1-D int64 tensors on the CPU."""
+    """This rank's share of each batch of one epoch: 1-D int64 tensors on the CPU.
+
+    Only a loop over it gets fillers. An index gives this rank's own rows.
+    """
 
     def __init__(self, core: _core.Epoch, batches: range) -> None:
         self._core = core
@@ -34,6 +48,16 @@ class Epoch(Sequence[Tensor]):
         if isinstance(index, slice):
             return Epoch(self._core, self._batches[index])
         return as_rows(self._core.at(self._batches[index]))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        with SamplerLoop() as loop:
+            for rows, is_filler, is_even in self._shares():
+                loop.hand_out(rows, is_filler)
+                loop.note_shares(is_even)
+                yield as_rows(rows)
+
+    def _shares(self) -> Iterator[tuple[Tensor, bool, bool]]:
+        return map(self._core.share, self._batches)
 
 
 class Sampler:
@@ -57,6 +81,9 @@ class Sampler:
         shares: One positive number for each rank, in proportion to which a batch is split: `[2, 1]`
             suits a second card of half the speed. See also `balance`.
         max_rows_per_rank: For each rank, the most rows of a batch that it may get.
+        fillers: In a loop over an epoch, a rank without rows gets a filler in place of an empty
+            batch: see `is_filler`. The batch counts as one until the loop goes on, so do not fetch
+            ahead.
     """
 
     @collective
@@ -74,6 +101,7 @@ class Sampler:
         lengths: Array | None = None,
         shares: Sequence[float] = (),
         max_rows_per_rank: Sequence[int] = (),
+        fillers: bool = False,
     ) -> None:
         with refusing(group, "Sampler"):
             self._core = _core.Sampler(
@@ -88,8 +116,12 @@ class Sampler:
                 None if lengths is None else as_tensor(lengths, "lengths"),
                 [float(share) for share in shares],
                 [operator.index(rows) for rows in max_rows_per_rank],
+                fillers,
                 "",
             )
+        if group.size > 1:
+            _ownership.check_optimizers()
+        self._group = group
         self._num_samples = num_samples
         self._stream = (as_seed(seed), group.rank)
 

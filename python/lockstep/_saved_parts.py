@@ -16,6 +16,7 @@ from torch import Tensor
 from lockstep import _core
 from lockstep._algorithms import algorithm_of, groups_of, options_of
 from lockstep._errors import Refusal, type_name
+from lockstep._group import Group
 from lockstep._sharded_optimizer import ShardedOptimizer
 
 
@@ -167,15 +168,15 @@ class SavedScheduler(Part):
 class SavedGenerators(Part):
     """Those of `random` and NumPy. The core saves PyTorch's."""
 
-    def __init__(self, ranks: int) -> None:
-        self.ranks = ranks
+    def __init__(self, group: Group) -> None:
+        self.rank, self.ranks = group.rank, group.size
 
     def state_dict(self) -> dict[str, Any]:
         numpy = np.random.get_state(legacy=False)
         return {"ranks": self.ranks, "random": random.getstate(), "numpy": numpy}
 
     def commit(self) -> None:
-        # Another number of ranks would all get rank 0's stream.
-        if self.loaded and self.loaded["ranks"] == self.ranks:
+        # On another number of ranks, all are given rank 0's stream, which only that rank may take.
+        if self.loaded and (self.loaded["ranks"] == self.ranks or self.rank == 0):
             random.setstate(self.loaded["random"])
             np.random.set_state(self.loaded["numpy"])

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import math
 import random
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Self
 
@@ -14,12 +17,14 @@ from torch._C._distributed_c10d import Store
 
 from lockstep import _backend, _core, _runtime
 from lockstep._arguments import as_seed
-from lockstep._errors import refuse
+from lockstep._errors import Error, refuse, type_name
 from lockstep._group import Group
 from lockstep._profile import Profile, RankProfile
 from lockstep._signatures import checked
 
 Seconds = float | datetime.timedelta
+
+_open: list[World] = []
 
 
 def _seconds(time: Seconds) -> float:
@@ -86,6 +91,7 @@ class World(Group):
         self._world: _core.World | None = world
         # A store that is written in Python has to outlive the core's use of it.
         self._store = store
+        _open.append(self)
         self._node_index, self._node_count = world.nodes()
         if self.size > 1:
             _runtime.note_other_ranks()
@@ -142,6 +148,7 @@ class World(Group):
     def close(self) -> None:
         """Waits for the other ranks to finish. Its groups then refuse calls."""
         world, self._world = self._world, None
+        _open[:] = [other for other in _open if other is not self]
         if world in _backend.open_worlds:
             _backend.open_worlds.remove(world)
         if world is not None:
@@ -156,6 +163,45 @@ class World(Group):
         # A rank that has failed must not wait for the others.
         if error is None:
             self.close()
+
+
+def current_world() -> World:
+    """The newest open one, or else a new one."""
+    return _open[-1] if _open else World()
+
+
+@contextlib.contextmanager
+def rank_zero_first(group: Group | None = None) -> Iterator[None]:
+    """Collective. Rank 0 runs the block, and then the others do, for as long as that takes.
+
+    It is for downloading and preprocessing, of which the others then find the cached result. If
+    the block raises on a rank, the others raise too. The default group is the `World` that
+    `prepare` would take. For machines that share no files, pass `world.node`.
+
+    >>> with lockstep.rank_zero_first(world):
+    ...     pass  # Download the data set.
+    """
+    if not isinstance(group, Group | None):
+        refuse(
+            None, "rank_zero_first", f"expected a Group, got {type_name(group)}. Pass the World."
+        )
+    group = group or current_world()
+    with LongWait(group, math.inf):
+        if group.rank != 0:
+            _meet(group)
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(Error):
+                refuse(group, "rank_zero_first", _runtime.summarize(error))
+            raise
+        if group.rank == 0:
+            _meet(group)
+        _meet(group)
+
+
+def _meet(group: Group) -> None:
+    group.barrier(label="rank_zero_first")
 
 
 class LongWait:

@@ -3,6 +3,7 @@
 #include "python/src/bindings.h"
 #include "python/src/module_tree.h"
 #include "sharding/src/reducer/data_parallel_impl.h"
+#include "sharding/src/sampler/shares.h"
 
 namespace lockstep::python {
 namespace {
@@ -23,12 +24,12 @@ DataParallel wrap_model(py::handle model, const Group& group, std::int64_t bucke
       detail::GroupAccess::state(group), std::move(view), options, std::move(site)));
 }
 
-auto run_pass(const DataParallel& parallel, std::optional<at::Tensor> loss, double weight,
-              std::optional<at::Tensor> weight_tensor, bool is_summed, bool is_last,
-              std::string problem, const CallSite& site) {
+auto run_pass(const DataParallel& parallel, std::optional<at::Tensor> loss,
+              std::optional<double> weight, std::optional<at::Tensor> weight_tensor, bool is_summed,
+              bool is_last, std::string problem, const CallSite& site) {
   const StepResult result = DataParallelAccess::impl(parallel)->run(
-      {std::move(loss), weight, std::move(weight_tensor), is_summed, is_last, std::move(problem),
-       run_backward},
+      {std::move(loss), weight.has_value(), weight.value_or(0), std::move(weight_tensor), is_summed,
+       is_last, std::move(problem), run_backward},
       site);
   return std::tuple(result.total_weight, result.overflowed, result.mean_loss);
 }
@@ -37,13 +38,40 @@ Sampler make_sampler(std::int64_t num_samples, const Group& group, std::int64_t 
                      bool shuffle, std::uint64_t seed, bool drop_last,
                      std::int64_t min_rows_per_rank, const TensorArgument& weights,
                      const TensorArgument& lengths, const std::vector<double>& shares,
-                     const std::vector<std::int64_t>& max_rows_per_rank, CallSite site) {
+                     const std::vector<std::int64_t>& max_rows_per_rank, bool fillers,
+                     CallSite site) {
   const py::gil_scoped_release no_gil;
   return {num_samples,
           group,
           {global_batch_size, shuffle, seed, drop_last, min_rows_per_rank, weights, lengths, shares,
-           max_rows_per_rank},
+           max_rows_per_rank, fillers},
           std::move(site)};
+}
+
+/// The number of steps so far, and a parameter with a gradient from a plain backward since, if any.
+std::pair<std::int64_t, std::string> find_plain_gradient(const DataParallel& parallel) {
+  detail::DataParallelImpl& impl = *DataParallelAccess::impl(parallel);
+  const std::vector<detail::NamedTensor>& parameters = impl.replica().parameters;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (impl.carried().has_plain(i) && parameters[i].tensor.grad().defined())
+      return {impl.steps_ended(), parameters[i].name};
+  }
+  return {impl.steps_ended(), ""};
+}
+
+/// Collective. For a loader whose order is not a `Sampler`'s.
+std::unique_ptr<detail::Shares> make_shares(const Group& group, std::int64_t batch_size,
+                                            const std::vector<double>& shares, CallSite site) {
+  const py::gil_scoped_release no_gil;
+  detail::GroupImpl& ranks = detail::GroupAccess::state(group);
+  detail::CollectiveCall call{.operation = "prepare", .site = std::move(site)};
+  std::unique_ptr<detail::Shares> result;
+  call.attempt([&] {
+    result = std::make_unique<detail::Shares>(
+        ranks, batch_size, SamplerOptions{.global_batch_size = batch_size, .shares = shares});
+  });
+  ranks.check(call);
+  return result;
 }
 
 }  // namespace
@@ -55,6 +83,16 @@ void bind_training(py::module_& module) {
       .def("run_pass", run_pass, WithoutGil())
       .def("clip_grad_norm", &DataParallel::clip_grad_norm, WithoutGil())
       .def("loss_scale", &DataParallel::loss_scale)
+      .def("find_plain_gradient", find_plain_gradient)
+      .def("refuse_plain_backward",
+           [](const DataParallel& parallel) {
+             DataParallelAccess::impl(parallel)->carried().treat_plain(
+                 detail::PlainBackward::refused, [](const std::string& cause) {
+                   const py::gil_scoped_acquire gil;
+                   py::module_::import("lockstep._errors")
+                       .attr("refuse")(py::none(), "backward", to_text(cause));
+                 });
+           })
       .def("verify_replicas",
            py::overload_cast<const Group&, CallSite>(&DataParallel::verify_replicas, py::const_),
            WithoutGil())
@@ -65,7 +103,31 @@ void bind_training(py::module_& module) {
         return unused;
       });
 
+  module.def("is_filler", &is_filler);
+  py::class_<Closable<FillerMark>>(module, "FillerMark")
+      .def(py::init([] { return Closable<FillerMark>{}; }))
+      .def("set", [](Closable<FillerMark>& mark,
+                     bool is_filler) { mark.object = std::make_unique<FillerMark>(is_filler); })
+      .def("close", &Closable<FillerMark>::close);
+
+  bind_class<detail::Shares>(module, "Shares")
+      .def(py::init(&make_shares))
+      .def("own_part",
+           [](detail::Shares& shares, std::int64_t loop, std::int64_t batch, std::int64_t rows) {
+             const detail::Shares::Part part = shares.own_part({loop, batch}, rows);
+             return std::tuple(part.first, part.first + part.count, part.is_filler);
+           })
+      .def("balance", &detail::Shares::balance, WithoutGil())
+      .def("rows_per_rank", &detail::Shares::rows_per_rank, WithoutGil());
+
   bind_class<Sampler::Epoch>(module, "Epoch")
+      .def(
+          "share",
+          [](const Sampler::Epoch& epoch, std::int64_t index) {
+            const Sampler::Epoch::Share share = epoch.share(index);
+            return std::tuple(share.rows, share.is_filler, share.is_even);
+          },
+          WithoutGil())
       .def("size", &Sampler::Epoch::size)
       .def("at", &Sampler::Epoch::operator[], WithoutGil());
   bind_class<Sampler>(module, "Sampler")

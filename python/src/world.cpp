@@ -10,14 +10,6 @@
 namespace lockstep::python {
 namespace {
 
-/// Something that Python ends at a moment of its choice, as at the end of a `with` block.
-template <class Object>
-struct Closable {
-  std::unique_ptr<Object> object;
-
-  void close() { object.reset(); }
-};
-
 OpenWorld make_world(
     const std::optional<std::tuple<c10::intrusive_ptr<c10d::Store>, int, int>>& given,
     std::optional<Seconds> timeout, std::optional<int> threads, bool share_gpus,

@@ -7,6 +7,8 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
+#include <lockstep/filler.h>
+
 namespace lockstep::detail {
 namespace {
 
@@ -103,12 +105,14 @@ std::string NormLayer::problem_with(const at::Tensor& input) const {
 Batch NormLayer::merge_statistics(const at::Tensor& input, const NormSettings& settings) {
   refresh();
   std::string problem = problem_with(input);
-  const std::int64_t count = problem.empty() ? input.numel() / channels_ : 0;
+  const bool fills_in = is_filler();
+  const std::int64_t count = problem.empty() && !fills_in ? input.numel() / channels_ : 0;
   const at::Tensor own = key();
   const bool in_double = (own.defined() ? own : input).scalar_type() == at::kDouble;
   const at::ScalarType dtype = in_double ? at::kDouble : at::kFloat;
   const at::Tensor row = count > 0 ? local_row(input, dtype) : zeros({2 * channels_ + 1}, dtype);
   Batch batch = exchange(row, count, settings, std::move(problem));
+  batch.is_filler = fills_in;
   if (count > 0) last_own_batch_ = batch.number;
   return batch;
 }

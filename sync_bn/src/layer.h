@@ -50,6 +50,8 @@ struct Batch {
   std::uint32_t number = 0;
   /// What its statistics and sums are sent as: float, or double.
   at::ScalarType dtype = at::kFloat;
+  /// This rank's rows are not among its values.
+  bool is_filler = false;
 };
 
 /// The communication of one synchronised layer: its two collectives, and the same two on behalf of

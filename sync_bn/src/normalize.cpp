@@ -25,7 +25,7 @@ struct SavedPass final : torch::CustomClassHolder {
 
 GradientSums own_sums(const at::Tensor& dy, const at::Tensor& input, const at::Tensor& weight,
                       const Batch& batch) {
-  if (input.numel() > 0) {
+  if (input.numel() > 0 && !batch.is_filler) {
     return NormKernels::of(input.device(), batch.count)
         .sum_gradient(dy, input, weight, batch.statistics);
   }
@@ -41,7 +41,7 @@ struct SynchronizedNorm : torch::autograd::Function<SynchronizedNorm> {
     pass->batch = pass->layer->merge_statistics(input, pass->settings);
     context->save_for_backward({input, weight.value_or(at::Tensor())});
     context->saved_data["pass"] = c10::IValue::make_capsule(pass);
-    if (input.numel() == 0) return input.clone();
+    if (input.numel() == 0 || pass->batch.count == 0) return input.clone();
     return NormKernels::of(input.device(), pass->batch.count)
         .normalize(input, weight.value_or(at::Tensor()), bias.value_or(at::Tensor()),
                    pass->batch.statistics);
@@ -69,7 +69,7 @@ struct SynchronizedNorm : torch::autograd::Function<SynchronizedNorm> {
               ? "a gradient of a gradient (create_graph) cannot pass a synchronised layer. "
                 "Use another normalisation there, such as group norm."
               : "");
-      of_input = input.numel() == 0
+      of_input = input.numel() == 0 || batch.is_filler
                      ? dy
                      : NormKernels::of(input.device(), batch.count)
                            .input_gradient(dy, input, weight, batch.statistics, sums, batch.count);

@@ -12,6 +12,7 @@ lockstep_rank_tests(comm
 lockstep_rank_tests(comm FULL window.16 FILTER Groups.*:Checks.*:Mismatch.*)
 
 lockstep_rank_suite(stress huge_test.cpp soak_test.cpp)
+lockstep_only_for_full(stress_test)
 lockstep_rank_tests(stress FULL window.2 mpi.2 FILTER -Soak.*)
 lockstep_rank_tests(stress FULL window.4 nodes.4 FILTER Soak.*)
 foreach(test stress.window.2 stress.mpi.2)
@@ -36,12 +37,11 @@ endif()
 lockstep_process_suite(world world_test.cpp)
 set_tests_properties(world PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 
-lockstep_process_suite(starts starts_test.cpp)
+lockstep_process_suite(starts starts_test.cpp FULL)
 lockstep_again_by_mpirun(starts Children.*:Again.*)
 
 # It needs Debian's slurmctld, slurmd and slurm-client.
-lockstep_process_suite(slurm slurm_test.cpp)
-set_tests_properties(slurm starts PROPERTIES LABELS full)
+lockstep_process_suite(slurm slurm_test.cpp FULL)
 
 lockstep_process_suite(plan plan_test.cpp)
 # Linked, so that it is the NVML that dlopen finds, even on a machine that has the real one.

@@ -6,5 +6,4 @@ lockstep_rank_tests(example_models
 
 lockstep_process_suite(training_programs programs_test.cpp)
 
-lockstep_process_suite(resumed_classifier resume_test.cpp)
-set_tests_properties(resumed_classifier PROPERTIES LABELS full)
+lockstep_process_suite(resumed_classifier resume_test.cpp FULL)

@@ -14,7 +14,13 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 LIMIT_BYTES = 50_000_000
 PROGRAMS = ["bin/lockstep", "bin/resnet", "libexec/lockstep/bench", "libexec/lockstep/probe"]
-SCRIPTS = ["bench/peer_resnet.py", "bench/protocol.py"]
+SCRIPTS = [
+    "bench/gpu_scores.py",
+    "bench/gpu_steps.py",
+    "bench/peer_resnet.py",
+    "bench/protocol.py",
+    "examples/python/train.py",
+]
 REPORT_FLAGS = ("--gtest_output", "--junit-xml")
 # What the Python suite needs beside PyTorch. The machine's own come first.
 PYTHON_PACKAGES = ["numpy", "pytest", "tqdm"]
@@ -84,8 +90,8 @@ def fill(kit: Path, build: Path, prefix: Path, torch: Path, suites: list[dict[st
         shutil.copytree(source, kit / target, ignore=generated, dirs_exist_ok=True)
     install = "install", "--quiet", "--no-compile", "--root-user-action=ignore", "--target"
     output_of(sys.executable, "-m", "pip", *install, kit / "python-packages", *PYTHON_PACKAGES)
-    (kit / "bench").mkdir()
     for script in SCRIPTS:
+        (kit / script).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / script, kit / script)
     shutil.copy(Path(__file__).with_name("run.py"), kit / "run")
 

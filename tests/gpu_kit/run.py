@@ -3,6 +3,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import math
 import os
@@ -112,6 +113,12 @@ def run_resnet(ranks: int, gpus: int, size: list[str], runner: Runner) -> str:
     return f"{ours * 1e3:.1f} ms a step, DDP {theirs * 1e3:.1f} ms ({setup})"
 
 
+def run_figures(script: str, ranks: int, arguments: list[str], runner: Runner) -> str:
+    launch = [f"{KIT}/bin/lockstep", "run", "-n", str(ranks), "--share-gpus"]
+    output = runner.run([*launch, sys.executable, f"{KIT}/bench/{script}", *arguments])
+    return "".join(f"\n       {line}" for line in re.findall(r"^figure (.*)", output, re.MULTILINE))
+
+
 def run_bench(runner: Runner) -> str:
     runner.run([f"{KIT}/bin/lockstep", "bench", "--min-bytes", "1M", "--max-bytes", "16M"])
     return "the bandwidths are in its output below"
@@ -146,6 +153,11 @@ def list_parts(gpus: int, is_mock: bool) -> dict[str, Callable[[Runner], str]]:
     size = ["2", "64", "1"] if is_mock else ["32", "224", "20"]
     for ranks in [gpus] if gpus > 1 else [1, 2]:
         parts[f"resnet.{ranks}"] = partial(run_resnet, ranks, gpus, size)
+    shrink = ["4"] if is_mock else []
+    for ranks in sorted({1, gpus}):
+        parts[f"steps.{ranks}"] = partial(run_figures, "gpu_steps.py", ranks, shrink)
+    if importlib.util.find_spec("torchmetrics"):
+        parts["scores"] = partial(run_figures, "gpu_scores.py", 1, shrink)
     parts["routes"] = partial(run_routes, gpus, "8M" if is_mock else "256M")
     if gpus > 1:
         parts["bench"] = run_bench

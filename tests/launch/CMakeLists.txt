@@ -1,8 +1,7 @@
 lockstep_process_suite(launcher launcher_test.cpp output_test.cpp stopping_test.cpp)
 lockstep_again_by_mpirun(launcher Stopping.*:Failing.*:Output.*:Run.RankZero*:Run.Tags*-*Lengthened)
 target_link_libraries(launcher_test PRIVATE lockstep_launch)
-lockstep_process_suite(hosts hosts_test.cpp)
-set_tests_properties(hosts PROPERTIES LABELS full)
+lockstep_process_suite(hosts hosts_test.cpp FULL)
 lockstep_process_suite(doctor doctor_test.cpp)
 
 add_executable(profiled profiled.cpp)

@@ -29,7 +29,6 @@ set_target_properties(mock_operators PROPERTIES UNITY_BUILD ${LOCKSTEP_UNITY_BUI
 configure_file(run.sh ${mock_folder}/run COPYONLY)
 add_custom_target(mock_gpus)
 add_dependencies(mock_gpus mock_nvml mock_operators)
-add_dependencies(gpu_tests mock_gpus)
 
 add_test(NAME mock COMMAND python ${CMAKE_CURRENT_SOURCE_DIR}/check.py)
 set_tests_properties(mock PROPERTIES LABELS "gpu;mock;full" TIMEOUT 600)

@@ -26,6 +26,12 @@ using Lock = std::unique_lock<std::mutex>;
 /// For each stream, the last tick that is known to come before.
 using Clock = std::map<int, std::uint64_t>;
 
+struct Capture {
+  cudaStream_t stream = nullptr;
+  bool is_spoiled = false;
+} capture;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+
 struct Use : Access {
   std::uint64_t tick;
   std::string what;
@@ -279,6 +285,10 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   // event that a stream waits for orders nothing, and of any other it learns late.
   constexpr std::chrono::milliseconds kDelay(500);
   Lock lock(mock::mutex);
+  if (mock::capture.stream != nullptr && mock::capture_mode == cudaStreamCaptureModeGlobal) {
+    mock::capture.is_spoiled = true;
+    return cudaErrorStreamCaptureUnsupported;
+  }
   if (!mock::gives_work && event->is_awaited)
     return mock::is_done(event->clock) ? cudaSuccess : cudaErrorNotReady;
   if (!mock::gives_work && std::chrono::steady_clock::now() - event->recorded < kDelay)
@@ -310,10 +320,24 @@ int cuStreamWaitValue32(cudaStream_t handle, std::uint32_t* address, std::uint32
   return cudaSuccess;
 }
 
-// No graph is ever captured.
+// A capture records nothing. It only keeps CUDA's rule against querying events meanwhile.
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t /*handle*/, cudaStreamCaptureStatus* status) {
-  return answer(status, cudaStreamCaptureStatusNone);
+cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode /*mode*/) {
+  const Lock lock(mock::mutex);
+  mock::capture = {handle};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t /*handle*/, cudaGraph_t* graph) {
+  const Lock lock(mock::mutex);
+  *graph = nullptr;
+  return std::exchange(mock::capture, {}).is_spoiled ? cudaErrorStreamCaptureInvalidated
+                                                     : cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
+  const bool is_active = handle != nullptr && handle == std::atomic_ref(mock::capture.stream);
+  return answer(status, is_active ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status,
@@ -322,7 +346,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatu
   return cudaStreamIsCapturing(handle, status);
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, mock::capture_mode);
   return cudaSuccess;
 }
 }

@@ -3,7 +3,6 @@
 add_executable(resume_in_cpp jobs/resume_in_cpp.cpp)
 target_link_libraries(resume_in_cpp PRIVATE lockstep lockstep_settings)
 target_compile_definitions(resume_in_cpp PRIVATE AT_PER_OPERATOR_HEADERS)
-add_dependencies(gpu_tests python_core)
 add_dependencies(gpu_kit python_core)
 
 # transformers would otherwise download CUDA kernels, which the mock cannot run.
@@ -40,9 +39,12 @@ lockstep_pytest(jobs TESTS jobs ${quick} VARIABLES CUDA_VISIBLE_DEVICES=)
 lockstep_pytest(jobs.full TESTS jobs MARKS full LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
 if(LOCKSTEP_HAS_CUDA)
   lockstep_pytest(cuda.2 ${run} 2 --share-gpus ${on_ranks} ${quick} LABELS gpu)
-  lockstep_pytest(backend.cuda.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu full)
+  lockstep_pytest(backend.cuda.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu)
   lockstep_pytest(backend.staging.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu full
     VARIABLES LOCKSTEP_LINK=staging)
+  set(two_lines TESTS jobs/test_two_lines.py VARIABLES MOCK_CUDA_GPUS=3)
+  lockstep_pytest(two_lines.cuda ${two_lines} ${quick} LABELS gpu)
+  lockstep_pytest(two_lines.cuda.full ${two_lines} MARKS full LABELS gpu full)
   # Here on the CPU too, since DETR loads only beside a CUDA build.
   foreach(ranks 1 2 3)
     lockstep_pytest(scripts.${ranks} ${run} ${ranks} ${scripts} LABELS gpu full VARIABLES CUDA_VISIBLE_DEVICES=)

@@ -156,8 +156,10 @@ TEST_F(RunState, TheUsersObjectsComeBackToTheirOwnRanks) {
   expect_notice([&] { checkpoints(world(), {{"new", &shared}}).resume(); }, "no state for 'new'");
   if (ranks() == 1) return;
   on_first_ranks(1, [&](const Group& group) {
-    expect_notice([&] { checkpoints(group, {{"own", &own}}).resume(); },
-                  "a state of its own for 'own'");
+    EXPECT_THAT(error_of([&] { checkpoints(group, {{"own", &own}}).resume(); }),
+                HasSubstr("each saved a state of their own for 'own', got 1"));
+    expect_notice([&] { checkpoints(group, {{"shared", &shared}}).resume(); },
+                  "'own', which `.objects`");
   });
 }
 

@@ -1,12 +1,14 @@
 #include "comm/src/collectives/route.h"
 
 #include "comm/src/backends/c10d/wire_format.h"
+#include "comm/src/backends/graph_capture.h"
 
 namespace lockstep::detail {
 
 void Route::propose(GroupImpl& group, CollectiveCall& call, at::Device device) {
   // An earlier asynchronous call may be the first use of the link.
   group.worker().drain();
+  if (group.size() > 1) call.set_error(problem_with_capture(device));
   if (!call.header.has(CheckHeader::via_host) && group.may_launch(device) &&
       (!call.op || !call.dtype || WireFormat::exists(*call.dtype, *call.op))) {
     group.queue().prepare(call.header);

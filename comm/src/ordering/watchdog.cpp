@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "comm/src/backends/graph_capture.h"
 #include "comm/src/diagnostics/fatal_error.h"
 #include "comm/src/util/errors.h"
 
@@ -49,6 +50,7 @@ void Watchdog::check_health() {
 
 void Watchdog::run(const std::stop_token& stop) {
   use_on_this_thread(backends_.device());
+  ignore_other_threads_captures();
   while (!stop.stop_requested() && !job_.device_failure.has_occurred()) {
     std::this_thread::sleep_for(kPollInterval);
     try {

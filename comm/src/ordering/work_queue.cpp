@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include "comm/src/backends/graph_capture.h"
 #include "comm/src/backends/plain_tensors.h"
 #include "comm/src/diagnostics/timeline.h"
 #include "comm/src/util/errors.h"
@@ -30,6 +31,7 @@ Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
                        const std::vector<at::Tensor>& tensors, Task task) {
   if (device.is_cpu())
     return worker.submit([task = std::move(task)] { return Work::Result{task()}; });
+  if (is_capturing(device)) throw_locally("an asynchronous call", problem_with_capture(device));
   const c10::Stream stream = stream_of(device);
   for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
   const Work::Task on_stream = [=, this, task = std::move(task), inputs_ready = mark_stream(device),

@@ -27,7 +27,7 @@ constexpr std::int64_t kWords = sizeof(Record) / sizeof(std::int64_t);
 
 template <class Record>
 void keep_records(MetricState& state, std::string_view name, std::span<Record> records) {
-  if (records.empty()) return;
+  if (records.empty() || is_filler()) return;
   const at::Tensor& rows =
       parts_of(state, name)
           .emplace_back(at::detail::empty_cpu({std::ssize(records), kWords<Record>}, at::kLong));

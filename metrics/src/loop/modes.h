@@ -3,6 +3,7 @@
 #include <vector>
 
 #include <lockstep/evaluate.h>
+#include <lockstep/filler.h>
 
 #include "comm/internal/group.h"
 #include "comm/internal/modules.h"
@@ -39,6 +40,8 @@ class ModeGuard {
   /// Parents first, each with whether it was training.
   std::vector<std::pair<ModuleView::Ptr, bool>> modules_;
   std::vector<FixedMode> fixed_;
+  /// The loop may run within a training step whose batch is a filler.
+  FillerMark rows_count_{false};
 };
 
 }  // namespace lockstep::detail

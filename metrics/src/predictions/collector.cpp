@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <lockstep/collector.h>
+#include <lockstep/filler.h>
 #include <lockstep/gather.h>
 
 #include "comm/internal/group.h"
@@ -172,11 +173,13 @@ Collector& Collector::operator=(Collector&&) noexcept = default;
 Collector::~Collector() = default;
 
 void Collector::append(const at::Tensor& rows, const at::Tensor& values) {
+  if (is_filler()) return;
   const std::int64_t given = values.defined() && values.dim() > 0 ? values.size(0) : 0;
   state_->append(rows, given, values, /*is_ragged=*/false);
 }
 
 void Collector::append(const at::Tensor& rows, const std::vector<at::Tensor>& ragged) {
+  if (is_filler()) return;
   state_->append(rows, std::ssize(ragged), ragged, /*is_ragged=*/true);
 }
 

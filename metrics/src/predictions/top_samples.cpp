@@ -6,6 +6,7 @@
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
+#include <lockstep/filler.h>
 #include <lockstep/top_samples.h>
 
 #include "comm/internal/group.h"
@@ -52,6 +53,7 @@ void TopSamples::update(const at::Tensor& ids, const at::Tensor& scores) {
                               "the scores to one a sample.",
                               describe_tensor(ids), describe_tensor(scores)));
   }
+  if (is_filler()) return;
   const at::Device device = keys_.empty() ? scores.device() : keys_.front().device();
   ids_.push_back(send_to(device, at::kLong, ids).clone());
   const at::Tensor keys = send_to(device, at::kDouble, scores).mul(options_.smallest ? -1 : 1);

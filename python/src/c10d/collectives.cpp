@@ -60,7 +60,7 @@ std::optional<Reduce> reduction_for(const ReduceOp& op, const at::Tensor& tensor
 at::Tensor operand_of(const at::Tensor& tensor, const ReduceOp& op) {
   if (op.op_ != ReduceOp::PREMUL_SUM) return unversioned(tensor);
   const auto& factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
-  return (factor.tensor_factor.defined() ? tensor * factor.tensor_factor.view({})
+  return (factor.tensor_factor.defined() ? tensor * factor.tensor_factor.reshape({})
                                          : tensor * factor.double_factor)
       .to(tensor.dtype());
 }

@@ -27,7 +27,7 @@ class EpochRequests final : public torch::data::samplers::Sampler<> {
 
   std::optional<std::vector<std::size_t>> next(std::size_t /*batch_size*/) override {
     while (next_ < batches_.size()) {
-      const at::Tensor rows = batches_[next_++];
+      const at::Tensor rows = batches_.share(next_++).rows;
       const auto* first = rows.const_data_ptr<std::int64_t>();
       if (rows.numel() > 0) return std::vector<std::size_t>(first, first + rows.numel());
     }
@@ -57,7 +57,7 @@ class DataLoader {
   using Loader = torch::data::StatelessDataLoader<Dataset, detail::EpochRequests>;
 
  public:
-  /// Empty in a step for which this rank has no rows.
+  /// Empty in a step for which this rank has no rows, unless the sampler has `fillers`.
   using Batch = std::optional<typename Dataset::BatchType>;
 
   /// The batches of one epoch, to be gone through once. It may be left early.
@@ -98,7 +98,11 @@ class DataLoader {
     void load(std::int64_t index) {
       index_ = index;
       current_.reset();
-      if (index == size() || rows_[index].numel() == 0) return;
+      mark_.reset();
+      if (index == size()) return;
+      const Sampler::Epoch::Share share = rows_.share(index);
+      if (share.rows.numel() == 0) return;
+      mark_ = std::make_unique<FillerMark>(share.is_filler);
       // Under the name by which profilers know the wait for PyTorch's loader.
       RECORD_USER_SCOPE("enumerate(DataLoader)#lockstep::DataLoader");
       if (position_) {
@@ -114,6 +118,7 @@ class DataLoader {
     std::optional<torch::data::Iterator<typename Dataset::BatchType>> position_;
     std::int64_t index_ = 0;
     Batch current_;
+    std::unique_ptr<FillerMark> mark_;
   };
 
   /// The sampler decides the batches, so the options' `batch_size`, `drop_last` and

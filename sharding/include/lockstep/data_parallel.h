@@ -56,12 +56,13 @@ struct DataParallelOptions {
 
 /// The result of a step. It is the same on every rank.
 struct StepResult {
-  /// The sum of the weights of all passes on all ranks. NaN if they stayed on the GPU.
+  /// The sum of the weights of all passes on all ranks. NaN if they stayed on the GPU, or if none
+  /// were given.
   double total_weight = 0;
   /// With loss scaling: a gradient was not finite, so the step left none, and optimizers skip it.
   bool overflowed = false;
-  /// With `report_loss`: Σ weight·loss / Σ weight, as a double on the model's device, so that the
-  /// host does not wait for it.
+  /// With `report_loss`: the loss whose gradient the step took, as a double on the model's device,
+  /// so that the host does not wait for it.
   at::Tensor mean_loss{};
 
   LOCKSTEP_BINDS(total_weight, overflowed)
@@ -76,8 +77,13 @@ struct UnusedParameter {
 /// Gives a model's replicas the gradient that one process would compute on the whole batch.
 ///
 /// A step is any number of `accumulate` calls, then one `backward` or `idle`; ranks may differ in
-/// both. Each loss is a mean over `weight` rows or tokens. The step adds Σ weight·∇loss / Σ weight,
-/// over all passes of all ranks, to each parameter's `grad()`, with the same bits on every rank.
+/// both. It adds to each parameter's `grad()`, with the same bits on every rank:
+///
+/// - Without weights, the gradient of each call's loss on that call's global batch. Each mean in a
+///   loss is read from its graph, and taken over all ranks with its own denominator.
+/// - With weights, Σ weight·∇loss / Σ weight over all passes of all ranks. Each loss is then a mean
+///   over `weight` rows or tokens.
+///
 /// Optimizers, `zero_grad` and `clip_grad_norm_` then work as usual. (A `ShardedOptimizer` changes
 /// this: see there.)
 ///
@@ -103,9 +109,18 @@ class LOCKSTEP_API DataParallel {
   DataParallel& operator=(DataParallel&&) noexcept;
   ~DataParallel();
 
-  /// Collective. Runs backward on this rank's last loss of the step, and ends the step.
-  StepResult backward(const at::Tensor& mean_loss, double weight, CallSite site = {});
+  /// Collective. Runs backward on this rank's last loss of the step, and ends the step. A loss that
+  /// is not certain to be a sum of means and sums is refused on every rank, and needs a weight.
+  StepResult backward(const at::Tensor& loss, CallSite site = {});
   /// Collective. Runs backward on a loss, and leaves the step open.
+  void accumulate(const at::Tensor& loss, CallSite site = {});
+
+  /// The same two for a loss that is not read: the global batch's is the sum of the ranks'.
+  StepResult backward_sum(const at::Tensor& summed_loss, CallSite site = {});
+  void accumulate_sum(const at::Tensor& summed_loss, CallSite site = {});
+
+  /// As `backward` and `accumulate`, with a weight.
+  StepResult backward(const at::Tensor& mean_loss, double weight, CallSite site = {});
   void accumulate(const at::Tensor& mean_loss, double weight, CallSite site = {});
 
   /// As `backward` and `accumulate`, for a loss that is a sum over its `weight` rows or tokens. Use
@@ -113,7 +128,7 @@ class LOCKSTEP_API DataParallel {
   StepResult backward_sum(const at::Tensor& summed_loss, double weight, CallSite site = {});
   void accumulate_sum(const at::Tensor& summed_loss, double weight, CallSite site = {});
 
-  /// The same four, with the weight as a tensor of one number, such as `mask.sum()`.
+  /// The last four, with the weight as a tensor of one number, such as `mask.sum()`.
   ///
   /// The host does not wait for a weight on the GPU if each rank has one pass and there is no loss
   /// scaling. Then a Σ weight of 0 gives gradients of zeros, and a bad weight is thrown by a later

@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include <lockstep/filler.h>
 #include <lockstep/group.h>
 
 namespace lockstep {
@@ -37,6 +38,9 @@ struct SamplerOptions {
   std::vector<double> shares{};
   /// For each rank, the most rows of a batch that it may get, whatever its share.
   std::vector<std::int64_t> max_rows_per_rank{};
+  /// In a loop over an epoch, a rank without rows gets a filler in place of an empty batch: see
+  /// `is_filler`. The batch counts as one until the loop goes on, so do not fetch ahead.
+  bool fillers = false;
 };
 
 /// Distributes the sample indices of each epoch: without `weights`, every sample once, none padded
@@ -58,27 +62,44 @@ class LOCKSTEP_API Sampler {
       using difference_type = std::ptrdiff_t;
 
       Iterator() = default;
-      at::Tensor operator*() const { return (*epoch_)[index_]; }
+      at::Tensor operator*() const {
+        Share share = epoch_->share(index_);
+        mark_->set(share.is_filler);
+        return std::move(share.rows);
+      }
       Iterator& operator++() {
         ++index_;
         return *this;
       }
-      Iterator operator++(int) { return {epoch_, index_++}; }
-      bool operator==(const Iterator&) const = default;
+      Iterator operator++(int) { return {epoch_, index_++, mark_}; }
+      bool operator==(const Iterator& other) const { return index_ == other.index_; }
 
      private:
       friend class Epoch;
-      Iterator(const Epoch* epoch, std::int64_t index) : epoch_(epoch), index_(index) {}
+      Iterator(const Epoch* epoch, std::int64_t index, std::shared_ptr<FillerMark> mark)
+          : epoch_(epoch), index_(index), mark_(std::move(mark)) {}
 
       const Epoch* epoch_ = nullptr;
       std::int64_t index_ = 0;
+      std::shared_ptr<FillerMark> mark_;
+    };
+
+    /// What a loop gets in one step.
+    struct Share {
+      at::Tensor rows;
+      bool is_filler = false;
+      /// All ranks have as many rows.
+      bool is_even = true;
     };
 
     /// The number of batches, counted from the one that this range starts at.
     [[nodiscard]] std::int64_t size() const;
+    /// This rank's own rows, and never a filler.
     [[nodiscard]] at::Tensor operator[](std::int64_t index) const;
-    [[nodiscard]] Iterator begin() const { return {this, 0}; }
-    [[nodiscard]] Iterator end() const { return {this, size()}; }
+    /// For a loader that fetches ahead, and so holds a `FillerMark` of its own.
+    [[nodiscard]] Share share(std::int64_t index) const;
+    [[nodiscard]] Iterator begin() const { return {this, 0, std::make_shared<FillerMark>(false)}; }
+    [[nodiscard]] Iterator end() const { return {this, size(), nullptr}; }
 
    private:
     friend class Sampler;

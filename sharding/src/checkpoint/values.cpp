@@ -136,9 +136,11 @@ ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects
     const bool has_own = is_per_rank && files.size() == group.size();
     states[name] = read_values(files[has_own ? group.rank() : 0], object_prefix(number));
     if (is_per_rank == has_own || is_optional(name)) continue;
-    notes.push_back(fmt::format(
-        "each of its {} ranks had a state of its own for '{}', and all {} now get that of rank 0.",
-        files.size(), name, group.size()));
+    throw Error(fmt::format(
+        "expected the {} ranks that each saved a state of their own for '{}', got {}. Resume on as "
+        "many ranks, or leave it out of `.objects` to start it afresh. A loader from prepare has "
+        "one state for all ranks.",
+        files.size(), quotable(name), group.size()));
   }
   for (const auto& [name, object] : objects) {
     if (!states.contains(name) && !is_optional(name))

@@ -48,8 +48,22 @@ void CarriedGradients::note_plain(std::size_t index, bool in_another_pass) {
   const std::int64_t version = parameter.grad().defined() ? parameter.grad()._version() : 0;
   const bool last_was_dropped =
       history.has_plain && !history.is_from_another_pass && version != history.version + 1;
-  history = {.version = version, .has_plain = true, .is_from_another_pass = in_another_pass};
+  const bool was_used = last_was_dropped && parameter._version() != history.parameter_version;
+  history = {.version = version,
+             .parameter_version = parameter._version(),
+             .has_plain = true,
+             .is_from_another_pass = in_another_pass};
   // A program that never takes a step through Lockstep never runs the drift check.
+  if (!in_another_pass && (treatment_ == PlainBackward::refused ||
+                           (treatment_ == PlainBackward::watched && was_used))) {
+    const std::string cause = fmt::format(
+        "'{}' got a gradient from a plain backward(), which no other rank sees. Write "
+        "parallel.backward(loss) in place of loss.backward(). For the gradient of an input, use "
+        "autograd's grad().",
+        name);
+    if (refuse_ != nullptr) refuse_(cause);
+    throw_locally("backward", cause);
+  }
   if (!last_was_dropped || group_.size() == 1 || group_.rank() != 0 ||
       std::exchange(has_warned_of_unshared_, true))
     return;

@@ -8,6 +8,14 @@
 
 namespace lockstep::detail {
 
+/// What becomes of a `backward()` that is not Lockstep's.
+enum class PlainBackward {
+  allowed,
+  /// It throws once an optimizer has used a gradient that no step has shared.
+  watched,
+  refused,
+};
+
 /// What the trainable parameters' `grad()` holds that is not from the step's own passes: what the
 /// last step left, and what a plain `backward()` added. It is set aside, and added at the end.
 ///
@@ -19,6 +27,13 @@ class CarriedGradients {
   /// Autograd has added to a gradient outside this model's passes; if `in_another_pass`, within
   /// those of another `DataParallel`.
   void note_plain(std::size_t index, bool in_another_pass);
+
+  /// `refuse` throws, with the cause that it is given. A plain backward ends in the caller's own
+  /// code, where no binding could translate the exception for another language.
+  void treat_plain(PlainBackward treatment, void (*refuse)(const std::string& cause) = nullptr) {
+    treatment_ = treatment;
+    refuse_ = refuse;
+  }
 
   /// Whether that has happened since the last step.
   [[nodiscard]] bool has_plain(std::size_t index) const { return histories_[index].has_plain; }
@@ -53,6 +68,8 @@ class CarriedGradients {
   struct History {
     const void* data = nullptr;
     std::int64_t version = 0;
+    /// That of the parameter itself, which an optimizer raises.
+    std::int64_t parameter_version = 0;
     bool has_plain = false;
     bool is_from_another_pass = false;
   };
@@ -64,6 +81,8 @@ class CarriedGradients {
   const ShardedParams& sharded_;
   std::vector<Entry> entries_;
   std::vector<History> histories_;
+  PlainBackward treatment_ = PlainBackward::watched;
+  void (*refuse_)(const std::string&) = nullptr;
   bool has_warned_of_unshared_ = false;
   bool has_warned_of_unequal_ = false;
 };

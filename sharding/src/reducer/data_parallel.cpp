@@ -47,6 +47,22 @@ DataParallel::DataParallel(DataParallel&&) noexcept = default;
 DataParallel& DataParallel::operator=(DataParallel&&) noexcept = default;
 DataParallel::~DataParallel() = default;
 
+StepResult DataParallel::backward(const at::Tensor& loss, CallSite site) {
+  return impl_->run({.loss = loss, .has_weight = false}, site);
+}
+
+void DataParallel::accumulate(const at::Tensor& loss, CallSite site) {
+  impl_->run({.loss = loss, .has_weight = false, .is_last = false}, site);
+}
+
+StepResult DataParallel::backward_sum(const at::Tensor& summed_loss, CallSite site) {
+  return impl_->run({.loss = summed_loss, .has_weight = false, .is_summed = true}, site);
+}
+
+void DataParallel::accumulate_sum(const at::Tensor& summed_loss, CallSite site) {
+  impl_->run({.loss = summed_loss, .has_weight = false, .is_summed = true, .is_last = false}, site);
+}
+
 StepResult DataParallel::backward(const at::Tensor& mean_loss, double weight, CallSite site) {
   return impl_->run({.loss = mean_loss, .weight = weight}, site);
 }

@@ -4,36 +4,19 @@
 #include <cmath>
 #include <exception>
 
-#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
+#include <lockstep/filler.h>
+
+#include "comm/internal/graph_capture.h"
 #include "comm/internal/group.h"
 #include "sharding/src/reducer/gradient_math.h"
+#include "sharding/src/reducer/pass_check.h"
 #include "sharding/src/reducer/share_buffers.h"
 
 namespace lockstep::detail {
 namespace {
-
-/// What the ranks add up in the check before a pass. All but the first count ranks.
-struct PassTotals {
-  double excess_weight = 0;
-  double more_passes = 0;
-  double layers_ahead = 0;
-  double changed = 0;
-  double weight_on_device = 0;
-  double lacks_checksum = 0;
-};
-
-/// Collective. Adds up a record of doubles in place, and returns the merged header.
-template <class Record>
-CheckHeader sum_over_ranks(GroupImpl& group, const CollectiveCall& call, Record& record) {
-  const at::Tensor tensor = at::empty({sizeof(Record)}, at::kByte).view(at::kDouble);
-  Record& shared = *static_cast<Record*>(tensor.data_ptr()) = record;
-  const CheckHeader outcome = all_reduce(group, call.with_op(Reduce::sum), tensor);
-  record = shared;
-  return outcome;
-}
 
 void require_same_options(GroupImpl& group, CollectiveCall call,
                           const DataParallelOptions& options) {
@@ -75,6 +58,7 @@ DataParallelImpl::DataParallelImpl(GroupImpl& group, ModelView replica,
   serial_ = group.next_serial();
   rebuild(call);
   replica_.broadcast(group, call);
+  if (!options.check_replicas || group.size() == 1) carried_.treat_plain(PlainBackward::allowed);
   if (options.check_replicas && group.size() > 1)
     drift_.emplace(group, call, replica_, options.buffers == Buffers::checked);
 }
@@ -119,7 +103,9 @@ void DataParallelImpl::check_request(const PassRequest& request, CollectiveCall&
   }
   if (!request.loss) return;
   const at::Tensor& loss = *request.loss;
-  if (!loss.defined()) {
+  if (step_ && request.has_weight == step_->weights.does_without()) {
+    call.set_error(std::string(kMixedWeights));
+  } else if (!loss.defined()) {
     call.set_error(
         "expected a loss, got an undefined tensor. Call idle() on a rank that has no data.");
   } else if (loss.numel() != 1 || !loss.is_floating_point()) {
@@ -159,14 +145,32 @@ void DataParallelImpl::take_weight(PassRequest& request, CollectiveCall& call) {
   check_weight(request.weight, call);
 }
 
+void DataParallelImpl::read_loss(PassRequest& request, CollectiveCall& call) {
+  if (!request.loss || request.has_weight || request.is_filler) return;
+  call.attempt([&] {
+    const bool adds_up = request.is_summed || group_->size() == 1;
+    request.terms = adds_up ? TermShares::of_sum()
+                            : TermShares(*request.loss, replica_.parameters, verified_losses_);
+  });
+}
+
 StepResult DataParallelImpl::run(PassRequest request, const CallSite& site) {
   const ProfilerRange range("backward");
   has_begun_ = true;
   CollectiveCall call{.operation = "backward", .site = site, .error = request.problem};
   // The tag names no handler. It tells apart the steps of two models that look alike.
   call.header.join_tag = {0, static_cast<std::uint32_t>(serial_)};
+  // Before anything queries an event, which would end the capture with another message.
+  if (group_->size() > 1 && is_capturing(replica_.device()))
+    throw_locally(call.describe(), problem_with_capture(replica_.device()));
+  request.is_filler = is_filler();
+  if (request.is_filler) {
+    request.weight = 0;
+    request.weight_tensor.reset();
+  }
   take_weight(request, call);
   check_request(request, call);
+  read_loss(request, call);
   call.attempt([&] { step_ ? carried_.take_plain() : carried_.copy_aside(); });
   try {
     if (!step_ || step_->checks_again()) open(call, request);
@@ -197,13 +201,21 @@ void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
   bool has_checksum = false;
   if (is_first && drift_)
     with_checksum.attempt([&] { has_checksum = drift_->add_checksum(with_checksum.header); });
+  if (request.loss) with_checksum.header.first_rank = group_->rank();
+  const SamplerNotes::Notes notes = SamplerNotes::of_process().take();
   PassTotals all{.excess_weight = is_first ? request.weight : step_->weights.excess(request.weight),
+                 .with_weight = request.loss && request.has_weight ? 1.0 : 0.0,
+                 .without_weight = request.loss && !request.has_weight ? 1.0 : 0.0,
                  .more_passes = request.is_last ? 0.0 : 1.0,
                  .layers_ahead = layers_ahead ? 1.0 : 0.0,
                  .changed = changed ? 1.0 : 0.0,
                  .weight_on_device = request.weight_tensor ? 1.0 : 0.0,
-                 .lacks_checksum = has_checksum ? 0.0 : 1.0};
+                 .lacks_checksum = has_checksum ? 0.0 : 1.0,
+                 .took_epoch = notes.epoch ? 1.0 : 0.0,
+                 .passed_empty_share = notes.passed_empty_share ? 1.0 : 0.0,
+                 .terms = request.terms.own()};
   const CheckHeader outcome = sum_over_ranks(*group_, with_checksum, all);
+  require_matching_passes(*group_, call, all, notes, request.loss && request.is_last);
 
   if (all.weight_on_device > 0 && all.more_passes > 0) {
     // The other ranks' later passes need the total on the host.
@@ -224,11 +236,19 @@ void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
     step_ =
         Step{.accumulates = accumulates,
              .holds_buckets = accumulates && std::ranges::any_of(reducer_->parameters(), is_half)};
+    if (all.with_weight + all.without_weight < group_->size() &&
+        outcome.first_rank != CheckHeader::kNone) {
+      step_->idle_ranks = {.first_other = outcome.first_rank, .includes_this = !request.loss};
+    }
     carried_.begin_step();
     reducer_->begin_step(accumulates);
   }
   step_->more_passes = all.more_passes > 0;
   step_->layers_ahead = all.layers_ahead > 0;
+  if (all.without_weight > 0) {
+    step_->weights.do_without(all.terms);
+    return request.terms.exchange(*group_, call, all.terms, replica_.device());
+  }
   if (all.weight_on_device == 0) return step_->weights.raise_reference(all.excess_weight);
   step_->weights.add_on_device(*group_, call, request, replica_.device());
   if (request.weight_tensor) unchecked_weights_.emplace_back(*request.weight_tensor);
@@ -347,6 +367,10 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
         *group_, call, replica_,
         options_.buffers == Buffers::average ? std::optional(weights.own_share()) : std::nullopt);
   }
+  if (step_->idle_ranks && options_.buffers == Buffers::checked) {
+    std::ignore = replica_.refresh_buffers();
+    catch_up_buffers(*group_, call, replica_, *step_->idle_ranks);
+  }
   unused_ = find_unused(*group_, call, reducer.parameters(), reducer.usage(), merged);
   reducer.end_step(call, merged, weights.any() && !result.overflowed);
   if (result.overflowed) {
@@ -356,6 +380,9 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
   }
   carried_.end_step();
   sharded_.record_gradients();
+  ++steps_ended_;
+  // A batch that an earlier pass of this step skipped is not the next step's.
+  std::ignore = SamplerNotes::of_process().take();
   if (Timeline* const measured = timeline) measured->end_step(weights.own());
   end_step();
   return result;

@@ -7,6 +7,7 @@
 
 #include "sharding/src/reducer/drift.h"
 #include "sharding/src/reducer/loss_scaler.h"
+#include "sharding/src/reducer/share_buffers.h"
 #include "sharding/src/reducer/step_weights.h"
 
 namespace lockstep::detail {
@@ -14,8 +15,9 @@ namespace lockstep::detail {
 /// The protocol of a training step: what ranks tell each other, and when.
 ///
 /// The ranks make a check before their first backward pass, to add up its weights, and another when
-/// all have finished. They also make one before each later pass while no pass has had weight, or
-/// while their layers exchange gradient. A rank that waits for one joins the others' layers.
+/// all have finished. They also make one before each later pass in a step without weights, while no
+/// pass has had weight, or while their layers exchange gradient. A rank that waits for a check
+/// joins the others' layers.
 class DataParallelImpl {
  public:
   /// Collective.
@@ -32,7 +34,9 @@ class DataParallelImpl {
   [[nodiscard]] ModelView& replica() { return replica_; }
   [[nodiscard]] const std::vector<UnusedParameter>& unused() const { return unused_; }
   [[nodiscard]] LossScaler& scaler() { return scaler_; }
+  [[nodiscard]] CarriedGradients& carried() { return carried_; }
   [[nodiscard]] const CarriedGradients& carried() const { return carried_; }
+  [[nodiscard]] std::int64_t steps_ended() const { return steps_ended_; }
   [[nodiscard]] ShardedParams& sharded_params() { return sharded_; }
   /// Why the parameters' gradients are not those of a finished step; empty if they may be.
   [[nodiscard]] std::string problem_with_gradients() const;
@@ -50,9 +54,11 @@ class DataParallelImpl {
     bool more_passes = false;
     /// As of the latest check: some rank's layers may communicate in this step yet.
     bool layers_ahead = false;
+    /// Set if some ranks have a pass, and others none.
+    std::optional<IdleRanks> idle_ranks{};
 
     [[nodiscard]] bool checks_again() const {
-      return more_passes && (!weights.any() || layers_ahead);
+      return more_passes && (weights.does_without() || !weights.any() || layers_ahead);
     }
     [[nodiscard]] bool may_launch() const { return weights.any() && !holds_buckets; }
   };
@@ -60,6 +66,7 @@ class DataParallelImpl {
   void check_request(const PassRequest& request, CollectiveCall& call);
   /// Leaves the weight a tensor only if the step may be able to do without its value.
   void take_weight(PassRequest& request, CollectiveCall& call);
+  void read_loss(PassRequest& request, CollectiveCall& call);
   void rebuild(const CollectiveCall& call);
   void open(CollectiveCall call, PassRequest& request);
   void run_pass(const PassRequest& request, CollectiveCall& call);
@@ -83,6 +90,9 @@ class DataParallelImpl {
   std::optional<Step> step_;
   /// Those that earlier steps took on a GPU, and that have yet to be checked.
   std::deque<Readback> unchecked_weights_;
+  /// See `LossTerms::verify`.
+  std::unordered_set<std::uint64_t> verified_losses_;
+  std::int64_t steps_ended_ = 0;
   bool has_begun_ = false;
   bool has_warned_of_scale_ = false;
   std::vector<UnusedParameter> unused_;

@@ -41,4 +41,26 @@ void share_buffers(GroupImpl& group, const CollectiveCall& call, const ModelView
   }
 }
 
+void catch_up_buffers(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+                      IdleRanks idle) {
+  const BelowAutograd guard;
+  std::vector<at::Tensor> buffers;
+  std::uint64_t shapes = 0;
+  for (const auto& [name, tensor] : replica.buffers) {
+    if (name.ends_with("running_mean") || name.ends_with("running_var") ||
+        name.ends_with("num_batches_tracked")) {
+      continue;
+    }
+    buffers.push_back(tensor);
+    shapes = hash_combine(shapes, std::hash<std::string>{}(describe_tensor(tensor)));
+  }
+  // A cache that grows with a rank's inputs is that rank's own.
+  if (!have_same_hash(group, call, shapes)) return;
+  for (const at::Tensor& buffer : buffers) {
+    const at::Tensor values = buffer.clone(at::MemoryFormat::Contiguous);
+    broadcast(group, call.with_root(idle.first_other), values);
+    if (idle.includes_this) buffer.copy_(values);
+  }
+}
+
 }  // namespace lockstep::detail

@@ -9,4 +9,15 @@ namespace lockstep::detail {
 void share_buffers(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
                    const std::optional<at::Tensor>& share);
 
+struct IdleRanks {
+  /// The first rank that is not one of them.
+  int first_other;
+  bool includes_this;
+};
+
+/// Collective. Gives idle ranks the buffers that a forward pass would have changed, as that of
+/// spectral norm does. Batch norm's are left alone, since an idle rank joins those layers.
+void catch_up_buffers(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+                      IdleRanks idle);
+
 }  // namespace lockstep::detail

@@ -32,13 +32,26 @@ void StepWeights::add_on_device(GroupImpl& group, const CollectiveCall& call,
   total_ = unit_ = 1;
 }
 
+void StepWeights::do_without(const TermTotals& all) {
+  does_without_ = true;
+  if (all.with_terms > 0) total_ = unit_ = 1;
+}
+
 PassScale StepWeights::add_pass(const PassRequest& request, double loss_scale, bool exchanges) {
+  // What the other ranks' layers send to a filler's is of no use.
+  const bool keeps_others = exchanges && !request.is_filler;
+  if (does_without_) {
+    const at::Tensor seed = request.terms.scale_graph();
+    part_of_batch_ = request.terms.part_of_batch();
+    return {.seed = loss_scale == 1 ? seed : seed.mul(loss_scale),
+            .has_zero_weight = !request.terms.has_terms() && !keeps_others};
+  }
   if (own_on_device_.defined()) {
     const at::Tensor is_weightless = own_on_device_.eq(0);
     const at::Tensor seed =
         request.is_summed ? total_on_device_.reciprocal() : own_on_device_.div(total_on_device_);
     PassScale scale{.seed = seed.masked_fill_(is_weightless, 0)};
-    if (exchanges) return scale;
+    if (keeps_others) return scale;
     if (request.weight_tensor) scale.has_zero_weight_on_device = is_weightless;
     scale.has_zero_weight = !request.weight_tensor && request.weight == 0;
     return scale;
@@ -50,12 +63,15 @@ PassScale StepWeights::add_pass(const PassRequest& request, double loss_scale, b
   return {.seed = at::scalar_tensor(request.weight == 0 ? 0 : loss_scale * share / reference,
                                     at::kDouble),
           .factor = any() ? reference / unit_ : 1,
-          .has_zero_weight = request.weight == 0 && !exchanges};
+          .has_zero_weight = request.weight == 0 && !keeps_others};
 }
 
 void StepWeights::add_loss(const PassRequest& request) {
   at::Tensor term = request.loss->detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
-  if (own_on_device_.defined()) {
+  if (does_without_) {
+    if (!request.terms.has_terms()) return;
+    term = request.terms.part_of(term);
+  } else if (own_on_device_.defined()) {
     if (!request.is_summed) term.mul_(own_on_device_);
     term.masked_fill_(own_on_device_.eq(0), 0);
   } else if (request.weight == 0) {
@@ -67,16 +83,18 @@ void StepWeights::add_loss(const PassRequest& request) {
 }
 
 void StepWeights::add_up(GroupImpl& group, const CollectiveCall& call) {
+  if (does_without_) return;
   const at::Tensor total = at::scalar_tensor(own_, at::kDouble);
   all_reduce(group, call.with_op(Reduce::sum), total);
   total_ = total.item<double>();
 }
 
 double StepWeights::total() const {
-  return total_on_device_.defined() ? NAN : total_;
+  return total_on_device_.defined() || does_without_ ? NAN : total_;
 }
 
 at::Tensor StepWeights::own_share() const {
+  if (part_of_batch_.defined()) return part_of_batch_;
   return own_on_device_.defined() ? own_on_device_.div(total_on_device_).nan_to_num_()
                                   : at::scalar_tensor(any() ? own_ / total_ : 0, at::kDouble);
 }

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "sharding/src/loss/term_shares.h"
 #include "sharding/src/reducer/reducer.h"
 
 namespace lockstep::detail {
@@ -10,6 +11,7 @@ namespace lockstep::detail {
 struct PassRequest {
   /// Unset for `idle`.
   std::optional<at::Tensor> loss{};
+  bool has_weight = true;
   double weight = 0;
   /// If set, it stands for `weight`.
   std::optional<at::Tensor> weight_tensor{};
@@ -18,6 +20,11 @@ struct PassRequest {
   /// What a front end has found wrong with the call.
   std::string problem{};
   Backward backward = [](const at::Tensor& root, const at::Tensor& seed) { root.backward(seed); };
+
+  // The step fills in the rest.
+  bool is_filler = false;
+  /// Of a loss without a weight.
+  TermShares terms{};
 };
 
 /// Sets an error for a weight that is negative or not finite.
@@ -30,6 +37,8 @@ void check_weight(double weight, CollectiveCall& call);
 /// weight / reference. The reference starts as the step's first non-zero total, which is its unit,
 /// and grows for a pass that weighs more. Gradients are multiplied by reference / unit as they are
 /// added, and the sums by unit / Σ weight at the end. For one pass a rank, both factors are 1.
+///
+/// In a step without weights, `TermShares` scales each pass, and the passes just add up.
 class StepWeights {
  public:
   /// What this rank adds in the check before a pass.
@@ -39,6 +48,10 @@ class StepWeights {
   /// Collective. In place of those two, in a step of one pass a rank, where a weight is on a GPU.
   void add_on_device(GroupImpl& group, const CollectiveCall& call, const PassRequest& request,
                      at::Device device);
+
+  /// In place of them all, before each pass of a step without weights.
+  void do_without(const TermTotals& all);
+  [[nodiscard]] bool does_without() const { return does_without_; }
 
   /// Whether some pass may have had weight.
   [[nodiscard]] bool any() const { return unit_ > 0; }
@@ -54,7 +67,7 @@ class StepWeights {
 
   /// Collective, after the passes, unless there was only one a rank.
   void add_up(GroupImpl& group, const CollectiveCall& call);
-  /// Σ weight; NaN if only the device knows it.
+  /// Σ weight; NaN if only the device knows it, or without weights.
   [[nodiscard]] double total() const;
   /// What the sums have yet to be multiplied by.
   [[nodiscard]] double final_factor() const { return any() ? unit_ / total_ : 1; }
@@ -74,6 +87,9 @@ class StepWeights {
   at::Tensor own_on_device_;
   at::Tensor total_on_device_;
   at::Tensor weighted_losses_;
+  bool does_without_ = false;
+  /// Without weights: this rank's part of its last batch.
+  at::Tensor part_of_batch_;
 };
 
 }  // namespace lockstep::detail

@@ -6,6 +6,7 @@
 #include <lockstep/sampler.h>
 
 #include "comm/internal/group.h"
+#include "sharding/src/sampler/sampler_notes.h"
 #include "sharding/src/sampler/sampler_plan.h"
 
 namespace lockstep {
@@ -55,6 +56,10 @@ Sampler::Epoch Sampler::epoch(std::int64_t number, std::int64_t first_batch) con
                                       "{}, got {}. Count it from the start of the epoch.",
                                       num_batches(), first_batch));
   }
+  if (plan_->order->is_random()) {
+    detail::SamplerNotes::of_process().note_epoch(
+        {detail::hash_combine(plan_->options.seed, plan_->num_samples), number});
+  }
   return {plan_, number, first_batch};
 }
 
@@ -75,6 +80,12 @@ std::int64_t Sampler::Epoch::size() const {
 }
 
 at::Tensor Sampler::Epoch::operator[](std::int64_t index) const {
+  const Share own = share(index);
+  if (own.is_filler) detail::SamplerNotes::of_process().note_share(/*is_empty=*/true);
+  return own.is_filler ? at::empty({0}, at::kLong) : own.rows;
+}
+
+Sampler::Epoch::Share Sampler::Epoch::share(std::int64_t index) const {
   if (index < 0 || index >= size()) {
     detail::throw_locally("Sampler::Epoch", fmt::format("expected a batch below {}, got "
                                                         "{}. Go on to the next epoch.",
@@ -82,13 +93,15 @@ at::Tensor Sampler::Epoch::operator[](std::int64_t index) const {
   }
   const SamplerOptions& options = plan_->options;
   const std::int64_t start = (first_batch_ + index) * options.global_batch_size;
-  const auto [offset, count] =
-      plan_->shares->own_rows({number_, first_batch_ + index},
+  const detail::Shares::Part part =
+      plan_->shares->own_part({number_, first_batch_ + index},
                               std::min(options.global_batch_size, plan_->num_samples - start));
 
+  const std::int64_t count = part.is_filler && !options.fillers ? 0 : part.count;
+  detail::SamplerNotes::of_process().note_share(count == 0);
   at::Tensor rows = at::empty({count}, at::kLong);
-  plan_->order->fill(number_, start + offset, std::span(rows.data_ptr<std::int64_t>(), count));
-  return rows;
+  plan_->order->fill(number_, start + part.first, std::span(rows.data_ptr<std::int64_t>(), count));
+  return {rows, part.is_filler && options.fillers, part.is_even};
 }
 
 }  // namespace lockstep

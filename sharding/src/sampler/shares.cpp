@@ -81,13 +81,15 @@ std::vector<std::int64_t> Shares::deal(std::int64_t rows, const std::vector<doub
   return counts;
 }
 
-std::pair<std::int64_t, std::int64_t> Shares::own_rows(Position batch, std::int64_t rows) {
+Shares::Part Shares::own_part(Position batch, std::int64_t rows) {
   const std::scoped_lock lock(mutex_);
   first_unused_ = std::max(first_unused_, {batch.first, batch.second + 1});
   const Split& split = std::prev(splits_.upper_bound(batch))->second;
   const std::vector counts = rows == whole_batch_ ? split.rows : deal(rows, split.shares);
   const auto own = counts.begin() + group_->rank();
-  return {std::reduce(counts.begin(), own), *own};
+  if (*own == 0) return {0, std::min(rows, least_rows_), /*is_filler=*/true, /*is_even=*/false};
+  return {std::reduce(counts.begin(), own), *own, /*is_filler=*/false,
+          std::ranges::count(counts, *own) == group_->size()};
 }
 
 std::vector<std::int64_t> Shares::rows_per_rank() {

@@ -17,11 +17,21 @@ class Shares {
   /// An epoch, and a batch in it.
   using Position = std::pair<std::int64_t, std::int64_t>;
 
+  /// This rank's rows of a global batch.
+  struct Part {
+    std::int64_t first;
+    std::int64_t count;
+    /// The rank has no rows of its own, and these are another's.
+    bool is_filler;
+    /// All ranks have as many rows.
+    bool is_even;
+  };
+
   /// Throws for bad shares or limits.
   Shares(GroupImpl& group, std::int64_t num_samples, const SamplerOptions& options);
 
-  /// Where this rank's rows start in a global batch of `rows`, and how many they are.
-  [[nodiscard]] std::pair<std::int64_t, std::int64_t> own_rows(Position batch, std::int64_t rows);
+  /// For a global batch of `rows`.
+  [[nodiscard]] Part own_part(Position batch, std::int64_t rows);
 
   /// As in `Sampler`.
   void balance(CallSite site);

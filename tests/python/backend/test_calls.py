@@ -67,6 +67,8 @@ def test_averages_and_factors(data, rank, size):
     assert_close(mean, sum(parts) / size)
     assert_close(scaled, sum(parts).view(size, 2)[rank] / 4)
     assert_close(own, parts[rank])
+    dist.all_reduce(own, dist._make_nccl_premul_sum(own.new_full((1,), 0.5)))
+    assert_close(own, sum(parts) / 2)
 
 
 def test_shapes_and_strides_may_differ(data, rank, size):

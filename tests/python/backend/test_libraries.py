@@ -179,6 +179,8 @@ def test_accelerate(model, batches, expected, device, size):
 
 def test_lightning(model, batches, expected, device, size):
     lightning = pytest.importorskip("lightning")
+    if 0 < torch.cuda.device_count() < size:
+        pytest.skip("Lightning needs a GPU for each rank")
 
     class Task(lightning.LightningModule):
         def __init__(self):
@@ -201,3 +203,16 @@ def test_lightning(model, batches, expected, device, size):
         barebones=True,
     ).fit(Task(), torch.utils.data.DataLoader(rows, ROWS // size, sampler=sampler))
     assert_weights(model.to(device), expected)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_our_samplers_unequal_shares_are_refused(is_sharded, model, batches, device, size, several):
+    if is_sharded:
+        parallel = shard(model, init_device_mesh(device.type, (size,)))
+    else:
+        parallel = DistributedDataParallel(model)
+    with lockstep.World() as world:
+        even, uneven = (lockstep.Sampler(n, world, global_batch_size=n) for n in (ROWS, ROWS - 1))
+        train(parallel, adam(model), (batches[0, rows] for rows in even.epoch(0)))
+        with pytest.raises(lockstep.Error, match="unequal shares of this batch"):
+            train(parallel, adam(model), (batches[0, rows] for rows in uneven.epoch(0)))

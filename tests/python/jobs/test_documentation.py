@@ -28,6 +28,7 @@ ASSUMED = """
 import torch
 torch.manual_seed(0)
 inputs, labels = torch.randn(300, 4), torch.randint(10, (300,))
+dataset = torch.utils.data.TensorDataset(inputs, labels)
 model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.Linear(4, 10))
 """
 TINY_CLASSIFIER = """

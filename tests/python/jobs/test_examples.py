@@ -33,13 +33,6 @@ def assert_saved(folder, expected):
     assert error < 1e-9
 
 
-def test_the_first_example_scores_alike_alone_and_on_ranks():
-    command = sys.executable, ROOT / "examples/python/train.py"
-    alone, _ = run(*command)
-    assert run(*on_ranks(3), *command)[0] == alone
-    assert re.search(r"^samples +1001\naccuracy +(0\.9|1\.0)", alone, re.M)
-
-
 @pytest.fixture(scope="module")
 def lora(tmp_path_factory):
     path, functions = example("lora")

@@ -4,13 +4,13 @@
 
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAFunctions.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/util/ScopeExit.h>
 #include <cuda.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nccl.h>
 
+#include "comm/src/backends/graph_capture.h"
 #include "comm/src/backends/platform.h"
 #include "comm/src/topology/ladder.h"
 
@@ -135,15 +135,27 @@ class CudaPlatform final : public Platform {
   }
 
   void await_counter(c10::Stream stream, std::byte* counter, std::uint32_t value) const override {
-    // A replay would find the counter there already, and so take old data for new.
-    if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None)
-      throw std::runtime_error("it cannot be captured in a CUDA graph. Call it outside the graph.");
     static const StreamOperation wait("cuStreamWaitValue32");
     wait(stream, counter, value, CU_STREAM_WAIT_VALUE_GEQ);
   }
 };
 
 }  // namespace
+
+bool is_capturing(c10::Device device) {
+  if (!device.is_cuda()) return false;
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device.index());
+  // The default stream cannot capture, and asking about it could open a context.
+  if (stream == c10::cuda::getDefaultCUDAStream(device.index())) return false;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void ignore_other_threads_captures() {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeThreadLocal;
+  C10_CUDA_CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
+}
 
 std::shared_ptr<Platform> native_platform() {
   return std::make_shared<CudaPlatform>();

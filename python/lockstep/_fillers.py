@@ -1,0 +1,173 @@
+"""Tells the core whether the batch that a program is working on is a filler.
+
+As a rule that is the batch which a loader handed out last. But a program may fetch ahead, or score
+other data in the middle of a step. So a prepared loader tags its batches' tensors, and while a
+filler is about, a hook on the model reads the tags of each forward pass's inputs.
+"""
+
+# ruff: noqa: ANN401
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lockstep import _core, _torchmetrics
+from lockstep._batches import tensors_in
+
+_TAG = "_lockstep_is_filler"
+_REMEDY = "Give the loader drop_last=True, so that no rank needs a filler."
+
+_watches: weakref.WeakKeyDictionary[nn.Module, Watch] = weakref.WeakKeyDictionary()
+
+
+def is_filler() -> bool:
+    """Whether this rank's batch is a filler, which a tally of your own should leave out.
+
+    A filler is a copy of another rank's row. A loader hands one out when the global batch has too
+    few rows for every rank, so that the same code runs on all of them. It adds nothing to
+    gradients, synchronised batch norm, reported losses or metrics.
+
+    >>> lockstep.is_filler()
+    False
+    """
+    return _core.is_filler()
+
+
+class Loop:
+    """Marks the batches of one loop, until it is closed."""
+
+    def __init__(self) -> None:
+        self.is_filler = False
+        self._mark = _core.FillerMark()
+        self._unmute: Callable[[], None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._mark.close()
+        if self._unmute:
+            self._unmute()
+
+    def hand_out(self, batch: Any, is_filler: bool) -> None:
+        self.is_filler = is_filler
+        self._mark.set(is_filler)
+        if is_filler and self._unmute is None:
+            self._unmute = _torchmetrics.mute_for_fillers()
+
+
+class WatchedLoop(Loop):
+    """One whose batches a `Watch` follows to the model."""
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+        # The count of passes at which every real batch so far has had one.
+        self.passes_due = watch.passes
+        self.passes_at_filler = -1
+        watch.loops.append(self)
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        self._watch.loops.remove(self)
+        self._watch.update()
+
+    def hand_out(self, batch: Any, is_filler: bool) -> None:
+        super().hand_out(batch, is_filler)
+        self.passes_due += not is_filler
+        for tensor in tensors_in(batch):
+            setattr(tensor, _TAG, is_filler)
+        if is_filler:
+            self.passes_at_filler = self._watch.passes
+            self._watch.expect(batch)
+        elif self._watch.is_active:
+            self._watch.update()
+
+
+class Watch:
+    """Follows the batches of a model's loaders to its forward and backward passes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.passes = 0
+        self.loops: list[WatchedLoop] = []
+        self._model = weakref.ref(model)
+        self._hook: RemovableHandle | None = None
+        self._override = _core.FillerMark()
+        # The tensors of the newest filler, until a forward pass has had it.
+        self._unused: list[weakref.ref[Tensor]] = []
+        # Those of fillers that the program has kept for later.
+        self._kept: list[weakref.ref[Tensor]] = []
+        # Whether the forward passes since the last batch or pass were on a filler; None if unknown.
+        self._forwards: set[bool | None] = set()
+        _watches[model] = self
+
+    @property
+    def is_active(self) -> bool:
+        return self._hook is not None
+
+    def expect(self, filler: Any) -> None:
+        self.update()
+        self._unused = [weakref.ref(tensor) for tensor in tensors_in(filler)]
+        if self._hook is None and (model := self._model()) is not None:
+            self._hook = model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+
+    def update(self) -> None:
+        """A loop has moved on."""
+        self._override.close()
+        self._forwards.clear()
+        self._kept = [each for each in self._kept + self._unused if each() is not None]
+        self._unused = []
+        if self._hook and not self._kept and not any(loop.is_filler for loop in self.loops):
+            self._hook.remove()
+            self._hook = None
+
+    def count_pass(self) -> str:
+        """Returns why the pass cannot be trusted; nothing if it can."""
+        self.passes += 1
+        if not self._forwards:
+            return ""
+        forwards, self._forwards = self._forwards, set()
+        if None in forwards:
+            return (
+                "this rank has a filler and a real batch at hand, and the model's input is neither "
+                f"one's tensor, so it could be from either. {_REMEDY}"
+            )
+        if len(forwards) > 1:
+            return f"this rank's loss is of a filler and of a real batch at once. {_REMEDY}"
+        return ""
+
+    def see_forward(self, inputs: Any, is_training: bool) -> None:
+        self._override.close()
+        has_gradients = torch.is_grad_enabled()
+        tensors = [each for tensor in tensors_in(inputs) for each in (tensor, tensor._base)]
+        tags: set[bool | None] = {getattr(tensor, _TAG, None) for tensor in tensors} - {None}
+        if tags:
+            is_filler = True in tags
+        else:
+            # After the filler's backward pass, an evaluation has data of its own.
+            awaits_pass = any(loop.passes_at_filler == self.passes for loop in self.loops)
+            is_filler = _core.is_filler() and (has_gradients or is_training or awaits_pass)
+            tags = {None if self._has_both_kinds() else is_filler}
+        self._override.set(is_filler)
+        if is_filler:
+            self._unused = []
+        if has_gradients:
+            self._forwards |= tags
+
+    def _has_both_kinds(self) -> bool:
+        is_behind = any(loop.passes_due > self.passes for loop in self.loops)
+        has_filler = any(loop.is_filler for loop in self.loops)
+        return (is_behind and has_filler) or any(each() is not None for each in self._kept)
+
+
+@torch.compiler.disable
+def _before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
+    # A copy of the model has this hook too, and no watch.
+    if watch := _watches.get(model):
+        watch.see_forward((args, kwargs), model.training)

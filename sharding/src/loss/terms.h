@@ -1,0 +1,74 @@
+#pragma once
+
+#include <vector>
+
+#include "sharding/src/loss/reductions.h"
+
+// Reading a loss. A loss is taken as a sum of *terms* with constant factors, which is found by
+// walking its graph from the root through sums, casts and factors. A term is a mean over the batch,
+// a sum over it, or a function of the parameters alone. The gradient of one process is the sum of
+// the ranks' gradients once each mean is scaled by this rank's *share* of its *count*, which is the
+// number that the mean divides by. A term that cannot be read for certain is refused.
+
+namespace lockstep::detail {
+
+/// The constants between a loss and one of its terms.
+struct Factors {
+  /// The product of the plain numbers, with the signs and the divisors.
+  double product = 1;
+  c10::SmallVector<double, 2> multipliers{};
+  c10::SmallVector<at::Tensor, 1> tensors{};
+  /// Of the whole numbers, which could be counts of this rank's rows.
+  std::uint64_t hash = 0;
+};
+
+struct LossTerm {
+  enum class Kind { mean, sum, of_parameters };
+
+  Kind kind;
+  /// The term's gradient leaves `parent` by its edge `slot`. The whole loss has no parent.
+  Node* parent;
+  std::size_t slot;
+  Factors factors;
+  /// Null for a term of the parameters.
+  const Node* node = nullptr;
+  Reduction reduction{};
+  /// Where the mean is a masked sum over a tensor: that tensor, and what the mask leaves.
+  at::Tensor divisor{};
+  at::Tensor unmasked{};
+};
+
+/// The terms of a loss, which must outlive this object. A constant has none.
+class LossTerms {
+ public:
+  LossTerms() = default;
+  /// Throws for a loss that it cannot read. Does not wait for the device.
+  LossTerms(const at::Tensor& loss, std::span<const NamedTensor> parameters);
+
+  [[nodiscard]] const std::vector<LossTerm>& all() const { return terms_; }
+  [[nodiscard]] int count(LossTerm::Kind kind) const;
+  [[nodiscard]] bool has_count_on_device() const;
+
+  /// Ranks whose means belong together have the same.
+  [[nodiscard]] std::uint64_t hash_of_means() const;
+  /// The same for every loss that one line of a program computes.
+  [[nodiscard]] std::uint64_t hash_of_form() const;
+
+  /// The checks that are slow or wait for the device, and so run once for each form. Throws if a
+  /// term is not what it seemed. Returns a hash of the factors that are tensors.
+  [[nodiscard]] std::uint64_t verify() const;
+
+ private:
+  struct Path;
+
+  void visit(const Edge& edge, Node* parent, std::size_t slot, const Path& path);
+  /// Returns whether `node` is a sum, a cast or a constant factor.
+  bool visit_operands(Node& node, const Path& path);
+  void add(LossTerm term, const Path& path);
+  void verify_divisor(const LossTerm& term) const;
+
+  std::span<const NamedTensor> parameters_;
+  std::vector<LossTerm> terms_;
+};
+
+}  // namespace lockstep::detail

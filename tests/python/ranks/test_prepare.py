@@ -1,0 +1,376 @@
+"""A script with `prepare`, against the same script without it in one process."""
+
+import ctypes
+import itertools
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils import data as D
+
+import lockstep
+from training import assert_same, sgd
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
+
+# With batches of 5, the last has one row.
+SIZE = 16
+
+
+def seed(number=0):
+    torch.manual_seed(number)
+    random.seed(number)
+    np.random.seed(number)
+
+
+def samples():
+    return D.TensorDataset(torch.randn(SIZE, 2, 3), torch.randint(3, (SIZE,)))
+
+
+def net():
+    layers = nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.Tanh(), nn.Flatten()
+    return nn.Sequential(*layers, nn.utils.parametrizations.spectral_norm(nn.Linear(12, 3)))
+
+
+class Stream(D.IterableDataset):
+    """Shuffles with the global generator, and divides itself among workers."""
+
+    def __init__(self):
+        self.samples = list(samples())
+
+    def __iter__(self):
+        worker = D.get_worker_info()
+        own = self.samples[worker.id :: worker.num_workers] if worker else self.samples[:]
+        while own:
+            yield own.pop(random.randrange(len(own)))
+
+
+class Buckets:
+    """A batch sampler that draws when it is asked for an iterator, with batches of any size."""
+
+    def __init__(self):
+        self.random = random.Random(3)
+
+    def __iter__(self):
+        batches = np.split(np.random.permutation(SIZE), [1, 8, 10])
+        return iter(self.random.sample(batches, len(batches)))
+
+
+def drawing_collator(batch):
+    """It draws as often as it has rows, as a collator that masks tokens does."""
+    _ = [random.random() for _ in batch]
+    return D.default_collate(batch)
+
+
+def from_hugging_face():
+    datasets = pytest.importorskip("datasets")
+    x, y = samples().tensors
+    table = datasets.Dataset.from_dict({"x": x.tolist(), "y": y.tolist()})
+    stream = table.to_iterable_dataset(num_shards=2).shuffle(seed=1, buffer_size=4)
+
+    def collate(batch):
+        return [torch.tensor([sample[name] for sample in batch]) for name in "xy"]
+
+    return D.DataLoader(stream, 5, collate_fn=collate)
+
+
+LOADERS = {
+    "in order": lambda: D.DataLoader(samples(), 5),
+    "shuffled": lambda: D.DataLoader(samples(), 5, shuffle=True),
+    "own generator": lambda: D.DataLoader(samples(), 7, True, generator=torch.Generator()),
+    "weighted": lambda: D.DataLoader(samples(), 5, sampler=D.WeightedRandomSampler([1, 2] * 8, 11)),
+    "batch sampler": lambda: D.DataLoader(samples(), batch_sampler=Buckets()),
+    "lists of indices": lambda: D.DataLoader(
+        samples(), None, sampler=D.BatchSampler(D.RandomSampler(range(SIZE)), 5, False)
+    ),
+    "text keys": lambda: D.DataLoader(
+        dict(zip("abcdef", samples(), strict=False)), 5, sampler=D.SubsetRandomSampler("abcdef")
+    ),
+    "workers": lambda: D.DataLoader(samples(), batch_sampler=Buckets(), num_workers=1),
+    "persistent": lambda: D.DataLoader(samples(), 5, True, num_workers=1, persistent_workers=True),
+    "stream": lambda: D.DataLoader(Stream(), 5),
+    "stream with workers": lambda: D.DataLoader(Stream(), 7, num_workers=2),
+    "hugging face": from_hugging_face,
+}
+
+
+def script(make_loader, prepare=None, feed=iter, epochs=2):
+    seed()
+    loader, model = make_loader(), net()
+    optimizer, backward = sgd(model.parameters()), torch.Tensor.backward
+    if prepare:
+        parallel, loader = prepare(model, loader)
+        backward = parallel.backward
+    for _ in range(epochs):
+        for x, y in feed(loader):
+            optimizer.zero_grad()
+            backward(F.cross_entropy(model(x), y))
+            optimizer.step()
+    return model
+
+
+@pytest.fixture
+def prepare(world):
+    def on_world(*arguments, **options):
+        return lockstep.prepare(*arguments, world=world, **options)
+
+    return on_world
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_gives_the_plain_scripts_weights(name, prepare):
+    assert_same(script(LOADERS[name], prepare), script(LOADERS[name]))
+
+
+def test_unequal_shares(prepare, world):
+    shares = [3, *[1] * (world.size - 1)]
+    for name in "shuffled", "stream":
+        model = script(LOADERS[name], lambda *arguments: prepare(*arguments, shares=shares))
+        assert_same(model, script(LOADERS[name]))
+    _, loader = prepare(net(), D.DataLoader(samples(), sum(shares)), shares=shares)
+    loader.balance()
+    assert (len(next(iter(loader))[1]), loader.rows_per_rank) == (shares[world.rank], shares)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collators_draws_leave_a_stream_in_step(workers, prepare, world):
+    loader = D.DataLoader(Stream(), 5, collate_fn=drawing_collator, num_workers=workers)
+    _, loader = prepare(nn.Linear(1, 1), loader)
+    with torch.no_grad():
+        seen = lockstep.gather_concatenated(
+            world, [v for x, _ in loader for v in x[:, 0, 0].tolist()]
+        )
+    assert sorted(seen) == sorted(x[0, 0].item() for x, _ in loader.dataset.samples)
+
+
+def one_ahead(loader):
+    return (batch for batch, _ in itertools.pairwise(itertools.chain(loader, [None])))
+
+
+@pytest.mark.parametrize("feed", [list, one_ahead])
+def test_a_script_may_fetch_ahead(feed, prepare):
+    assert_same(script(LOADERS["shuffled"], prepare, feed), script(LOADERS["shuffled"]))
+
+
+def test_a_filler_that_cannot_be_told_is_refused(prepare, several):
+    def changed(loader):
+        return ((x + 1, y) for x, y in one_ahead(loader))
+
+    with pytest.raises(lockstep.Error, match=r"could be from either.*drop_last"):
+        script(LOADERS["in order"], prepare, changed)
+
+
+def test_a_filler_adds_nothing_not_even_nan(prepare, world):
+    torchmetrics = pytest.importorskip("torchmetrics")
+    seed()
+    data, reference = samples(), net()
+    seed()
+    _, model = samples(), net()
+    parallel, loader = prepare(model, D.DataLoader(data, 5), report_loss=True)
+    ours, errors = lockstep.Classification(num_classes=3), lockstep.Regression()
+    theirs = torchmetrics.SumMetric().to(world.device)
+    for (x, y), (whole_x, whole_y) in zip(loader, D.DataLoader(data, 5), strict=True):
+        logits = model(x * torch.nan if lockstep.is_filler() else x)
+        step = parallel.backward(F.cross_entropy(logits, y))
+        ours.update(logits, y)
+        errors.update(logits[:, 0], y)
+        theirs(torch.ones_like(y))
+        expected = F.cross_entropy(reference(whole_x), whole_y)
+        expected.backward()
+        assert step.mean_loss.item() == pytest.approx(expected.item())
+    assert_same(model, reference)
+    torch.testing.assert_close(model[0].weight.grad.cpu(), reference[0].weight.grad)
+    results = lockstep.compute_all(world, [ours, errors, theirs])
+    assert (results[0].samples, results[1].samples, results[2].item()) == (SIZE, SIZE, SIZE)
+    assert not lockstep.is_filler()
+
+
+def test_evaluation_counts_each_sample_once(prepare, world):
+    model, data = net(), samples()
+    parallel, training, loader = prepare(model, D.DataLoader(data, 15), D.DataLoader(data, 5))
+    for x, y in training:  # Its last step is a filler's on all ranks but one.
+        parallel.backward(F.cross_entropy(model.train()(x), y))
+        model.eval()
+        inside, unprepared = lockstep.Summary(), lockstep.Summary()
+        with torch.no_grad():
+            tally = sum(len(labels) for _, labels in loader)
+        for values, _ in loader:
+            with torch.no_grad():
+                inside.update(model(values * 2)[:, 0])
+        with torch.no_grad():
+            unprepared.update(model(torch.ones(2, 2, 3, device=world.device))[:, 0])
+        assert world.all_reduce(tally) == inside.compute(world).weight == SIZE
+        assert unprepared.compute(world).weight == 2 * world.size
+
+
+def test_keep_step_gives_every_rank_every_batch(prepare, world):
+    _, loader = prepare(net().eval(), D.DataLoader(samples(), 5), keep_step=True)
+    with torch.no_grad():
+        rows = [world.all_reduce(0 if lockstep.is_filler() else len(y)) for _, y in loader]
+    assert rows == [5, 5, 5, 1]
+
+
+def test_mixed_precision_from_the_first_step_without_rows(prepare, world):
+    model, scaler = nn.Linear(3, 3).float(), torch.amp.GradScaler(world.device.type)
+    before = model.weight.detach().clone()
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.5)
+    parallel, loader = prepare(model, D.DataLoader(torch.ones(1, 3).float()))
+    for x in loader:
+        parallel.backward(scaler.scale(model(x).mean()))
+        scaler.step(optimizer)
+        scaler.update()
+    torch.testing.assert_close(model.weight.detach().cpu(), before - 0.5)
+
+
+def test_batches_come_on_the_device_in_their_own_types(prepare, world):
+    transformers = pytest.importorskip("transformers")
+
+    def collate(texts):
+        ids = torch.ones(1, 3).expand(len(texts), 3)
+        return transformers.BatchEncoding({"ids": ids, "more": ({"texts": texts, "ids": ids},)})
+
+    _, loader = prepare(net(), D.DataLoader(list("abcdef"), 6, collate_fn=collate))
+    [batch] = loader
+    assert (batch.ids.device, batch.more[0]["ids"].device) == (world.device, world.device)
+    assert lockstep.gather_concatenated(world, batch.more[0]["texts"]) == list("abcdef")
+    assert (len(loader), loader.batch_size) == (1, 6)
+
+
+def test_each_rank_has_its_own_random_stream(prepare, world):
+    model = net()
+    seed()
+    expected = torch.rand(()).item(), random.random(), np.random.rand()
+    seed()
+    assert prepare(model).world is world
+    drawn = lockstep.gather_by_rank(
+        world, (torch.rand(()).item(), random.random(), np.random.rand())
+    )
+    assert drawn[0] == expected
+    assert len(set(itertools.chain(*drawn))) == 3 * world.size
+
+
+class Augmented(D.Dataset):
+    def __init__(self):
+        self.samples = samples()
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        x, y = self.samples[index]
+        is_flipped = np.random.default_rng().random() < 0.5
+        return {"flipped": x.flip(0) if is_flipped else x, "noisy": x + torch.rand(()), "label": y}
+
+
+def test_augmentation_is_no_difference(prepare, world):
+    data = Augmented()
+    world.seed_per_rank(1)
+    _, loader = prepare(net(), D.DataLoader(data, SIZE))
+    labels = lockstep.gather_concatenated(world, next(iter(loader))["label"], to_host=True)
+    assert labels.equal(data.samples.tensors[1])
+
+
+def test_ranks_with_other_data_are_stopped(prepare, world, several):
+    data = samples()
+    world.seed_per_rank(1)
+    split, _ = D.random_split(data, [12, 4])
+    with pytest.raises(lockstep.Error, match=r"another sample\[0\] at index .*torch.manual_seed"):
+        prepare(net(), D.DataLoader(split, 4))
+    with pytest.raises(lockstep.Error, match="expected the same data set on every rank"):
+        lockstep.DataLoader(split, lockstep.Sampler(12, world, global_batch_size=4))
+    with pytest.raises(lockstep.Error, match=r"a loader of 3 samples.*got a loader of 4 samples"):
+        prepare(net(), D.DataLoader(range(3 + world.rank)))
+    _, stream = prepare(net(), D.DataLoader(Stream(), 4))
+    with pytest.raises(lockstep.Error, match="expected every rank to read the same stream"):
+        next(iter(stream))
+
+
+def test_what_cannot_be_split_is_refused(prepare):
+    sampler = D.DistributedSampler(range(4), 2, 0)
+    model = net()
+    for argument, words in [
+        (D.DataLoader(range(4), sampler=sampler), "DistributedSampler. Remove"),
+        (D.DataLoader(range(4), None), "batch_size=None"),
+        (sgd(model.parameters()), "needs no preparing"),
+    ]:
+        with pytest.raises(lockstep.Error, match=words):
+            prepare(model, argument)
+
+
+def test_a_plain_backward_names_the_line_to_write(prepare, world):
+    model = nn.Linear(2, 1)
+    parallel = prepare(model)
+    inputs = torch.ones(2, device=world.device)
+    with pytest.raises(lockstep.Error, match=r"Write parallel.backward\(loss\) in place of"):
+        model(inputs).mean().backward()
+    assert parallel.world is world
+
+
+def train_with_checkpoints(name, group, folder, stop_at=None):
+    """`group` stands for the world of one run."""
+    seed()
+    loader, model = LOADERS[name](), net()
+    optimizer = sgd(model.parameters())
+    parallel, loader = lockstep.prepare(model, loader, world=group)
+    saved = {"optimizers": [optimizer], "objects": {"data": loader}}
+    checkpoints = lockstep.Checkpoints(folder, model, group, **saved)
+    progress = checkpoints.resume() or lockstep.Progress()
+    step = progress.step
+    for epoch in range(progress.epoch, 3):
+        for x, y in loader:
+            optimizer.zero_grad()
+            parallel.backward(F.cross_entropy(model(x), y))
+            optimizer.step()
+            if (step := step + 1) == stop_at:
+                return checkpoints.save(step=step, epoch=epoch)
+    return model
+
+
+@pytest.mark.parametrize("name", sorted(LOADERS.keys() - {"in order", "text keys"}))
+def test_resumes_in_mid_epoch_on_other_ranks(name, world, folder):
+    expected = script(LOADERS[name], epochs=3)
+    if world.rank == 0:
+        with lockstep.World(store=torch.distributed.HashStore(), rank=0, size=1) as alone:
+            train_with_checkpoints(name, alone, folder, stop_at=5)
+    world.barrier()
+    train_with_checkpoints(name, world, folder, stop_at=6)
+    assert_same(train_with_checkpoints(name, world, folder), expected)
+
+
+def test_a_resume_in_another_order_is_refused(prepare):
+    _, loader = prepare(net(), D.DataLoader(samples(), 5))
+    next(iter(loader))
+    _, other = prepare(net(), D.DataLoader(range(SIZE), 4))
+    other.load_state_dict(loader.state_dict())
+    with pytest.raises(lockstep.Error, match="lose some samples and repeat others"):
+        next(iter(other))
+
+
+def test_rank_zero_goes_first_without_a_timeout(world, folder):
+    with lockstep.World(timeout=2) as hasty, lockstep.rank_zero_first():
+        found = (folder / "cache").exists()
+        if hasty.rank == 0:
+            time.sleep(2.5)
+            (folder / "cache").touch()
+    assert found == (world.rank > 0)
+    kind = OSError if world.rank == 0 else lockstep.Error
+    with pytest.raises(kind, match="no network"), lockstep.rank_zero_first(world):
+        raise OSError("no network")
+
+
+def test_a_step_does_not_wait_for_the_gpu(prepare, world):
+    count = getattr(ctypes.CDLL(None), "mock_cuda_count", None)
+    if count is None or world.device.type != "cuda":
+        pytest.skip("needs the mock's counts")
+    model = net()
+    parallel, loader = prepare(model, D.DataLoader(samples(), 5, shuffle=True))
+    waits = []
+    for _ in range(2):
+        for x, y in loader:
+            parallel.backward(F.cross_entropy(model(x), y))
+        waits.append(count(b"host_syncs") + count(b"pageable_copies"))
+    assert waits[0] == waits[1]
