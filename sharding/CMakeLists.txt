@@ -53,5 +53,6 @@ lockstep_component(sharding
     src/loss/reductions.cpp
     src/loss/term_shares.cpp
     src/loss/terms.cpp
+    src/loss/verify_terms.cpp
     src/reducer/pass_check.cpp
   LIBRARIES lockstep_comm nlohmann_json::nlohmann_json ZLIB::ZLIB)

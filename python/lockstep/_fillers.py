@@ -9,13 +9,13 @@ filler is about, a hook on the model reads the tags of each forward pass's input
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from lockstep import _core, _torchmetrics
 from lockstep._batches import tensors_in
@@ -72,6 +72,7 @@ class WatchedLoop(Loop):
         self.passes_due = watch.passes
         self.passes_at_filler = -1
         watch.loops.append(self)
+        watch.awaits_loop = False
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
@@ -79,7 +80,8 @@ class WatchedLoop(Loop):
         self._watch.update()
 
     def hand_out(self, batch: Any, is_filler: bool) -> None:
-        super().hand_out(batch, is_filler)
+        self.is_filler = is_filler
+        self._mark.set(is_filler)
         self.passes_due += not is_filler
         for tensor in tensors_in(batch):
             setattr(tensor, _TAG, is_filler)
@@ -90,46 +92,69 @@ class WatchedLoop(Loop):
             self._watch.update()
 
 
+def _alive(tensors: list[weakref.ref[Tensor]]) -> list[weakref.ref[Tensor]]:
+    return [tensor for tensor in tensors if tensor() is not None]
+
+
 class Watch:
     """Follows the batches of a model's loaders to its forward and backward passes."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, has_loaders: bool) -> None:
         self.passes = 0
         self.loops: list[WatchedLoop] = []
+        self.awaits_loop = has_loaders
         self._model = weakref.ref(model)
-        self._hook: RemovableHandle | None = None
+        # Removes the hook and unmutes torchmetrics. None while no filler is about.
+        self._active: contextlib.ExitStack | None = None
+        self._muted_in: WatchedLoop | None = None
         self._override = _core.FillerMark()
-        # The tensors of the newest filler, until a forward pass has had it.
+        # The tensors of all fillers; of the newest, until a forward pass has had it; and of those
+        # that the program has fetched for later.
+        self._fillers: list[weakref.ref[Tensor]] = []
         self._unused: list[weakref.ref[Tensor]] = []
-        # Those of fillers that the program has kept for later.
-        self._kept: list[weakref.ref[Tensor]] = []
+        self._fetched_ahead: list[weakref.ref[Tensor]] = []
         # Whether the forward passes since the last batch or pass were on a filler; None if unknown.
         self._forwards: set[bool | None] = set()
         _watches[model] = self
 
     @property
     def is_active(self) -> bool:
-        return self._hook is not None
+        return self._active is not None
 
     def expect(self, filler: Any) -> None:
         self.update()
         self._unused = [weakref.ref(tensor) for tensor in tensors_in(filler)]
-        if self._hook is None and (model := self._model()) is not None:
-            self._hook = model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+        self._fillers += self._unused
+        if self._active is None:
+            self._active = contextlib.ExitStack()
+            if (model := self._model()) is not None:
+                hook = model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+                self._active.enter_context(hook)
+            self._muted_in = None
+        # A script may make new metrics for each loop.
+        if self._muted_in is not self.loops[-1]:
+            self._muted_in = self.loops[-1]
+            self._active.callback(_torchmetrics.mute_for_fillers())
 
     def update(self) -> None:
         """A loop has moved on."""
         self._override.close()
         self._forwards.clear()
-        self._kept = [each for each in self._kept + self._unused if each() is not None]
-        self._unused = []
-        if self._hook and not self._kept and not any(loop.is_filler for loop in self.loops):
-            self._hook.remove()
-            self._hook = None
+        self._fillers = _alive(self._fillers)
+        self._fetched_ahead, self._unused = _alive(self._fetched_ahead + self._unused), []
+        if self._active and not self._fillers and not any(loop.is_filler for loop in self.loops):
+            self._active.close()
+            self._active = None
 
     def count_pass(self) -> str:
         """Returns why the pass cannot be trusted; nothing if it can."""
         self.passes += 1
+        if self.awaits_loop:
+            return (
+                "expected a batch of a loader that prepare has returned, but no loop over one has "
+                "begun. Write `parallel, loader = lockstep.prepare(model, loader)`, and loop over "
+                "that loader."
+            )
         if not self._forwards:
             return ""
         forwards, self._forwards = self._forwards, set()
@@ -163,10 +188,12 @@ class Watch:
     def _has_both_kinds(self) -> bool:
         is_behind = any(loop.passes_due > self.passes for loop in self.loops)
         has_filler = any(loop.is_filler for loop in self.loops)
-        return (is_behind and has_filler) or any(each() is not None for each in self._kept)
+        # Without a loop, the program takes its batches from a store of its own, as `cycle` does.
+        stored = self._fetched_ahead if self.loops else self._fillers
+        return (is_behind and has_filler) or bool(_alive(stored))
 
 
-@torch.compiler.disable
+@torch._disable_dynamo  # The public decorator would import the compiler along with Lockstep.
 def _before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     # A copy of the model has this hook too, and no watch.
     if watch := _watches.get(model):

@@ -19,9 +19,11 @@ from lockstep._data_loader import seed_of
 from lockstep._data_parallel import DataParallel
 from lockstep._errors import Refusal, refuse, refusing, type_name
 from lockstep._gather import gather_by_rank
-from lockstep._global_batches import GlobalBatches, IndexedBatches, StreamedBatches, sampler_of
+from lockstep._global_batches import GlobalBatches, Split, sampler_of
+from lockstep._indexed_batches import IndexedBatches
 from lockstep._prepared_loader import PreparedLoader
 from lockstep._signatures import require_types
+from lockstep._streamed_batches import StreamedBatches
 from lockstep._world import World, current_world
 
 
@@ -71,13 +73,12 @@ def prepare(
 
     sources: list[GlobalBatches] = []
     for number, loader in enumerate(loaders):
-        split = _core.Shares(world._core, loader.batch_size or 1, list(map(float, shares)), "")
-        arguments = loader, world, split, seed_of(seed, number)
+        parts = _core.Shares(world._core, loader.batch_size or 1, list(map(float, shares)), "")
+        split = Split(world, parts, seed_of(seed, number))
         if isinstance(loader.dataset, IterableDataset):
-            sources.append(stream := StreamedBatches(*arguments))
-            stream.checks_data = check_data
+            sources.append(StreamedBatches(loader, split, checks_data=check_data))
             continue
-        sources.append(IndexedBatches(*arguments))
+        sources.append(IndexedBatches(loader, split))
         if check_data and world.size > 1:
             _same_data.require_same_samples(world, loader, "prepare")
 
@@ -85,7 +86,7 @@ def prepare(
     layers = [weakref.ref(model.get_submodule(n)) for n in synchronize_batch_norm(model, world)]
     parallel = DataParallel(model, world, **options)
     parallel._core.refuse_plain_backward()
-    parallel._watch = watch = _fillers.Watch(model)
+    parallel._watch = watch = _fillers.Watch(model, has_loaders=bool(loaders) and world.size > 1)
     _ownership.check_optimizers()
     if world.rank > 0:
         world.seed_per_rank(seed)

@@ -16,10 +16,10 @@ from lockstep._errors import refuse
 from lockstep._global_batches import (
     Batches,
     GlobalBatches,
-    IndexedBatches,
     Position,
     from_rank_zero,
 )
+from lockstep._indexed_batches import IndexedBatches, checksum_of
 
 
 class PreparedLoader:
@@ -59,7 +59,7 @@ class PreparedLoader:
         return self._hand_out(self._batches.open(position), position)
 
     def _hand_out(self, batches: Batches, position: Position) -> Iterator[Any]:
-        group = self._batches.group
+        group = self._batches.split.group
         moves = group.device.type != "cpu"
         self._open.append(position)
         try:
@@ -84,26 +84,26 @@ class PreparedLoader:
         if not isinstance(self._batches, IndexedBatches) or self.batch_size is None:
             cause = "expected a data set with indices and a batch_size."
             refuse(None, "balance", f"{cause} Pass fixed `shares` to prepare.")
-        self._batches.shares.balance(label)
+        self._batches.split.shares.balance(label)
 
     @property
     def rows_per_rank(self) -> list[int]:
         """How many rows of a batch of `batch_size` each rank gets from now on."""
-        return self._batches.shares.rows_per_rank()
+        return self._batches.split.shares.rows_per_rank()
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. The place in the loop that is under way or was left early, if any."""
         position = self._resumed or next(iter(self._open), self._left)
         if position is not None and isinstance(self._batches, IndexedBatches):
-            landmark = IndexedBatches.checksum_of(position.landmark)
+            landmark = checksum_of(position.landmark)
             position = dataclasses.replace(position, landmark=landmark)
         state: dict[str, Any] = {
             "loops": self._loops,
-            "seed": self._batches.seed,
+            "seed": self._batches.split.seed,
             "generators": _generators.get_states(self._batches.own_generators),
             "position": position and vars(position),
         }
-        return dict(from_rank_zero(self._batches.group, state))
+        return dict(from_rank_zero(self._batches.split.group, state))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Has the next loop go on from the saved place."""
@@ -112,6 +112,6 @@ class PreparedLoader:
             cause = "expected the state of a prepared loader that was built like this one."
             refuse(None, "load_state_dict", f"{cause} Build it as it was, generators included.")
         _generators.set_states(state["generators"], generators)
-        self._loops, self._batches.seed = state["loops"], state["seed"]
+        self._loops, self._batches.split.seed = state["loops"], state["seed"]
         self._resumed = state["position"] and Position(**state["position"])
         self._left = None

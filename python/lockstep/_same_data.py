@@ -114,8 +114,9 @@ def require_same_samples(
             operation,
             f"expected the same data set on every rank, got another sample{path} at index {index} "
             f"on rank {rank} than on rank 0. Call torch.manual_seed with one seed on every rank "
-            "before you generate or split the data, do that before prepare or seed_per_rank, and "
-            "sort any list of files. If samples may differ, pass check_data=False.",
+            "just before you generate or split the data: prepare and seed_per_rank leave each rank "
+            "a stream of its own. Sort any list of files. If samples may differ, pass "
+            "check_data=False.",
         )
 
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep import _core
+from lockstep._batches import tensors_in
 from lockstep._errors import Refusal
 from lockstep._gather import gather_by_rank
 from lockstep._group import Group
@@ -180,7 +181,10 @@ class _Muted:
         if not _core.is_filler():
             return self.plain(*args, **kwargs)
         if self.name == "forward":
-            return copy.deepcopy(self.metric)(*args, **kwargs)
+            # The state may hold the model's outputs, whose graph cannot be copied.
+            held = tensors_in([vars(module) for module in self.metric.modules()])
+            detached = {id(tensor): tensor.detach().clone() for tensor in held if tensor.grad_fn}
+            return copy.deepcopy(self.metric, detached)(*args, **kwargs)
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:

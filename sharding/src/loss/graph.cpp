@@ -61,7 +61,8 @@ bool reduces_first_dimension(const Node& node) {
 template <class Selection>
 bool selects_in_first_dimension(const Node& node) {
   const auto* selection = dynamic_cast<const Selection*>(&node);
-  return selection != nullptr && selection->dim == 0;
+  return selection != nullptr &&
+         (selection->dim == 0 || selection->dim == -std::ssize(shape_of(node.next_edge(0))));
 }
 
 bool drops_rows(const Edge& edge, std::string_view name) {
@@ -74,6 +75,10 @@ bool drops_rows(const Edge& edge, std::string_view name) {
          reduces_first_dimension<nodes::VarBackward0>(node) ||
          reduces_first_dimension<nodes::StdBackward0>(node) ||
          selects_in_first_dimension<nodes::SelectBackward0>(node) ||
+         selects_in_first_dimension<nodes::TopkBackward0>(node) ||
+         selects_in_first_dimension<nodes::SortBackward0>(node) ||
+         selects_in_first_dimension<nodes::SortBackward1>(node) ||
+         (name == "Slice" && shape_of(edge).front() < shape_of(node.next_edge(0)).front()) ||
          selects_in_first_dimension<nodes::UnbindBackward0>(node);
 }
 

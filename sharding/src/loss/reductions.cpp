@@ -119,6 +119,27 @@ at::Tensor count_unmasked(const Node& node) {
   return at::scalar_tensor(c10::multiply_integers(shape_of(operand_of(node))), at::kLong);
 }
 
+InnerFactors inner_factors_of(const Node& node) {
+  InnerFactors found;
+  for (const Node* inner = &skip_views(operand_of(node));;
+       inner = &skip_views(operand_of(*inner))) {
+    if (std::ranges::count_if(inner->next_edges(), &Edge::is_valid) != 1) return found;
+    const bool is_first = inner->next_edge(0).is_valid();
+    if (const auto* product = dynamic_cast<const nodes::MulBackward0*>(inner)) {
+      found.multipliers.push_back((is_first ? product->other_ : product->self_).unpack());
+    } else if (const auto* scaled = dynamic_cast<const nodes::MulBackward1*>(inner)) {
+      found.multipliers.push_back(at::scalar_tensor(scaled->other, at::kDouble));
+    } else if (const auto* divided = dynamic_cast<const nodes::DivBackward1*>(inner)) {
+      found.divisors.push_back(at::scalar_tensor(divided->other, at::kDouble));
+    } else if (const auto* quotient = dynamic_cast<const nodes::DivBackward0*>(inner);
+               quotient != nullptr && is_first) {
+      found.divisors.push_back(quotient->other_.unpack());
+    } else {
+      return found;
+    }
+  }
+}
+
 bool is_mean_over_distributions(const Node& node, double divisor, bool is_by_aten) {
   const Node& summed = skip_views(operand_of(node));
   const at::DimVector shape = shape_of(operand_of(node));

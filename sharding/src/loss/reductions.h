@@ -40,6 +40,13 @@ std::optional<Reduction> reduction_of(const Node& node);
 /// shows no mask.
 at::Tensor count_unmasked(const Node& node);
 
+/// The operands without a gradient by which the elements are scaled just before `node` adds them.
+struct InnerFactors {
+  std::vector<at::Tensor> multipliers;
+  std::vector<at::Tensor> divisors;
+};
+InnerFactors inner_factors_of(const Node& node);
+
 /// Whether the sum that `node` takes, over `divisor`, is `kl_div` with batchmean or `cross_entropy`
 /// with soft labels. `is_by_aten` says that the division did not come from Python's operator.
 bool is_mean_over_distributions(const Node& node, double divisor, bool is_by_aten);

@@ -11,6 +11,8 @@
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
+#include "sharding/src/loss/verify_terms.h"
+
 namespace lockstep::detail {
 namespace {
 
@@ -74,7 +76,7 @@ TermShares::TermShares(const at::Tensor& loss, std::span<const NamedTensor> para
   if (own_.means > 0) own_.on_means = Agreement::on(terms_.hash_of_means());
   const std::uint64_t form = terms_.hash_of_form();
   if (verified.contains(form)) return;
-  const std::uint64_t factors = terms_.verify();
+  const std::uint64_t factors = verify_terms(terms_, parameters);
   if (factors != 0) own_.on_tensor_factors = Agreement::on(factors);
   verified.insert(form);
 }
@@ -93,8 +95,9 @@ void TermShares::exchange(GroupImpl& group, CollectiveCall call, const TermTotal
     call.set_error(
         "expected every rank's loss to have the same means with the same constant factors, got "
         "different ones. Compute each term on every rank, even over no rows, and keep the size of "
-        "the batch out of the factors. If the loss is one mean, pass the number of its rows or "
-        "tokens as the weight: backward(loss, weight).");
+        "the batch out of the factors. If the whole loss is one mean, pass the number of its rows "
+        "or "
+        "tokens: backward(loss, weight).");
   }
   std::vector<Amount> means;
   for (const LossTerm& term : terms_.all()) {

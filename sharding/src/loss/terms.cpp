@@ -17,26 +17,13 @@ namespace {
 namespace nodes = torch::autograd::generated;
 using Kind = LossTerm::Kind;
 
-[[noreturn]] void refuse_loss(std::string_view found, std::string_view other_remedy = {}) {
-  throw Error(fmt::format(
-      "expected a loss that adds up means or sums over the batch, got {}. {}If the loss is one "
-      "mean, pass the number of its rows or tokens as the weight: backward(loss, weight).",
-      found, other_remedy));
-}
-
 /// Python passes a plain number to an operator as a tensor.
 bool is_number(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
-bool is_close(double one, double other) {
-  // Wide enough for the epsilon that programs add to a divisor.
-  return std::abs(one - other) <= 1e-5 * std::max(std::abs(other), 1.0);
-}
-
 void note_number(Factors& factors, double number) {
-  if (number > 1 && number == std::floor(number))
-    factors.hash = hash_combine(factors.hash, std::bit_cast<std::uint64_t>(number));
+  factors.hash = hash_combine(factors.hash, std::bit_cast<std::uint64_t>(number));
 }
 
 template <class Operator>
@@ -50,6 +37,14 @@ std::uint64_t hash_of_node(const LossTerm& term) {
 }
 
 }  // namespace
+
+void refuse_loss(std::string_view found, std::string_view other_remedy) {
+  throw Error(fmt::format(
+      "expected a loss that adds up means or sums over the batch, got {}. {}If the whole loss is "
+      "one mean of values that each depend on one row alone, pass the number of its rows or "
+      "tokens: backward(loss, weight).",
+      found, other_remedy));
+}
 
 /// What the walk has passed on its way down.
 struct LossTerms::Path {
@@ -68,7 +63,8 @@ struct LossTerms::Path {
   [[nodiscard]] Path times(double number) const {
     Path next = signed_by(number);
     next.factors.multipliers.push_back(std::abs(number));
-    note_number(next.factors, std::abs(number));
+    // A fraction may be each rank's own random draw, as in mixup.
+    if (number > 1 && number == std::floor(number)) note_number(next.factors, number);
     return next;
   }
 
@@ -88,7 +84,7 @@ struct LossTerms::Path {
     }
     Path next{factors};
     next.factors.product /= number_divisor.value_or(1);
-    note_number(next.factors, number_divisor.value_or(1));
+    if (number_divisor) note_number(next.factors, *number_divisor);
     return next;
   }
 
@@ -141,7 +137,7 @@ void LossTerms::visit(const Edge& edge, Node* parent, std::size_t slot, const Pa
     return add({Kind::of_parameters, parent, slot, {}}, path.settled());
   // A leaf outside the model, such as zeros(requires_grad=True), gives the model no gradient.
   if (node.next_edges().empty() || path.factors.product == 0) return;
-  if (!reduction) refuse_loss(fmt::format("one that ends in {}", node.name()));
+  if (!reduction) refuse_loss(fmt::format("one that ends in {}", node.name()), kGatherRemedy);
 
   LossTerm term{Kind::mean, parent, slot, {}, &node, *std::move(reduction)};
   if (path.tensor_divisor.defined()) {
@@ -231,57 +227,6 @@ std::uint64_t LossTerms::hash_of_form() const {
     const Factors& factors = term.factors;
     hash = hash_combine(hash, hash_of_node(term) + static_cast<std::uint64_t>(term.kind));
     hash = hash_combine(hash, factors.multipliers.size() << 8 | factors.tensors.size());
-  }
-  return hash;
-}
-
-void LossTerms::verify_divisor(const LossTerm& term) const {
-  const auto divisor = term.divisor.item<double>();
-  const auto unmasked = term.unmasked.item<double>();
-  // A mask may be broadcast over the last dimensions, and the divisor may count those too.
-  double broadcast = 1;
-  bool is_count = unmasked == 0 || is_close(divisor, unmasked);
-  for (auto d = std::ssize(term.reduction.shape) - 1; d > 0; --d) {
-    broadcast *= static_cast<double>(term.reduction.shape[d]);
-    is_count = is_count || is_close(divisor, unmasked * broadcast);
-  }
-  // Label smoothing with class weights divides by the count of the term beside it.
-  const auto has_it_as_count = [&](const LossTerm& other) {
-    return other.kind == Kind::mean && !other.divisor.defined() &&
-           is_close(divisor, other.reduction.count.read());
-  };
-  if (is_count || std::ranges::any_of(terms_, has_it_as_count)) return;
-  refuse_loss(fmt::format("a sum of {} unmasked values that is divided by {}", unmasked, divisor),
-              "For a divisor that is the same on every rank, call backward_sum(loss). ");
-}
-
-std::uint64_t LossTerms::verify() const {
-  std::uint64_t hash = 0;
-  for (const LossTerm& term : terms_) {
-    c10::SmallVector<double, 2> multipliers = term.factors.multipliers;
-    for (const at::Tensor& factor : term.factors.tensors) {
-      multipliers.push_back(factor.item<double>());
-      hash = hash_combine(hash, std::bit_cast<std::uint64_t>(multipliers.back()));
-    }
-    if (term.kind == Kind::of_parameters) continue;
-    if (term.divisor.defined()) verify_divisor(term);
-    for (const Edge& operand : term.node->next_edges()) {
-      if (const std::string name = find_row_mixing(operand, parameters_); !name.empty()) {
-        refuse_loss(fmt::format("a term whose {} combines or picks the batch's rows", name),
-                    "Compute that term on all ranks' rows, with lockstep::differentiable. ");
-      }
-    }
-    const at::DimVector& shape = term.reduction.shape;
-    for (const double multiplier : multipliers) {
-      const double count = term.kind == Kind::mean ? multiplier : 1 / multiplier;
-      if (count > 1 && (is_close(count, term.reduction.count.read()) ||
-                        (!shape.empty() && is_close(count, static_cast<double>(shape[0]))))) {
-        refuse_loss(fmt::format("the factor {}, which may or may not come from this rank's {} rows "
-                                "or tokens",
-                                multiplier, std::round(count)),
-                    "Write a constant factor of a mean as a division, and a sum as a sum. ");
-      }
-    }
   }
   return hash;
 }

@@ -18,7 +18,7 @@ struct Factors {
   double product = 1;
   c10::SmallVector<double, 2> multipliers{};
   c10::SmallVector<at::Tensor, 1> tensors{};
-  /// Of the whole numbers, which could be counts of this rank's rows.
+  /// Of the divisors and the whole multipliers, which could come from this rank's rows.
   std::uint64_t hash = 0;
 };
 
@@ -38,6 +38,12 @@ struct LossTerm {
   at::Tensor unmasked{};
 };
 
+inline constexpr std::string_view kGatherRemedy =
+    "If it needs the whole batch at once, gather the model's outputs with "
+    "differentiable::all_gather_ragged, compute it from all of them, and pass the weight 1. ";
+
+[[noreturn]] void refuse_loss(std::string_view found, std::string_view other_remedy = {});
+
 /// The terms of a loss, which must outlive this object. A constant has none.
 class LossTerms {
  public:
@@ -54,10 +60,6 @@ class LossTerms {
   /// The same for every loss that one line of a program computes.
   [[nodiscard]] std::uint64_t hash_of_form() const;
 
-  /// The checks that are slow or wait for the device, and so run once for each form. Throws if a
-  /// term is not what it seemed. Returns a hash of the factors that are tensors.
-  [[nodiscard]] std::uint64_t verify() const;
-
  private:
   struct Path;
 
@@ -65,7 +67,6 @@ class LossTerms {
   /// Returns whether `node` is a sum, a cast or a constant factor.
   bool visit_operands(Node& node, const Path& path);
   void add(LossTerm term, const Path& path);
-  void verify_divisor(const LossTerm& term) const;
 
   std::span<const NamedTensor> parameters_;
   std::vector<LossTerm> terms_;

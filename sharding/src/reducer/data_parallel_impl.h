@@ -90,7 +90,7 @@ class DataParallelImpl {
   std::optional<Step> step_;
   /// Those that earlier steps took on a GPU, and that have yet to be checked.
   std::deque<Readback> unchecked_weights_;
-  /// See `LossTerms::verify`.
+  /// See `verify_terms`.
   std::unordered_set<std::uint64_t> verified_losses_;
   std::int64_t steps_ended_ = 0;
   bool has_begun_ = false;

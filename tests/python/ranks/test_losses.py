@@ -109,6 +109,13 @@ REFUSED = {
     "a global item count": lambda o, b, m: tokens(o, b, reduction="sum") / b.weights.sum(),
     "a factor from the batch": lambda o, b, m: tokens(o, b) * b.x.mean(),
     "a mean over a mean": lambda o, b, m: (errors(o, b) * b.mask).mean() / b.mask.double().mean(),
+    "a division before the sum": lambda o, b, m: (errors(o, b) / len(o)).sum(),
+    "a masked one": lambda o, b, m: (errors(o, b) * b.mask / b.mask.sum()).sum(),
+    "normalised weights": lambda o, b, m: (o * (b.x.abs() / b.x.abs().sum())).sum(),
+    "a mean of values over a mean": lambda o, b, m: (o / b.x.abs().mean()).mean(),
+    "a loss over its value": lambda o, b, m: (lambda loss: loss / loss.item())(tokens(o, b)),
+    "the hardest rows": lambda o, b, m: errors(o, b).sum(1).topk(2).values.mean(),
+    "the first rows": lambda o, b, m: o[:2].mean(),
     "a root": lambda o, b, m: F.mse_loss(o, b.target).sqrt(),
     "a product of means": lambda o, b, m: tokens(o, b) + (o.mean(0) * b.target.mean(0)).sum(),
     "a variance": lambda o, b, m: (o - o.mean()).square().mean(),
@@ -140,8 +147,6 @@ def assert_gradients(model, reference):
 
 @pytest.mark.parametrize("name", EXACT)
 def test_is_exact(name, world):
-    if name == "ctc" and world.device.type == "cuda":
-        pytest.skip("the mock has no kernel for it")
     reference, model, parallel = pair(world, report_loss=True)
     for size in BATCH_SIZES:
         for each in model, reference:
@@ -184,6 +189,27 @@ def test_the_remedy_for_a_constant_divisor(world):
     reference, model, parallel = pair(world)
     loss_on(reference, REFUSED["a sum over a constant"], 7).backward()
     parallel.backward_sum(loss_on(model, REFUSED["a sum over a constant"], 7, world))
+    assert_gradients(model, reference)
+
+
+def test_the_remedy_for_a_factor_that_equals_the_rows(world):
+    reference, model, parallel = pair(world)
+    factor = 12 // world.size
+    loss_on(reference, lambda o, b, m: rows(o, b) * factor, 12).backward()
+    parallel.backward(loss_on(model, lambda o, b, m: rows(o, b) / (1 / factor), 12, world))
+    assert_gradients(model, reference)
+
+
+def test_the_remedy_for_a_loss_of_the_whole_batch(world):
+    def dice(out):
+        return 1 - out.sigmoid().sum() / out.square().sum()
+
+    reference, inputs = nn.Linear(4, 4), torch.randn(7, 4)
+    model = copy.deepcopy(reference).to(world.device)
+    parallel = lockstep.DataParallel(model, world)
+    dice(reference(inputs)).backward()
+    own = model(share(inputs, world).to(world.device))
+    parallel.backward(dice(torch.cat(lockstep.differentiable.all_gather_ragged(own, world))), 1)
     assert_gradients(model, reference)
 
 
@@ -268,7 +294,8 @@ def test_losses_of_transformers(name, config, world):
 
 def test_mixtrals_router_loss_is_refused(world, several):
     options = {"output_router_logits": True, "experts_implementation": "eager"}
-    model = from_transformers("MixtralForCausalLM", **LLAMA, **options).to(world.device)
+    # On the CPU, since the mock cannot count integers as its router does on a GPU.
+    model = from_transformers("MixtralForCausalLM", **LLAMA, **options)
     parallel = lockstep.DataParallel(model, world)
     with pytest.raises(lockstep.Error, match="combines or picks the batch's rows"):
-        parallel.backward(model(**inputs_for("", Batch(12, world.device))).loss)
+        parallel.backward(model(**inputs_for("", Batch(12, "cpu"))).loss)

@@ -156,6 +156,25 @@ def test_a_script_may_fetch_ahead(feed, prepare):
     assert_same(script(LOADERS["shuffled"], prepare, feed), script(LOADERS["shuffled"]))
 
 
+def test_a_cycled_filler_stays_one(prepare, world):
+    torchmetrics = pytest.importorskip("torchmetrics")
+    model, kept = nn.Linear(3, 1), torchmetrics.CatMetric().to(world.device)
+    parallel, loader = prepare(model, D.DataLoader(torch.randn(6, 3), 5))
+    for x in itertools.islice(itertools.cycle(loader), 6):
+        outputs = model(x)
+        kept(outputs[:, 0])
+        parallel.backward(outputs.mean())
+    with torch.no_grad():
+        assert len(lockstep.compute_all(world, kept)) == 18
+
+
+def test_a_loop_over_the_unprepared_loader_is_refused(prepare, world, several):
+    model, loader = nn.Linear(3, 1), D.DataLoader(torch.randn(6, 3), 5)
+    parallel, _ = prepare(model, loader)
+    with pytest.raises(lockstep.Error, match="no loop over one has begun"):
+        parallel.backward(model(next(iter(loader)).to(world.device)).mean())
+
+
 def test_a_filler_that_cannot_be_told_is_refused(prepare, several):
     def changed(loader):
         return ((x + 1, y) for x, y in one_ahead(loader))
