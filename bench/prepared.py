@@ -77,7 +77,7 @@ def loading(rows: int, workers: int) -> None:
     theirs = DataLoader(data, rows, sampler=sampler, num_workers=workers)
     name = f"loader_{rows}_{workers}"
     sides = {name: lambda: sum(1 for _ in ours), f"{name}_peer": lambda: sum(1 for _ in theirs)}
-    race_in_turns(sides, 5 if workers or rows > ROWS else 31)
+    race_in_turns(sides, 9 if workers or rows > ROWS else 31)
 
 
 if __name__ == "__main__":

@@ -86,8 +86,8 @@ class WatchedLoop(Loop):
         for tensor in tensors_in(batch):
             setattr(tensor, _TAG, is_filler)
         if is_filler:
+            self._watch.expect(batch, is_loops_first=self.passes_at_filler < 0)
             self.passes_at_filler = self._watch.passes
-            self._watch.expect(batch)
         elif self._watch.is_active:
             self._watch.update()
 
@@ -106,7 +106,6 @@ class Watch:
         self._model = weakref.ref(model)
         # Removes the hook and unmutes torchmetrics. None while no filler is about.
         self._active: contextlib.ExitStack | None = None
-        self._muted_in: WatchedLoop | None = None
         self._override = _core.FillerMark()
         # The tensors of all fillers; of the newest, until a forward pass has had it; and of those
         # that the program has fetched for later.
@@ -121,19 +120,18 @@ class Watch:
     def is_active(self) -> bool:
         return self._active is not None
 
-    def expect(self, filler: Any) -> None:
+    def expect(self, filler: Any, *, is_loops_first: bool) -> None:
         self.update()
-        self._unused = [weakref.ref(tensor) for tensor in tensors_in(filler)]
+        was_active, end_override = self.is_active, self._override.close
+        self._unused = [weakref.ref(each, lambda _: end_override()) for each in tensors_in(filler)]
         self._fillers += self._unused
         if self._active is None:
             self._active = contextlib.ExitStack()
             if (model := self._model()) is not None:
                 hook = model.register_forward_pre_hook(_before_forward, with_kwargs=True)
                 self._active.enter_context(hook)
-            self._muted_in = None
         # A script may make new metrics for each loop.
-        if self._muted_in is not self.loops[-1]:
-            self._muted_in = self.loops[-1]
+        if is_loops_first or not was_active:
             self._active.callback(_torchmetrics.mute_for_fillers())
 
     def update(self) -> None:

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import itertools
@@ -12,9 +13,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DataLoader
 
-from lockstep import _generators
+from lockstep import _core, _generators
 from lockstep._data_loader import Request, seed_of
 from lockstep._gather import gather_by_rank
 from lockstep._global_batches import (
@@ -27,15 +29,25 @@ from lockstep._global_batches import (
 )
 
 # The global batches that a loader has been asked for, each with whether this rank has a filler.
-Requested = collections.deque[tuple[list[Any], bool]]
+Requested = collections.deque[tuple[Any, bool]]
 
 _MOST_INDICES_AHEAD = 1 << 16
 # Ranks that make different calls are shown this.
 _LABEL = "a loop over a prepared loader, which every rank must make"
 
 
-def checksum_of(indices: list[Any] | int | None) -> int:
-    return indices if isinstance(indices, int) else zlib.crc32(ascii(indices).encode())
+def _as_list(indices: Any) -> list[Any]:
+    if type(indices) is list:
+        return indices
+    return indices.tolist() if hasattr(indices, "tolist") else list(indices)
+
+
+def checksum_of(indices: Any) -> int:
+    """Of a batch of indices, or of none. A checksum is its own."""
+    if isinstance(indices, int):
+        return indices
+    keys = () if indices is None else _as_list(indices)
+    return zlib.crc32(ascii([int(k) if hasattr(k, "__index__") else k for k in keys]).encode())
 
 
 class _SharedOrder:
@@ -49,11 +61,13 @@ class _SharedOrder:
         self._generators = generators
         # Of the loop that is about to begin. None gives no batches.
         self.loop: tuple[Position, Requested] | None = None
+        self.requests: Iterator[Request] = iter(())
 
     def __iter__(self) -> Iterator[Request]:
-        if self.loop is None:
-            return iter(())
-        return self._request(iter(self._sampler if self._group.rank == 0 else ()), *self.loop)
+        if self.loop is not None:
+            order = iter(self._sampler if self._group.rank == 0 else ())
+            self.requests = self._request(order, *self.loop)
+        return self.requests
 
     @contextlib.contextmanager
     def replaying(self, position: Position, moment: str) -> Iterator[None]:
@@ -80,21 +94,20 @@ class _SharedOrder:
         own_part = self._split.shares.own_part
         for number, indices in enumerate(batches, position.batch):
             first, end, is_filler = own_part(position.loop, number, len(indices))
-            request = Request(indices[first:end])
+            request = Request(_as_list(indices[first:end]))
             if self._seeds_workers:
                 request.seed = seed_of(self._split.seed, self._group.rank, position.loop, number)
             requested.append((indices, is_filler))
             yield request
 
-    def _share(self, order: Iterator[Any]) -> Iterator[list[Any]]:
+    def _share(self, order: Iterator[Any]) -> Iterator[Any]:
         """Collective. Rank 0's batches of indices."""
         drawn = 0
         while True:
             wanted = self._batches_to_draw(drawn)
-            batches = [
-                batch.tolist() if hasattr(batch, "tolist") else list(batch)
-                for batch in itertools.islice(order, wanted)
-            ]
+            batches: list[Any] = list(map(_as_list, itertools.islice(order, wanted)))
+            if wanted == 1:  # A sampler of the script's own may reuse its list.
+                batches = [list(batch) for batch in batches]
             if self._group.size > 1:
                 batches = self._send(batches)
             yield from batches
@@ -112,15 +125,19 @@ class _SharedOrder:
         # A sampler draws once more at its end, which a loop that is left early never reaches.
         return max(min(_MOST_INDICES_AHEAD // sampler.batch_size, len(sampler) - drawn - 1), 1)
 
-    def _send(self, batches: list[list[Any]]) -> list[list[Any]]:
-        flat: Any = list(itertools.chain.from_iterable(batches))
-        if set(map(type, flat)) == {int}:
-            flat = np.array(flat)
-        ends = np.cumsum([len(batch) for batch in batches], dtype=np.int64)
+    def _send(self, batches: list[list[Any]]) -> list[list[Any]] | list[NDArray[np.int64]]:
+        """Integers arrive as arrays, so that a rank makes objects of its own part only."""
+        flat: Any = array.array("q")
+        try:
+            for batch in batches:
+                flat.fromlist(batch)
+            flat = np.asarray(flat)
+        except TypeError:
+            flat = list(itertools.chain.from_iterable(batches))
+        ends = np.fromiter(itertools.accumulate(map(len, batches)), np.int64)
         flat, ends = gather_by_rank(self._group, (flat, ends), label=_LABEL)[0]
         if self._group.rank == 0:
             return batches
-        flat = flat if isinstance(flat, list) else flat.tolist()
         return [flat[first:end] for first, end in itertools.pairwise([0, *ends.tolist()])]
 
 
@@ -144,7 +161,22 @@ class IndexedBatches(GlobalBatches):
         self._order.loop = position, requested
         with self._order.replaying(position, "at_start"):
             loaded = iter(self._copy)
+        if self.loader.num_workers == 0:
+            loaded = self._load_here(self._order.requests)
         return self._deliver(loaded, position, requested)
+
+    def _load_here(self, requests: Iterator[Request]) -> Iterator[Any]:
+        """As PyTorch's iterator would, whose bookkeeping takes as long as a small batch does."""
+        dataset: Any = self.loader.dataset
+        collate = self.loader.collate_fn
+        fetch = getattr(dataset, "__getitems__", None)
+        if self.loader.batch_sampler is None:
+            fetch = dataset.__getitem__
+
+        def load(rows: Request) -> Any:
+            return collate(fetch(rows) if fetch else list(map(dataset.__getitem__, rows)))
+
+        return (_core.while_loading(load, rows) for rows in requests)
 
     def _deliver(self, loaded: Iterator[Any], position: Position, requested: Requested) -> Batches:
         for batch in loaded:

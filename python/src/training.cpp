@@ -1,3 +1,5 @@
+#include <ATen/record_function.h>
+
 #include <lockstep/sampler.h>
 
 #include "python/src/bindings.h"
@@ -103,6 +105,11 @@ void bind_training(py::module_& module) {
         return unused;
       });
 
+  module.def("while_loading", [](const py::object& load, const py::object& rows) {
+    // Under the name by which profilers know the wait for PyTorch's loader.
+    RECORD_USER_SCOPE("enumerate(DataLoader)#lockstep::PreparedLoader");
+    return load(rows);
+  });
   module.def("is_filler", &is_filler);
   py::class_<Closable<FillerMark>>(module, "FillerMark")
       .def(py::init([] { return Closable<FillerMark>{}; }))
