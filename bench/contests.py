@@ -229,9 +229,9 @@ def prepare() -> Contest:
         for part, words in (("", ""), ("_alone", ", no loading"))
     ]
     loaders = [
-        (f"batch of {rows}, {workers} workers", f"loader_{rows}_{workers}")
+        (f"{rows} samples, {workers} workers", f"Samples_{rows}_{workers}")
         for rows, workers in ((8, 0), (256, 0), (8, 1))
-    ]
+    ] + [(f"{rows} rows of tensors", f"TensorDataset_{rows}_0") for rows in (8, 256)]
     return Contest(
         [program("lockstep", "run", "-n", 2, sys.executable, HERE / "prepared.py")],
         [Row(work, ours, "explicit loop", by, 1 / 1.03, False, False) for work, ours, by in steps]

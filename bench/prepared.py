@@ -31,10 +31,14 @@ def race_in_turns(sides: dict[str, Callable[[], int]], rounds: int) -> None:
         print(name, statistics.median(times[1:]), 0, flush=True)
 
 
-def data_for(batches: int, width: int) -> TensorDataset:
+class Samples(TensorDataset):
+    """A data set of the script's own, of which a loader has to take one sample at a time."""
+
+
+def data_for(batches: int, width: int, kind: type[TensorDataset] = Samples) -> TensorDataset:
     torch.manual_seed(0)
     rows = batches * ROWS * world.size
-    return TensorDataset(torch.randn(rows, width), torch.randint(10, (rows,)))
+    return kind(torch.randn(rows, width), torch.randint(10, (rows,)))
 
 
 def steps(size: str, model: nn.Module, data: TensorDataset, rounds: int) -> None:
@@ -69,13 +73,13 @@ def steps(size: str, model: nn.Module, data: TensorDataset, rounds: int) -> None
     race_in_turns(sides, rounds)
 
 
-def loading(rows: int, workers: int) -> None:
-    data = data_for(500 * rows // ROWS, 16)
+def loading(rows: int, workers: int, kind: type[TensorDataset] = Samples) -> None:
+    data = data_for(500 * rows // ROWS, 16, kind)
     whole = DataLoader(data, rows * world.size, shuffle=True, num_workers=workers)
     _, ours = lockstep.prepare(nn.Linear(1, 1), whole)
     sampler: DistributedSampler[int] = DistributedSampler(data, world.size, world.rank)
     theirs = DataLoader(data, rows, sampler=sampler, num_workers=workers)
-    name = f"loader_{rows}_{workers}"
+    name = f"{kind.__name__}_{rows}_{workers}"
     sides = {name: lambda: sum(1 for _ in ours), f"{name}_peer": lambda: sum(1 for _ in theirs)}
     race_in_turns(sides, 9 if workers or rows > ROWS else 31)
 
@@ -86,3 +90,5 @@ if __name__ == "__main__":
     steps("large", make_mlp(), data_for(3, 784), 15)
     for each in (8, 0), (256, 0), (8, 1):
         loading(*each)
+    for count in 8, 256:
+        loading(count, 0, TensorDataset)

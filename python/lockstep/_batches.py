@@ -6,23 +6,26 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+def tensors_in(value: Any) -> list[Tensor]:
+    found, unseen = [], [value]
+    while unseen:
+        item = unseen.pop()
+        if isinstance(item, list | tuple):
+            unseen += item
+        elif isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, Mapping):
+            unseen += item.values()
+        elif dataclasses.is_dataclass(item):
+            unseen += (getattr(item, field.name) for field in dataclasses.fields(item))
+    return found
 
 
 def to_device(value: Any, device: torch.device) -> Any:

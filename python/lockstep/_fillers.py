@@ -16,6 +16,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from lockstep import _core, _torchmetrics
 from lockstep._batches import tensors_in
@@ -191,7 +192,7 @@ class Watch:
         return (is_behind and has_filler) or bool(_alive(stored))
 
 
-@torch._disable_dynamo  # The public decorator would import the compiler along with Lockstep.
+@_disable_dynamo  # The public decorator would import the compiler along with Lockstep.
 def _before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
     # A copy of the model has this hook too, and no watch.
     if watch := _watches.get(model):

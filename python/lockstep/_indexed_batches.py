@@ -7,14 +7,17 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
+import functools
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from torch.utils.data import BatchSampler, DataLoader
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, TensorDataset, default_collate
 
 from lockstep import _core, _generators
 from lockstep._data_loader import Request, seed_of
@@ -61,9 +64,9 @@ class _SharedOrder:
         self._generators = generators
         # Of the loop that is about to begin. None gives no batches.
         self.loop: tuple[Position, Requested] | None = None
-        self.requests: Iterator[Request] = iter(())
+        self.requests: Iterator[list[Any]] = iter(())
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[list[Any]]:
         if self.loop is not None:
             order = iter(self._sampler if self._group.rank == 0 else ())
             self.requests = self._request(order, *self.loop)
@@ -85,7 +88,7 @@ class _SharedOrder:
 
     def _request(
         self, order: Iterator[Any], position: Position, requested: Requested
-    ) -> Iterator[Request]:
+    ) -> Iterator[list[Any]]:
         batches = self._share(order)
         with self.replaying(position, "at_first_draw"):
             passed = collections.deque(itertools.islice(batches, position.batch), 1)
@@ -94,8 +97,9 @@ class _SharedOrder:
         own_part = self._split.shares.own_part
         for number, indices in enumerate(batches, position.batch):
             first, end, is_filler = own_part(position.loop, number, len(indices))
-            request = Request(_as_list(indices[first:end]))
+            request = _as_list(indices[first:end])
             if self._seeds_workers:
+                request = Request(request)
                 request.seed = seed_of(self._split.seed, self._group.rank, position.loop, number)
             requested.append((indices, is_filler))
             yield request
@@ -141,6 +145,24 @@ class _SharedOrder:
         return [flat[first:end] for first, end in itertools.pairwise([0, *ends.tolist()])]
 
 
+def _fetcher_of(loader: DataLoader[Any]) -> Callable[[list[Any]], Any]:
+    """The function from indices to the batch that the loader would make of them."""
+    dataset: Any = loader.dataset
+    collate = loader.collate_fn
+    if loader.batch_sampler is None:
+        return lambda rows: collate(dataset[rows])
+    if type(dataset) is TensorDataset and collate is default_collate:
+        return functools.partial(_rows_of, dataset)
+    if fetch := getattr(dataset, "__getitems__", None):
+        return lambda rows: collate(fetch(rows))
+    return lambda rows: collate(list(map(dataset.__getitem__, rows)))
+
+
+def _rows_of(dataset: TensorDataset, rows: list[int]) -> list[Tensor]:
+    index = torch.from_numpy(np.array(rows))
+    return [tensor[index].contiguous() for tensor in dataset.tensors]
+
+
 class IndexedBatches(GlobalBatches):
     """Each rank loads only its own part of a batch."""
 
@@ -160,23 +182,12 @@ class IndexedBatches(GlobalBatches):
         requested: Requested = collections.deque()
         self._order.loop = position, requested
         with self._order.replaying(position, "at_start"):
-            loaded = iter(self._copy)
+            loaded: Iterator[Any] = iter(self._copy)
         if self.loader.num_workers == 0:
-            loaded = self._load_here(self._order.requests)
+            # The bookkeeping of PyTorch's iterator takes as long as a small batch does.
+            load = functools.partial(_core.while_loading, _fetcher_of(self.loader))
+            loaded = map(load, self._order.requests)
         return self._deliver(loaded, position, requested)
-
-    def _load_here(self, requests: Iterator[Request]) -> Iterator[Any]:
-        """As PyTorch's iterator would, whose bookkeeping takes as long as a small batch does."""
-        dataset: Any = self.loader.dataset
-        collate = self.loader.collate_fn
-        fetch = getattr(dataset, "__getitems__", None)
-        if self.loader.batch_sampler is None:
-            fetch = dataset.__getitem__
-
-        def load(rows: Request) -> Any:
-            return collate(fetch(rows) if fetch else list(map(dataset.__getitem__, rows)))
-
-        return (_core.while_loading(load, rows) for rows in requests)
 
     def _deliver(self, loaded: Iterator[Any], position: Position, requested: Requested) -> Batches:
         for batch in loaded:

@@ -56,8 +56,15 @@ def _checksums(value: Any, path: str = "") -> Iterator[tuple[str, int]]:
 class _Probe(torch.utils.data.Dataset[dict[str, int]]):
     """Gives the checksums of those parts of a sample that are the same in every load."""
 
-    def __init__(self, dataset: Any, loads: int) -> None:
-        self.dataset, self.loads = dataset, loads
+    def __init__(self, loader: torch.utils.data.DataLoader[Any], loads: int) -> None:
+        self.dataset, self.worker_init_fn = loader.dataset, loader.worker_init_fn
+        self.loads = loads
+
+    def start_worker(self, number: int) -> None:
+        # The script's function expects to find its own data set there.
+        object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self.dataset)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(number)
 
     def __getitem__(self, index: int) -> dict[str, int]:
         first, *others = (self._load(index) for _ in range(self.loads))
@@ -77,17 +84,18 @@ def _differences(
 ) -> Iterator[tuple[int, str, int]]:
     """Collective. The index, the part and a rank, for each sample that differs from rank 0's."""
     # A data set that opens a file at its first use must not do so before its workers are forked.
-    probe = torch.utils.data.DataLoader(
-        _Probe(loader.dataset, loads),
+    probe = _Probe(loader, loads)
+    probing = torch.utils.data.DataLoader(
+        probe,
         batch_size=None,
         sampler=indices,
         num_workers=min(loader.num_workers, 1),
-        worker_init_fn=loader.worker_init_fn,
+        worker_init_fn=probe.start_worker,
         multiprocessing_context=loader.multiprocessing_context,
         generator=torch.Generator(),
     )
     with _generators.preserved(_generators.held_by(loader.dataset)):
-        gathered = gather_by_rank(group, list(probe))
+        gathered = gather_by_rank(group, list(probing))
     for index, *samples in zip(indices, *gathered, strict=True):
         differences = (
             (index, path, rank)

@@ -95,8 +95,9 @@ class StreamedBatches(GlobalBatches):
             else:
                 with self._sharing(shared):
                     samples = next(loaded, None)
-                is_needed = samples is not None and (number == 0 or number >= passed)
-                item = collate(samples) if is_needed else samples and (None, False, None)
+                if samples is not None and 0 < number < passed:
+                    continue  # A resume need not collate what it passes over.
+                item = None if samples is None else collate(samples)
             if item is None:
                 break
             batch, is_filler, columns = item

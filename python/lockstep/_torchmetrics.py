@@ -46,10 +46,10 @@ def is_torchmetric(item: object) -> bool:
 def _metrics_in(root: nn.Module) -> dict[str, Any]:
     """A collection or a wrapper has other metrics as its children."""
     metric, collection = _classes()
-    for module in root.modules():
-        if isinstance(module, collection):
-            # A collection updates one metric of each group, and the others catch up in this call.
-            module.values(copy_state=False)  # type: ignore[attr-defined]
+    collections: list[Any] = [each for each in root.modules() if isinstance(each, collection)]
+    for each in collections:
+        # A collection updates one metric of each group, and the others catch up in this call.
+        each.values(copy_state=False)
     return {name: module for name, module in root.named_modules() if isinstance(module, metric)}
 
 

@@ -40,6 +40,12 @@ def several(size):
         pytest.skip("needs several ranks")
 
 
+@pytest.fixture
+def unshared(size):
+    if 0 < torch.cuda.device_count() < size:
+        pytest.skip("accelerate and Lightning need a GPU for each rank")
+
+
 @pytest.fixture(scope="session")
 def device(process_group):
     if not torch.cuda.is_available():

@@ -167,7 +167,7 @@ def test_torchmetrics(rank, size):
     assert_close(metric.compute(), torchmetrics.functional.auroc(scores, labels, "binary"))
 
 
-def test_accelerate(model, batches, expected, device, size):
+def test_accelerate(model, batches, expected, device, size, unshared):
     accelerate = pytest.importorskip("accelerate")
     accelerator = accelerate.Accelerator(cpu=device.type == "cpu")
     loader = torch.utils.data.DataLoader(batches.flatten(0, 1).cpu(), batch_size=ROWS // size)
@@ -177,10 +177,8 @@ def test_accelerate(model, batches, expected, device, size):
     assert_weights(model, expected)
 
 
-def test_lightning(model, batches, expected, device, size):
+def test_lightning(model, batches, expected, device, size, unshared):
     lightning = pytest.importorskip("lightning")
-    if 0 < torch.cuda.device_count() < size:
-        pytest.skip("Lightning needs a GPU for each rank")
 
     class Task(lightning.LightningModule):
         def __init__(self):

@@ -79,7 +79,7 @@ def test_predictions_in_memory_and_in_a_file(make, folder):
     assert kept.metrics["test_accuracy"] == streamed.metrics["test_accuracy"] == accuracy
 
 
-def test_scores_choose_the_best_model_and_stop_early(make, folder):
+def test_scores_choose_the_best_model_and_stop_early(make, folder, unshared):
     class Falling(lockstep.Metric):
         """Best at the first evaluation."""
 

@@ -46,7 +46,7 @@ def inputs_of(name, folder):
 def test_two_lines_give_the_plain_scripts_weights(name, tmp_path):
     from safetensors.torch import load_file
 
-    path = ROOT / f"examples/python/two_lines/{name}.py"
+    path = ROOT / f"examples/python/prepared_{name}.py"
     plain = path.read_text()
     for ours, theirs in CHANGES.items():
         assert plain.count(ours) == 1

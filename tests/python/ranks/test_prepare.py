@@ -293,6 +293,44 @@ def test_augmentation_is_no_difference(prepare, world):
     assert labels.equal(data.samples.tensors[1])
 
 
+def test_a_data_set_is_opened_in_its_workers_only(prepare, world):
+    class Lazy(list):
+        def open(self):
+            self.offset = 10
+
+        def __getitem__(self, index):
+            return super().__getitem__(index) + self.offset
+
+    def start(_):
+        D.get_worker_info().dataset.open()
+
+    _, loader = prepare(net(), D.DataLoader(Lazy(range(4)), 4, num_workers=1, worker_init_fn=start))
+    assert lockstep.gather_concatenated(world, next(iter(loader))).tolist() == [10, 11, 12, 13]
+
+
+def test_with_a_sharded_optimizer_and_accumulation(prepare):
+    seed()
+    loader, reference = LOADERS["shuffled"](), net()
+    optimizer = sgd(reference.parameters())
+    for number, (x, y) in enumerate(loader):
+        (F.cross_entropy(reference(x), y) / 2).backward()
+        if number % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    seed()
+    loader, model = LOADERS["shuffled"](), net()
+    parallel, loader = prepare(model, loader)
+    options = {"lr": 0.1, "momentum": 0.9}
+    optimizer = lockstep.ShardedOptimizer(parallel, model.parameters(), torch.optim.SGD, **options)
+    for number, (x, y) in enumerate(loader):
+        run = parallel.backward if number % 2 else parallel.accumulate
+        run(F.cross_entropy(model(x), y) / 2)
+        if number % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(model, reference)
+
+
 def test_ranks_with_other_data_are_stopped(prepare, world, several):
     data = samples()
     world.seed_per_rank(1)

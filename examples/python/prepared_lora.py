@@ -1,6 +1,6 @@
 """Tunes distilgpt2 with LoRA on a stream of text. Only three lines are Lockstep's.
 
-lockstep run -n 2 python lora.py TEXT adapter.safetensors
+lockstep run -n 2 python prepared_lora.py TEXT adapter.safetensors
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained ResNet-18 on Fashion-MNIST. Only three lines are Lockstep's.
 
-lockstep run -n 2 python resnet.py /usr/share/datasets/fashion-mnist tuned.safetensors
+lockstep run -n 2 python prepared_resnet.py /usr/share/datasets/fashion-mnist tuned.safetensors
 """
 
 import argparse
