@@ -1,6 +1,7 @@
 // A loop without weights and without a branch for idle ranks, against one process.
 
 #include <torch/data/datasets/tensor.h>
+#include <torch/data/transforms/stack.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>

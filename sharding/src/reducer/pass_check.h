@@ -27,7 +27,7 @@ struct PassTotals {
 /// Collective. Adds up a record of doubles in place, and returns the merged header.
 template <class Record>
 CheckHeader sum_over_ranks(GroupImpl& group, const CollectiveCall& call, Record& record) {
-  const at::Tensor tensor = at::empty({sizeof(Record) / sizeof(double)}, at::kDouble);
+  const at::Tensor tensor = at::empty({sizeof(Record)}, at::kByte).view(at::kDouble);
   Record& shared = *static_cast<Record*>(tensor.data_ptr()) = record;
   const CheckHeader outcome = all_reduce(group, call.with_op(Reduce::sum), tensor);
   record = shared;
