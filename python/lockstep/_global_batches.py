@@ -21,6 +21,7 @@ from lockstep._gather import gather_by_rank
 from lockstep._generators import States
 from lockstep._group import Group
 from lockstep._state import flatten, unflatten
+from lockstep._worker_batches import PackingCollator
 
 # This rank's collated part of each global batch, and whether it is a filler.
 Batches = Iterator[tuple[Any, bool]]
@@ -88,8 +89,10 @@ class GlobalBatches(abc.ABC):
 
     def copy_of_loader(self, **options: Any) -> DataLoader[Any]:
         options |= {name: getattr(self.loader, name) for name in _WORKER_OPTIONS}
-        pins = self.split.group.device.type == "cuda" and self.loader.num_workers > 0
-        return DataLoader(self.loader.dataset, pin_memory=pins, **options)
+        if self.loader.num_workers > 0:
+            options["collate_fn"] = PackingCollator(options["collate_fn"])
+            options["pin_memory"] = self.split.group.device.type == "cuda"
+        return DataLoader(self.loader.dataset, **options)
 
 
 def refuse_other_order() -> NoReturn:

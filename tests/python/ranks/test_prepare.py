@@ -259,6 +259,20 @@ def test_batches_come_on_the_device_in_their_own_types(prepare, world):
     assert (len(loader), loader.batch_size) == (1, 6)
 
 
+def test_workers_deliver_tensors_of_any_kind(prepare):
+    kinds = {
+        "large": torch.randn(200, 200),
+        "bfloat16": torch.randn(3, 1).bfloat16(),
+        "bool": torch.tensor([True, False]),
+        "number": torch.tensor(7),
+        "empty": torch.ones(0, 2),
+        "strided": torch.randn(2, 3).T,
+        "one of a column": torch.randn(2, 3)[:1, 1],
+    }
+    _, loader = prepare(net(), D.DataLoader(range(3), 3, collate_fn=lambda _: kinds, num_workers=1))
+    torch.testing.assert_close(list(loader), [kinds], atol=0, rtol=0, check_device=False)
+
+
 def test_each_rank_has_its_own_random_stream(prepare, world):
     model = net()
     seed()
