@@ -46,3 +46,7 @@ lockstep_process_suite(slurm slurm_test.cpp FULL)
 lockstep_process_suite(plan plan_test.cpp)
 # Linked, so that it is the NVML that dlopen finds, even on a machine that has the real one.
 target_link_libraries(plan_test PRIVATE lockstep_base -Wl,--no-as-needed mock_nvml)
+
+# CI makes only a CUDA build, whose lint would otherwise not see the other platform.
+add_library(cpu_platform OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/comm/src/backends/cpu_platform.cpp)
+target_link_libraries(cpu_platform PRIVATE lockstep_comm)
