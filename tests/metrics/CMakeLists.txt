@@ -3,8 +3,8 @@ lockstep_rank_suite(metrics class_metrics_test.cpp detection_test.cpp gather_fau
   collector_test.cpp kernels_test.cpp loop_test.cpp traces_test.cpp)
 target_link_libraries(metrics_test PRIVATE nlohmann_json::nlohmann_json)
 lockstep_rank_tests(metrics
-  QUICK window.1 window.2 window.3 cuda-nccl.2
-  FULL window-mpirun.2 window.4 cuda-staging.1 cuda-nccl.3)
+  QUICK window.1 window.3 cuda-nccl.2
+  FULL window.2 window-mpirun.2 window.4 cuda-staging.1 cuda-nccl.3)
 lockstep_rank_tests(metrics FULL hosts.3 hosts.4 FILTER Gather*:Padding.*:Metrics.*)
 lockstep_rank_tests(metrics FULL window.5 window.8 FILTER Padding.*)
 

@@ -36,9 +36,12 @@ lockstep_pytest(backend.3 ${run} 3 ${on_backend} VARIABLES CUDA_VISIBLE_DEVICES=
 lockstep_pytest(backend.gloo.3 START ${two_hosts} ${CMAKE_CURRENT_SOURCE_DIR}/on_two_hosts.sh ${on_backend}
   LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
 lockstep_pytest(jobs TESTS jobs ${quick} VARIABLES CUDA_VISIBLE_DEVICES=)
+# The longest starts first. Its few processes also compile the bytecode that many ranks then share.
+set_tests_properties(python.jobs PROPERTIES COST 200)
 lockstep_pytest(jobs.full TESTS jobs MARKS full LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
 if(LOCKSTEP_HAS_CUDA)
   lockstep_pytest(cuda.2 ${run} 2 --share-gpus ${on_ranks} ${quick} LABELS gpu)
+  set_tests_properties(python.cuda.2 PROPERTIES COST 100)
   lockstep_pytest(backend.cuda.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu)
   lockstep_pytest(backend.staging.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu full
     VARIABLES LOCKSTEP_LINK=staging)

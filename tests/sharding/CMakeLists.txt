@@ -2,8 +2,8 @@ lockstep_rank_suite(sharding
   changes_test.cpp devices_test.cpp drift_test.cpp equivalence_test.cpp fillers_test.cpp
   passes_test.cpp sampler_test.cpp uneven_test.cpp)
 lockstep_rank_tests(sharding
-  QUICK window.1 window.2 window.3 cuda-staging.2 cuda-nccl.2
-  FULL hosts.3 window.4 messages.2 mpi.2 mpi.3 mpi.4 nodes.3 nodes.4 hosts.4
+  QUICK window.1 window.3 cuda-staging.2 cuda-nccl.2
+  FULL window.2 hosts.3 window.4 messages.2 mpi.2 mpi.3 mpi.4 nodes.3 nodes.4 hosts.4
     cuda-staging.1 cuda-staging.3 cuda-nccl.3 cuda-nccl.4)
 lockstep_rank_tests(sharding FULL window.5 window.8 FILTER Sampler.NoPaddingIsScored)
 
