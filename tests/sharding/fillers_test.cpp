@@ -1,5 +1,6 @@
 // A loop without weights and without a branch for idle ranks, against one process.
 
+#include <torch/data/datasets/map.h>
 #include <torch/data/datasets/tensor.h>
 #include <torch/data/transforms/stack.h>
 #include <torch/nn/modules/batchnorm.h>
