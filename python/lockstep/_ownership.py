@@ -96,17 +96,16 @@ def _check_parameters(optimizer: torch.optim.Optimizer) -> weakref.WeakKeyDictio
         for name, value in state.items():
             if isinstance(value, Tensor) and name != "step" and value.shape == parameter.shape:
                 state[name] = value.to(parameter.device)
-    checking = [owner for owner in owners if owner._checks_replicas]
     shared = set().union(*_shared.values())
     others = [parameter for parameter in trained if id(parameter) not in shared]
-    if checking and others:
+    if owners and others and any(owner._checks_replicas for owner in _shared):
         _refuse_step(
             optimizer,
             f"expected only parameters of a DataParallel's model, got also one of the shape "
             f"{list(others[0].shape)}, whose gradient is this rank's alone. Put it in the model, "
             "or give it an optimizer of its own if the ranks are meant to differ in it.",
         )
-    return weakref.WeakKeyDictionary(dict.fromkeys(checking, 0))
+    return weakref.WeakKeyDictionary({owner: 0 for owner in owners if owner._checks_replicas})
 
 
 def _is_of_pytorchs_wrapper(parameters: list[Tensor]) -> bool:

@@ -295,6 +295,10 @@ def test_a_trained_tensor_outside_the_model_is_refused(world, several):
     sgd([temperature]).step()
     with pytest.raises(lockstep.Error, match=r"SGD.step: .* one of the shape \[\]"):
         sgd([*model.parameters(), temperature]).step()
+    other = mlp().to(world.device)
+    _unchecked = lockstep.DataParallel(other, world, check_replicas=False)
+    with pytest.raises(lockstep.Error, match=r"SGD.step: .* one of the shape \[\]"):
+        sgd([*other.parameters(), temperature]).step()
 
 
 def test_a_grad_scaler_is_refused_for_a_sharded_optimizer(world):
