@@ -108,7 +108,7 @@ class PreparedLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Has the next loop go on from the saved place."""
         generators = self._batches.own_generators
-        if len(state.get("generators", [None] * (len(generators) + 1))) != len(generators):
+        if "generators" not in state or len(state["generators"]) != len(generators):
             cause = "expected the state of a prepared loader that was built like this one."
             refuse(None, "load_state_dict", f"{cause} Build it as it was, generators included.")
         _generators.set_states(state["generators"], generators)

@@ -88,9 +88,8 @@ def _merge_state(metric: Any, name: str, parts: list[States]) -> Any:
     return reduction(torch.stack(torch.broadcast_tensors(*values)))
 
 
-def _merged(root: nn.Module, group: Group, label: str) -> dict[str, States]:
-    """Collective. By each metric's name in `root`, without those that no rank has updated."""
-    metrics = _metrics_in(root)
+def _merged(metrics: dict[str, Any], group: Group, label: str) -> dict[str, States]:
+    """Collective. By each metric's name, without those that no rank has updated."""
     own = {name: _states_of(metric) for name, metric in metrics.items() if metric._update_count}
     kinds = {name: type(metric).__name__ for name, metric in metrics.items()}
     gathered = gather_by_rank(group, (kinds, own), label=label)
@@ -124,9 +123,10 @@ def _holding(metric: Any, states: States) -> Iterator[None]:
 
 def compute(root: Any, group: Group, label: str) -> Any:
     """Collective. What `root.compute()` would give had it seen all ranks' updates."""
-    merged = _merged(root, group, label)
+    metrics = _metrics_in(root)
+    merged = _merged(metrics, group, label)
     with contextlib.ExitStack() as stack:
-        for path, metric in _metrics_in(root).items():
+        for path, metric in metrics.items():
             stack.enter_context(_holding(metric, merged.get(path, {})))
         return root.compute()
 
@@ -138,7 +138,7 @@ class SavedMetric:
         self.root = root
 
     def state_dict(self, group: Group) -> dict[str, Any]:
-        return {"merged": _merged(self.root, group, "")}
+        return {"merged": _merged(_metrics_in(self.root), group, "")}
 
     def load_state_dict(self, state: dict[str, Any], group: Group) -> None:
         if "merged" not in state:  # Earlier releases stored the metric's own state_dict.

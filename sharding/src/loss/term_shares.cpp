@@ -96,8 +96,7 @@ void TermShares::exchange(GroupImpl& group, CollectiveCall call, const TermTotal
         "expected every rank's loss to have the same means with the same constant factors, got "
         "different ones. Compute each term on every rank, even over no rows, and keep the size of "
         "the batch out of the factors. If the whole loss is one mean, pass the number of its rows "
-        "or "
-        "tokens: backward(loss, weight).");
+        "or tokens: backward(loss, weight).");
   }
   std::vector<Amount> means;
   for (const LossTerm& term : terms_.all()) {

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include <ATen/ops/where.h>
-#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 

@@ -58,9 +58,11 @@ DataParallelImpl::DataParallelImpl(GroupImpl& group, ModelView replica,
   serial_ = group.next_serial();
   rebuild(call);
   replica_.broadcast(group, call);
-  if (!options.check_replicas || group.size() == 1) carried_.treat_plain(PlainBackward::allowed);
-  if (options.check_replicas && group.size() > 1)
+  if (options.check_replicas && group.size() > 1) {
     drift_.emplace(group, call, replica_, options.buffers == Buffers::checked);
+  } else {
+    carried_.treat_plain(PlainBackward::allowed);
+  }
 }
 
 DataParallelImpl::~DataParallelImpl() {

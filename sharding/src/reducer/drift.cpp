@@ -20,9 +20,8 @@ constexpr std::int64_t kCheckPeriod = 80;
 constexpr std::string_view kDriftRemedy =
     "The replicas have drifted. Every rank must call zero_grad() and step the same optimizer in "
     "every step, idle ones too, with the same learning rate: give a scheduler no number that is "
-    "one "
-    "rank's own. Nothing else may change a parameter on some ranks only, as Embedding's max_norm "
-    "does. If they are meant to differ, set `.check_replicas = false`.";
+    "one rank's own. Nothing else may change a parameter on some ranks only, as Embedding's "
+    "max_norm does. If they are meant to differ, set `.check_replicas = false`.";
 
 struct LiveChecks {
   std::mutex mutex;
