@@ -18,7 +18,8 @@ VERSION = "${PROJECT_VERSION}"
 TORCH = "${Torch_VERSION}"
 CUDA = "${LOCKSTEP_HAS_CUDA}" == "ON"
 ]])
-file(GLOB modules CONFIGURE_DEPENDS lockstep/*.py lockstep/*.pyi lockstep/py.typed)
+file(GLOB modules CONFIGURE_DEPENDS lockstep/*)
+list(FILTER modules EXCLUDE REGEX __pycache__)
 foreach(module IN LISTS modules)
   cmake_path(GET module FILENAME name)
   file(CREATE_LINK ${module} ${package}/${name} SYMBOLIC)

@@ -50,8 +50,12 @@ lockstep_component(sharding
     src/weights/save_weights.cpp
     src/weights/weight_files.cpp
     src/loss/graph.cpp
+    src/loss/loss_part.cpp
+    src/loss/loss_tally.cpp
     src/loss/reductions.cpp
+    src/loss/split_step.cpp
     src/loss/term_shares.cpp
+    src/loss/term_values.cpp
     src/loss/terms.cpp
     src/loss/verify_terms.cpp
     src/reducer/pass_check.cpp

@@ -77,3 +77,22 @@ def preserved(generators: Sequence[Any] = GLOBAL) -> Iterator[None]:
         yield
     finally:
         set_states(states, generators)
+
+
+def states_of_seed(seed: int) -> States:
+    with preserved():
+        seed_all(seed)
+        return get_states()
+
+
+def apart(items: Iterator[list[Any]], seed: int) -> Iterator[list[Any]]:
+    """Has the code that makes `items` draw from streams of its own."""
+    states = states_of_seed(seed)
+    while True:
+        with preserved():
+            set_states(states)
+            item = next(items, None)
+            states = get_states()
+        if item is None:
+            return
+        yield item

@@ -92,7 +92,8 @@ class _SharedOrder:
         batches = self._share(order)
         with self.replaying(position, "at_first_draw"):
             passed = collections.deque(itertools.islice(batches, position.batch), 1)
-        if position.batch and checksum_of(passed[0] if passed else None) != position.landmark:
+        reached = checksum_of(passed[0] if passed else None)
+        if position.batch and position.landmark not in (None, reached):
             refuse_other_order()
         own_part = self._split.shares.own_part
         for number, indices in enumerate(batches, position.batch):
@@ -145,7 +146,7 @@ class _SharedOrder:
         return [flat[first:end] for first, end in itertools.pairwise([0, *ends.tolist()])]
 
 
-def _fetcher_of(loader: DataLoader[Any]) -> Callable[[list[Any]], Any]:
+def fetcher_of(loader: DataLoader[Any]) -> Callable[[list[Any]], Any]:
     """The function from indices to the batch that the loader would make of them."""
     dataset: Any = loader.dataset
     collate = loader.collate_fn
@@ -185,7 +186,7 @@ class IndexedBatches(GlobalBatches):
             loaded: Iterator[Any] = iter(self._copy)
         if self.loader.num_workers == 0:
             # The bookkeeping of PyTorch's iterator takes as long as a small batch does.
-            load = functools.partial(_core.while_loading, _fetcher_of(self.loader))
+            load = functools.partial(_core.while_loading, fetcher_of(self.loader))
             loaded = map(load, self._order.requests)
         return self._deliver(loaded, position, requested)
 

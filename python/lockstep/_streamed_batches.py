@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,16 +24,21 @@ from lockstep._global_batches import (
     refuse_other_order,
 )
 
+# Gives the samples that the ranks compare, from a batch of the stream's items.
+Unpack = Callable[[list[Any]], list[Any]]
+
 
 class _CollatePart:
     """Collates this rank's part of a global batch of samples."""
 
-    def __init__(self, collate: Any, parts: list[tuple[int, int, bool]], rank: int | None) -> None:
-        self.collate, self.parts, self.rank = collate, parts, rank
+    def __init__(
+        self, collate: Any, parts: list[tuple[int, int, bool]], rank: int | None, unpack: Unpack
+    ) -> None:
+        self.collate, self.parts, self.rank, self.unpack = collate, parts, rank, unpack
         self.calls = 0
 
     def __call__(self, samples: list[Any]) -> tuple[Any, bool, _same_data.Columns | None]:
-        columns = None if self.calls else _same_data.columns_of(samples)
+        columns = None if self.calls else _same_data.columns_of(self.unpack(samples))
         self.calls += 1
         first, end, is_filler = self.parts[len(samples) - 1]
         worker = torch.utils.data.get_worker_info()
@@ -48,9 +53,12 @@ class _CollatePart:
 class StreamedBatches(GlobalBatches):
     """Every rank reads the whole stream, under copies of rank 0's generators."""
 
-    def __init__(self, loader: DataLoader[Any], split: Split, *, checks_data: bool) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], split: Split, *, checks_data: bool, unpack: Unpack = list
+    ) -> None:
         super().__init__(loader, split)
         self.checks_data = checks_data
+        self._unpack = unpack
         self.group = split.group
         rows = range(1, (loader.batch_size or 0) + 1)
         self._parts = [split.shares.own_part(0, 0, count) for count in rows]
@@ -62,7 +70,7 @@ class StreamedBatches(GlobalBatches):
 
     def _collator(self) -> _CollatePart:
         rank = self.group.rank if self.group.size > 1 else None
-        return _CollatePart(self.loader.collate_fn, self._parts, rank)
+        return _CollatePart(self.loader.collate_fn, self._parts, rank, self._unpack)
 
     def open(self, position: Position) -> Batches:
         if position.at_start is None:

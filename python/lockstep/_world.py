@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Iterator
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -165,9 +165,9 @@ class World(Group):
             self.close()
 
 
-def current_world() -> World:
-    """The newest open one, or else a new one."""
-    return _open[-1] if _open else World()
+def current_world(**options: Any) -> World:  # noqa: ANN401
+    """The newest open one, or else a new one with these options."""
+    return _open[-1] if _open else World(**options)
 
 
 @contextlib.contextmanager

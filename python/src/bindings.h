@@ -25,6 +25,7 @@ void bind_collectives(py::module_& module);
 void bind_world(py::module_& module);
 void bind_backend(py::module_& module);
 void bind_training(py::module_& module);
+void bind_split_loss(py::module_& module);
 void bind_optimizers(py::module_& module);
 void bind_checkpoints(py::module_& module);
 void bind_batch_norm(py::module_& module);

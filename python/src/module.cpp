@@ -7,6 +7,7 @@ PYBIND11_MODULE(_core, module) {
   bind_world(module);
   bind_backend(module);
   bind_training(module);
+  bind_split_loss(module);
   bind_optimizers(module);
   bind_checkpoints(module);
   bind_batch_norm(module);

@@ -61,6 +61,26 @@ std::pair<std::int64_t, std::string> find_plain_gradient(const DataParallel& par
   return {impl.steps_ended(), ""};
 }
 
+/// Collective. As before a checkpoint: throws if the replicas differ by more than rounding.
+void resolve_drift(const DataParallel& parallel, CallSite site) {
+  detail::DataParallelImpl& impl = *DataParallelAccess::impl(parallel);
+  const detail::CollectiveCall call{.operation = "Trainer", .site = std::move(site)};
+  const std::vector<detail::NamedTensor>& parameters = impl.replica().parameters;
+  detail::resolve_drift_to_save(impl.group(), call, parameters,
+                                detail::find_drifted(impl.group(), call, parameters));
+}
+
+/// Collective. Gives every rank the parameters and buffers of rank 0.
+void share_replica(py::handle model, const Group& group, CallSite site) {
+  const detail::ModelView replica = view_model(model, Transient::included);
+  const py::gil_scoped_release no_gil;
+  const c10::NoGradGuard no_grad;
+  detail::GroupImpl& ranks = detail::GroupAccess::state(group);
+  const detail::CollectiveCall call{.operation = "Trainer", .site = std::move(site)};
+  replica.require_same_structure(ranks, call);
+  replica.broadcast(ranks, call);
+}
+
 /// Collective. For a loader whose order is not a `Sampler`'s.
 std::unique_ptr<detail::Shares> make_shares(const Group& group, std::int64_t batch_size,
                                             const std::vector<double>& shares, CallSite site) {
@@ -86,6 +106,7 @@ void bind_training(py::module_& module) {
       .def("clip_grad_norm", &DataParallel::clip_grad_norm, WithoutGil())
       .def("loss_scale", &DataParallel::loss_scale)
       .def("find_plain_gradient", find_plain_gradient)
+      .def("resolve_drift", resolve_drift, WithoutGil())
       .def("refuse_plain_backward",
            [](const DataParallel& parallel) {
              DataParallelAccess::impl(parallel)->carried().treat_plain(
@@ -105,6 +126,7 @@ void bind_training(py::module_& module) {
         return unused;
       });
 
+  module.def("share_replica", share_replica);
   module.def("while_loading", [](const py::object& load, const py::object& rows) {
     // Under the name by which profilers know the wait for PyTorch's loader.
     RECORD_USER_SCOPE("enumerate(DataLoader)#lockstep::PreparedLoader");

@@ -1,4 +1,4 @@
-# The Python suite. ranks/ and backend/ run on every rank of a job, and jobs/ starts programs of its own.
+# The Python suite. ranks/, backend/ and trainer/ run on every rank of a job, and jobs/ starts programs of its own.
 
 add_executable(resume_in_cpp jobs/resume_in_cpp.cpp)
 target_link_libraries(resume_in_cpp PRIVATE lockstep lockstep_settings)
@@ -35,6 +35,10 @@ lockstep_pytest(backend.2 ${run} 2 ${on_backend} LABELS full VARIABLES CUDA_VISI
 lockstep_pytest(backend.3 ${run} 3 ${on_backend} VARIABLES CUDA_VISIBLE_DEVICES=)
 lockstep_pytest(backend.gloo.3 START ${two_hosts} ${CMAKE_CURRENT_SOURCE_DIR}/on_two_hosts.sh ${on_backend}
   LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+set(trainers TESTS trainer --exitfirst ${quick})
+lockstep_pytest(trainer.1 ${trainers} LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+lockstep_pytest(trainer.2 ${run} 2 ${trainers} LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+lockstep_pytest(trainer.3 ${run} 3 ${trainers} VARIABLES CUDA_VISIBLE_DEVICES=)
 lockstep_pytest(jobs TESTS jobs ${quick} VARIABLES CUDA_VISIBLE_DEVICES=)
 # The longest starts first. Its few processes also compile the bytecode that many ranks then share.
 set_tests_properties(python.jobs PROPERTIES COST 200)
@@ -43,6 +47,7 @@ if(LOCKSTEP_HAS_CUDA)
   lockstep_pytest(cuda.2 ${run} 2 --share-gpus ${on_ranks} ${quick} LABELS gpu)
   set_tests_properties(python.cuda.2 PROPERTIES COST 100)
   lockstep_pytest(backend.cuda.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu)
+  lockstep_pytest(trainer.cuda.2 ${run} 2 --share-gpus ${trainers} LABELS gpu)
   lockstep_pytest(backend.staging.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu full
     VARIABLES LOCKSTEP_LINK=staging)
   set(two_lines TESTS jobs/test_two_lines.py VARIABLES MOCK_CUDA_GPUS=3)

@@ -99,6 +99,8 @@ std::optional<Reduction> reduction_of(const Node& node) {
 at::Tensor count_unmasked(const Node& node) {
   if (const auto* loss = dynamic_cast<const nodes::NllLossBackward0*>(&node))
     return loss->total_weight_.unpack();
+  if (const auto* loss = dynamic_cast<const nodes::NllLoss2DBackward0*>(&node))
+    return loss->total_weight_.unpack();
   const Node& masked = skip_views(operand_of(node));
   const bool is_first = !masked.next_edges().empty() && masked.next_edge(0).is_valid();
   if (const auto* product = dynamic_cast<const nodes::MulBackward0*>(&masked)) {
@@ -108,6 +110,10 @@ at::Tensor count_unmasked(const Node& node) {
   }
   if (const auto* filled = dynamic_cast<const nodes::MaskedFillBackward0*>(&masked))
     return filled->mask_.unpack().logical_not().sum();
+  if (const auto* scattered = dynamic_cast<const nodes::MaskedScatterBackward0*>(&masked);
+      scattered != nullptr && !is_first) {
+    return scattered->mask_.unpack().sum();
+  }
   if (const auto* choice = dynamic_cast<const nodes::WhereBackward0*>(&masked)) {
     const at::Tensor condition = choice->condition_.unpack();
     return (is_first ? condition : condition.logical_not()).sum();

@@ -65,6 +65,21 @@ std::vector<Amount> share_on_device(GroupImpl& group, const CollectiveCall& call
 
 }  // namespace
 
+at::Tensor scale_terms(const LossTerms& loss, std::span<const Amount> shares) {
+  const std::vector<LossTerm>& terms = loss.all();
+  // The gradient of an empty quotient is 0 / 0, which only a hook below the division can mend.
+  if (terms.size() == 1 && !terms.front().divisor.defined()) return as_tensor(shares.front());
+  for (std::size_t i = 0; i < terms.size(); ++i) {
+    terms[i].parent->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+        [slot = terms[i].slot, share = shares[i]](variable_list gradients,
+                                                  const variable_list& /*incoming*/) {
+          if (gradients[slot].defined()) gradients[slot] = times_share(gradients[slot], share);
+          return gradients;
+        }));
+  }
+  return as_tensor({1});
+}
+
 TermShares::TermShares(const at::Tensor& loss, std::span<const NamedTensor> parameters,
                        std::unordered_set<std::uint64_t>& verified)
     : terms_(loss, parameters) {
@@ -76,7 +91,7 @@ TermShares::TermShares(const at::Tensor& loss, std::span<const NamedTensor> para
   if (own_.means > 0) own_.on_means = Agreement::on(terms_.hash_of_means());
   const std::uint64_t form = terms_.hash_of_form();
   if (verified.contains(form)) return;
-  const std::uint64_t factors = verify_terms(terms_, parameters);
+  const std::uint64_t factors = verify_terms(terms_, parameters, Multipliers::checked);
   if (factors != 0) own_.on_tensor_factors = Agreement::on(factors);
   verified.insert(form);
 }
@@ -121,18 +136,7 @@ void TermShares::exchange(GroupImpl& group, CollectiveCall call, const TermTotal
 }
 
 at::Tensor TermShares::scale_graph() const {
-  const std::vector<LossTerm>& terms = terms_.all();
-  // The gradient of an empty quotient is 0 / 0, which only a hook below the division can mend.
-  if (terms.size() == 1 && !terms.front().divisor.defined()) return as_tensor(shares_.front());
-  for (std::size_t i = 0; i < terms.size(); ++i) {
-    terms[i].parent->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
-        [slot = terms[i].slot, share = shares_[i]](variable_list gradients,
-                                                   const variable_list& /*incoming*/) {
-          if (gradients[slot].defined()) gradients[slot] = times_share(gradients[slot], share);
-          return gradients;
-        }));
-  }
-  return as_tensor({own_.with_terms});
+  return has_terms() ? scale_terms(terms_, shares_) : as_tensor({0});
 }
 
 at::Tensor TermShares::part_of(const at::Tensor& loss) const {

@@ -30,6 +30,9 @@ struct TermTotals {
   Agreement on_tensor_factors{};
 };
 
+/// Makes backward scale each term by its share, and returns the gradient that it is to start from.
+[[nodiscard]] at::Tensor scale_terms(const LossTerms& loss, std::span<const Amount> shares);
+
 /// One rank's loss in a pass without a weight, and its share of each term. See terms.h.
 class TermShares {
  public:
@@ -47,8 +50,7 @@ class TermShares {
   /// Collective. Adds up the counts of the ranks' means.
   void exchange(GroupImpl& group, CollectiveCall call, const TermTotals& all, at::Device device);
 
-  /// After `exchange`, once. Makes backward scale each term by its share, and returns the gradient
-  /// that it is to start from.
+  /// After `exchange`, once. As `scale_terms`.
   [[nodiscard]] at::Tensor scale_graph() const;
   /// This rank's part of the global batch's loss, from its own `loss` as a double. NaN where terms
   /// whose values the graph does not keep have different shares.

@@ -37,13 +37,14 @@ std::uint64_t hash_of_node(const LossTerm& term) {
 
 }  // namespace
 
-void refuse_loss(std::string_view found, std::string_view other_remedy) {
-  throw Error(fmt::format(
-      "expected a loss that adds up means or sums over the batch, got {}. {}If the whole loss is "
-      "one mean of values that each depend on one row alone, pass the number of its rows or "
-      "tokens: backward(loss, weight).",
-      found, other_remedy));
-}
+UnreadableLoss::UnreadableLoss(std::string_view found, std::string_view other_remedy)
+    : Error(fmt::format(
+          "expected a loss that adds up means or sums over the batch, got {}. {}If the whole loss "
+          "is "
+          "one mean of values that each depend on one row alone, pass the number of its rows or "
+          "tokens: backward(loss, weight).",
+          found, other_remedy)),
+      found_(std::make_shared<std::string>(found)) {}
 
 /// What the walk has passed on its way down.
 struct LossTerms::Path {
@@ -69,7 +70,8 @@ struct LossTerms::Path {
 
   [[nodiscard]] Path times(const at::Tensor& factor) const {
     if (is_number(factor)) return times(factor.item<double>());
-    if (!factor.is_floating_point()) refuse_loss("one that is multiplied by a tensor of integers");
+    if (!factor.is_floating_point())
+      throw UnreadableLoss("one that is multiplied by a tensor of integers");
     Path next = *this;
     next.factors.tensors.push_back(factor);
     return next;
@@ -78,8 +80,8 @@ struct LossTerms::Path {
   /// Takes the last divisor for a constant.
   [[nodiscard]] Path settled() const {
     if (tensor_divisor.defined()) {
-      refuse_loss("a division by a tensor, of something other than a masked sum",
-                  "Write a masked mean as (x * mask).sum() / mask.sum(). ");
+      throw UnreadableLoss("a division by a tensor, of something other than a masked sum",
+                           "Write a masked mean as (x * mask).sum() / mask.sum(). ");
     }
     Path next{factors};
     next.factors.product /= number_divisor.value_or(1);
@@ -136,30 +138,34 @@ void LossTerms::visit(const Edge& edge, Node* parent, std::size_t slot, const Pa
     return add({Kind::of_parameters, parent, slot, {}}, path.settled());
   // A leaf outside the model, such as zeros(requires_grad=True), gives the model no gradient.
   if (node.next_edges().empty() || path.factors.product == 0) return;
-  if (!reduction) refuse_loss(fmt::format("one that ends in {}", node.name()), kGatherRemedy);
+  if (!reduction)
+    throw UnreadableLoss(fmt::format("one that ends in {}", node.name()), kGatherRemedy);
 
   LossTerm term{Kind::mean, parent, slot, {}, &node, *std::move(reduction)};
   if (path.tensor_divisor.defined()) {
     term.divisor = path.tensor_divisor;
     term.unmasked = count_unmasked(node);
     if (!term.unmasked.defined()) {
-      refuse_loss("a sum without a mask over a tensor, which may or may not count its rows",
-                  "Take its mean(), or write it as (x * mask).sum() / mask.sum(). ");
+      throw UnreadableLoss(
+          "a sum without a mask over a tensor, which may or may not count its rows",
+          "Take its mean(), or write it as (x * mask).sum() / mask.sum(). ");
     }
     // A program may clamp the divisor of an empty sum to 1.
     term.reduction.count = Amount::of(at::where(term.unmasked.eq(0), 0, term.divisor));
   } else if (path.number_divisor) {
     if (!is_mean_over_distributions(node, *path.number_divisor, path.is_divided_by_aten)) {
-      refuse_loss(fmt::format("a sum over the number {}, which may or may not count its rows",
-                              *path.number_divisor),
-                  "Take its mean(), or for a constant divisor call backward_sum(loss). ");
+      throw UnreadableLoss(
+          fmt::format("a sum over the number {}, which may or may not count its rows",
+                      *path.number_divisor),
+          "Take its mean(), or for a constant divisor call backward_sum(loss). ");
     }
     term.reduction.count = {*path.number_divisor};
   } else if (source == Source::batch || operator_of(node).starts_with("NllLoss")) {
     term.kind = Kind::sum;
   } else {
-    refuse_loss("a sum that may be over the batch or over the parameters",
-                "Call backward_sum(loss) for the first, and take a mean() for the second. ");
+    throw UnreadableLoss(
+        "a sum that may be over the batch or over the parameters",
+        "Call backward_sum(loss) for the first, and take a mean() for the second. ");
   }
   add(std::move(term), {path.factors});
 }

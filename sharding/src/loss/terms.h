@@ -1,6 +1,9 @@
 #pragma once
 
+#include <memory>
 #include <vector>
+
+#include <lockstep/error.h>
 
 #include "sharding/src/loss/reductions.h"
 
@@ -42,7 +45,17 @@ inline constexpr std::string_view kGatherRemedy =
     "If it needs the whole batch at once, gather the model's outputs with "
     "differentiable::all_gather_ragged, compute it from all of them, and pass the weight 1. ";
 
-[[noreturn]] void refuse_loss(std::string_view found, std::string_view other_remedy = {});
+/// A loss that is not certain to be a sum of terms.
+class UnreadableLoss : public Error {
+ public:
+  explicit UnreadableLoss(std::string_view found, std::string_view other_remedy = {});
+
+  /// What the loss has in place of a term, as in "a sum over the number 4".
+  [[nodiscard]] std::string found() const { return *found_; }
+
+ private:
+  std::shared_ptr<const std::string> found_;
+};
 
 /// The terms of a loss, which must outlive this object. A constant has none.
 class LossTerms {

@@ -38,8 +38,9 @@ void verify_divisor(const LossTerm& term, const LossTerms& terms) {
            is_close(divisor, other.reduction.count.read());
   };
   if (is_count || std::ranges::any_of(terms.all(), has_it_as_count)) return;
-  refuse_loss(fmt::format("a sum of {} unmasked values that is divided by {}", unmasked, divisor),
-              "For a divisor that is the same on every rank, call backward_sum(loss). ");
+  throw UnreadableLoss(
+      fmt::format("a sum of {} unmasked values that is divided by {}", unmasked, divisor),
+      "For a divisor that is the same on every rank, call backward_sum(loss). ");
 }
 
 /// A mean times its count is a sum, and a sum over its count is a mean.
@@ -49,7 +50,7 @@ void verify_multiplier(const LossTerm& term, double multiplier) {
   const bool is_count = is_close(count, term.reduction.count.read()) ||
                         (!shape.empty() && is_close(count, static_cast<double>(shape[0])));
   if (count <= 1 || !is_count) return;
-  refuse_loss(
+  throw UnreadableLoss(
       fmt::format("the factor {}, which may or may not come from this rank's {} rows or tokens",
                   multiplier, std::round(count)),
       term.kind == Kind::sum
@@ -79,7 +80,7 @@ std::vector<double> verify_inner_factors(const LossTerm& term) {
     if (divisor.dim() > 0) continue;
     numbers.push_back(divisor.item<double>());
     if (term.kind == Kind::mean) continue;
-    refuse_loss(
+    throw UnreadableLoss(
         fmt::format("a sum of values over {}, which may or may not count its rows", numbers.back()),
         kSumRemedy);
   }
@@ -87,8 +88,8 @@ std::vector<double> verify_inner_factors(const LossTerm& term) {
     if (multiplier.dim() == 0) {
       if (term.kind == Kind::sum) verify_multiplier(term, multiplier.item<double>());
     } else if (!term.divisor.defined() && is_normalised(multiplier, term)) {
-      refuse_loss("weights that are normalised over this rank's rows alone",
-                  "Write it as (x * w).sum() / w.sum(). ");
+      throw UnreadableLoss("weights that are normalised over this rank's rows alone",
+                           "Write it as (x * w).sum() / w.sum(). ");
     }
   }
   return numbers;
@@ -96,7 +97,8 @@ std::vector<double> verify_inner_factors(const LossTerm& term) {
 
 }  // namespace
 
-std::uint64_t verify_terms(const LossTerms& terms, std::span<const NamedTensor> parameters) {
+std::uint64_t verify_terms(const LossTerms& terms, std::span<const NamedTensor> parameters,
+                           Multipliers treatment) {
   std::uint64_t hash = 0;
   const auto agree_on = [&](double number) {
     hash = hash_combine(hash, std::bit_cast<std::uint64_t>(number));
@@ -109,11 +111,13 @@ std::uint64_t verify_terms(const LossTerms& terms, std::span<const NamedTensor> 
     if (term.divisor.defined()) verify_divisor(term, terms);
     for (const Edge& operand : term.node->next_edges()) {
       if (const std::string name = find_row_mixing(operand, parameters); !name.empty()) {
-        refuse_loss(fmt::format("a term whose {} combines or picks the batch's rows", name),
-                    kGatherRemedy);
+        throw UnreadableLoss(
+            fmt::format("a term whose {} combines or picks the batch's rows", name), kGatherRemedy);
       }
     }
-    for (const double multiplier : multipliers) verify_multiplier(term, multiplier);
+    if (treatment == Multipliers::checked || term.kind == Kind::sum) {
+      for (const double multiplier : multipliers) verify_multiplier(term, multiplier);
+    }
     std::ranges::for_each(verify_inner_factors(term), agree_on);
   }
   return hash;

@@ -1,0 +1,44 @@
+"""What the stock heads of transformers make of their labels."""
+
+# ruff: noqa: ANN401
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+IGNORED = -100
+
+
+class Head:
+    """Of the outermost model of transformers within peft's, the compiler's or a user's module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        stock = (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel))
+        inner: Any = next(stock, None)
+        config = getattr(inner, "config", None)
+        self.is_encoder_decoder: bool = getattr(config, "is_encoder_decoder", False)
+        self.is_causal: bool = (
+            inner is not None and inner.can_generate() and not self.is_encoder_decoder
+        )
+        self.ignored_pixel: int = getattr(config, "semantic_loss_ignore_index", 255)
+
+    def targets_of(self, labels: Tensor, inputs: Any) -> Tensor:
+        """The labels that the loss predicts, with `IGNORED` for those that it leaves out."""
+        if self.is_causal and labels.dim() == 2:
+            shifted: Tensor = inputs.get("shift_labels", labels[:, 1:])
+            return shifted
+        if labels.dim() == 3 and not labels.is_floating_point():
+            return labels.long().masked_fill(labels == self.ignored_pixel, IGNORED)
+        return labels
+
+    def count_targets(self, inputs: Any) -> Tensor | None:
+        """The count that transformers takes. None for a batch without a tensor of labels."""
+        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+        if not torch.is_tensor(labels):
+            return None
+        return self.targets_of(labels, inputs).ne(IGNORED).sum()

@@ -1,0 +1,238 @@
+"""The methods of `transformers.Trainer` that Lockstep overrides."""
+
+# ruff: noqa: ANN401
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import nn
+
+from lockstep import _core, _runtime
+from lockstep._batch_norm import average_running_statistics
+from lockstep._data_parallel import DataParallel
+from lockstep._errors import refuse
+from lockstep._integrations.trainer import job, resuming
+from lockstep._integrations.trainer.batches import DealtBatches
+from lockstep._integrations.trainer.evaluation import Evaluation, Request
+from lockstep._integrations.trainer.order import Accelerator
+from lockstep._integrations.trainer.replacing import replaced
+from lockstep._integrations.trainer.replicas import replicated, separate_random_streams
+from lockstep._integrations.trainer.scores import Scores
+from lockstep._integrations.trainer.training import Epochs, Steps
+from lockstep._world import World
+
+_TESTED = "5.15 to 5.27"
+
+
+@dataclass
+class Run:
+    """One call of `train`."""
+
+    cleanup: contextlib.ExitStack
+    epochs: Epochs | None = None
+    parallel: DataParallel | None = None
+    steps: Steps | None = None
+
+
+@dataclass
+class State:
+    """All that Lockstep keeps on a trainer, under one name that no other library uses."""
+
+    stock_class: str
+    scores: Scores
+    sync_batch_norm: bool | Literal["node"]
+    checks_data: bool
+    world: World = field(init=False)
+    run: Run | None = None
+    path: str | os.PathLike[str] | None = None
+    has_advised: bool = False
+
+    def say_once(self, text: str) -> None:
+        if not self.has_advised and self.world.rank == 0:
+            _runtime.advise(text)
+        self.has_advised = True
+
+
+class Hooks(transformers.Trainer):  # type: ignore[misc]
+    """Comes just before `transformers.Trainer` among a class's bases, so all overrides still run."""
+
+    _lockstep: State
+
+    def create_accelerator_and_postprocess(self) -> None:
+        job.refuse_sharding(self.args, self.model, self._lockstep.stock_class)
+        self._lockstep.world = job.join(self.args)
+        with replaced(transformers.trainer, Accelerator=Accelerator):
+            super().create_accelerator_and_postprocess()
+
+    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+        state = self._lockstep
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(replaced(state, run=Run(cleanup)))
+            cleanup.enter_context(job.on_our_back_end())
+            cleanup.enter_context(replaced(transformers.trainer, skip_first_batches=Epochs.skip))
+            output = super()._inner_training_loop(*arguments, **options)
+            # Rank 0 may still be deleting checkpoints.
+            state.world.barrier()
+            return output
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        state = self._lockstep
+        batches = DealtBatches(
+            dataloader, state.world, args, is_training=True, checks_data=state.checks_data
+        )
+        epochs = Epochs(batches)
+        if state.run is not None:
+            state.run.epochs = epochs
+        return super().set_initial_training_values(args, epochs)
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> Any:
+        state, args, run = self._lockstep, self.args, self._lockstep.run
+        assert run is not None and run.epochs is not None
+        if resume_from_checkpoint is not None and not args.ignore_data_skip:
+            rows = self.get_total_train_batch_size(args)
+            resuming.require_global_batch(resume_from_checkpoint, rows, state.world.size)
+        # In this mode accelerate adds autocast and the compiler, but not DDP.
+        without_ddp = functools.partial(self.accelerator.prepare_model, evaluation_mode=True)
+        with replaced(self.accelerator, prepare_model=without_ddp):
+            model, _ = super()._prepare_for_training(
+                max_steps, train_dataloader, resume_from_checkpoint
+            )
+        run.parallel = run.cleanup.enter_context(
+            replicated(self.model, state.world, args, state.sync_batch_norm)
+        )
+        run.steps = Steps(self, state.world, run.epochs, run.parallel, state.say_once)
+        run.cleanup.enter_context(replaced(self, training_step=run.steps.training_step))
+        separate_random_streams(state.world, self.state.global_step)
+        return model, run.epochs
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
+    ) -> Any:
+        # Each pass gets the count of its own batch, so the ranks need not add up theirs.
+        with replaced(self, _get_num_items_in_batch=lambda *_: None):
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        steps = self._lockstep.run and self._lockstep.run.steps
+        is_real = not steps or (steps.batch is not None and not steps.batch.is_filler)
+        return super().floating_point_ops(inputs) if is_real else 0
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        steps = self._lockstep.run and self._lockstep.run.steps
+        if steps and steps.batch is not None and self.args.include_num_input_tokens_seen != "no":
+            with steps.passes.running(steps.batch, steps.passes.count_of(steps.batch)):
+                super()._track_num_input_tokens(inputs)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        separate_random_streams(self._lockstep.world, self.state.global_step)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if self.args.should_save:
+            resuming.note_global_batch(output_dir, self.get_total_train_batch_size(self.args))
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        _settle_replicas(self)
+        super()._save_checkpoint(model, trial)
+        # The next to read the checkpoint may be any rank.
+        self._lockstep.world.barrier()
+
+    def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
+        if steps := self._lockstep.run and self._lockstep.run.steps:
+            steps.abandon_step()
+        _settle_replicas(self)
+        return super()._finalize_training(*arguments, **options)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        # With persistent workers, transformers would give the first data set's loader for any.
+        vars(self).pop("_eval_dataloaders", None)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        state, args = self._lockstep, self.args
+        is_loss_only = (
+            args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        )
+        request = Request(
+            description == "Prediction", is_loss_only, ignore_keys, metric_key_prefix, state.path
+        )
+        with job.on_our_back_end():
+            model = _prepare_for_evaluation(self)
+            batches = DealtBatches(
+                dataloader, state.world, args, is_training=False, checks_data=state.checks_data
+            )
+            self.callback_handler.eval_dataloader = batches
+            evaluation = Evaluation(self, state.world, state.scores, request, state.say_once)
+            return evaluation.run(model, batches)
+
+
+def _share_statistics(trainer: Hooks) -> None:
+    """Collective. Batch norm over each machine leaves each with running statistics of its own."""
+    state = trainer._lockstep
+    if state.sync_batch_norm == "node" and state.world.node.size < state.world.size:
+        average_running_statistics(trainer.model, state.world)
+
+
+def _settle_replicas(trainer: Hooks) -> None:
+    """Collective. Before rank 0's replica comes to stand for all."""
+    _share_statistics(trainer)
+    if parallel := trainer._lockstep.run and trainer._lockstep.run.parallel:
+        parallel._core.resolve_drift("")
+
+
+def _prepare_for_evaluation(trainer: Hooks) -> nn.Module:
+    """Collective."""
+    state, args = trainer._lockstep, trainer.args
+    model: nn.Module = trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
+    if state.run is not None:
+        _share_statistics(trainer)
+    else:
+        if args.fp16_full_eval or args.bf16_full_eval:
+            model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
+        if state.world.size > 1:
+            # A new head has other weights on each rank, unless the script has set a seed.
+            _core.share_replica(trainer.model, state.world._core, "")
+    model.eval()
+    if callable(getattr(trainer.optimizer, "eval", None)):
+        trainer.optimizer.eval()
+    return model
+
+
+def require_hooks() -> None:
+    """Refuses a release of transformers in which a method that `Hooks` overrides has moved."""
+    for name, ours in vars(Hooks).items():
+        if not inspect.isfunction(ours):
+            continue
+        theirs = getattr(transformers.Trainer, name, None)
+        expected = list(inspect.signature(ours).parameters)
+        if theirs is None:
+            problem = "is gone"
+        elif "arguments" not in expected and list(inspect.signature(theirs).parameters) != expected:
+            problem = "has other parameters"
+        else:
+            continue
+        refuse(
+            None,
+            "Trainer",
+            f"expected the hooks of transformers {_TESTED}, got {transformers.__version__}, where "
+            f"Trainer.{name} {problem}. Install one of those releases, or a newer Lockstep.",
+        )

@@ -1,0 +1,1 @@
+"""What the other parts of the package ask of the interpreter and the machine."""
