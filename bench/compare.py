@@ -14,13 +14,17 @@ from contenders import Timing, output_of
 from contests import HERE, Contest, Row, contests
 
 
-def summarize(timings: list[Timing]) -> tuple[float, str]:
+def summarize(timings: list[Timing], unit: str) -> tuple[float, str]:
     """The median, and that with half the range."""
     seconds = [timing.seconds for timing in timings]
     median = statistics.median(seconds)
-    scale, unit = (1, "s") if median > 0.999 else (1e3, "ms") if median > 999e-6 else (1e6, "µs")
+    scale = 1.0
+    if unit == "s":
+        scale, unit = (
+            (1, "s") if median > 0.999 else (1e3, "ms") if median > 999e-6 else (1e6, "µs")
+        )
     spread = (max(seconds) - min(seconds)) / 2 / median
-    return median, f"{median * scale:.3g} {unit} ±{spread:3.0%}"
+    return median, f"{median * scale:.{3 if median < 1000 else 4}g} {unit} ±{spread:3.0%}"
 
 
 def hold(contest: Contest, turns: int) -> list[tuple[Row, float]]:
@@ -36,8 +40,8 @@ def hold(contest: Contest, turns: int) -> list[tuple[Row, float]]:
         answers = timings[row.ours][0].answer, timings[row.theirs][0].answer
         if row.is_same_work and not math.isclose(*answers, rel_tol=1e-3):
             raise SystemExit(f"{row.work}: Lockstep says {answers[0]}, and {row.peer} {answers[1]}")
-        ours, our_text = summarize(timings[row.ours])
-        theirs, their_text = summarize(timings[row.theirs])
+        ours, our_text = summarize(timings[row.ours], row.unit)
+        theirs, their_text = summarize(timings[row.theirs], row.unit)
         ratio = theirs / ours
         goal = f"{row.goal:6.2f}{'' if ratio >= row.goal else '  missed'}" if row.goal else ""
         print(f"{row.work:<30}{our_text:>15}  {row.peer:<24}{their_text:>15}{ratio:9.2f}{goal}")
@@ -69,7 +73,7 @@ def main() -> None:
         for name, contest in contests(folder).items():
             # The peers' PyTorch can load the package of the cpu flavour only.
             is_default = (
-                name not in ("python", "prepare", "backend")
+                name not in ("python", "prepare", "trainer", "backend")
                 or os.environ.get("LOCKSTEP_FLAVOR") == "cpu"
             )
             if name in options.contests or (is_default and not options.contests):

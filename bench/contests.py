@@ -1,6 +1,7 @@
 """What Lockstep is measured on, against which peers, and with what goals."""
 
 import math
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class Row(NamedTuple):
     goal: float
     is_same_work: bool = True
     is_charted: bool = True
+    unit: str = "s"
 
 
 class Contest(NamedTuple):
@@ -201,6 +203,7 @@ def contests(folder: str) -> dict[str, Contest]:
             ],
         ),
         "prepare": prepare(),
+        "trainer": trainer(),
         "backend": Contest(
             [
                 program(*TORCHRUN, HERE / "unedited.py", backend, folder)
@@ -236,6 +239,43 @@ def prepare() -> Contest:
         [program("lockstep", "run", "-n", 2, sys.executable, HERE / "prepared.py")],
         [Row(work, ours, "explicit loop", by, 1 / 1.03, False, False) for work, ours, by in steps]
         + [Row(work, n, "DistributedSampler", f"{n}_peer", 1, False, False) for work, n in loaders],
+    )
+
+
+def trainer() -> Contest:
+    """It runs with the tests' libraries, among which is transformers."""
+    job = "lockstep", "run", "-n", 2, os.environ["LOCKSTEP_PYTHON"], HERE / "trainers.py"
+    # glibc then returns large blocks at once. Otherwise the peak varies from run to run.
+    frugal = "env", "-u", "MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_=1048576"
+    return Contest(
+        [program(*job, "steps", side) for side in ("ours", "stock")]
+        + [program(*frugal, *job, "memory", samples) for samples in (200, 2000)],
+        [
+            Row(
+                f"{size} model, {tuning}",
+                f"{name}_ours",
+                "Trainer",
+                f"{name}_stock",
+                goal,
+                False,
+                False,
+            )
+            for size in ("small", "large")
+            for tuning, goal in (("full", 1.25), ("lora", 1))
+            for name in [f"{size}_{tuning}"]
+        ]
+        + [
+            Row(
+                "memory, 2,000 samples",
+                "memory_2000",
+                "200",
+                "memory_200",
+                1 / 1.05,
+                False,
+                False,
+                "MiB",
+            )
+        ],
     )
 
 

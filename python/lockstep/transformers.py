@@ -100,7 +100,7 @@ class _Options:
 
 
 @functools.cache
-def _wrap(cls: type) -> type:
+def _wrap(cls: Any) -> type:
     bases = (_Options, Hooks) if cls is transformers.Trainer else (_Options, cls, Hooks)
     return type(cls.__name__, bases, {"__module__": __name__, "__doc__": _Options.__doc__})
 
@@ -121,7 +121,7 @@ def wrap(cls: type) -> Any:
             f"expected a subclass of transformers.Trainer, got {reprlib.repr(cls)}. Pass the class "
             "itself, and call the result: wrap(SFTTrainer)(model, args).",
         )
-    return cls if issubclass(cls, _Options) else _wrap(cls)
+    return cls if issubclass(cls, _Options) else _wrap(cls)  # type: ignore[arg-type]
 
 
 Trainer = wrap(transformers.Trainer)

@@ -23,7 +23,7 @@ SCRIPTS = [
 ]
 REPORT_FLAGS = ("--gtest_output", "--junit-xml")
 # What the Python suite needs beside PyTorch. The machine's own come first.
-PYTHON_PACKAGES = ["numpy", "pytest", "tqdm"]
+PYTHON_PACKAGES = ["numpy", "psutil", "pytest", "tqdm"]
 MPI_PROGRAMS = ["bin/mpirun", "bin/prte", "bin/prted", "bin/prterun"]
 MPI_FOLDERS = ["lib/pmix", "share/openmpi", "share/pmix", "share/prte"]
 
@@ -90,6 +90,10 @@ def fill(kit: Path, build: Path, prefix: Path, torch: Path, suites: list[dict[st
         shutil.copytree(source, kit / target, ignore=generated, dirs_exist_ok=True)
     install = "install", "--quiet", "--no-compile", "--root-user-action=ignore", "--target"
     output_of(sys.executable, "-m", "pip", *install, kit / "python-packages", *PYTHON_PACKAGES)
+    # The trainers' suite needs it beside the machine's transformers. It would bring a PyTorch.
+    output_of(
+        sys.executable, "-m", "pip", *install, kit / "python-packages", "--no-deps", "accelerate"
+    )
     for script in SCRIPTS:
         (kit / script).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / script, kit / script)

@@ -20,10 +20,11 @@ from processes import ROOT, on_ranks, run
 
 MODULES = [
     "lockstep",
-    *(each.name for each in pkgutil.iter_modules(lockstep.__path__, "lockstep.")),
+    *(each.name for each in pkgutil.walk_packages(lockstep.__path__, "lockstep.")),
 ]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-FOR_TRAINER = ROOT / "docs/from-pytorch.md"
+FOR_TRAINER = ROOT / "docs/trainer.md"
+FOR_BACK_END = ROOT / "docs/from-pytorch.md"
 ASSUMED = """
 import torch
 torch.manual_seed(0)
@@ -67,7 +68,10 @@ def samples_of(page, language="python"):
 
 @pytest.mark.parametrize("language", ["python", "cpp"])
 def test_the_manuals_samples_run_in_their_order(language, tmp_path):
-    programs = [ASSUMED + samples_of(page) for page in PAGES if page != FOR_TRAINER]
+    programs = [
+        ASSUMED + samples_of(page) for page in PAGES if page not in (FOR_TRAINER, FOR_BACK_END)
+    ]
+    programs.append(samples_of(FOR_BACK_END))
     in_python = sys.executable, "-c", f"for program in {programs!r}: exec(program, {{}})"
     out, _ = run(
         *on_ranks(2), *(in_python if language == "python" else ["manual_test"]), cwd=tmp_path
@@ -76,7 +80,7 @@ def test_the_manuals_samples_run_in_their_order(language, tmp_path):
     assert (tmp_path / "run/step-00000006").is_dir()
 
 
-def test_the_samples_for_existing_scripts_run(tmp_path):
+def test_the_trainers_sample_runs_alone_in_a_file(tmp_path):
     run(*on_ranks(2), sys.executable, "-c", TINY_CLASSIFIER + samples_of(FOR_TRAINER), cwd=tmp_path)
     assert numpy.load(tmp_path / "logits.npy").shape == (21, 10)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 
 WORDS = 23
@@ -141,7 +142,17 @@ def case_of(head, count, seed=0):
             return Case(segformer(), [scene() for _ in range(count)], 1e-9)
 
 
-HEADS = "classifier regression multi_label tagger masked pretraining causal gpt2 seq2seq".split()
+HEADS = [
+    "classifier",
+    "regression",
+    "multi_label",
+    "tagger",
+    "masked",
+    "pretraining",
+    "causal",
+    "gpt2",
+    "seq2seq",
+]
 
 
 def own_loss(model, batch):

@@ -144,7 +144,9 @@ def test_a_loader_of_ones_own_with_batches_of_any_size(kind, arguments, world):
 
     trainer = wrap(Own)(case.model, arguments(gradient_accumulation_steps=2))
     size = 2 * world.size
-    steps = [sum(batches[first : first + size], []) for first in range(0, len(batches), size)]
+    steps = [
+        np.concatenate(batches[first : first + size]) for first in range(0, len(batches), size)
+    ]
     expected = train_plainly(case.model, [[case.samples[row] for row in rows] for rows in steps])
     trainer.train()
     assert_same_training(trainer, expected, case.tolerance)

@@ -1,6 +1,7 @@
 """A trainer's weights and logged losses, against a plain loop on the global batch."""
 
 import copy
+import ctypes
 import random
 
 import pytest
@@ -132,13 +133,13 @@ def test_groups_by_length_span_the_global_batch(arguments):
     args = arguments(gradient_accumulation_steps=2, train_sampling_strategy="group_by_length")
     trainer = trainer_of(case, args)
     case.model.register_forward_pre_hook(
-        lambda _, __, inputs: seen.append(
+        lambda _, __, inputs: seen.extend(
             [] if lockstep.is_filler() else inputs["attention_mask"].sum(1).tolist()
         ),
         with_kwargs=True,
     )
     trainer.train()
-    lengths = [n for each in lockstep.gather_by_rank(trainer.world, seen) for n in sum(each, [])]
+    lengths = lockstep.gather_concatenated(trainer.world, seen)
     assert sorted(lengths) == sorted(len(sample["input_ids"]) for sample in case.samples)
 
 
@@ -267,5 +268,25 @@ def test_what_would_shard_or_replicate_the_model_is_refused(arguments, monkeypat
                 trainer_of(case, args)
     args = arguments()
     args._n_gpu = 2
-    with pytest.raises(lockstep.Error, match="got 2 in this one.*lockstep run -n 2"):
+    with pytest.raises(lockstep.Error, match=r"got 2 in this one.*lockstep run -n 2"):
         trainer_of(case, args)
+
+
+@pytest.mark.parametrize("head", ["tagger", "pretraining"])
+def test_no_more_waits_for_the_gpu_than_under_the_stock_trainer(head, arguments, world):
+    count = getattr(ctypes.CDLL(None), "mock_cuda_count", None)
+    if count is None or world.device.type != "cuda" or torch.cuda.device_count() < world.size:
+        pytest.skip("needs the mock's counts")
+
+    class Waits(transformers.TrainerCallback):
+        def on_step_end(self, *arguments, **options):
+            counts.append(count(b"host_syncs") + count(b"pageable_copies"))
+
+    per_step = []
+    for kind in (Trainer, transformers.Trainer):
+        case, counts = case_of(head, 16 * world.size), []
+        args = arguments(gradient_accumulation_steps=2, logging_steps=99, max_grad_norm=1)
+        kind(case.model, args, padded, case.samples, callbacks=[Waits()]).train()
+        per_step.append((counts[-1] - counts[0]) / (len(counts) - 1))
+    print(f"{head}: waits for the GPU in a step: {per_step}")
+    assert per_step[0] <= per_step[1]

@@ -228,7 +228,7 @@ class Evaluation:
         if with_loss:
             loss, is_exact = self._tally.compute(self._group._core, trainer.args.device, "")
             scores["loss"] = loss.item()
-            # With generation, transformers calls the model itself, whose loss is a mean over tokens.
+            # With generation, transformers calls the model itself, whose loss is over tokens.
             if not is_exact and self._passes.reads_losses and not self._is_generated:
                 self._say_once(self._passes.describe_fallback())
         if with_labels and self._scores.metrics:

@@ -63,7 +63,7 @@ class State:
 
 
 class Hooks(transformers.Trainer):  # type: ignore[misc]
-    """Comes just before `transformers.Trainer` among a class's bases, so all overrides still run."""
+    """Comes just before `transformers.Trainer` among the bases, so all overrides still run."""
 
     _lockstep: State
 
@@ -157,7 +157,7 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         # With persistent workers, transformers would give the first data set's loader for any.
-        vars(self).pop("_eval_dataloaders", None)
+        getattr(self, "_eval_dataloaders", {}).clear()
         return super().get_eval_dataloader(eval_dataset)
 
     def evaluation_loop(

@@ -53,8 +53,8 @@ def refuse_gpus_of_one_process(args: Any) -> None:
             None,
             "Trainer",
             f"expected one GPU for each process, got {args.n_gpu} in this one, where transformers "
-            f"would use nn.DataParallel. Start the script with `lockstep run -n {args.n_gpu} python "
-            "SCRIPT`, or choose one GPU with CUDA_VISIBLE_DEVICES=0.",
+            f"would use nn.DataParallel. Start the script with `lockstep run -n {args.n_gpu} "
+            "python SCRIPT`, or choose one GPU with CUDA_VISIBLE_DEVICES=0.",
         )
 
 
@@ -72,6 +72,9 @@ def join(args: Any) -> World:
             dist.init_process_group("lockstep")
         args.use_cpu = True
         args._setup_devices = type(args)._setup_devices.func(args)
+    if args.device.type == "cpu":
+        # accelerate says "cpu:0", to which transformers 5.15 fails to load a checkpoint.
+        args._setup_devices = torch.device("cpu")
     if world.size != args.world_size:
         refuse(
             None,

@@ -43,7 +43,7 @@ class Outputs:
 
     def suggest_metric(self) -> str:
         """The code for a metric that suits this head."""
-        shape = getattr(self.predictions, "shape", ())
+        shape: tuple[int, ...] = getattr(self.predictions, "shape", ())
         if len(shape) == 4:
             return f"lockstep.Segmentation(num_classes={shape[1]})"
         if len(shape) < 2 or not torch.is_tensor(self.labels):

@@ -1,4 +1,4 @@
-"""Which samples each device batch holds. That depends on the seed and the epoch, and not on ranks."""
+"""Which samples each device batch holds. That depends only on the seed and the epoch."""
 
 # ruff: noqa: ANN401
 
@@ -56,7 +56,7 @@ class _ReadyMade(IterableDataset[Any]):
         self.batches = batches
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.batches)
+        yield from self.batches
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -113,7 +113,7 @@ class Order:
             rows = batches.batch_size
             if args.accelerator_config.split_batches:
                 rows = max(rows // ranks, 1)
-            sampler = loader.sampler if loader.batch_size else batches.sampler
+            sampler: Any = loader.sampler if loader.batch_size else batches.sampler
             sampler = self._dataset if self.is_stream else self._adapt(sampler, ranks, args)
             batches = BatchSampler(sampler, rows, self._drops_last)
         elif type(batches).__name__ == "BatchRebalanceSampler":
@@ -136,7 +136,7 @@ class Order:
 
     def set_epoch(self, epoch: int) -> None:
         sampler = getattr(self._batches, "sampler", None)
-        owners = [self._batches, sampler, self._dataset]
+        owners: list[Any] = [self._batches, sampler, self._dataset]
         followers = [each for each in owners if hasattr(each, "set_epoch")]
         if not self.is_stream and _generators.held_by(*owners[:2]) and sampler not in followers:
             # A resumed run has to bring the sampler's own generator to where it was.

@@ -73,7 +73,8 @@ def _concatenate(pieces: list[Any], places: NDArray[np.int64] | None) -> Any:
         rows = places[end - shape[0] : end]
         if shape[1:] != result.shape[1:]:
             result[rows] = np.array(IGNORED).astype(result.dtype)
-        result[(rows, *map(slice, shape[1:]))] = pieces.pop()
+        corner: Any = rows, *map(slice, shape[1:])
+        result[corner] = pieces.pop()
     return result
 
 
