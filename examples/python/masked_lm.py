@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
 
 import lockstep
@@ -53,8 +52,8 @@ parser.add_argument("text", type=Path)
 parser.add_argument("--lines", type=int, help="only the first so many")
 
 if __name__ == "__main__":
-    dist.init_process_group("lockstep")
-    scores = make_trainer(parser.parse_args()).evaluate()
-    if dist.get_rank() == 0:
+    trainer = make_trainer(parser.parse_args())
+    scores = trainer.evaluate()
+    if trainer.is_world_process_zero():
         print(f"weighted F1 {scores['eval_weighted_f1']:.4f}")
         print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB")

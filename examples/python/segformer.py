@@ -10,7 +10,6 @@ from typing import Any
 
 import peft
 import torch
-import torch.distributed as dist
 import transformers
 
 import lockstep
@@ -63,7 +62,6 @@ def make_trainer(flags: argparse.Namespace) -> Any:  # noqa: ANN401
         train_dataset=scenes,
         eval_dataset=scenes,
         metrics=[lockstep.Segmentation(num_classes=CLASSES)],  # In place of compute_metrics.
-        sync_batch_norm=True,
     )
 
 
@@ -74,11 +72,10 @@ parser.add_argument("--side", type=int, default=512)
 parser.add_argument("--steps", type=int, default=20)
 
 if __name__ == "__main__":
-    dist.init_process_group("lockstep")
     trainer = make_trainer(flags := parser.parse_args())
     if flags.steps:
         trainer.train()
     scores = trainer.evaluate()
-    if dist.get_rank() == 0:
+    if trainer.is_world_process_zero():
         print(f"mean IoU {scores['eval_mean_iou']:.4f}")
         print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB")
