@@ -35,6 +35,9 @@ endif()
 set(LOCKSTEP_HAS_CUDA OFF)
 if(TARGET torch_cuda)
   set(LOCKSTEP_HAS_CUDA ON)
+  if(NOT cuda_major)
+    set(cuda_major ${CUDAToolkit_VERSION_MAJOR})
+  endif()
   # c10d's headers embed NCCL's structs, so this has to be the NCCL that LibTorch was built with.
   # A PyTorch from pip has it in a package next door.
   set(beside_torch ${TORCH_INSTALL_PREFIX}/../nvidia/nccl)

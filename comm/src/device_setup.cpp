@@ -62,7 +62,7 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   if (options.gpu && (*options.gpu < 0 || *options.gpu >= count)) {
     call.set_error(
         fmt::format("expected the index of one of the {} GPUs that this rank sees, got "
-                    "{}. Correct WorldOptions::gpu.",
+                    "{}. Correct the option `gpu`.",
                     count, *options.gpu));
   } else {
     index = options.gpu.value_or(index);
@@ -74,7 +74,7 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
     call.set_error(
         fmt::format("expected a GPU for each of this machine's {} ranks, got {}. Start fewer "
                     "ranks, or let them "
-                    "share with `lockstep run --share-gpus` or WorldOptions::share_gpus, or run on "
+                    "share with `lockstep run --share-gpus` or the option `share_gpus`, or run on "
                     "the CPU with "
                     "CUDA_VISIBLE_DEVICES set to nothing.",
                     taken.size(), distinct));
@@ -96,13 +96,11 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   job.device = job.platform->activate(index);
   job.uses_nccl = rung != Rung::staging;
   job.staging_from = all[node.members().front()].staging_from;
-  if (job.uses_nccl && world.size() > 1) {
-    export_settings(
-        without(settings_for(rung, has_infiniband, node.size() == world.size()), user_settings()));
-    // NCCL's ranks find each other over sockets, which only other machines need to reach.
-    if (node.size() == world.size())
-      export_settings(without({{"NCCL_SOCKET_IFNAME", "lo"}}, user_settings()));
-  }
+  if (!job.uses_nccl || world.size() == 1) return;
+  const bool is_one_node = node.size() == world.size();
+  export_settings(without(settings_for(rung, has_infiniband), user_settings()));
+  // NCCL's ranks find each other over sockets, which only other machines need to reach.
+  if (is_one_node) job.nccl_start = without({{"NCCL_SOCKET_IFNAME", "lo"}}, user_settings());
 }
 
 }  // namespace lockstep::detail

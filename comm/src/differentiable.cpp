@@ -67,7 +67,8 @@ std::string problem_with(Reduce op) {
   }
   if (op == Reduce::sum || op == Reduce::mean) return {};
   return fmt::format(
-      "expected a sum or a mean, got {}. Reduce the result of differentiable::all_gather instead.",
+      "expected a sum or a mean, got {}. Reduce the result of the differentiable all_gather "
+      "instead.",
       name_of(op));
 }
 

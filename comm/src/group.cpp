@@ -38,8 +38,9 @@ void warn_if_in_graph(detail::GroupImpl& group, const at::Tensor& tensor, const 
   detail::advise(
       fmt::format("rank {0}, in {1} at {2}: the tensor needs a gradient, but autograd does "
                   "not see this gather, so a loss of the result gets only a part of its gradient. "
-                  "Call lockstep::differentiable::{1}, or pass tensor.detach().",
-                  group.world_rank(), operation, detail::describe(site)));
+                  "Call {3}{1}, or pass tensor.detach().",
+                  group.world_rank(), operation, detail::describe(site),
+                  detail::spelled("lockstep::differentiable::")));
 }
 
 }  // namespace

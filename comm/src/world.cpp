@@ -1,4 +1,3 @@
-#include <cstdio>
 #include <cstdlib>
 
 #include <ATen/Context.h>
@@ -18,9 +17,6 @@ namespace lockstep {
 namespace {
 
 using namespace detail;
-
-/// A `World` has failed to end with the other ranks', so the process must not end with status 0.
-bool has_failed_to_finish = false;
 
 std::vector<std::shared_ptr<GroupImpl>> live_groups(Job& job) {
   const std::scoped_lock lock(job.groups_mutex);
@@ -56,7 +52,7 @@ bool finish_together(GroupImpl& world) {
     return true;
   } catch (const std::exception& error) {
     print_fatal_error(error);
-    has_failed_to_finish = true;
+    fail_at_exit();
     return false;
   }
 }
@@ -96,9 +92,6 @@ void end_at_exit(const std::weak_ptr<GroupImpl>& world) {
     if (const auto open = hook->world.lock())
       status == 0 ? end_world(*open, finish_on_another_thread)
                   : open->queue().close(/*together=*/false);
-    if (status != 0 || !has_failed_to_finish) return;
-    std::fflush(nullptr);
-    std::_Exit(1);
   };
   on_exit(on_exit_with, new Hook{world});
 }

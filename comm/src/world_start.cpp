@@ -35,7 +35,7 @@ void set_threads(CollectiveCall& call, std::optional<int> wanted, double share) 
                       at::get_num_threads() != threads_at_load;
   if (wanted && *wanted < 1) {
     call.set_error(
-        fmt::format("expected at least 1 thread, got {}. Correct WorldOptions::threads.", *wanted));
+        fmt::format("expected at least 1 thread, got {}. Correct the option `threads`.", *wanted));
   } else if (wanted || !chosen) {
     at::set_num_threads(wanted.value_or(std::max(1, static_cast<int>(share))));
   } else if (const char* count = std::getenv("OMP_NUM_THREADS");
@@ -52,7 +52,7 @@ std::optional<milliseconds> timeout_for(CollectiveCall& call, const WorldOptions
   if (options.timeout) {
     if (options.timeout->count() > 0) return options.timeout;
     call.set_error(
-        fmt::format("expected a positive timeout, got {} ms. Correct WorldOptions::timeout.",
+        fmt::format("expected a positive timeout, got {} ms. Correct the option `timeout`.",
                     options.timeout->count()));
   } else if (const char* text = std::getenv("LOCKSTEP_TIMEOUT")) {
     char* end = nullptr;

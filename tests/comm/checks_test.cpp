@@ -86,7 +86,7 @@ TEST_F(Mismatch, BetweenAnAsynchronousCallAndABlockingOne) {
 TEST_F(Checks, AnUndefinedTensorOnOneRankFailsOnAll) {
   const at::Tensor tensor = is_last() ? at::Tensor() : ones({2});
   const auto names_the_cause =
-      AllOf(HasSubstr(fmt::format("rank {}, in ", ranks() - 1)), HasSubstr("got an undefined one"));
+      AllOf(HasSubstr(fmt::format("rank {}, in ", ranks() - 1)), HasSubstr("got none"));
   EXPECT_THAT(error_of([&] { world().all_reduce(tensor); }), names_the_cause);
   EXPECT_THAT(error_of([&] { world().all_reduce_async(tensor).wait(); }), names_the_cause);
   EXPECT_THAT(error_of([&] { world().broadcast(tensor); }), names_the_cause);

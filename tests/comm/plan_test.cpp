@@ -77,7 +77,7 @@ TEST_F(Plan, LeavesInfinibandOnOnlyWhereAPortIsUsable) {
   const char* eight = "h100,h100,h100,h100,h100,h100,h100,h100";
   const auto settings = [&] {
     const Inventory inventory = machine(eight);
-    return settings_for(plan_for(inventory).rung, inventory.has_infiniband, /*is_one_node=*/false);
+    return settings_for(plan_for(inventory).rung, inventory.has_infiniband);
   };
   root.write("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n");
   root.write("dev/infiniband/uverbs0", "");
@@ -89,12 +89,12 @@ TEST_F(Plan, LeavesInfinibandOnOnlyWhereAPortIsUsable) {
 TEST_F(Plan, GoesRoundASmallDevShmOnlyWhereNcclNeedsIt) {
   Inventory inventory = machine("4090,4090");
   inventory.free_shm_bytes = 64 << 20;
-  EXPECT_EQ(plan_for(inventory).rung, Rung::sockets);
+  EXPECT_EQ(plan_for(inventory).rung, Rung::staging);
   EXPECT_THAT(plan_for(inventory).note, HasSubstr("--shm-size"));
   inventory.driver_cuda = 13000;
   EXPECT_EQ(plan_for(inventory).rung, Rung::no_p2p);
   inventory.has_numa_calls = false;
-  EXPECT_EQ(plan_for(inventory).rung, Rung::sockets);
+  EXPECT_EQ(plan_for(inventory).rung, Rung::staging);
 }
 
 TEST_F(Plan, ARanksNeedOfDevShmGrowsWithItsPeers) {
@@ -104,24 +104,31 @@ TEST_F(Plan, ARanksNeedOfDevShmGrowsWithItsPeers) {
     return plan_for(inventory);
   };
   EXPECT_EQ(plan_with_128_mb_a_rank("2").rung, Rung::no_p2p);
-  EXPECT_EQ(plan_with_128_mb_a_rank("8").rung, Rung::sockets);
+  EXPECT_EQ(plan_with_128_mb_a_rank("8").rung, Rung::staging);
   EXPECT_THAT(plan_with_128_mb_a_rank("8").note, HasSubstr("--shm-size=2g"));
 }
 
 TEST_F(Plan, TheLowerRungsTurnOffNvlsAndInfiniband) {
-  const auto settings = [](Rung rung) {
-    return settings_for(rung, /*has_infiniband=*/true, false);
-  };
+  const auto settings = [](Rung rung) { return settings_for(rung, /*has_infiniband=*/true); };
   EXPECT_THAT(settings(Rung::direct), IsEmpty());
   EXPECT_EQ(settings(Rung::nvlink)["NCCL_NVLS_ENABLE"], "0");
   EXPECT_FALSE(settings(Rung::no_cumem).contains("NCCL_IB_DISABLE"));
   EXPECT_EQ(settings(Rung::sockets)["NCCL_IB_DISABLE"], "1");
 }
 
-TEST_F(Plan, SocketsStayOnLoopbackOnlyWithinOneNode) {
-  EXPECT_EQ(settings_for(Rung::sockets, true, /*is_one_node=*/true).at("NCCL_SOCKET_IFNAME"), "lo");
-  EXPECT_FALSE(
-      settings_for(Rung::sockets, true, /*is_one_node=*/false).contains("NCCL_SOCKET_IFNAME"));
+TEST_F(Plan, StagesWhereAnyRungWouldOverfillDevShm) {
+  const std::vector<std::string> pair{"GPU-0abc", "GPU-1abc"};
+  const auto in_docker = [&](const char* gpus) {
+    Inventory inventory = machine(gpus);
+    inventory.free_shm_bytes = 64 << 20;
+    return inventory;
+  };
+  EXPECT_TRUE(lacks_shared_memory(in_docker("4090,4090"), Rung::sockets, pair));
+  EXPECT_FALSE(lacks_shared_memory(in_docker("4090,4090"), Rung::staging, pair));
+  Inventory data_centre = in_docker("h100,h100");
+  EXPECT_EQ(plan_for(data_centre).rung, Rung::direct);
+  for (Gpu& gpu : data_centre.gpus) std::ranges::fill(gpu.paths, PeerPath::none);
+  EXPECT_EQ(plan_for(data_centre).rung, Rung::staging);
 }
 
 TEST_F(Plan, HonoursCudaVisibleDevices) {

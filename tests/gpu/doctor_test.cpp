@@ -162,7 +162,7 @@ TEST_F(Doctor, ASmallDevShmGetsItsOwnMessage) {
   if (run(with_small_shm() + "true").status != 0) GTEST_SKIP() << "needs mount namespaces";
   const Outcome outcome = examine(
       "4090,4090", "MOCK_NCCL_FAULT=error MOCK_NCCL_CURE=NCCL_SHM_DISABLE " + with_small_shm());
-  EXPECT_EQ(outcome.json().at("plan").at("rung"), "sockets");
+  EXPECT_EQ(outcome.json().at("plan").at("rung"), "staging");
   EXPECT_THAT(outcome.out,
               AllOf(HasSubstr("/dev/shm has only 64 MB free"), HasSubstr("--shm-size=1g")));
 }

@@ -50,7 +50,9 @@ TEST(FirstExchange, ConnectsNoPairsAndOpensNoPort) {
   EXPECT_THAT(outcome.mock, AllOf(HasSubstr("nccl_calls all_reduce"), Not(HasSubstr("all_to_all")),
                                   Not(HasSubstr("send/recv"))));
   EXPECT_EQ(occurrences(outcome.out, "ports=0 "), 2) << outcome.out;
-  EXPECT_EQ(occurrences(outcome.out, "NCCL_SOCKET_IFNAME=lo"), 2);
+  EXPECT_EQ(occurrences(outcome.mock, "nccl_communicators on lo"), 2);
+  EXPECT_THAT(outcome.out,
+              AllOf(Not(HasSubstr("NCCL_SOCKET_IFNAME")), Not(HasSubstr("TORCH_NCCL"))));
 }
 
 TEST(FirstExchange, OfSendsThatDeliverZerosStagesThoseCalls) {
@@ -64,6 +66,18 @@ TEST(FirstExchange, OfStagingThatFailsGivesWayToTheHost) {
   const Outcome outcome = job("LOCKSTEP_LINK=staging MOCK_CUDA_NO_REGISTER=1", "sum");
   EXPECT_EQ(occurrences(outcome.out, "sum=6 "), 2);
   EXPECT_THAT(outcome.err, HasSubstr("rank 1: staging's first exchange failed"));
+}
+
+TEST(FirstExchange, OfStagingThatTheGpuDoesNotDeliverGivesWayToTheHost) {
+  for (const auto& [fault, cause] : {std::pair{"lost-writes", "the host does not see"},
+                                     {"skipped-waits", "the GPU does not wait"},
+                                     {"endless-waits", "the GPU does not see"},
+                                     {"lost-later", "did not end within 5 s"}}) {
+    const Outcome outcome =
+        job(fmt::format("LOCKSTEP_LINK=staging MOCK_CUDA_COUNTER_FAULT={}", fault), "sum", 10);
+    EXPECT_EQ(occurrences(outcome.out, "sum=6 "), 2) << fault << outcome.err;
+    EXPECT_THAT(outcome.err, HasSubstr(cause));
+  }
 }
 
 constexpr std::string_view kSlowStaging = "LOCKSTEP_LINK=staging MOCK_CUDA_COPY_GBPS=0.03";
@@ -121,6 +135,16 @@ TEST(Timeout, OfARankThatWaitsForItsGpuWarnsAndNamesTheFrozenRank) {
   EXPECT_THAT(outcome.err, Not(HasSubstr(".cpp:] "))) << "c10d's own lines";
 }
 
+TEST(Timeout, PassesWhileQueriesOfEventsBlock) {
+  const Outcome nccl =
+      job("MOCK_CUDA_BLOCKED_QUERIES=1 MOCK_NCCL_FAULT=hang:1:5", "catches-failures", 6);
+  EXPECT_THAT(nccl.out, HasSubstr("NCCL timed out"));
+  EXPECT_EQ(occurrences(nccl.out, "the GPU is free"), 2) << nccl.err;
+  const Outcome staging =
+      job(fmt::format("MOCK_CUDA_BLOCKED_QUERIES=1 {}", kSlowStaging), "freezes-in-a-sum", 6);
+  EXPECT_THAT(staging.err, HasSubstr("staging timed out"));
+}
+
 TEST(Timeout, IsExtendedByLongWait) {
   const Outcome outcome = job("", "slow-backward", 4);
   EXPECT_EQ(outcome.status, 0);
@@ -132,7 +156,10 @@ TEST(LaterFailure, CanBeCaughtOnEveryRankAndFreesTheGpu) {
   for (const auto& [fault, cause] : {std::pair{"hang:1:5", "NCCL timed out"},
                                      {"lost:1:5", "NCCL failed"},
                                      {"refuse::5", "unhandled system error"}}) {
-    const Outcome outcome = job(fmt::format("MOCK_NCCL_FAULT={}", fault), "catches-failures", 6);
+    // As torchrun sets it, which would have c10d abort the process.
+    const Outcome outcome =
+        job(fmt::format("TORCH_NCCL_ASYNC_ERROR_HANDLING=1 MOCK_NCCL_FAULT={}", fault),
+            "catches-failures", 6);
     EXPECT_EQ(occurrences(outcome.out, "caught"), 4) << fault << outcome.out << outcome.err;
     EXPECT_EQ(occurrences(outcome.out, "the GPU is free"), 2) << fault;
     EXPECT_THAT(outcome.out, HasSubstr(cause));

@@ -55,7 +55,9 @@ void sum(const World& world) {
   world.all_reduce(values);
   std::string settings;
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (std::string_view(*entry).starts_with("NCCL_")) settings += fmt::format(" {}", *entry);
+    if (std::string_view(*entry).starts_with("NCCL_") ||
+        std::string_view(*entry).starts_with("TORCH_NCCL_"))
+      settings += fmt::format(" {}", *entry);
   }
   say(world, fmt::format("sum={} device={} ports={}{}", values[0].item<float>(),
                          values.device().str(), count_listening_ports(), settings));

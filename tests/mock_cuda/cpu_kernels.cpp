@@ -165,6 +165,9 @@ Stack compute(const c10::OperatorHandle& op, const Stack& arguments,
               const at::Generator& generator) {
   const std::string& name = op.schema().name();
   if (name == "aten::native_dropout") return native_dropout(arguments, generator);
+  // The CPU's needs a buffer from the forward pass, which CUDA's leaves empty.
+  if (name == "aten::log_sigmoid_backward")
+    return {arguments[0].toTensor().mul(arguments[1].toTensor().neg().sigmoid())};
   if (norm_kernels.contains(name)) return norm_kernels.at(name)(NormArguments(arguments));
   try {
     Stack results = arguments;

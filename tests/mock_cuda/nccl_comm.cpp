@@ -91,7 +91,7 @@ ncclResult_t ncclComm::connect() {
     sockets[peer] = accepted;
   }
   close(listener);
-  mock::count("nccl_communicators");
+  mock::count("nccl_communicators", 1, "on " + setting("NCCL_SOCKET_IFNAME", "any interface"));
   const Messages gpus = all_gather(identity_of(device));
   return std::set(gpus.begin(), gpus.end()).size() == gpus.size() ? ncclSuccess : ncclInvalidUsage;
 }

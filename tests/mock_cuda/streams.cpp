@@ -59,6 +59,13 @@ auto& host = *new Clock;
 /// False for a watchdog.
 thread_local bool gives_work = false;
 
+std::atomic<int> counter_writes = 0;
+
+bool has_counter_fault(std::string_view kind) {
+  static const std::string fault = setting("MOCK_CUDA_COUNTER_FAULT");
+  return fault == kind;
+}
+
 Stream& stream_of(cudaStream_t handle) {
   const auto id = reinterpret_cast<std::intptr_t>(handle);
   if (id >= kMostGpus) return streams.at(static_cast<int>(id));
@@ -195,7 +202,8 @@ extern "C" {
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* handle, unsigned /*flags*/,
                                          int /*priority*/) {
   const Lock lock(mock::mutex);
-  const int id = mock::next_id++;
+  // LibTorch takes an odd number for one of its own pool, and an even one for a pointer.
+  const int id = mock::next_id += 2;
   mock::streams.try_emplace(id, id, mock::current_device());
   return answer(handle, reinterpret_cast<cudaStream_t>(id));  // NOLINT(performance-no-int-to-ptr)
 }
@@ -289,6 +297,10 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
     mock::capture.is_spoiled = true;
     return cudaErrorStreamCaptureUnsupported;
   }
+  // As while another thread loads a kernel, for which CUDA waits for the GPU under its lock.
+  static const bool blocks = mock::setting("MOCK_CUDA_BLOCKED_QUERIES") == "1";
+  if (blocks && !mock::gives_work)
+    mock::progressed.wait(lock, [clock = event->clock] { return mock::is_done(clock); });
   if (!mock::gives_work && event->is_awaited)
     return mock::is_done(event->clock) ? cudaSuccess : cudaErrorNotReady;
   if (!mock::gives_work && std::chrono::steady_clock::now() - event->recorded < kDelay)
@@ -306,6 +318,9 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 
 int cuStreamWriteValue32(cudaStream_t handle, std::uint32_t* address, std::uint32_t value,
                          unsigned /*flags*/) {
+  if (mock::has_counter_fault("lost-writes") ||
+      (mock::has_counter_fault("lost-later") && ++mock::counter_writes > 2))
+    return cudaSuccess;
   mock::enqueue(handle, "a write", {}, [=] { std::atomic_ref(*address).store(value); });
   return cudaSuccess;
 }
@@ -313,8 +328,9 @@ int cuStreamWriteValue32(cudaStream_t handle, std::uint32_t* address, std::uint3
 int cuStreamWaitValue32(cudaStream_t handle, std::uint32_t* address, std::uint32_t value,
                         unsigned flags) {
   if (flags != 0) return cudaErrorNotSupported;
-  mock::enqueue(handle, "a wait", {}, [=] {
-    while (static_cast<std::int32_t>(std::atomic_ref(*address).load() - value) < 0)
+  if (mock::has_counter_fault("skipped-waits")) return cudaSuccess;
+  mock::enqueue(handle, "a wait", {}, [=, is_endless = mock::has_counter_fault("endless-waits")] {
+    while (is_endless || static_cast<std::int32_t>(std::atomic_ref(*address).load() - value) < 0)
       std::this_thread::sleep_for(std::chrono::microseconds(20));
   });
   return cudaSuccess;

@@ -40,6 +40,9 @@ struct CallSite {
   std::source_location where;
   const char* other_file = nullptr;
   int other_line = 0;
+  /// Where a library has made the call on behalf of that line, if one has.
+  const char* library_file = nullptr;
+  int library_line = 0;
 };
 
 }  // namespace lockstep

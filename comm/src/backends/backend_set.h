@@ -7,7 +7,8 @@
 
 namespace lockstep::detail {
 
-/// A job's device back ends. NCCL's live until its end, because closing one communicates.
+/// A job's device back ends. NCCL's live until its end, because closing one communicates, and so a
+/// later group of the same ranks takes over one that is unused.
 class BackendSet {
  public:
   explicit BackendSet(c10::Device device) : device_(device) {}
@@ -23,6 +24,15 @@ class BackendSet {
     }
     std::erase(backends_, nullptr);
     backends_.push_back(std::move(backend));
+  }
+
+  /// The oldest of those among `members` that only its ranks together can end, or null.
+  [[nodiscard]] std::shared_ptr<DeviceBackend> find_unused(const std::vector<int>& members) const {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find_if(backends_, [&](const auto& each) {
+      return each.use_count() == 1 && !each->ends_alone() && each->ranks().members() == members;
+    });
+    return found != backends_.end() ? *found : nullptr;
   }
 
   /// One that has failed, or null.

@@ -42,7 +42,7 @@ class DeviceBackend : public Backend, public std::enable_shared_from_this<Device
         .append("\nRun `lockstep doctor` to test the GPUs' link.");
   }
 
- private:
+ protected:
   Bootstrap ranks_;
 };
 

@@ -108,6 +108,11 @@ bool LauncherInfo::is_vouched(int size) {
   });
 }
 
+bool LauncherInfo::announces_others() {
+  return std::ranges::any_of(
+      kLaunchers, [](const Launcher& launcher) { return number_in(launcher.size, 1) > 1; });
+}
+
 LauncherInfo LauncherInfo::claim() {
   const std::string earlier = variable(kClaimVariable);
   const bool is_inherited = !earlier.empty() && number_in(kClaimVariable, 0) != getpid();

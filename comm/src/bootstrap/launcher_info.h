@@ -23,6 +23,9 @@ struct LauncherInfo {
   /// Whether some launcher has started this process, as one of `size` or more.
   static bool is_vouched(int size);
 
+  /// Whether anything in the environment speaks of other ranks.
+  static bool announces_others();
+
   Kind kind = Kind::none;
   int rank = 0;
   int size = 1;

@@ -37,7 +37,9 @@ void CollectiveChecker::listen() {
 
 std::optional<CheckHeader> CollectiveChecker::poll() {
   std::optional<CheckHeader> outcome = host_.control->poll();
-  if (outcome) listening_ = false;
+  if (!outcome) return outcome;
+  listening_ = false;
+  outcome->set(CheckHeader::mismatch, outcome->shapes_conflict());
   return outcome;
 }
 

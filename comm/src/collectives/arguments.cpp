@@ -36,8 +36,7 @@ void check_root(CollectiveCall& call, int group_size) {
 bool take_input(CollectiveCall& call, const at::Tensor& tensor, int group_size) {
   check_root(call, group_size);
   if (!tensor.defined()) {
-    call.set_error(
-        "expected a tensor, got an undefined one. Pass an empty tensor if there is no data.");
+    call.set_error("expected a tensor, got none. Pass an empty tensor if there is no data.");
   } else if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
     call.set_error(
         "expected a dense tensor, got a sparse, nested or quantized one. Convert it first, "

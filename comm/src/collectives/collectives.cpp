@@ -139,9 +139,13 @@ void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& pa
   const Route route = check_and_route(group, call, tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor result = route.output(parts);
-  // MPI does not allow its input to lie in its output.
-  route.run(&Backend::all_gather, result,
-            route.input(tensor.is_alias_of(result) ? tensor.clone() : tensor));
+  // MPI does not allow its input to lie in its output. The GPUs' link does, in the rank's own
+  // place.
+  const bool is_in_place =
+      route.link() != nullptr &&
+      tensor.const_data_ptr() == bytes_of(result) + group.rank() * tensor.nbytes();
+  const bool overlaps = tensor.is_alias_of(result) && !is_in_place;
+  route.run(&Backend::all_gather, result, route.input(overlaps ? tensor.clone() : tensor));
   write_back(parts, result);
 }
 

@@ -116,10 +116,27 @@ void cancel(Attempt& attempt, const std::shared_future<std::string>& fault, c10:
   }).wait_for(kLongestAbort);
 }
 
-}  // namespace
+/// Collective. The communicator of an earlier group of these ranks, if all have done with it.
+std::shared_ptr<C10dBackend> take_over(GroupImpl& group) {
+  auto unused = std::dynamic_pointer_cast<C10dBackend>(group.queue().find_unused(group.members()));
+  CollectiveCall call{.operation = "the first use of NCCL", .site = group.waiter().call().site};
+  call.header.set(CheckHeader::any, unused == nullptr);
+  if (unused) call.header.set_fingerprint(unused->ranks().id());
+  return group.check(call).has(CheckHeader::any | CheckHeader::fingerprints_differ) ? nullptr
+                                                                                    : unused;
+}
 
-std::shared_ptr<DeviceBackend> connect_nccl(GroupImpl& group) {
+/// Collective. Null if NCCL does not work.
+std::shared_ptr<C10dBackend> start_nccl(GroupImpl& group) {
   Job& job = group.job();
+  // By default c10d's watchdog kills the process on an error. With these, which its constructor
+  // reads, it only records the error and leaves the rest to ours. See watchdog.h.
+  const TemporarySettings watchdog({{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"},
+                                    {"TORCH_NCCL_ENABLE_MONITORING", "0"},
+                                    {"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"},
+                                    {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
+                                    {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"}});
+  const TemporarySettings sockets(job.nccl_start);
   const auto attempt = std::make_shared<Attempt>(group.bootstrap());
   const BackendSpec spec{job.device, group.rank(), group.members()};
   const std::shared_future<std::string> fault = run_detached(
@@ -138,6 +155,15 @@ std::shared_ptr<DeviceBackend> connect_nccl(GroupImpl& group) {
         "`lockstep doctor` to look for a faster link.");
   }
   return nullptr;
+}
+
+}  // namespace
+
+std::shared_ptr<DeviceBackend> connect_nccl(GroupImpl& group) {
+  std::shared_ptr<C10dBackend> nccl = take_over(group);
+  if (!nccl) nccl = start_nccl(group);
+  if (nccl) nccl->serve(group.bootstrap(), group.keeps_half);
+  return nccl;
 }
 
 bool sends_correctly(GroupImpl& group, DeviceBackend& nccl, std::optional<int> root) {

@@ -1,3 +1,4 @@
+#include <c10/core/StreamGuard.h>
 #include <fmt/format.h>
 
 #include "comm/src/backends/host_copy/staging_backend.h"
@@ -16,8 +17,6 @@ bool passes_everywhere(GroupImpl& group, const std::function<void()>& part) {
                          .site = group.waiter().call().site};
   try {
     part();
-  } catch (const CommunicationError&) {
-    throw;
   } catch (const std::exception& error) {
     notify(fmt::format(
         "rank {}: staging's first exchange failed ({}), so GPU tensors take a slower way.",
@@ -25,6 +24,21 @@ bool passes_everywhere(GroupImpl& group, const std::function<void()>& part) {
     verdict.header.set(CheckHeader::any);
   }
   return !group.check(verdict).has(CheckHeader::any);
+}
+
+/// It has a short deadline, and not the watchdog's, since the group can still do without staging.
+void test_first_sum(DeviceBackend& staging, const at::Tensor& data, Duration limit) {
+  const c10::StreamGuard aside(stream_from_pool(data.device()));
+  staging.sum(data);
+  const std::shared_ptr<c10::Event> end = mark_stream(data.device());
+  poll_until([&] { return end->query(); },
+             [&](Duration waited) {
+               if (waited < limit) return;
+               staging.close(/*together=*/false);
+               staging.release();
+               throw Error(fmt::format("it did not end within {:g} s", seconds_in(limit)));
+             });
+  if (!is_sum_of_known_values(data, staging.ranks().size())) throw Error("it delivered wrong data");
 }
 
 }  // namespace
@@ -40,12 +54,12 @@ std::shared_ptr<DeviceBackend> connect_staging(GroupImpl& group) {
     data = known_values(group.rank() + 1, 1 << 17).to(job.device);
   };
   const auto test = [&] {
-    job.add_backend(staging);
-    job.queue.launch(*staging, group.waiter().call(), 0, [&] { staging->sum(data); }).wait();
-    if (!is_sum_of_known_values(data, group.size())) throw Error("it delivered wrong data");
+    const Duration timeout = job.diagnostics.timeouts.timeout;
+    test_first_sum(*staging, data, std::min<Duration>(timeout / 2, std::chrono::seconds(20)));
   };
-  const bool works = memory && passes_everywhere(group, open) && passes_everywhere(group, test);
-  return works ? staging : nullptr;
+  if (!memory || !passes_everywhere(group, open) || !passes_everywhere(group, test)) return nullptr;
+  job.add_backend(staging);
+  return staging;
 }
 
 }  // namespace lockstep::detail

@@ -46,7 +46,7 @@ at::Tensor neutral_tensor(const GroupImpl& group, Step step, const std::string& 
   } else if (!step.is_backward && step.form <= Step::all_gather_ragged) {
     call.set_error(
         "this rank is idle, so it has no part to give. Gather rows with "
-        "differentiable::all_gather_ragged, where it has none.");
+        "the differentiable all_gather_ragged, where it has none.");
   }
   return at::zeros(
       shape,

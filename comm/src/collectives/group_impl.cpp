@@ -35,6 +35,7 @@ Bootstrap GroupImpl::next_child(const std::function<bool(int)>& is_member) {
 }
 
 std::shared_ptr<GroupImpl> GroupImpl::split(int color) {
+  job_->joins.prune(*this);
   const std::vector<int> colors = bootstrap().all_gather(color);
   return create(job_, next_child([&](int rank) { return colors[rank] == color; }));
 }
@@ -48,6 +49,7 @@ std::shared_ptr<GroupImpl> GroupImpl::split_every(int n) {
 
 std::shared_ptr<GroupImpl> GroupImpl::subgroup(const std::vector<int>& ranks) {
   const auto is_member = [&](int rank) { return std::ranges::binary_search(ranks, rank); };
+  job_->joins.prune(*this);
   Bootstrap members = next_child(is_member);
   return is_member(rank()) ? create(job_, std::move(members)) : nullptr;
 }
@@ -57,8 +59,7 @@ std::shared_ptr<GroupImpl> GroupImpl::meet(std::string_view name, const std::vec
   const auto is_member = [&](int rank) { return std::ranges::binary_search(ranks, rank); };
   // Over the bootstrap's messages at first, so that a rank that does not come is named.
   auto group = add_group(job_, bootstrap().subgroup(name, is_member), {});
-  group->check(call);
-  group->reconnect(job_->network);
+  group->reconnect(call, job_->network);
   return group;
 }
 

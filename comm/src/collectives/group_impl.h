@@ -66,6 +66,9 @@ class GroupImpl : private JobOwner,
   /// Numbers the objects that a rank creates on its own.
   int next_local_serial() { return ++local_serial_; }
 
+  /// For the groups of torch.distributed. See `WireFormat`.
+  bool keeps_half = false;
+
   /// Counts the calls that autograd sees. See differentiable_calls.h.
   std::uint32_t differentiable_calls = 0;
   /// Those in which this rank's tensor needs a gradient that it has yet to get.

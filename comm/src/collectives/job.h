@@ -3,6 +3,7 @@
 #include "comm/src/backends/platform.h"
 #include "comm/src/ordering/join.h"
 #include "comm/src/ordering/work_queue.h"
+#include "comm/src/topology/ladder.h"
 
 namespace lockstep::detail {
 
@@ -27,6 +28,8 @@ struct Job {
   std::shared_ptr<Platform> platform = current_platform();
   c10::Device device = c10::kCPU;
   bool uses_nccl = false;
+  /// NCCL's variables that hold only while one of this job's communicators starts.
+  Settings nccl_start;
   /// The size from which the doctor has found staging to be faster than NCCL on this machine.
   std::optional<std::int64_t> staging_from;
   bool uses_mpi = false;

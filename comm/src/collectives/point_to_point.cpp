@@ -28,11 +28,10 @@ void Transfer::connect() const {
   // Once both are here, they can set up a faster way.
   CollectiveCall arrival{
       .operation = operation_, .site = labelled(site_, ""), .pairing = "arrival"};
-  pair_->check(arrival);
   HostNetwork network = pair_->job().network;
   // Under MPI the bootstrap's messages are MPI's already.
   if (pair_->job().uses_mpi) network.between_nodes = nullptr;
-  pair_->reconnect(network);
+  pair_->reconnect(arrival, network);
 }
 
 void Transfer::announce(const at::Tensor& numbers) const {
@@ -51,6 +50,7 @@ void Transfer::run(const at::Tensor& tensor, bool may_launch, bool compares_coun
                       .pairing = "send",
                       .compares_counts = compares_counts};
   call.header.set(CheckHeader::via_host, !may_launch);
+  if (compares_counts) call.header.set_shape(tensor.sizes());
   broadcast(*pair_, std::move(call), tensor);
 }
 

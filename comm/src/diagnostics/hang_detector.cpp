@@ -131,7 +131,9 @@ void HangDetector::remove_group(CheckCounter& counter) {
 
 RankReport HangDetector::own_report() const {
   // First, since a background task that is over by now has raised its counter by now.
-  const bool has_background_work = runnable_threads > 1;
+  const auto others_may_call = has_other_threads.load();
+  const bool has_background_work =
+      (others_may_call != nullptr && others_may_call()) || runnable_threads > 1;
   RankReport report;
   for (const CheckCounter& counter : counters_) report.checks[counter.group] = counter.checks;
   for (const ActiveWait* active_wait : active_waits_) {
@@ -250,7 +252,7 @@ void HangDetector::warn_if_due() {
   next_warning_seconds_ = 4 * longest;
   notify(
       fmt::format("still waiting after {:.0f} s:\n{}If that is to be expected, declare it with "
-                  "lockstep::LongWait.",
+                  "a LongWait.",
                   longest, overview_));
 }
 

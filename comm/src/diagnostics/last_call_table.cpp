@@ -33,7 +33,7 @@ LastCallTable::LastCallTable(const Bootstrap& ranks, const Bootstrap& machine)
 }
 
 void LastCallTable::note(const CollectiveCall& call) {
-  if (own_ == nullptr) return;
+  if (own_ == nullptr || is_noting_.test_and_set(std::memory_order_acquire)) return;
   assign(own_->operation, call.operation);
   assign(own_->label, call.site.label);
   if (noted_file_ != call.site.file()) {
@@ -41,6 +41,7 @@ void LastCallTable::note(const CollectiveCall& call) {
     assign(own_->file, file_name_of(call.site));
   }
   own_->line = call.site.line();
+  is_noting_.clear(std::memory_order_release);
 }
 
 std::optional<std::string> LastCallTable::last_call_of(int rank) const {

@@ -20,7 +20,7 @@ class LastCallTable {
   /// Collective. `machine` is this machine's part of `ranks`.
   LastCallTable(const Bootstrap& ranks, const Bootstrap& machine);
 
-  /// Cheap enough for every call.
+  /// Cheap enough for every call. Of two threads that come at once, one is noted.
   void note(const CollectiveCall& call);
 
   [[nodiscard]] std::string host_of(int rank) const { return hosts_[rank].data(); }
@@ -51,7 +51,8 @@ class LastCallTable {
   std::vector<int> neighbours_;
   std::shared_ptr<SharedMemory> entries_;
   Entry* own_ = nullptr;
-  std::atomic<const char*> noted_file_ = nullptr;
+  std::atomic_flag is_noting_;
+  const char* noted_file_ = nullptr;
 };
 
 }  // namespace lockstep::detail

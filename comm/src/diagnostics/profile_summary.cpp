@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include <fmt/format.h>
 
@@ -14,7 +15,8 @@ namespace {
 
 /// A loss of less than this part of a step is not worth a remedy.
 constexpr double kNotable = 0.15;
-/// A rank stands out if it is the last in this part of the steps.
+/// A rank stands out if it has this part of the blame. Steps need not be alike, as with two
+/// optimizers.
 constexpr double kUsually = 0.75;
 
 /// One step's times on each rank.
@@ -34,8 +36,10 @@ std::vector<Step> common_steps(const std::vector<RankTimes>& ranks) {
 }
 
 /// The last rank to arrive waits for no other, so the least time that any was blocked is that of
-/// the communication, and what the others have beyond it is waiting.
-void take_means(const std::vector<Step>& steps, Profile& profile) {
+/// the communication, and what the others have beyond it is waiting. Returns each rank's blame: the
+/// others' waiting in the steps in which it was the last.
+std::vector<double> take_means(const std::vector<Step>& steps, Profile& profile) {
+  std::vector<double> blame(profile.ranks.size());
   const double weight = 1 / static_cast<double>(steps.size());
   double bytes = 0;
   double transferring = 0;
@@ -51,13 +55,15 @@ void take_means(const std::vector<Step>& steps, Profile& profile) {
       profile.step_seconds += weight * own.seconds / static_cast<double>(step.size());
     }
     const auto held_up = [](const StepTimes& own) { return own.waiting + own.blocked; };
-    profile.ranks[std::ranges::min_element(step, {}, held_up) - step.begin()].arrives_last +=
-        weight;
+    const auto last = std::ranges::min_element(step, {}, held_up);
+    profile.ranks[last - step.begin()].arrives_last += weight;
+    blame[last - step.begin()] += held_up(std::ranges::max(step, {}, held_up)) - held_up(*last);
     const StepTimes fastest = std::ranges::min(step, {}, &StepTimes::transferring);
     bytes += fastest.bytes;
     transferring += fastest.transferring;
   }
   profile.bytes_per_second = transferring > 0 ? bytes / transferring : 0;
+  return blame;
 }
 
 std::string duration(double seconds) {
@@ -68,11 +74,10 @@ std::string duration(double seconds) {
 /// The candidates for the bottleneck, with the seconds that each costs a step.
 class Diagnosis {
  public:
-  explicit Diagnosis(const Profile& profile)
+  Diagnosis(const Profile& profile, std::vector<double> blame)
       : profile_(profile),
-        last_(static_cast<int>(
-            std::ranges::max_element(profile.ranks, {}, &RankProfile::arrives_last) -
-            profile.ranks.begin())),
+        blame_(std::move(blame)),
+        last_(static_cast<int>(std::ranges::max_element(blame_) - blame_.begin())),
         late_(profile.ranks[last_]),
         least_waiting_(std::ranges::min(profile.ranks, {}, &RankProfile::waiting).waiting),
         lead_(std::ranges::max(profile.ranks, {}, &RankProfile::waiting).waiting - late_.waiting),
@@ -81,12 +86,12 @@ class Diagnosis {
   /// Those that the others usually wait for, if that takes notably long.
   [[nodiscard]] std::vector<int> slow_ranks() const {
     if (!is_notable(lead_)) return {};
-    if (late_.arrives_last >= kUsually) return {last_};
+    if (is_to_blame({last_})) return {last_};
     std::vector<int> slow;
     for (int rank = 0; rank < std::ssize(profile_.ranks); ++rank) {
       if (profile_.ranks[rank].waiting < late_.waiting + lead_ / 2) slow.push_back(rank);
     }
-    return part_as_last(slow) >= kUsually ? slow : std::vector<int>();
+    return is_to_blame(slow) ? slow : std::vector<int>();
   }
 
   [[nodiscard]] Bottleneck bottleneck() const {
@@ -131,6 +136,12 @@ class Diagnosis {
     return seconds > kNotable * profile_.step_seconds;
   }
 
+  [[nodiscard]] bool is_to_blame(const std::vector<int>& ranks) const {
+    double theirs = 0;
+    for (const int rank : ranks) theirs += blame_[rank];
+    return theirs >= kUsually * std::reduce(blame_.begin(), blame_.end());
+  }
+
   [[nodiscard]] double part_as_last(const std::vector<int>& ranks) const {
     double part = 0;
     for (const int rank : ranks) part += profile_.ranks[rank].arrives_last;
@@ -171,7 +182,8 @@ class Diagnosis {
   }
 
   const Profile& profile_;
-  /// The rank that is most often the last, and by how much.
+  std::vector<double> blame_;
+  /// The rank with the most blame, and by how much.
   int last_;
   const RankProfile& late_;
   double least_waiting_;
@@ -208,8 +220,7 @@ Profile summarize(const std::vector<RankTimes>& ranks) {
     steps.emplace_back();
     for (const RankTimes& rank : ranks) steps.front().push_back(rank.front());
   }
-  take_means(steps, profile);
-  const Diagnosis diagnosis(profile);
+  const Diagnosis diagnosis(profile, take_means(steps, profile));
   if (const std::vector slow = diagnosis.slow_ranks(); slow.size() == 1)
     profile.slowest_rank = slow.front();
   profile.bottleneck = diagnosis.bottleneck();

@@ -60,11 +60,14 @@ void Waiter::wait(For what, const std::function<bool()>& ready, const Absent& ab
   std::optional<Span> span;
   if (what != For::data) span.emplace(Span::waiting, call_.operation, call_.site);
   std::optional<HangDetector::ActiveWait> active;
+  Duration untimed{};
   const auto on_long_wait = [&](Duration waited) {
     if (closed_)
       fail(Error::Kind::backend, "the group was destroyed while the call was under way.");
     if (job_.device_failure.has_occurred() && waited >= kTimeToShareFailure)
       fail(Error::Kind::backend, job_.device_failure.reason());
+    if (is_awaited_ && !is_awaited_()) untimed = waited;
+    waited -= untimed;
     if (!active) {
       active.emplace(job_.hang_detector,
                      Wait{.group = ranks_.id(),
@@ -77,8 +80,7 @@ void Waiter::wait(For what, const std::function<bool()>& ready, const Absent& ab
     }
     if (auto deadlock = active->poll(waited, waited >= job_.timeouts.overdue()))
       break_group(std::move(*deadlock));
-    if (waited >= job_.timeouts.limit(timeout_) && !call_.is_final)
-      time_out(absent, active->overview());
+    if (waited >= limit() && !call_.is_final) time_out(absent, active->overview());
   };
   try {
     poll_until(ready, on_long_wait);
@@ -111,8 +113,7 @@ void Waiter::time_out(const Absent& absent, const std::string& overview) {
   const std::string cause = fmt::format(
       "waited {:g} s for {}.\n{}Check that every rank reaches this call, or allow more time with "
       "{}.",
-      seconds_in(job_.timeouts.limit(timeout_)),
-      missing.empty() ? "the other ranks" : describe_ranks(missing), overview,
+      seconds_in(limit()), missing.empty() ? "the other ranks" : describe_ranks(missing), overview,
       job_.timeouts.remedy);
   fail(Error::Kind::timeout, cause);
 }

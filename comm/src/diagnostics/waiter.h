@@ -22,7 +22,7 @@ struct TimeoutPolicy {
   bool may_spin = false;
 
   /// How to get more time, for the message of a timeout.
-  std::string_view remedy = "lockstep::LongWait, WorldOptions::timeout or `lockstep run --timeout`";
+  std::string_view remedy = "a LongWait, the World's `timeout` or `lockstep run --timeout`";
 
   /// For a group with a timeout of its `own`, or without.
   [[nodiscard]] std::chrono::milliseconds limit(
@@ -103,6 +103,11 @@ class Waiter {
   void set_timeout(std::optional<std::chrono::milliseconds> timeout) { timeout_ = timeout; }
   [[nodiscard]] std::optional<std::chrono::milliseconds> timeout() const { return timeout_; }
 
+  /// For work that the program need not wait for: until `is_awaited()`, its time does not run.
+  void time_from(std::function<bool()> is_awaited) { is_awaited_ = std::move(is_awaited); }
+  /// From any thread. Lengthens the timeout, for a program that waits with a longer one.
+  void allow(std::chrono::milliseconds timeout) { allowed_ = timeout; }
+
   /// Makes waits on other threads throw, and the group refuse later calls.
   void close() { closed_ = true; }
 
@@ -113,6 +118,9 @@ class Waiter {
   [[nodiscard]] const std::optional<Error::Details>& failure() const { return failure_; }
 
  private:
+  [[nodiscard]] std::chrono::milliseconds limit() const {
+    return std::max(job_.timeouts.limit(timeout_), allowed_.load());
+  }
   [[noreturn]] void time_out(const Absent& absent, const std::string& overview);
 
   Diagnostics& job_;
@@ -120,6 +128,8 @@ class Waiter {
   HangDetector::CheckCounter& counter_;
   int peer_ = -1;
   std::optional<std::chrono::milliseconds> timeout_;
+  std::atomic<std::chrono::milliseconds> allowed_{};
+  std::function<bool()> is_awaited_;
   Call call_;
   Call previous_call_;
   std::optional<Error::Details> failure_;

@@ -51,8 +51,13 @@ class HostGroup {
     return checker_.check(call, payload);
   }
 
-  /// Collective, after a checked call. Takes the back ends of another network.
-  void reconnect(const HostNetwork& network) { host_ = network.connect(ranks_, waiter_); }
+  /// Collective. Takes the back ends of another network, once all ranks are in `call`.
+  void reconnect(CollectiveCall& call, const HostNetwork& network) {
+    // A rank that has given up has still posted its first check, and connecting has no deadline.
+    check(call);
+    check(call);
+    host_ = network.connect(ranks_, waiter_);
+  }
 
   /// Stops this group's background work, and makes it refuse later calls.
   void close() {

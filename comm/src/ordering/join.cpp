@@ -1,6 +1,7 @@
 #include "comm/src/ordering/join.h"
 
 #include <algorithm>
+#include <array>
 
 #include "comm/src/util/errors.h"
 
@@ -79,6 +80,21 @@ void JoinRegistry::join(HostGroup& group, CollectiveCall& self,
       self.set_error(summary_of(error));
     }
   }
+}
+
+void JoinRegistry::prune(HostGroup& group) {
+  // Each call takes the oldest, and makes at most one more.
+  std::array<GroupId, 16> unused{};
+  std::size_t count = 0;
+  for (HostGroup* each : within(group)) {
+    if (count < unused.size() && !has_handlers(each)) unused[count++] = each->bootstrap().id();
+  }
+  const auto everyones = group.bootstrap().all_gather(unused);
+  std::erase_if(groups_, [&](const std::shared_ptr<HostGroup>& each) {
+    const GroupId id = each->bootstrap().id();
+    const auto lists_it = [id](const auto& ids) { return std::ranges::count(ids, id) > 0; };
+    return id != 0 && std::ranges::count_if(everyones, lists_it) == each->size();
+  });
 }
 
 int JoinRegistry::count_within(const HostGroup& group) const {

@@ -24,13 +24,16 @@ class JoinRegistry {
   void join(HostGroup& group, CollectiveCall& self,
             std::function<void()> when_clear = nullptr) const;
 
+  /// Collective. Lets go of the groups within `group` that have a handler on none of their ranks.
+  void prune(HostGroup& group);
+
   /// How many groups `join` would run handlers for.
   [[nodiscard]] int count_within(const HostGroup& group) const;
 
  private:
   [[nodiscard]] std::vector<HostGroup*> within(const HostGroup& group) const;
 
-  /// Those that have ever had a handler. They stay to the end, since ranks have to agree on this
+  /// Those that have had a handler. They leave only in `prune`, since ranks have to agree on this
   /// list, and models need not be destroyed at the same moment on all of them.
   std::vector<std::shared_ptr<HostGroup>> groups_;
 };

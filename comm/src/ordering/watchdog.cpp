@@ -15,16 +15,47 @@ constexpr std::chrono::seconds kTimeToThrow(2);
 
 }  // namespace
 
+std::shared_ptr<Watchdog::Entry> Watchdog::Calls::oldest() {
+  const std::scoped_lock lock(mutex);
+  return entries.empty() ? nullptr : entries.front();
+}
+
+void Watchdog::Calls::drop_ended() {
+  for (std::unique_lock lock(mutex); !entries.empty(); entries.pop_front()) {
+    const std::shared_ptr<c10::Event> end = entries.front()->end;
+    lock.unlock();
+    if (!end || !end->query()) return;
+    lock.lock();
+  }
+}
+
 Watchdog::Watchdog(Diagnostics& job, const BackendSet& backends)
-    : job_(job), backends_(backends), thread_([this](const std::stop_token& stop) { run(stop); }) {}
+    : job_(job),
+      backends_(backends),
+      querying_(run_detached(backends.device(),
+                             [calls = calls_] {
+                               ignore_other_threads_captures();
+                               for (; calls->is_watched; std::this_thread::sleep_for(kPollInterval))
+                                 calls->drop_ended();
+                             })),
+      thread_([this](const std::stop_token& stop) { run(stop); }) {}
+
+Watchdog::~Watchdog() {
+  thread_ = {};
+  calls_->is_watched = false;
+  querying_.wait_for(kLongestAbort);
+  // The thread that queries may yet be the last owner, and a back end must not end on it.
+  const std::scoped_lock lock(calls_->mutex);
+  for (const auto& entry : calls_->entries) entry->backend.reset();
+}
 
 std::shared_ptr<c10::Event> Watchdog::track(
     const DeviceBackend& backend, const Waiter::Call& call,
     const std::function<std::shared_ptr<c10::Event>()>& launch) {
   const auto entry = std::make_shared<Entry>(
       Entry{backend.shared_from_this(), call, job_.timeouts.limit(), job_.timeouts.overdue()});
-  std::unique_lock lock(mutex_);
-  entries_.push_back(entry);
+  std::unique_lock lock(calls_->mutex);
+  calls_->entries.push_back(entry);
   lock.unlock();
   std::shared_ptr<c10::Event> end = launch();
   lock.lock();
@@ -33,11 +64,7 @@ std::shared_ptr<c10::Event> Watchdog::track(
 }
 
 void Watchdog::wait_until_idle() {
-  const auto is_idle = [this] {
-    const std::scoped_lock lock(mutex_);
-    return entries_.empty();
-  };
-  while (!is_idle() && !job_.device_failure.has_occurred())
+  while (calls_->oldest() && !job_.device_failure.has_occurred())
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   check_health();
 }
@@ -54,7 +81,8 @@ void Watchdog::run(const std::stop_token& stop) {
   while (!stop.stop_requested() && !job_.device_failure.has_occurred()) {
     std::this_thread::sleep_for(kPollInterval);
     try {
-      check_deadline(oldest_unfinished());
+      if (querying_.wait_for(Duration::zero()) == std::future_status::ready) querying_.get();
+      check_deadline(calls_->oldest());
       check_health();
     } catch (const std::exception& error) {
       job_.device_failure.set(
@@ -63,13 +91,6 @@ void Watchdog::run(const std::stop_token& stop) {
   }
   if (job_.device_failure.has_occurred()) handle_failure(stop);
   active_wait_.reset();
-}
-
-std::shared_ptr<Watchdog::Entry> Watchdog::oldest_unfinished() {
-  const std::scoped_lock lock(mutex_);
-  while (!entries_.empty() && entries_.front()->end && entries_.front()->end->query())
-    entries_.pop_front();
-  return entries_.empty() ? nullptr : entries_.front();
 }
 
 void Watchdog::check_deadline(const std::shared_ptr<Entry>& entry) {

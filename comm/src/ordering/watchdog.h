@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <functional>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -32,6 +33,9 @@ class Watchdog {
 
   /// The arguments must outlive it.
   Watchdog(Diagnostics& job, const BackendSet& backends);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog();
 
   /// Runs `launch`, and returns its result: the event at the end of its work.
   std::shared_ptr<c10::Event> track(const DeviceBackend& backend, const Waiter::Call& call,
@@ -41,17 +45,27 @@ class Watchdog {
   void wait_until_idle();
 
  private:
+  /// The calls under way, oldest first. A thread of their own drops those that have ended, since
+  /// the query of an event blocks while CUDA waits for the GPU to load a kernel.
+  struct Calls {
+    std::shared_ptr<Entry> oldest();
+    void drop_ended();
+
+    std::mutex mutex;
+    std::deque<std::shared_ptr<Entry>> entries;
+    std::atomic<bool> is_watched = true;
+  };
+
   void run(const std::stop_token& stop);
-  /// Drops the entries that have ended, and returns the oldest other one.
-  std::shared_ptr<Entry> oldest_unfinished();
   void check_health();
   void check_deadline(const std::shared_ptr<Entry>& entry);
   void handle_failure(const std::stop_token& stop);
 
   Diagnostics& job_;
   const BackendSet& backends_;
-  std::mutex mutex_;
-  std::deque<std::shared_ptr<Entry>> entries_;
+  std::shared_ptr<Calls> calls_ = std::make_shared<Calls>();
+  /// Ends early with the GPU's error.
+  std::shared_future<void> querying_;
   /// The entry that holds up the others, and for how long.
   std::shared_ptr<Entry> awaited_;
   Stopwatch awaited_for_;

@@ -65,6 +65,10 @@ bool Work::has_ended_on_host() const {
   return !state_ || state_->is_done;
 }
 
+bool Work::has_failed() const {
+  return state_ && state_->is_done && state_->error;
+}
+
 void Work::wait_on_host(Duration limit) const {
   constexpr Duration kInterruptInterval = std::chrono::milliseconds(50);
   if (has_ended_on_host()) return;
@@ -97,6 +101,7 @@ std::vector<at::Tensor> Work::wait() const {
     const c10::Stream stream = current_stream(end->device());
     const Span span(Span::blocked, "wait");
     end->block(stream);
+    if (loan) loan->end();
     for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
   }
   return tensors;

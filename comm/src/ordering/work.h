@@ -39,10 +39,14 @@ class Work {
   /// Whether it has ended, in success or failure.
   [[nodiscard]] bool is_ready() const;
   [[nodiscard]] bool has_ended_on_host() const;
+  [[nodiscard]] bool has_failed() const;
   /// Returns once the host's part has ended, in success or failure, or else after `limit`.
   void wait_on_host(Duration limit = Duration::max()) const;
   /// Then throws its error, or else orders the current stream behind it, and returns its results.
   std::vector<at::Tensor> wait() const;
+
+  /// The caller's tensors that its part on the device uses, if any. `wait` ends the loan.
+  std::shared_ptr<Loan> loan;
 
  private:
   friend class Worker;

@@ -27,15 +27,33 @@ void WorkQueue::wait_for_tasks() {
   last.wait_on_host();
 }
 
+void WorkQueue::settle_loans() {
+  // Only the program's thread knows that it is not capturing a graph, and so may query events.
+  if (is_background_thread) return;
+  std::unique_lock lock(mutex_);
+  std::vector<Work> open = std::exchange(borrowers_, {});
+  lock.unlock();
+  std::erase_if(open, [](const Work& work) {
+    if (!work.loan->is_open()) return true;
+    if (!work.is_ready()) return false;
+    // Work that has failed may have left something on its stream.
+    if (!work.has_failed()) work.loan->release();
+    return true;
+  });
+  lock.lock();
+  borrowers_.insert(borrowers_.end(), open.begin(), open.end());
+}
+
 Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
                        const std::vector<at::Tensor>& tensors, Task task) {
   if (device.is_cpu())
     return worker.submit([task = std::move(task)] { return Work::Result{task()}; });
   if (is_capturing(device)) throw_locally("an asynchronous call", problem_with_capture(device));
   const c10::Stream stream = stream_of(device);
-  for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
-  const Work::Task on_stream = [=, this, task = std::move(task), inputs_ready = mark_stream(device),
-                                earlier = may_launch ? newest() : Work()] {
+  settle_loans();
+  auto loan = std::make_shared<Loan>(tensors, stream);
+  Work::Task on_stream = [=, this, task = std::move(task), inputs_ready = mark_stream(device),
+                          earlier = may_launch ? newest() : Work()] {
     earlier.wait_on_host();
     use_on_this_thread(device);
     const c10::StreamGuard guard(stream);
@@ -44,11 +62,13 @@ Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
     if (may_launch) result.check_device = [this] { throw_if_failed({}); };
     return result;
   };
-  if (!may_launch) return worker.submit(on_stream);
   // Within a step it has to take its place among the buckets, which this thread launches.
-  const Work work = buckets_.launch ? Work(on_stream) : worker.submit(on_stream);
+  Work work = may_launch && buckets_.launch ? Work(on_stream) : worker.submit(std::move(on_stream));
   const std::scoped_lock lock(mutex_);
-  return newest_ = work;
+  if (may_launch) newest_ = work;
+  work.loan = std::move(loan);
+  if (!is_background_thread) borrowers_.push_back(work);
+  return work;
 }
 
 void WorkQueue::prepare(CheckHeader& header) {
@@ -66,6 +86,7 @@ Work WorkQueue::launch(const DeviceBackend& backend, const Waiter::Call& call, s
                        const std::function<void()>& enqueue,
                        const std::vector<at::Tensor>& tensors) {
   throw_if_failed(call);
+  settle_loans();
   const c10::Stream stream = stream_of(backends_->device());
   std::shared_ptr<c10::Event> end;
   try {
@@ -78,12 +99,13 @@ Work WorkQueue::launch(const DeviceBackend& backend, const Waiter::Call& call, s
       enqueue();
       return mark_stream(stream.device());
     });
-    for (const at::Tensor& tensor : tensors) record_stream(tensor, stream);
   } catch (const std::exception& error) {
     job_.device_failure.set(backend.describe_failure(summary_of(error)));
   }
+  Work work([&] { return Work::Result{{}, end, [this, call] { throw_if_failed(call); }}; });
+  if (!tensors.empty()) work.loan = std::make_shared<Loan>(tensors, stream);
   throw_if_failed(call);
-  return Work([&] { return Work::Result{{}, end, [this, call] { throw_if_failed(call); }}; });
+  return work;
 }
 
 void WorkQueue::throw_if_failed(const Waiter::Call& call) const {

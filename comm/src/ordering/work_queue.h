@@ -67,6 +67,10 @@ class WorkQueue {
 
   /// Before its first launch.
   void add(std::shared_ptr<DeviceBackend> backend, at::Device device);
+  /// See `BackendSet::find_unused`.
+  [[nodiscard]] std::shared_ptr<DeviceBackend> find_unused(const std::vector<int>& members) const {
+    return backends_ ? backends_->find_unused(members) : nullptr;
+  }
   /// Waits until what has been launched has ended, or has failed.
   void synchronize();
   /// Lets launched work finish if all ranks are closing `together`, and else cancels it.
@@ -77,12 +81,16 @@ class WorkQueue {
   /// The newest task that may launch.
   [[nodiscard]] Work newest() const;
   void wait_for_tasks();
+  /// Ends the loans of work that has ended, which a program that uses futures never waits for.
+  void settle_loans();
   void throw_if_failed(const Waiter::Call& call) const;
 
   Diagnostics& job_;
   mutable std::mutex mutex_;
   std::unordered_map<at::Device, c10::Stream> streams_;
   Work newest_;
+  /// The submitted work that has a loan.
+  std::vector<Work> borrowers_;
   Buckets buckets_;
   std::shared_ptr<void> pending_layers_ = std::make_shared<char>();
   std::atomic<bool> may_recompute_ = false;

@@ -59,7 +59,7 @@ std::string rung_names() {
   return names;
 }
 
-Settings settings_for(Rung rung, bool has_infiniband, bool is_one_node) {
+Settings settings_for(Rung rung, bool has_infiniband) {
   Settings settings;
   if (!has_infiniband || rung >= Rung::sockets) settings["NCCL_IB_DISABLE"] = "1";
   if (rung >= Rung::nvlink) settings["NCCL_NVLS_ENABLE"] = "0";
@@ -68,7 +68,6 @@ Settings settings_for(Rung rung, bool has_infiniband, bool is_one_node) {
   if (rung >= Rung::no_cumem_host) settings["NCCL_CUMEM_HOST_ENABLE"] = "0";
   if (rung >= Rung::no_cumem) settings["NCCL_CUMEM_ENABLE"] = "0";
   if (rung >= Rung::sockets) settings["NCCL_SHM_DISABLE"] = "1";
-  if (rung >= Rung::sockets && is_one_node) settings["NCCL_SOCKET_IFNAME"] = "lo";
   return settings;
 }
 
@@ -94,7 +93,7 @@ Settings without(Settings wanted, const Settings& users) {
 }
 
 bool overrides_ladder(const Settings& users) {
-  Settings lowest = settings_for(Rung::sockets, /*has_infiniband=*/true, /*is_one_node=*/false);
+  Settings lowest = settings_for(Rung::sockets, /*has_infiniband=*/true);
   // A verdict is about one machine, where only the lowest rung could use InfiniBand.
   lowest.erase("NCCL_IB_DISABLE");
   return without(lowest, users) != lowest;
@@ -102,6 +101,19 @@ bool overrides_ladder(const Settings& users) {
 
 void export_settings(const Settings& settings) {
   for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), /*overwrite=*/0);
+}
+
+TemporarySettings::TemporarySettings(const Settings& settings) {
+  for (const auto& [name, value] : settings) {
+    std::optional<std::string>& before = displaced_[name];
+    if (const char* text = std::getenv(name.c_str())) before = text;
+    setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
+  }
+}
+
+TemporarySettings::~TemporarySettings() {
+  for (const auto& [name, value] : displaced_)
+    value ? setenv(name.c_str(), value->c_str(), /*overwrite=*/1) : unsetenv(name.c_str());
 }
 
 }  // namespace lockstep::detail

@@ -24,7 +24,7 @@ std::string_view meaning_of(Rung rung);
 
 /// NCCL's variables for a rung. Staging needs none, and has those of the rung above for the sake
 /// of programs that use NCCL directly.
-Settings settings_for(Rung rung, bool has_infiniband, bool is_one_node);
+Settings settings_for(Rung rung, bool has_infiniband);
 
 /// The NCCL variables that the user has set, in the environment or in nccl.conf.
 Settings user_settings();
@@ -37,5 +37,17 @@ bool overrides_ladder(const Settings& users);
 
 /// Puts settings in this process's environment, where they are not already.
 void export_settings(const Settings& settings);
+
+/// Puts settings in this process's environment for as long as it lives, over any that are there.
+class TemporarySettings {
+ public:
+  explicit TemporarySettings(const Settings& settings);
+  TemporarySettings(const TemporarySettings&) = delete;
+  TemporarySettings& operator=(const TemporarySettings&) = delete;
+  ~TemporarySettings();
+
+ private:
+  std::map<std::string, std::optional<std::string>> displaced_;
+};
 
 }  // namespace lockstep::detail

@@ -22,9 +22,24 @@ constexpr int kFirstCudaWithCumemHost = 12060;
 /// 9.2 MiB for each of two channels.
 constexpr std::uint64_t kShmBytesPerConnection = 19 << 20;
 
+/// What each rank's proxy takes for a connection over the network, or for any without cuMem.
+constexpr std::uint64_t kShmBytesPerProxy = 34'200'000;
+
 /// A rank receives from its neighbours in the ring and in the tree, and from each peer that sends.
 std::uint64_t shm_bytes_for(std::size_t ranks) {
   return ranks * (2 + ranks - 1) * kShmBytesPerConnection;
+}
+
+/// Whether NCCL goes through host memory between any two of these GPUs.
+bool has_host_path(const Inventory& inventory, Rung rung, const std::vector<std::string>& uuids) {
+  if (rung >= Rung::no_p2p) return rung < Rung::sockets;
+  const PeerPath least = rung == Rung::nvlink ? PeerPath::nvlink : PeerPath::p2p;
+  for (const std::string& one : uuids) {
+    for (const std::string& other : uuids) {
+      if (one != other && inventory.path(one, other) < least) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -67,17 +82,21 @@ LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string
           "peer-to-peer over PCIe can hang these cards, so it is off until it is proved"};
 }
 
-bool lacks_shared_memory(const Inventory& inventory, Rung rung, std::size_t ranks) {
-  const bool has_cumem_host = rung == Rung::no_p2p && inventory.nccl >= kFirstNcclWithCumemHost &&
+bool lacks_shared_memory(const Inventory& inventory, Rung rung,
+                         const std::vector<std::string>& uuids) {
+  if (uuids.size() < 2 || rung == Rung::staging) return false;
+  const bool has_cumem_host = rung <= Rung::no_p2p && inventory.nccl >= kFirstNcclWithCumemHost &&
                               inventory.driver_cuda >= kFirstCudaWithCumemHost &&
                               inventory.has_numa_calls;
-  const bool uses_dev_shm = rung >= Rung::no_p2p && rung < Rung::sockets && !has_cumem_host;
-  return uses_dev_shm && ranks > 1 && inventory.free_shm_bytes < shm_bytes_for(ranks);
+  std::uint64_t needed = rung >= Rung::no_cumem ? uuids.size() * kShmBytesPerProxy : 0;
+  if (!has_cumem_host && has_host_path(inventory, rung, uuids))
+    needed += shm_bytes_for(uuids.size());
+  return inventory.free_shm_bytes < needed;
 }
 
 std::string shared_memory_remedy(std::size_t ranks) {
   return fmt::format("Give /dev/shm {0} GB; in Docker, pass --shm-size={0}g.",
-                     (shm_bytes_for(ranks) >> 30) + 1);
+                     ((shm_bytes_for(ranks) + ranks * kShmBytesPerProxy) >> 30) + 1);
 }
 
 std::optional<Rung> forced_rung() {
@@ -96,11 +115,11 @@ LinkPlan plan_links(const Inventory& inventory, const std::vector<std::string>& 
                                : cautious_plan(inventory, uuids);
   plan.note = std::move(verdict.note);
   plan.staging_from = verdict.staging_from;
-  if (lacks_shared_memory(inventory, plan.rung, uuids.size())) {
-    plan.rung = Rung::sockets;
+  if (lacks_shared_memory(inventory, plan.rung, uuids)) {
+    plan.rung = Rung::staging;
     plan.reason = fmt::format("/dev/shm has only {} MB free", inventory.free_shm_bytes >> 20);
     plan.note +=
-        fmt::format("{}{}, so NCCL will use sockets, which are slower. {}",
+        fmt::format("{}{}, so GPU tensors are staged through host memory, without NCCL. {}",
                     plan.note.empty() ? "" : " ", plan.reason, shared_memory_remedy(uuids.size()));
   }
   return plan;

@@ -27,7 +27,8 @@ PeerPath best_path(const Inventory& inventory, const std::vector<std::string>& u
 LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string>& uuids);
 
 /// Whether NCCL would need more of /dev/shm on this rung than is free.
-bool lacks_shared_memory(const Inventory& inventory, Rung rung, std::size_t ranks);
+bool lacks_shared_memory(const Inventory& inventory, Rung rung,
+                         const std::vector<std::string>& uuids);
 std::string shared_memory_remedy(std::size_t ranks);
 
 /// The plan for a job on these GPUs of one machine: the rung that `LOCKSTEP_LINK` names, or else

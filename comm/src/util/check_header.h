@@ -1,8 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <limits>
+#include <span>
+
+#include "comm/src/util/hash.h"
 
 namespace lockstep::detail {
 
@@ -45,10 +49,29 @@ struct CheckHeader {
   std::int32_t buckets_ready = kNone;
   std::int32_t buckets_launched = 0;
   std::uint32_t flags = 0;
+  /// For `set_shape`: the union of the ranks' marks, and the most marks of any one rank.
+  std::uint32_t shape_marks : 27 = 0;
+  std::uint32_t most_shape_marks : 5 = 0;
 
   [[nodiscard]] bool has(std::uint32_t any_of) const { return (flags & any_of) != 0; }
   void set(Flag flag, bool on = true) { flags |= on ? flag : 0U; }
   void set_fingerprint(std::uint64_t hash) { fingerprint = hash >> 32 | 1; }
+
+  /// For a call whose shapes may differ by merged dimensions, as [6] or [2, 3, 1] do from [2, 3],
+  /// and [3, 2] does not. Each place at which a dimension ends has a few pseudo-random marks.
+  void set_shape(std::span<const std::int64_t> shape) {
+    std::int64_t before = 1;
+    for (const std::int64_t extent : shape) {
+      for (int mark = 0; mark < 3 && before > 1 && extent > 1; ++mark)
+        shape_marks |= 1U << hash_combine(mark, before) % 27;
+      before *= extent;
+    }
+    most_shape_marks = std::popcount<std::uint32_t>(shape_marks);
+  }
+  /// Whether no rank has all the dimensions that the others have.
+  [[nodiscard]] bool shapes_conflict() const {
+    return std::popcount<std::uint32_t>(shape_marks) > static_cast<int>(most_shape_marks);
+  }
 
   void merge(const CheckHeader& other) {
     if (!has(calling)) {
@@ -63,6 +86,8 @@ struct CheckHeader {
     buckets_ready = std::min(buckets_ready, other.buckets_ready);
     buckets_launched = std::max(buckets_launched, other.buckets_launched);
     flags |= other.flags;
+    shape_marks |= other.shape_marks;
+    most_shape_marks = std::max<std::uint32_t>(most_shape_marks, other.most_shape_marks);
   }
 };
 

@@ -73,7 +73,7 @@ std::string CollectiveCall::describe() const {
   if (op && in_detail) arguments.emplace_back(name_of(*op));
   if (root && in_detail && pairing.empty()) arguments.push_back(fmt::format("root {}", *root));
 
-  std::string text(operation);
+  std::string text = spelled(operation);
   if (!arguments.empty()) text += fmt::format("({})", fmt::join(arguments, ", "));
   if (!site.label.empty()) text += fmt::format(" \"{}\"", site.label);
   if (dtype && in_detail) text += " of " + detail::describe(*dtype, shape);

@@ -1,9 +1,13 @@
 #include "comm/src/util/errors.h"
 
+#include <cstdio>
+#include <cstdlib>
+
 #include <c10/util/Exception.h>
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 
+#include "comm/src/util/owner_process.h"
 #include "comm/src/util/text.h"
 
 namespace lockstep::detail {
@@ -33,13 +37,25 @@ std::string summary_of(const std::exception& error, bool with_ranks) {
   return text.empty() ? std::string(kNoMessage) : text;
 }
 
+void throw_locally(std::string_view call, std::string cause) {
+  throw_error({.ranks = {process_rank}, .call = spelled(call), .cause = std::move(cause)});
+}
+
+void fail_at_exit() {
+  const auto hook = [](int status, void* process) {
+    if (status != 0 || !static_cast<OwnerProcess*>(process)->is_this_one()) return;
+    std::fflush(nullptr);
+    std::_Exit(1);
+  };
+  on_exit(hook, new OwnerProcess);
+}
+
 Error::Details explain_early_exit(const std::vector<int>& finished, std::span<const int> waiting,
                                   std::string_view call) {
   return {.kind = Error::Kind::early_exit,
           .ranks = finished,
           .cause = fmt::format(
-              "{} finished while {} {} in {}. Every rank must make the same calls before it "
-              "returns from main.",
+              "{} finished while {} {} in {}. Every rank must make the same calls before it ends.",
               describe_ranks(finished), describe_ranks(waiting),
               waiting.size() == 1 ? "waits" : "wait", call)};
 }

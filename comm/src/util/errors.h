@@ -39,9 +39,10 @@ template <class Thrown = Error>
 }
 
 /// For a call that does not communicate.
-[[noreturn]] inline void throw_locally(std::string_view call, std::string cause) {
-  throw_error({.ranks = {process_rank}, .call = std::string(call), .cause = std::move(cause)});
-}
+[[noreturn]] void throw_locally(std::string_view call, std::string cause);
+
+/// Makes this process end with status 1 where it would have ended with 0.
+void fail_at_exit();
 
 /// For ranks whose programs have ended while others wait for them in `call`.
 Error::Details explain_early_exit(const std::vector<int>& finished, std::span<const int> waiting,

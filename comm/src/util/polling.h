@@ -16,6 +16,9 @@ inline thread_local bool is_background_thread = false;
 /// The program's thread and the workers that have a task, less those that wait for such a task.
 inline std::atomic<int> runnable_threads = 1;
 
+/// If set, says whether the program has threads that have made no call yet, but might.
+inline std::atomic<bool (*)()> has_other_threads = nullptr;
+
 /// If set, the program's thread calls it every few milliseconds of a long wait. What it throws ends
 /// the wait, and breaks the group.
 inline std::atomic<void (*)()> interrupt_check = nullptr;

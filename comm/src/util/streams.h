@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
@@ -35,6 +37,48 @@ inline void record_stream(const at::Tensor& tensor, c10::Stream stream) {
   c10::impl::VirtualGuardImpl(stream.device_type())
       .recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
 }
+
+/// Keeps tensors of the current stream while another works on them. `record_stream` would withhold
+/// their memory until the device has caught up, which takes more of it when the host runs ahead.
+class Loan {
+ public:
+  Loan(const std::vector<at::Tensor>& tensors, c10::Stream borrower)
+      : lender_(current_stream(borrower.device())), borrower_(borrower) {
+    for (const at::Tensor& tensor : tensors) {
+      if (tensor.defined() && tensor.has_storage() && tensor.device() == borrower.device())
+        storages_.push_back(tensor.storage());
+    }
+  }
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  /// For a loan that has not ended.
+  ~Loan() {
+    const c10::impl::VirtualGuardImpl device(borrower_.device_type());
+    for (const c10::Storage& storage : storages_)
+      device.recordDataPtrOnStream(storage.data_ptr(), borrower_);
+  }
+
+  /// Once the current stream has been queued behind the borrower's work.
+  void end() {
+    if (current_stream(lender_.device()) == lender_) release();
+  }
+  /// Once the borrower's work has ended.
+  void release() {
+    std::vector<c10::Storage> freed_after_the_lock;
+    const std::scoped_lock lock(mutex_);
+    storages_.swap(freed_after_the_lock);
+  }
+  [[nodiscard]] bool is_open() {
+    const std::scoped_lock lock(mutex_);
+    return !storages_.empty();
+  }
+
+ private:
+  c10::Stream lender_;
+  c10::Stream borrower_;
+  std::mutex mutex_;
+  std::vector<c10::Storage> storages_;
+};
 
 inline c10::Stream stream_from_pool(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);

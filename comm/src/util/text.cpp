@@ -24,11 +24,27 @@ std::string describe_ranks(std::span<const int> ranks) {
   return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(runs, ", "));
 }
 
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const unsigned char byte : text) {
+    // UTF-8 has a second block of controls, from U+0080 to U+009F.
+    const bool is_wide_control = byte >= 0x80 && byte < 0xa0 && shown.ends_with('\xc2');
+    if (is_wide_control) shown.pop_back();
+    shown += is_wide_control || byte < ' ' || byte == 0x7f ? '?' : static_cast<char>(byte);
+  }
+  return shown;
+}
+
 std::string quotable(std::string_view text) {
   constexpr std::size_t kLongest = 300;
-  std::string quote(text.substr(0, kLongest));
-  std::ranges::replace_if(quote, [](unsigned char letter) { return letter < ' '; }, '?');
-  return quote;
+  return printable(text.substr(0, kLongest));
+}
+
+std::string spelled(std::string_view name) {
+  std::string text(name);
+  for (std::size_t at = 0; speaks_python && (at = text.find("::", at)) != std::string::npos;)
+    text.replace(at, 2, ".");
+  return text;
 }
 
 std::string quote_names(std::span<const std::string> names, std::size_t most) {
@@ -46,7 +62,10 @@ std::string_view file_name_of(const CallSite& site) {
 }
 
 std::string describe(const CallSite& site) {
-  return fmt::format("{}:{}", file_name_of(site), site.line());
+  std::string text = fmt::format("{}:{}", file_name_of(site), site.line());
+  if (site.library_file != nullptr)
+    text += fmt::format(", through {}:{}", site.library_file, site.library_line);
+  return text;
 }
 
 std::function<void(std::string_view, MessageKind)>& message_sink() {

@@ -12,7 +12,10 @@ namespace lockstep::detail {
 /// "rank 1", or "ranks 0, 2-5", for ascending ranks. A long list is cut short.
 std::string describe_ranks(std::span<const int> ranks);
 
-/// Text from a file, fit for a message: short, and without control characters.
+/// With a question mark for each control character, which a terminal would obey.
+std::string printable(std::string_view text);
+
+/// Text from a file, fit for a message: short, and printable.
 std::string quotable(std::string_view text);
 
 /// "'a', 'b' and 3 more", with at most `most` of them.
@@ -21,7 +24,17 @@ std::string quote_names(std::span<const std::string> names, std::size_t most = 6
 /// Without its folders.
 std::string_view file_name_of(const CallSite& site);
 
-/// "train.cpp:42".
+/// Whether messages are for a Python program.
+inline bool speaks_python = false;
+
+/// Code that a message shows, as the program's language writes it.
+inline std::string_view spelled(std::string_view cpp, std::string_view python) {
+  return speaks_python ? python : cpp;
+}
+/// The same for a name, such as "Checkpoints::save".
+std::string spelled(std::string_view name);
+
+/// "train.cpp:42", or "train.py:42, through accelerate/state.py:7".
 std::string describe(const CallSite& site);
 
 /// Who can act on a message: nobody needs to, or the program's author should change it.

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "comm/src/backends/c10d/wire_format.h"
 #include "comm/src/util/errors.h"
 #include "comm/src/util/text.h"
 
@@ -25,6 +24,7 @@ Options reducing(Reduce op) {
   auto options = on_this_stream<Options>();
   options.reduceOp = op == Reduce::min       ? c10d::ReduceOp::MIN
                      : op == Reduce::max     ? c10d::ReduceOp::MAX
+                     : op == Reduce::mean    ? c10d::ReduceOp::AVG
                      : op == Reduce::product ? c10d::ReduceOp::PRODUCT
                                              : c10d::ReduceOp::SUM;
   return options;
@@ -50,6 +50,11 @@ C10dBackend::C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Bootstrap ra
 
 C10dBackend::~C10dBackend() = default;
 
+void C10dBackend::serve(Bootstrap ranks, bool keeps_half) {
+  ranks_ = std::move(ranks);
+  keeps_half_ = keeps_half;
+}
+
 bool C10dBackend::has_failed() const {
   return !is_closed_ && backend_->getError() != c10d::ErrorType::SUCCESS;
 }
@@ -69,6 +74,12 @@ void C10dBackend::release() {
   backend_.reset();
 }
 
+void C10dBackend::complete(const c10::intrusive_ptr<c10d::Work>& work) {
+  // The stream keeps the order by itself, but nccl2 would hold the tensors until the work has
+  // ended.
+  if (work) work->wait();
+}
+
 void C10dBackend::sum(const at::Tensor& data) {
   Tensors wire{as_real(data)};
   complete(backend_->allreduce(wire, reducing<c10d::AllreduceOptions>(Reduce::sum)));
@@ -85,23 +96,24 @@ void C10dBackend::sum_parts(const Tensors& tensors) {
 }
 
 void C10dBackend::all_reduce(const at::Tensor& data, Reduce op) {
-  const WireFormat format(data.scalar_type(), op, ranks().size());
+  const WireFormat format = format_of(data, op);
   Tensors wire{format.encode(data, 1)};
   complete(backend_->allreduce(wire, reducing<c10d::AllreduceOptions>(format.op())));
   format.decode(wire.front(), data);
 }
 
 void C10dBackend::reduce(const at::Tensor& data, Reduce op, int root) {
-  const WireFormat format(data.scalar_type(), op, ranks().size());
+  const WireFormat format = format_of(data, op);
   Tensors wire{format.encode(data, 1)};
   complete(backend_->reduce(wire, rooted(root, reducing<c10d::ReduceOptions>(format.op()))));
   if (ranks().rank() == root) format.decode(wire.front(), data);
 }
 
 void C10dBackend::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
-  const WireFormat format(parts.scalar_type(), op, ranks().size());
+  const WireFormat format = format_of(parts, op);
   at::Tensor sent = format.encode(parts, ranks().size()).view(-1);
-  at::Tensor received = sent.new_empty({sent.numel() / ranks().size()});
+  at::Tensor received = sent.is_alias_of(parts) ? as_real(part).view(-1)
+                                                : sent.new_empty({sent.numel() / ranks().size()});
   complete(backend_->_reduce_scatter_base(received, sent,
                                           reducing<c10d::ReduceScatterOptions>(format.op())));
   format.decode(received, part);

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <vector>
 
+#include "comm/src/backends/c10d/wire_format.h"
 #include "comm/src/backends/device_backend.h"
 #include "comm/src/backends/platform.h"
 
@@ -19,6 +20,9 @@ class C10dBackend : public DeviceBackend {
   ~C10dBackend() override;
 
   [[nodiscard]] std::string_view name() const override { return "NCCL"; }
+
+  /// Makes it the back end of a group with the same members, once nothing else uses it.
+  void serve(Bootstrap ranks, bool keeps_half);
 
   void broadcast(const at::Tensor& data, int root) override;
   void all_reduce(const at::Tensor& data, Reduce op) override;
@@ -38,12 +42,17 @@ class C10dBackend : public DeviceBackend {
   void release() override;
 
  protected:
-  /// Sees that what follows comes after `work`, which on a stream it does by itself.
-  virtual void complete(const c10::intrusive_ptr<c10d::Work>& /*work*/) {}
+  /// Sees that what follows comes after `work`.
+  virtual void complete(const c10::intrusive_ptr<c10d::Work>& work);
 
  private:
+  [[nodiscard]] WireFormat format_of(const at::Tensor& data, Reduce op) const {
+    return {data.scalar_type(), op, ranks().size(), keeps_half_};
+  }
+
   c10::intrusive_ptr<c10d::Backend> backend_;
   const Platform& platform_;
+  bool keeps_half_ = false;
   std::atomic<bool> is_closed_ = false;
 };
 

@@ -12,7 +12,6 @@
 
 #include "comm/src/backends/graph_capture.h"
 #include "comm/src/backends/platform.h"
-#include "comm/src/topology/ladder.h"
 
 // LibTorch 2.16 has only the successor of the back end that earlier releases have.
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
@@ -87,13 +86,6 @@ class CudaPlatform final : public Platform {
     // Pinned memory and the caching allocator need LibTorch's CUDA state, which it sets up lazily.
     at::globalContext().lazyInitDevice(c10::kCUDA);
     c10::cuda::set_device(device.index());
-    // By default c10d's watchdog kills the process on an error. These make it only record the
-    // error, and leave the rest to ours. See watchdog.h.
-    export_settings({{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"},
-                     {"TORCH_NCCL_ENABLE_MONITORING", "0"},
-                     {"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"},
-                     {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
-                     {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"}});
     return device;
   }
 

@@ -20,9 +20,10 @@ class WireFormat {
   /// The few reductions that no encoding fits take the host's route instead.
   static bool exists(at::ScalarType dtype, Reduce op);
 
-  WireFormat(at::ScalarType dtype, Reduce op, int ranks) : dtype_(dtype), op_(op), ranks_(ranks) {}
+  /// With `keeps_half`, half precision travels as it is, as on PyTorch's back end.
+  WireFormat(at::ScalarType dtype, Reduce op, int ranks, bool keeps_half);
 
-  /// The reduction that NCCL is to run. It is never the mean.
+  /// The reduction that NCCL is to run.
   [[nodiscard]] Reduce op() const;
 
   /// A matrix with a row for each of the `parts` of `data`; a view, where that will do.
@@ -33,10 +34,12 @@ class WireFormat {
 
  private:
   [[nodiscard]] bool marks_nan() const;
+  [[nodiscard]] bool is_native_half() const;
 
   at::ScalarType dtype_;
   Reduce op_;
   int ranks_;
+  bool keeps_half_;
 };
 
 }  // namespace lockstep::detail

@@ -12,6 +12,7 @@ namespace lockstep::detail {
 namespace {
 
 constexpr std::int64_t kLineBytes = 64;
+constexpr std::chrono::milliseconds kNap(1);
 
 /// Nothing comes in while the first piece goes out, so there should be several. But a copy of less
 /// than a megabyte does not reach the link's speed.
@@ -30,11 +31,27 @@ Pipeline::Pipeline(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks,
       platform_(platform),
       pinned_(platform.pin({memory_->share(0), memory_->share(size_)})),
       outgoing_(stream_from_pool(device)) {
-  // A driver without these operations fails here, where the group can still do without them.
-  await_others(outgoing_, written, 0);
-  platform_.write_counter(outgoing_, pinned_.get() + offset_of(rank_, written), 0);
-  outgoing_.synchronize();
+  test_counters();
   end_ = std::make_shared<c10::Event>(device.type());
+}
+
+void Pipeline::test_counters() {
+  const std::atomic_ref counter = on_host(rank_, probe);
+  std::byte* const on_device = pinned_.get() + offset_of(rank_, probe);
+  const auto reaches = [&](std::uint32_t value) {
+    for (Stopwatch stopwatch; counter < value && stopwatch.read() < kLongestAbort;)
+      std::this_thread::sleep_for(kNap);
+    return counter >= value;
+  };
+  platform_.write_counter(outgoing_, on_device, 1);
+  if (!reaches(1)) throw std::runtime_error("the host does not see what the GPU writes");
+  platform_.await_counter(outgoing_, on_device, 2);
+  platform_.write_counter(outgoing_, on_device, 3);
+  std::this_thread::sleep_for(10 * kNap);
+  if (counter.exchange(2) == 3) throw std::runtime_error("the GPU does not wait for a counter");
+  if (reaches(3)) return;
+  std::ignore = new std::pair(pinned_, memory_);  // As in `release`.
+  throw std::runtime_error("the GPU does not see what the host writes");
 }
 
 std::ptrdiff_t Pipeline::offset_of(int rank, Counter counter) const {
@@ -115,23 +132,34 @@ bool Pipeline::is_idle() {
   }
 }
 
+bool Pipeline::has_read_all() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  // A rank that cancels forces the counters.
+  return lock && end_ && !is_cancelled() && on_host(rank_, read) == round_;
+}
+
 void Pipeline::warn_peers() {
-  if (has_cancelled_ || is_idle()) return;
+  if (has_cancelled_ || has_read_all()) return;
   for (int rank = 0; rank < size_; ++rank) {
     if (rank != rank_) on_host(rank, cancelled) = UINT32_MAX;
   }
 }
 
 void Pipeline::cancel() {
-  warn_peers();
+  const bool awaits_others = !has_read_all();
+  if (awaits_others) warn_peers();
   if (has_cancelled_.exchange(true)) return;
-  // Again and again, since the other ranks write these too.
-  for (Stopwatch stopwatch; !is_idle() && stopwatch.read() < kLongestAbort;) {
-    on_host(rank_, cancelled) = 0;
-    for (int rank = 0; rank < size_; ++rank)
-      on_host(rank, written) = on_host(rank, read) = round_ + 1;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
+  // From another thread, since `is_idle` may block until the GPU has been freed. Again and again,
+  // since the other ranks write these too.
+  const std::jthread forcing([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(kNap)) {
+      on_host(rank_, cancelled) = 0;
+      for (int rank = 0; awaits_others && rank < size_; ++rank)
+        on_host(rank, written) = on_host(rank, read) = round_ + 1;
+    }
+  });
+  for (Stopwatch stopwatch; !is_idle() && stopwatch.read() < kLongestAbort;)
+    std::this_thread::sleep_for(kNap);
 }
 
 void Pipeline::release() {

@@ -50,9 +50,10 @@ class Pipeline {
 
  private:
   enum Counter {
-    written,   ///< The pieces that the rank has put in its slots.
-    read,      ///< Those that it has taken from all the others' slots.
-    cancelled  ///< Below zero once another rank has cancelled.
+    written,    ///< The pieces that the rank has put in its slots.
+    read,       ///< Those that it has taken from all the others' slots.
+    cancelled,  ///< Below zero once another rank has cancelled.
+    probe       ///< For the test of the device's operations on counters.
   };
 
   [[nodiscard]] std::ptrdiff_t offset_of(int rank, Counter counter) const;
@@ -61,6 +62,10 @@ class Pipeline {
   void await_others(c10::Stream stream, Counter counter, std::uint32_t value) const;
   /// Part of a rank's slot in this round.
   [[nodiscard]] at::Tensor slot(int rank, std::int64_t start, std::int64_t bytes) const;
+  /// Throws unless a stream waits for what the host writes, and the host sees what it writes.
+  void test_counters();
+  /// Asks the counters, and not CUDA, which may block.
+  [[nodiscard]] bool has_read_all();
   [[nodiscard]] bool is_idle();
 
   std::shared_ptr<SharedMemory> memory_;
