@@ -65,8 +65,10 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
       ->add_option("--profile", options.profile_dir,
                    "Say where the time went, and keep a summary and a trace there")
       ->option_text("DIR");
-  command->add_flag("--mpirun,!--no-mpirun", options.by_mpirun,
-                    "Start the ranks by mpirun; default: if the program links MPI");
+  // Older releases of CLI11 would set an optional even where the flag is not given.
+  command->add_flag_function(
+      "--mpirun,!--no-mpirun", [&options](std::int64_t count) { options.by_mpirun = count > 0; },
+      "Start the ranks by mpirun; default: if the program links MPI");
   command->add_flag("--dry-run", options.dry_run, "Print the plan, and start nothing");
   // For the help alone: see program_index.
   command->add_option("PROGRAM", "The program, followed by its own arguments");

@@ -14,13 +14,16 @@ using ::testing::MatchesRegex;
 class Stopping : public ::testing::Test {
  protected:
   /// Starts two ranks that have a child each, in a session of its own, and runs `action` once they
-  /// are up, with the launcher's id in $job. A rank runs `on_term` when it gets SIGTERM.
+  /// are up, with the launcher's id in $job. A rank runs `on_term` when it gets SIGTERM, and
+  /// names SIGINT before that.
   Outcome interrupt(const std::string& action, const std::string& on_term,
                     const std::string& start = "lockstep run") const {
-    const std::string rank =
-        folder.write("rank", fmt::format("trap '{}' TERM; setsid sleep 100 & echo $$ >up$RANK\n"
-                                         "until [ -e finish ]; do sleep 0.05 & wait $!; done",
-                                         on_term));
+    const std::string rank = folder.write(
+        "rank",
+        fmt::format(
+            "trap '{0}' TERM; trap 'echo SIGINT; {0}' INT; setsid sleep 100 & echo $$ >up$RANK\n"
+            "until [ -e finish ]; do sleep 0.05 & wait $!; done",
+            on_term));
     return run_leaving_nothing(
         fmt::format("cd '{}'; rm -f up* saved*; set -m; {} -n 2 bash '{}' & job=$!; set +m\n"
                     "until [ -s up0 -a -s up1 ]; do sleep 0.05; done; {}; wait $job 2>/dev/null",
@@ -35,7 +38,7 @@ class Stopping : public ::testing::Test {
   const ScratchFolder folder;
 };
 
-TEST_F(Stopping, RanksGetSigtermAndTimeToSave) {
+TEST_F(Stopping, RanksGetTheSignalAndTimeToSave) {
   // To the launcher alone, and to its process group, as a terminal or a scheduler sends them.
   for (const auto& [action, status] : {std::pair("kill -TERM $job", 143),
                                        {"kill -INT $job", 130},
@@ -43,7 +46,8 @@ TEST_F(Stopping, RanksGetSigtermAndTimeToSave) {
                                        {"kill -INT -$job", 130}}) {
     const Outcome outcome = interrupt(action, save);
     EXPECT_EQ(outcome.status, status) << action;
-    EXPECT_EQ(outcome.out, "saved\nsaved\n") << action;
+    EXPECT_EQ(occurrences(outcome.out, "saved\n"), 2) << action;
+    EXPECT_EQ(occurrences(outcome.out, "SIGINT\n"), status == 130 ? 2 : 0) << action;
     EXPECT_THAT(outcome.err, MatchesRegex("lockstep: got SIG(TERM|INT); stopping the job.\n"))
         << action;
   }

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the Python package in each way that users take, into fresh virtual environments outside
 # the checkout, with the system's Python and compiler. The git URL sees the last commit only.
+# The argument, if any, is the program launcher_test.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
@@ -66,6 +67,16 @@ sdist/bin/pip wheel --no-deps --wheel-dir dist dist/*.tar.gz
 fresh wheel
 wheel/bin/pip install dist/*.whl
 works wheel
+readelf -d wheel/lib/python*/site-packages/lockstep/libexec/lockstep/probe | grep -q '(RPATH)' ||
+  fail "the libraries of its programs could come from LD_LIBRARY_PATH"
+# This launcher has the system's releases of our libraries, and no MPI.
+(wheel/bin/lockstep run --hosts a:1,b:1 --dry-run true 2>&1 || true) | grep 'has no MPI' ||
+  fail "several hosts are not refused for their cause"
+if [[ -n ${1:-} ]]; then
+  LOCKSTEP_TEST_FIRST_PATH=$(echo "$PWD"/wheel/lib/python*/site-packages/lockstep/bin) "$1" --gtest_brief=1 \
+    --gtest_filter='-*Mpirun*:*OpenFiles*:*WithoutSlots*' ||
+    fail "its launcher fails the launcher's tests"
+fi
 wheel/bin/pip install expecttest
 wheel/bin/python "$root/tests/python/pytorch_suite.py" >log 2>&1 ||
   { grep -A 30 ' fails with lockstep' log; tail -n 2 log && fail "PyTorch's tests fail"; }

@@ -29,6 +29,9 @@ nlohmann::json Outcome::json() const {
 Outcome run(const std::string& command, int deadline_seconds) {
   const ScratchFolder folder;
   const char* flag = std::getenv("LOCKSTEP_TEST_START");
+  const char* other_build = std::getenv("LOCKSTEP_TEST_FIRST_PATH");
+  const std::string programs =
+      (other_build != nullptr ? other_build + std::string(":") : "") + LOCKSTEP_TEST_PROGRAMS;
   const std::string script = folder.write(
       "command", flag != nullptr ? std::regex_replace(command, std::regex("lockstep run"),
                                                       fmt::format("$& {}", flag))
@@ -37,7 +40,7 @@ Outcome run(const std::string& command, int deadline_seconds) {
   const int status = std::system(
       fmt::format("PATH='{0}':$PATH MOCK_CUDA_LOG='{2}.mock' timeout --kill-after=10 {1} bash "
                   "'{2}' </dev/null >'{2}.out' 2>'{2}.err'",
-                  LOCKSTEP_TEST_PROGRAMS, deadline_seconds, script)
+                  programs, deadline_seconds, script)
           .c_str());
   Outcome outcome{WEXITSTATUS(status), read(script + ".out"), read(script + ".err"),
                   read(script + ".mock")};

@@ -197,8 +197,8 @@ class Diagnosis {
 
   /// Whether there is any point in trying a rung.
   bool applies(Rung rung) {
-    if (rung == Rung::nvlink) return best_path(inventory(), gpus_) == PeerPath::nvlink;
-    if (!lacks_shared_memory(inventory(), rung, gpus_.size())) return true;
+    if (rung == Rung::nvlink && best_path(inventory(), gpus_) != PeerPath::nvlink) return false;
+    if (!lacks_shared_memory(inventory(), rung, gpus_)) return true;
     findings_.checks.push_back({.name = std::string(name_of(rung)),
                                 .detail = fmt::format("not tried: /dev/shm has only {} MB free",
                                                       inventory().free_shm_bytes >> 20),
@@ -219,8 +219,7 @@ class Diagnosis {
       findings_.notes.emplace_back("Programs that use NCCL directly will not work here.");
     else
       link.settings =
-          without(settings_for(*link.rung, inventory().has_infiniband, placement_.size() == 1),
-                  user_settings());
+          without(settings_for(*link.rung, inventory().has_infiniband), user_settings());
   }
 
   void keep_verdict(Rung rung) {

@@ -64,6 +64,8 @@ Arguments mpirun_command(const Placement& placement, const Arguments& program,
   };
   // By default mpirun pins each of two ranks to one core, and pauses twice before it ends a job.
   add({"--map-by", "slot", "--bind-to", "none", "--mca", "odls_base_sigkill_timeout", "0"});
+  // Those of protocol.h, and those that a job's programs get.
+  add({"--mca", "ess_base_forward_signals", "SIGALRM,SIGVTALRM,SIGABRT,SIGCONT,SIGUSR1,SIGUSR2"});
   // Version 4 announces each signal that it passes on. Version 5 holds back a progress bar.
   add(is_open_mpi_4(command.front()) ? Arguments{"--quiet"} : Arguments{"--output", ":raw"});
   if (geteuid() == 0) add({"--allow-run-as-root"});

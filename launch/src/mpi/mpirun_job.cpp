@@ -139,9 +139,10 @@ class MpirunJob final : public JobProcesses {
     if (is_running()) kill(mpirun_, signal);
   }
 
-  Clock::time_point stop(bool after_failure) override {
+  Clock::time_point stop(int request) override {
+    const bool after_failure = request == kAbortSignal;
     is_stopping_ = true;
-    send(kStopSignal);
+    send(after_failure ? kStopSignal : request);
     return Clock::now() + (after_failure ? std::min(grace_, kGraceAfterFailure) : grace_);
   }
 

@@ -57,10 +57,10 @@ class DirectJob final : public JobProcesses {
     for (const auto& [agent, rank] : ranks_) kill(agent, signal);
   }
 
-  Clock::time_point stop(bool after_failure) override {
-    send(after_failure ? kAbortSignal : kStopSignal);
+  Clock::time_point stop(int request) override {
+    send(request);
     // The agents keep the time. One that takes longer is passing output to a slow reader.
-    return after_failure ? Clock::time_point::max() : Clock::now() + spec_.grace();
+    return request == kAbortSignal ? Clock::time_point::max() : Clock::now() + spec_.grace();
   }
 
   void abort() override { send(kAbortSignal); }

@@ -24,8 +24,9 @@ class JobProcesses {
 
   /// Sends a signal to every agent.
   virtual void send(int signal) const = 0;
-  /// Has the agents stop their programs. Returns when to `abort`, if they have not all ended.
-  virtual Clock::time_point stop(bool after_failure) = 0;
+  /// Has the agents stop their programs, by `kStopSignal`, `kInterruptSignal` or `kAbortSignal`.
+  /// Returns when to `abort`, if they have not all ended.
+  virtual Clock::time_point stop(int request) = 0;
   virtual void abort() = 0;
 
   /// Whether what is on standard error may end in the middle of a line. It then no longer does.

@@ -19,6 +19,8 @@ namespace lockstep::launch {
 /// mpirun passes these on. On SIGTERM it would end the job with no time to save, and on SIGTSTP it
 /// would stop only the stand-in.
 inline constexpr int kStopSignal = SIGALRM;
+/// As `kStopSignal`, for Ctrl-C, which the program is to get as SIGINT.
+inline constexpr int kInterruptSignal = SIGVTALRM;
 inline constexpr int kSuspendSignal = SIGABRT;
 /// As `kStopSignal`, after a failure. mpirun is ended instead.
 inline constexpr int kAbortSignal = SIGQUIT;

@@ -79,6 +79,8 @@ class RankAgent {
     program_ = start_child(SIGKILL, [&]() -> int {
       setpgid(0, 0);
       block_signals({});
+      // A script's background job has it ignored, and Python would then raise no KeyboardInterrupt.
+      std::signal(SIGINT, SIG_DFL);
       for (const Relay& relay : relays_) relay.connect();
       prepare_rank(spec, info);
       replace_process(spec.program);
@@ -162,17 +164,20 @@ class RankAgent {
       terminate(std::min(grace_, kGraceAfterFailure));
     } else if (is_orphan()) {
       terminate(std::min(grace_, is_stopping_ ? kGraceAfterFailure : kOrphanGrace));
-    } else if (signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == kStopSignal) {
+    } else if (signal == SIGINT || signal == kInterruptSignal) {
+      is_stopping_ = is_stopping_ || signal == kInterruptSignal;
+      terminate(grace_, SIGINT);
+    } else if (signal == SIGTERM || signal == SIGHUP || signal == kStopSignal) {
       is_stopping_ = is_stopping_ || signal == kStopSignal;
       terminate(grace_);
     }
     return signal;
   }
 
-  void terminate(Clock::duration grace) {
+  void terminate(Clock::duration grace, int signal = SIGTERM) {
     if (!term_time_) {
       term_time_ = Clock::now();
-      signal_descendants(SIGTERM);
+      signal_descendants(signal);
       signal_descendants(SIGCONT);
     }
     kill_time_ = std::min(kill_time_, *term_time_ + grace);
@@ -187,7 +192,12 @@ class RankAgent {
     if (wait_status) {
       has_ended_ = true;
       report_end(*wait_status);
-      if (has_more) terminate(grace_);
+      if (has_more) {
+        // Children may have outlived the first signal, as a loader's workers do for their rank's
+        // sake.
+        if (term_time_) signal_descendants(SIGTERM);
+        terminate(grace_);
+      }
     }
     return has_more;
   }
@@ -234,8 +244,9 @@ class RankAgent {
 
 const std::vector<int>& agent_signals() {
   static const std::vector<int> signals{
-      SIGCHLD, SIGTERM,     SIGINT,         SIGHUP,       SIGUSR1,        SIGUSR2,         SIGCONT,
-      SIGPIPE, kStopSignal, kSuspendSignal, kAbortSignal, kJoiningSignal, kExplainedSignal};
+      SIGCHLD,        SIGTERM,      SIGINT,         SIGHUP,          SIGUSR1,
+      SIGUSR2,        SIGCONT,      SIGPIPE,        kStopSignal,     kInterruptSignal,
+      kSuspendSignal, kAbortSignal, kJoiningSignal, kExplainedSignal};
   return signals;
 }
 

@@ -83,7 +83,8 @@ class Supervisor {
     if (signal != SIGINT && signal != SIGTERM && signal != SIGHUP) return;
     if (!ending_) {
       say(fmt::format("got SIG{}; stopping the job.", sigabbrev_np(signal)));
-      return stop({.status = 128 + signal, .was_stopped = true});
+      return stop({.status = 128 + signal, .was_stopped = true},
+                  signal == SIGINT ? kInterruptSignal : kStopSignal);
     }
     // `timeout` sends its signal twice, so only a second Ctrl-C cuts the grace period short.
     if (stage_ == Stage::stopping)
@@ -94,14 +95,14 @@ class Supervisor {
   void fail(int status, const std::string& text) {
     if (ending_) return;
     if (!text.empty()) say(text);
-    stop({.status = status, .is_explained = text.empty()});
+    stop({.status = status, .is_explained = text.empty()}, kAbortSignal);
   }
 
-  void stop(Ending ending) {
+  void stop(Ending ending, int request) {
     ending_ = ending;
     if (stage_ != Stage::running) return;
     stage_ = Stage::stopping;
-    deadline_ = job_->stop(/*after_failure=*/!ending.was_stopped);
+    deadline_ = job_->stop(request);
     if (deadline_ != Clock::time_point::max()) deadline_ += kLatency;
   }
 

@@ -4,7 +4,7 @@
 #include <future>
 #include <variant>
 
-#include "launch/src/score/coco_values.h"
+#include "launch/src/score/coco_names.h"
 #include "launch/src/score/input_file.h"
 
 namespace lockstep::score {
@@ -93,12 +93,14 @@ class CocoReader {
             const Annotation object = object_of(truth, task_, values, entry, bbox);
             objects.emplace_back(image_id_of(values, entry.image_id, "image_id"), object);
           } else if (place.list == "images") {
-            images_[image_id_of(values, entry.id, "id")] = {
-                .height = number_of<std::int64_t>(entry.height).value_or(0),
-                .width = number_of<std::int64_t>(entry.width).value_or(0)};
+            const ImageId id = image_id_of(values, entry.id, "id");
+            image_ids_.add_true(id, entry.file_name.text);
+            images_[id] = {.height = number_of<std::int64_t>(entry.height).value_or(0),
+                           .width = number_of<std::int64_t>(entry.width).value_or(0)};
           } else if (place.list == "categories") {
-            share_.categories[values.number<std::int64_t>(entry.id, "id")] =
-                entry.name.is_string ? entry.name.text : "";
+            const auto id = values.number<std::int64_t>(entry.id, "id");
+            category_ids_.add_true(
+                id, share_.categories[id] = entry.name.is_string ? entry.name.text : "");
           }
         });
     if (!lists.contains("images") || !lists.contains("annotations")) {
@@ -133,6 +135,7 @@ class CocoReader {
   void read_results() {
     AnnotationList& results = share_.results;
     const std::string& path = results.file.path();
+    if (!results.file.is_list()) read_tables_of_results();
     bool is_empty = true;
     std::size_t strays = 0;
     std::string first_stray;
@@ -144,8 +147,10 @@ class CocoReader {
           is_empty = false;
           if (place.index == 0) choose_members(results, task_, entry, !bbox.empty());
           const EntryValues values{results.file, place};
-          CocoImage* image = own_image(values, image_id_of(values, entry.image_id, "image_id"));
+          const ImageId image_id = image_id_of(values, entry.image_id, "image_id");
+          CocoImage* image = own_image(values, image_ids_.translate(values, "image_id", image_id));
           Annotation detection = annotation_of(results, task_, values, entry, bbox);
+          detection.category = category_ids_.translate(values, "category_id", detection.category);
           detection.score = values.number<double>(entry.score, "score");
           if (task_.of_masks && entry.segmentation.empty()) ++without_masks;
           if (share_.categories.contains(detection.category)) {
@@ -174,6 +179,19 @@ class CocoReader {
   }
 
  private:
+  /// In a pass of its own, since they may follow the detections.
+  void read_tables_of_results() {
+    const CocoFile& file = share_.results.file;
+    std::ignore =
+        file.for_each_entry([&](Place place, const CocoEntry& entry, const auto& /*bbox*/) {
+          const EntryValues values{file, place};
+          if (place.list == "images" && entry.file_name.is_string)
+            image_ids_.add_result(image_id_of(values, entry.id, "id"), entry.file_name.text);
+          if (place.list == "categories" && entry.name.is_string)
+            category_ids_.add_result(values.number<std::int64_t>(entry.id, "id"), entry.name.text);
+        });
+  }
+
   /// Null for an image of another rank.
   CocoImage* own_image(const EntryValues& values, const ImageId& id) {
     // An image's entries mostly come together.
@@ -190,6 +208,8 @@ class CocoReader {
   CocoTask task_;
   int rank_;
   int ranks_;
+  IdsByName<ImageId> image_ids_;
+  IdsByName<std::int64_t> category_ids_;
   /// Without their annotations.
   std::map<ImageId, CocoImage> images_;
   std::map<ImageId, CocoImage>::iterator recent_ = images_.end();

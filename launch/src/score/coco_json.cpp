@@ -19,7 +19,7 @@ static_assert(simdjson::SIMDJSON_PADDING <= kTextPadding);
 constexpr std::array<std::string_view, 3> kLists{"images", "annotations", "categories"};
 
 /// The most frequent first.
-constexpr std::array<std::pair<std::string_view, Token CocoEntry::*>, 10> kTokens{
+constexpr std::array<std::pair<std::string_view, Token CocoEntry::*>, 11> kTokens{
     {{"image_id", &CocoEntry::image_id},
      {"category_id", &CocoEntry::category_id},
      {"score", &CocoEntry::score},
@@ -29,7 +29,8 @@ constexpr std::array<std::pair<std::string_view, Token CocoEntry::*>, 10> kToken
      {"num_keypoints", &CocoEntry::num_keypoints},
      {"width", &CocoEntry::width},
      {"height", &CocoEntry::height},
-     {"name", &CocoEntry::name}}};
+     {"name", &CocoEntry::name},
+     {"file_name", &CocoEntry::file_name}}};
 
 /// Unlike `type()`, it takes NaN for a value like any other.
 bool starts_with(json::value& value, char first) {
@@ -105,6 +106,7 @@ void parse(const CocoFile& file, json::parser& parser, std::string_view text, Re
   json::document document;
   if (const auto error =
           parser.iterate(text.data(), text.size(), text.size() + kTextPadding).get(document)) {
+    if (error == simdjson::MEMALLOC) throw std::bad_alloc();
     file.fail_to_parse(nullptr, simdjson::error_message(error));
   }
   const char* where = nullptr;

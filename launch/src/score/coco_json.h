@@ -27,7 +27,8 @@ struct Token {
 
 /// One object of a list. Its strings last as long as the visit.
 struct CocoEntry {
-  Token id, name, width, height, image_id, category_id, score, area, iscrowd, num_keypoints;
+  Token id, name, file_name, width, height, image_id, category_id, score, area, iscrowd,
+      num_keypoints;
   /// JSON, for a `MemberParser`. Empty if there is none, or an empty list.
   std::string_view segmentation;
   std::string_view keypoints;
@@ -47,6 +48,11 @@ class CocoFile {
   explicit CocoFile(std::string path);
 
   [[nodiscard]] const std::string& path() const { return path_; }
+
+  /// Whether it is a plain list, which has no tables.
+  [[nodiscard]] bool is_list() const {
+    return (*text_)[std::min(text_->find_first_not_of(" \t\r\n"), text_->size())] == '[';
+  }
 
   using Visit = std::function<void(Place, const CocoEntry&, const std::vector<Token>& bbox)>;
   /// Returns the names of the lists that the file has.

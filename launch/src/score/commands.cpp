@@ -25,6 +25,11 @@ auto compute_together(const Group& group, Feed feed) {
     metric = feed(warnings);
   } catch (const InputError& error) {
     faults.emplace_back(error.what());
+  } catch (const std::bad_alloc&) {
+    faults.emplace_back(
+        "lockstep score: the files do not fit in memory, where each rank holds several times their "
+        "size. Use fewer ranks or a larger machine, or give their parts to the metric from a "
+        "program.");
   }
   faults = gather_concatenated(group, faults);
   if (group.rank() == 0 && !faults.empty()) std::cerr << faults.front() << '\n';

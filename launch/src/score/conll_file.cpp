@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <functional>
 #include <map>
 #include <ranges>
@@ -22,16 +21,9 @@ namespace {
 constexpr std::string_view kRemedy =
     "Correct it, or name the columns of the true and the predicted tag with --columns.";
 
-bool is_tag(std::string_view text, std::optional<TagScheme> scheme = {}) {
-  const std::string_view prefixes = detail::notation_of(scheme).prefixes;
-  const bool has_form = text.size() == 1 || (text.size() > 2 && text[1] == '-');
-  return text == "O" || (has_form && prefixes.find(text[0]) != std::string_view::npos);
-}
-
-bool is_number(std::string_view text) {
-  return !text.empty() && std::isdigit(static_cast<unsigned char>(text.back())) != 0 &&
-         text.find_first_not_of("0123456789.e+-") == std::string_view::npos;
-}
+using detail::is_number;
+using detail::is_tag;
+using detail::may_be_type;
 
 /// A comment, or the token "#" or a hashtag.
 bool may_be_comment(const ConllLine& line) {
@@ -46,17 +38,6 @@ bool is_numbered(const ConllLine& line) {
 /// There, a word such as "1-2" spans tokens that follow, and "1.1" is not in the text.
 bool is_no_token(const ConllLine& line) {
   return is_numbered(line) && line.columns[0].find_first_of("-.") != std::string_view::npos;
-}
-
-/// Not a score, a feature or a filler; nor "B_PER", "PER-B" or "LABEL_0", which mean something
-/// else.
-bool may_be_type(std::string_view text) {
-  const auto is_marked = [&](std::size_t prefix, std::size_t mark) {
-    return is_tag(text.substr(prefix, 1)) && (text[mark] == '_' || text[mark] == '-');
-  };
-  return !text.empty() && text != "O" && text != "_" && !is_number(text) &&
-         text.find('=') == text.npos && !text.starts_with("LABEL_") &&
-         (text.size() < 3 || !(is_marked(0, 1) || is_marked(text.size() - 1, text.size() - 2)));
 }
 
 class ConllReader {
@@ -166,10 +147,7 @@ class ConllReader {
       for (const std::size_t column : columns_) ++counts[line->from_end(column)];
     }
     const auto texts = std::views::keys(counts);
-    if (std::ranges::any_of(texts, [](auto text) { return text.size() > 2 && is_tag(text); }) ||
-        std::ranges::all_of(texts, [](auto text) { return is_tag(text); })) {
-      return;
-    }
+    if (!detail::lack_prefixes(texts)) return;
     std::ranges::copy_if(texts, std::inserter(bare_types_, bare_types_.end()), may_be_type);
     const auto is_rare = [&](std::size_t column) {
       const std::string_view text = tokens_.front()->from_end(column);
