@@ -20,13 +20,16 @@ std::string describe_parameter(const NamedTensor& parameter) {
   return text;
 }
 
+std::string_view move_to_device() {
+  return spelled("model->to(world.device())", "model.to(world.device)");
+}
+
 void check_parameter(CollectiveCall& call, const NamedTensor& parameter, const NamedTensor& first) {
   const auto& [name, tensor] = parameter;
   if (tensor.device() != first.tensor.device()) {
-    call.set_error(
-        fmt::format("expected the model on one device, got '{}' on {} and '{}' on {}. Call "
-                    "model->to(world.device()).",
-                    first.name, first.tensor.device().str(), name, tensor.device().str()));
+    call.set_error(fmt::format(
+        "expected the model on one device, got '{}' on {} and '{}' on {}. Call {}.", first.name,
+        first.tensor.device().str(), name, tensor.device().str(), move_to_device()));
   } else if (tensor.layout() != at::kStrided) {
     call.set_error(
         fmt::format("expected dense parameters, got the sparse '{}'. Make it dense.", name));
@@ -120,9 +123,8 @@ void ModelView::require_same_structure(GroupImpl& group, CollectiveCall call) co
   const at::Device own = group.device();
   if (!own.is_cpu() && !device().is_cpu() && device() != own) {
     call.set_error(
-        fmt::format("expected the model on this rank's device, {}, got '{}' on {}. Call "
-                    "model->to(world.device()).",
-                    own.str(), parameters.front().name, device().str()));
+        fmt::format("expected the model on this rank's device, {}, got '{}' on {}. Call {}.",
+                    own.str(), parameters.front().name, device().str(), move_to_device()));
   }
   require_same(group, std::move(call), facts,
                "Build, freeze and convert the model alike on every rank.");

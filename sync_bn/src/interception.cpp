@@ -25,6 +25,8 @@ struct WatchedModel {
   LayerFinder find;
   std::weak_ptr<GroupImpl> group;
   CallSite site;
+  /// The same on every rank.
+  int serial;
 };
 
 struct Registry {
@@ -63,9 +65,10 @@ Entry identify(const at::Tensor& key) {
     const auto layers = group ? model->find() : std::nullopt;
     for (const FoundLayer& found : layers.value_or(std::vector<FoundLayer>())) {
       if (found.rebind || !found.tensors.key().is_same(key)) continue;
-      // It has no serial number, but has the same name on every rank.
+      // It has no serial number of its own, but has the same name on every rank.
       constexpr std::uint32_t kByName = 1U << 30;
-      const std::uint32_t id = kByName | std::hash<std::string>{}(found.name) % kByName;
+      const std::uint32_t id =
+          kByName | hash_combine(model->serial, std::hash<std::string>{}(found.name)) % kByName;
       return {WeakTensor(key),
               NormLayer::create(*group, id, labelled(model->site, found.name), found.channels,
                                 found.tensors, found.read),
@@ -139,7 +142,8 @@ void watch_for_layers(const void* model, LayerFinder find, GroupImpl& group, Cal
   stop_watching(model);
   std::call_once(registry().installed, install_kernel);
   const std::scoped_lock lock(registry().mutex);
-  registry().models.push_front({model, std::move(find), group.weak_from_this(), std::move(site)});
+  registry().models.push_front(
+      {model, std::move(find), group.weak_from_this(), std::move(site), group.next_serial()});
 }
 
 void stop_watching(const void* model) {

@@ -13,10 +13,6 @@ lockstep_rank_suite(resumable checkpoint_faults_test.cpp checkpoint_format_test.
 lockstep_rank_tests(resumable
   QUICK window.1 window.3 cuda-nccl.2
   FULL window.2 window-mpirun.3 window.4 nodes.3 cuda-staging.1 cuda-staging.2 cuda-nccl.3)
-if(LOCKSTEP_MOCK_GPU)
-  # It synchronises batch norm in over a hundred groups, and each keeps its staging buffer.
-  set_property(TEST resumable.cuda-staging.2 APPEND PROPERTY ENVIRONMENT MOCK_CUDA_MEMORY_MB=2048)
-endif()
 
 # A training program whose calls to the file system can be watched, and be its last.
 lockstep_rank_suite(doomed_training doomed_training.cpp)

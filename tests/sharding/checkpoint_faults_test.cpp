@@ -174,8 +174,7 @@ TEST_F(Faults, BadArguments) {
   EXPECT_THAT(save({.step = -1}), HasSubstr("step to be at least 0"));
   EXPECT_THAT(save({.step = 3}), HasSubstr("Call resume() first"));
   EXPECT_THAT(save({.step = 5, .batch = 4}), HasSubstr("a batch from 0 to 3"));
-  EXPECT_THAT(save({.step = 5, .values = {{"best", at::Tensor()}}}),
-              HasSubstr("'best', got an undefined one"));
+  EXPECT_THAT(save({.step = 5, .values = {{"best", at::Tensor()}}}), HasSubstr("'best', got none"));
   EXPECT_THAT(save({.step = 5, .values = {{"\xff", 1}}}), HasSubstr("UTF-8"));
   if (ranks() > 1) {
     EXPECT_THAT(save({.step = is_last() ? 6 : 5}), HasSubstr("found step 6"));

@@ -116,7 +116,7 @@ TEST_F(Keeping, AScoreThatIsMissingOrNoNumberIsNamed) {
   expect_notice([&] { checkpoints.save({.step = 1}); }, "no save has had the score 'f1'");
   EXPECT_THAT(error_of([&] { checkpoints.resume_best(); }), HasSubstr("with the score 'f1'"));
   EXPECT_THAT(error_of([&] { Checkpoints(folder, {w}, world()).resume_best(); }),
-              HasSubstr(".keep_best"));
+              HasSubstr("`keep_best`"));
 }
 
 TEST_F(Keeping, GoesOnInAFolderThatWasRemovedOrTidied) {
@@ -164,8 +164,7 @@ TEST_F(Background, AnErrorReachesEveryRankAtItsNextCall) {
   checkpoints->save_async({.step = 5});
   checkpoints->save_async({.step = 4});
   EXPECT_THAT(error_of([&] { checkpoints->save({.step = 6}); }), HasSubstr("a step of 5 or more"));
-  checkpoints->save_async({.step = 3});
-  EXPECT_THAT(stderr_of([&] { checkpoints.reset(); }), HasSubstr("was not saved"));
+  checkpoints.reset();
   Checkpoints(folder, {parameter(1)}, world()).save_async({.step = 7});
   EXPECT_THAT(listing(), ElementsAre("step-00000005", "step-00000007"));
 }

@@ -187,13 +187,13 @@ TEST(ShardedOptimizer, GivesLibTorchsWeightsForManyTensorsThatAreUsedIrregularly
   }
 }
 
-TEST(ShardedOptimizer, GivesLibTorchsWeightsForComplexParameters) {
+TEST(ShardedOptimizer, TakesAComplexNumberForTwoRealOnesAsPyTorchDoes) {
   for (const Recipe& recipe :
        {Recipe::of<optim::AdamW>("AdamW", optim::AdamWOptions(0.01)),
         Recipe::of<optim::Adam>("Adam", optim::AdamOptions(0.01).weight_decay(0.1))}) {
     at::manual_seed(3);
-    const at::Tensor expected = at::randn({5}, at::kComplexDouble).requires_grad_();
-    const at::Tensor w = expected.detach().clone().requires_grad_();
+    const at::Tensor expected = at::randn({5, 2}, at::kDouble).requires_grad_();
+    const at::Tensor w = at::view_as_complex(expected.detach()).clone().requires_grad_();
     DataParallel parallel({w}, world());
     ShardedOptimizer sharded(parallel, {w}, *recipe.options);
     const auto plain = recipe.make_stock({optim::OptimizerParamGroup({expected})});
@@ -201,11 +201,24 @@ TEST(ShardedOptimizer, GivesLibTorchsWeightsForComplexParameters) {
       sharded.zero_grad();
       plain->zero_grad();
       parallel.backward(w.abs().square().sum(), 1);
-      expected.abs().square().sum().backward();
+      expected.square().sum().backward();
       sharded.step();
       plain->step();
     }
-    EXPECT_TRUE(same(w, expected, 1e-12)) << recipe.name;
+    EXPECT_TRUE(same(at::view_as_real(w), expected, 1e-12)) << recipe.name;
+  }
+}
+
+TEST(ShardedOptimizer, StartsAfreshOnceItsStateIsCleared) {
+  const at::Tensor w = at::zeros({5}, doubles()).requires_grad_();
+  DataParallel parallel({w}, world());
+  ShardedOptimizer optimizer(parallel, {w}, optim::SGDOptions(1).momentum(0.5));
+  for (const double expected : {-1.0, -2.5, -3.5}) {
+    optimizer.zero_grad();
+    parallel.backward(w.sum(), 1);
+    optimizer.step();
+    EXPECT_TRUE(same(w, at::full_like(w, expected), 1e-12));
+    if (expected == -2.5) optimizer.state().clear();
   }
 }
 

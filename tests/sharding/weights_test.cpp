@@ -191,7 +191,7 @@ TEST_F(Weights, WhatIsSavedLoadsAgain) {
   const auto error_for = [&](const SaveWeightsOptions& options) {
     return error_of([&] { save_weights(folder / "bad", *model, world(), options); });
   };
-  EXPECT_THAT(error_for({.adapter_only = true}), HasSubstr("`.lora_alpha`"));
+  EXPECT_THAT(error_for({.adapter_only = true}), HasSubstr("`lora_alpha`"));
   EXPECT_THAT(error_for({.prefix = "other."}), HasSubstr("start with 'other.'"));
   EXPECT_THAT(error_for({.config = folder / "absent"}), HasSubstr("No such file"));
   EXPECT_FALSE(fs::exists(folder / "bad"));

@@ -80,6 +80,20 @@ TEST_F(ChangedModel, ALayerThatIsAddedLaterIsSynchronisedUnlessItWasLetGo) {
   EXPECT_EQ(static_cast<bool>(is_synchronised(outside)), ranks() == 1);
 }
 
+TEST_F(ChangedModel, AnIdleRankTellsApartTheAddedLayersOfTwoModels) {
+  std::array<torch::nn::Sequential, 2> models;
+  std::vector<torch::nn::BatchNorm1d> layers;
+  for (torch::nn::Sequential& model : models) {
+    synchronize_batch_norm(*model.ptr(), world());
+    model->push_back(layers.emplace_back(make_layer()));
+    std::ignore = layers.back()(at::zeros({2, 3}, doubles()));
+  }
+  DataParallel parallel(*models[0].ptr(), world());
+  rank() == 0 ? parallel.backward(layers[0](inputs[0].to(device())).sum(), 4) : parallel.idle();
+  EXPECT_TRUE(same(layers[0]->running_mean, inputs[0].mean(0) * 0.1, 1e-12));
+  EXPECT_TRUE(same(layers[1]->running_mean, at::zeros({3}, at::kDouble), 0));
+}
+
 TEST(Traces, AreSynchronisedIfTheyTrainAndRefusedIfNot) {
   torch::jit::Module whole = make_script(at::kCPU, "True", "False");
   torch::jit::Module model = make_script(device(), "True", "False");

@@ -4,7 +4,8 @@
 
 namespace lockstep {
 
-/// For as long as it lives, SIGTERM does not end this process, but asks the job to stop.
+/// For as long as it lives, SIGTERM and a first Ctrl-C do not end this process, but ask the job to
+/// stop.
 ///
 ///     if (stop.requested()) {
 ///       checkpoints.save({.step = step});
@@ -18,10 +19,10 @@ class LOCKSTEP_API StopSignal {
   [[nodiscard]] explicit StopSignal(const Group& group);
   StopSignal(const StopSignal&) = delete;
   StopSignal& operator=(const StopSignal&) = delete;
-  /// Puts back what SIGTERM did before.
+  /// Puts back what the signals did before.
   ~StopSignal();
 
-  /// Collective. Whether any rank has had SIGTERM since this object was made, so that all ranks
+  /// Collective. Whether any rank has had either since this object was made, so that all ranks
   /// learn it in the same call. Does not wait for the GPU.
   [[nodiscard]] bool requested(CallSite site = {}) const;
 

@@ -56,6 +56,7 @@ Run::~Run() {
     wait();
   } catch (const std::exception& error) {
     notify(fmt::format("the last checkpoint was not saved: {}", summary_of(error)));
+    fail_at_exit();
   }
 }
 

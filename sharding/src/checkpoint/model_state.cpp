@@ -172,7 +172,7 @@ void ModelState::check_order(const Manifest& saved, const fs::path& checkpoint) 
   if (moved.empty() || !std::ranges::all_of(moved, was_elsewhere)) return;
   throw Error(fmt::format(
       "expected the tensors in the order of '{}', got at position {} the one that began at {}. "
-      "List them as before. With a module and `.trainable_only`, tensors go by their names.",
+      "List them as before. With a module and `trainable_only`, tensors go by their names.",
       checkpoint.string(), moved.front(), places.at(initial_[moved.front()])));
 }
 

@@ -14,6 +14,7 @@ OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView&
     : optimizer(optimizer) {
   if (const auto* sharded = dynamic_cast<ShardedOptimizer*>(&optimizer))
     shard = sharded->shard_.get();
+  if (shard != nullptr) shard->forget_cleared(optimizer);
   const auto* const foreign = dynamic_cast<ForeignOptimizer*>(&optimizer);
   algorithm = shard != nullptr     ? &shard->algorithm()
               : foreign != nullptr ? &foreign->algorithm
@@ -21,7 +22,7 @@ OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView&
   if (algorithm == nullptr) {
     throw Error(fmt::format(
         "expected a ShardedOptimizer, {}, got {}, whose state is unknown. Leave it out, and offer "
-        "its state in `.objects`.",
+        "its state in `objects`.",
         Algorithm::kNames, c10::demangle(typeid(optimizer).name())));
   }
   if (shard != nullptr && shard->group().members() != group.members()) {

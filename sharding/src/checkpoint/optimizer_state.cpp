@@ -114,7 +114,10 @@ Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::si
   return [adapter, saved, added, staged, &optimizer] {
     optimizer.state().clear();
     for (const optim::OptimizerParamGroup& more : added) optimizer.add_param_group(more);
-    if (adapter.shard != nullptr) adapter.shard->register_parameters(added);
+    if (adapter.shard != nullptr) {
+      adapter.shard->register_parameters(added);
+      adapter.shard->forget_cleared(optimizer);
+    }
     for (std::size_t i = 0; i < saved.groups.size(); ++i) {
       adapter.algorithm->apply(saved.groups[i].options, optimizer.param_groups()[i].options());
     }

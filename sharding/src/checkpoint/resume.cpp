@@ -54,7 +54,7 @@ void require_same_parts(const Manifest& own, const Manifest& saved, const fs::pa
     if (values.first == values.second) continue;
     throw Error(fmt::format(
         "the sampler's {} is {}, but was {} in '{}', so the saved position stands for other "
-        "samples. Restore it, or leave out `.sampler` to go on regardless.",
+        "samples. Restore it, or leave out `sampler` to go on regardless.",
         quotable(name), values.first, values.second, file.string()));
   }
 }
@@ -72,7 +72,7 @@ std::vector<CheckpointDirectory::Item> list_together(const CheckpointDirectory& 
     if (!items.empty()) return;
     throw Error(
         fmt::format("expected a checkpoint with the score '{}' in '{}', got none. Save with "
-                    "that name in `.keep_best` and in the progress's values.",
+                    "that name in `keep_best` and in the progress's values.",
                     best->value, directory.folder().string()));
   });
   const auto facts =
@@ -130,7 +130,7 @@ std::optional<Progress> Run::resume(Which which, CollectiveCall call) {
   wait();
   GroupImpl& group = *group_;
   if (which == Which::best && !options_.keep_best)
-    call.set_error("expected `.keep_best` among the options, to tell which is the best. Set it.");
+    call.set_error("expected `keep_best` among the options, to tell which is the best. Set it.");
   const Manifest own = describe(call);
   const std::vector<CheckpointDirectory::Item> items = list_together(
       directory_, which == Which::best ? options_.keep_best : std::nullopt, group, call);

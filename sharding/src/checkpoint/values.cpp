@@ -78,8 +78,8 @@ std::vector<NamedTensor> tensors_of_values(std::string_view prefix, const StateD
     } else if (const auto& tensor = std::get<at::Tensor>(item.second); tensor.defined()) {
       add(kTensor, tensor);
     } else {
-      throw Error(fmt::format(
-          "expected a tensor for the value '{}', got an undefined one. Leave it out.", item.first));
+      throw Error(
+          fmt::format("expected a tensor for the value '{}', got none. Leave it out.", item.first));
     }
   }
   return tensors;
@@ -130,7 +130,7 @@ ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects
     if (!objects.contains(name)) {
       if (is_optional(name)) continue;
       notes.push_back(
-          fmt::format("it has the state of '{}', which `.objects` does not list.", quotable(name)));
+          fmt::format("it has the state of '{}', which `objects` does not list.", quotable(name)));
       continue;
     }
     const bool has_own = is_per_rank && files.size() == group.size();
@@ -138,7 +138,7 @@ ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects
     if (is_per_rank == has_own || is_optional(name)) continue;
     throw Error(fmt::format(
         "expected the {} ranks that each saved a state of their own for '{}', got {}. Resume on as "
-        "many ranks, or leave it out of `.objects` to start it afresh. A loader from prepare has "
+        "many ranks, or leave it out of `objects` to start it afresh. A loader from prepare has "
         "one state for all ranks.",
         files.size(), quotable(name), group.size()));
   }

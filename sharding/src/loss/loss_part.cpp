@@ -64,14 +64,16 @@ LossPart LossReader::take_whole(const at::Tensor& loss, const at::Tensor& defaul
   return part;
 }
 
-LossForm LossReader::form_of(const LossTerms& terms) {
+LossForm LossReader::form_of(const LossTerms& terms, const at::Tensor& default_count) {
   if (terms.all().empty()) return {};
   if (terms.all().size() > 64) throw UnreadableLoss("more than 64 terms");
   const auto [entry, is_new] = verdicts_.try_emplace(terms.hash_of_form());
   Verdict& verdict = entry->second;
   try {
     // A factor that does come from the rows differs between parts, or else makes no difference.
-    if (is_new) verdict.hash_of_factors = verify_terms(terms, parameters_, Multipliers::trusted);
+    if (is_new)
+      verdict.hash_of_factors =
+          verify_terms(terms, parameters_, Multipliers::trusted, default_count);
   } catch (const UnreadableLoss& error) {
     verdict.problem = error.found();
   }
@@ -83,11 +85,11 @@ LossForm LossReader::form_of(const LossTerms& terms) {
 }
 
 LossPart LossReader::read(const at::Tensor& loss, const at::Tensor& default_count,
-                          const TermValues* values) {
+                          std::vector<double> known_counts, const TermValues* values) {
   LossPart part{.loss = loss};
   try {
-    part.terms = LossTerms(loss, parameters_);
-    part.form = form_of(part.terms);
+    part.terms = LossTerms(loss, parameters_, std::move(known_counts));
+    part.form = form_of(part.terms, default_count);
   } catch (const UnreadableLoss& error) {
     problem_ = error.found();
     return take_whole(loss, default_count);

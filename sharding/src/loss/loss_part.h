@@ -56,8 +56,9 @@ class LossReader {
   explicit LossReader(std::vector<NamedTensor> parameters) : parameters_(std::move(parameters)) {}
 
   /// Waits for the device only at the first loss of a form that has a masked mean or a factor.
+  /// `known_counts` are as `LossTerms` takes them.
   [[nodiscard]] LossPart read(const at::Tensor& loss, const at::Tensor& default_count,
-                              const TermValues* values);
+                              std::vector<double> known_counts, const TermValues* values);
   /// For a loss that is not to be read.
   [[nodiscard]] static LossPart take_whole(const at::Tensor& loss, const at::Tensor& default_count);
 
@@ -70,7 +71,7 @@ class LossReader {
     std::string problem{};
   };
 
-  LossForm form_of(const LossTerms& terms);
+  LossForm form_of(const LossTerms& terms, const at::Tensor& default_count);
 
   std::vector<NamedTensor> parameters_;
   /// What `verify_terms` has said of each form.

@@ -31,6 +31,13 @@ std::optional<double> alpha_of(const Node& node) {
   return found != nullptr ? std::optional(found->alpha.toDouble()) : std::nullopt;
 }
 
+bool reduces_one_number(const Node& node, const Reduction& reduction) {
+  if (reduction.shape.empty()) return true;
+  if (operator_of(node) != "Mean") return false;
+  const Node& operand = *node.next_edge(0).function;
+  return operator_of(operand) == "Expand" && shape_of(operand.next_edge(0)).empty();
+}
+
 std::uint64_t hash_of_node(const LossTerm& term) {
   return term.node != nullptr ? std::hash<std::string>{}(term.node->name()) : 0;
 }
@@ -99,8 +106,9 @@ struct LossTerms::Path {
   }
 };
 
-LossTerms::LossTerms(const at::Tensor& loss, std::span<const NamedTensor> parameters)
-    : parameters_(parameters) {
+LossTerms::LossTerms(const at::Tensor& loss, std::span<const NamedTensor> parameters,
+                     std::vector<double> counts)
+    : parameters_(parameters), counts_(std::move(counts)) {
   if (loss.requires_grad()) visit(torch::autograd::impl::gradient_edge(loss), nullptr, 0, {});
   // A rank without targets may return 0 * logits.mean(), to keep its graph.
   if (std::ranges::all_of(terms_, [](const LossTerm& term) { return term.factors.product == 0; }))
@@ -111,7 +119,7 @@ void LossTerms::visit(const Edge& edge, Node* parent, std::size_t slot, const Pa
   if (!edge.is_valid()) return;
   Node& node = *edge.function;
   std::optional<Reduction> reduction = reduction_of(node);
-  if (reduction && reduction->shape.empty() && node.num_outputs() == 1 &&
+  if (reduction && reduces_one_number(node, *reduction) && node.num_outputs() == 1 &&
       !find_row_mixing(node.next_edge(0), parameters_).empty()) {
     // As in loss.mean(), of a loss that is one number already.
     return visit(node.next_edge(0), &node, 0, path);
@@ -153,13 +161,17 @@ void LossTerms::visit(const Edge& edge, Node* parent, std::size_t slot, const Pa
     // A program may clamp the divisor of an empty sum to 1.
     term.reduction.count = Amount::of(at::where(term.unmasked.eq(0), 0, term.divisor));
   } else if (path.number_divisor) {
-    if (!is_mean_over_distributions(node, *path.number_divisor, path.is_divided_by_aten)) {
+    // A program may clamp the divisor of an empty sum to 1.
+    const double count =
+        term.reduction.count.on_host == 0 && *path.number_divisor == 1 ? 0 : *path.number_divisor;
+    if (std::ranges::count(counts_, count) == 0 &&
+        !is_mean_over_distributions(node, *path.number_divisor, path.is_divided_by_aten)) {
       throw UnreadableLoss(
           fmt::format("a sum over the number {}, which may or may not count its rows",
                       *path.number_divisor),
           "Take its mean(), or for a constant divisor call backward_sum(loss). ");
     }
-    term.reduction.count = {*path.number_divisor};
+    term.reduction.count = {count};
   } else if (source == Source::batch || operator_of(node).starts_with("NllLoss")) {
     term.kind = Kind::sum;
   } else {

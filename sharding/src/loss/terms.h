@@ -43,7 +43,7 @@ struct LossTerm {
 
 inline constexpr std::string_view kGatherRemedy =
     "If it needs the whole batch at once, gather the model's outputs with "
-    "differentiable::all_gather_ragged, compute it from all of them, and pass the weight 1. ";
+    "the differentiable all_gather_ragged, compute it from all of them, and pass the weight 1. ";
 
 /// A loss that is not certain to be a sum of terms.
 class UnreadableLoss : public Error {
@@ -61,8 +61,10 @@ class UnreadableLoss : public Error {
 class LossTerms {
  public:
   LossTerms() = default;
-  /// Throws for a loss that it cannot read. Does not wait for the device.
-  LossTerms(const at::Tensor& loss, std::span<const NamedTensor> parameters);
+  /// Throws for a loss that it cannot read. Does not wait for the device. A sum over a number is a
+  /// mean if that is among `counts`, such as the batch's rows.
+  LossTerms(const at::Tensor& loss, std::span<const NamedTensor> parameters,
+            std::vector<double> counts = {});
 
   [[nodiscard]] const std::vector<LossTerm>& all() const { return terms_; }
   [[nodiscard]] int count(LossTerm::Kind kind) const;
@@ -82,6 +84,7 @@ class LossTerms {
   void add(LossTerm term, const Path& path);
 
   std::span<const NamedTensor> parameters_;
+  std::vector<double> counts_;
   std::vector<LossTerm> terms_;
 };
 

@@ -22,7 +22,7 @@ bool is_close(double one, double other) {
   return std::abs(one - other) <= 1e-5 * std::max(std::abs(other), 1.0);
 }
 
-void verify_divisor(const LossTerm& term, const LossTerms& terms) {
+void verify_divisor(const LossTerm& term, const LossTerms& terms, const at::Tensor& targets) {
   const auto divisor = term.divisor.item<double>();
   const auto unmasked = term.unmasked.item<double>();
   // A mask may be broadcast over the last dimensions, and the divisor may count those too.
@@ -37,6 +37,7 @@ void verify_divisor(const LossTerm& term, const LossTerms& terms) {
     return other.kind == Kind::mean && !other.divisor.defined() &&
            is_close(divisor, other.reduction.count.read());
   };
+  if (targets.defined()) is_count = is_count || is_close(divisor, targets.item<double>());
   if (is_count || std::ranges::any_of(terms.all(), has_it_as_count)) return;
   throw UnreadableLoss(
       fmt::format("a sum of {} unmasked values that is divided by {}", unmasked, divisor),
@@ -98,7 +99,7 @@ std::vector<double> verify_inner_factors(const LossTerm& term) {
 }  // namespace
 
 std::uint64_t verify_terms(const LossTerms& terms, std::span<const NamedTensor> parameters,
-                           Multipliers treatment) {
+                           Multipliers treatment, const at::Tensor& targets) {
   std::uint64_t hash = 0;
   const auto agree_on = [&](double number) {
     hash = hash_combine(hash, std::bit_cast<std::uint64_t>(number));
@@ -108,7 +109,7 @@ std::uint64_t verify_terms(const LossTerms& terms, std::span<const NamedTensor> 
     for (const at::Tensor& factor : term.factors.tensors)
       agree_on(multipliers.emplace_back(factor.item<double>()));
     if (term.kind == Kind::of_parameters) continue;
-    if (term.divisor.defined()) verify_divisor(term, terms);
+    if (term.divisor.defined()) verify_divisor(term, terms, targets);
     for (const Edge& operand : term.node->next_edges()) {
       if (const std::string name = find_row_mixing(operand, parameters); !name.empty()) {
         throw UnreadableLoss(

@@ -12,6 +12,6 @@ enum class Multipliers { checked, trusted };
 /// that `LossTerms` could not read without waiting; 0 if there are none.
 [[nodiscard]] std::uint64_t verify_terms(const LossTerms& terms,
                                          std::span<const NamedTensor> parameters,
-                                         Multipliers treatment);
+                                         Multipliers treatment, const at::Tensor& targets = {});
 
 }  // namespace lockstep::detail

@@ -1,6 +1,7 @@
 #include "sharding/src/optimizer/fused_update.h"
 
-#include <ATen/ops/full.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/where.h>
 
 #include "comm/internal/group.h"
@@ -31,6 +32,11 @@ std::vector<Segment> segments_of(const Run& run, TensorOf tensor_of, bool is_who
   for (const OwnPart* part : run)
     segments.push_back({&tensor_of(*part), is_whole ? part->range : Range{0, part->range.size()}});
   return segments;
+}
+
+/// PyTorch's optimizers take a complex number for two real ones.
+at::Tensor operand_of(const at::Tensor& vector) {
+  return vector.is_complex() ? at::view_as_real(vector) : vector;
 }
 
 /// Parts of one dtype that are at the same step, for one application of the rule.
@@ -87,15 +93,16 @@ class Batch {
           master.copy_(at::where(master.to(weights.scalar_type()).eq(weights), master, weights));
     }
     loaded_.emplace_back(weights, std::move(own));
-    operands.weights.push_back(weights);
+    operands.weights.push_back(operand_of(weights));
     operands.gradients.push_back(
-        pack(segments_of(run, std::mem_fn(&OwnPart::gradient), /*is_whole=*/true))
-            .to(weights.scalar_type()));
+        operand_of(pack(segments_of(run, std::mem_fn(&OwnPart::gradient), /*is_whole=*/true))
+                       .to(weights.scalar_type())));
     for (const auto& [name, start] : state_) {
       const auto state_of = [&](const OwnPart& part) -> auto& {
         return part.state->moments.tensors.at(name);
       };
-      operands.state[name].push_back(borrow(segments_of(run, state_of, /*is_whole=*/false)));
+      operands.state[name].push_back(
+          operand_of(borrow(segments_of(run, state_of, /*is_whole=*/false))));
     }
   }
 
@@ -115,7 +122,8 @@ void complete_state(const OwnPart& part, const UpdateRule::InitialState& needed)
   const at::ScalarType exact = accumulation_type(part.weights.scalar_type());
   const auto complete = [&](at::Tensor& tensor, double start) {
     if (!tensor.defined()) {
-      tensor = at::full({part.range.size()}, start, part.weights.options().dtype(exact));
+      tensor = at::empty({part.range.size()}, part.weights.options().dtype(exact));
+      operand_of(tensor).fill_(start);
     } else if (tensor.scalar_type() != exact || tensor.device() != part.weights.device()) {
       tensor = tensor.to(part.weights.device(), exact);
     }

@@ -93,6 +93,19 @@ void Shard::register_parameters(const Groups& groups) {
   }
 }
 
+void Shard::forget_cleared(optim::Optimizer& optimizer) {
+  for (const optim::OptimizerParamGroup& members : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : members.params()) {
+      const auto index = indices_.find(parameter.unsafeGetTensorImpl());
+      auto& entry = optimizer.state()[parameter.unsafeGetTensorImpl()];
+      if (entry || index == indices_.end()) continue;
+      entry = std::make_unique<optim::OptimizerParamState>();
+      Piece& piece = pieces_[index->second];
+      if (std::exchange(piece.has_had_entry, true)) piece.state.moments = {};
+    }
+  }
+}
+
 std::vector<std::string> Shard::check_step(const Groups& groups,
                                            std::vector<NamedTensor>& plain) const {
   const std::shared_ptr<DataParallelImpl> parallel_impl = impl_.lock();
@@ -178,7 +191,8 @@ std::vector<Update> Shard::update_own_parts(const Groups& groups, std::span<cons
       Piece& piece = pieces_[index];
       updates.push_back({parameter, parameter.contiguous(), piece.partition});
       if (const Range own = piece.partition.of(group_->rank()); own.size() > 0)
-        parts.push_back({updates.back().weights, gradient.contiguous(), own, &piece.state});
+        parts.push_back(
+            {updates.back().weights, gradient.contiguous().resolve_conj(), own, &piece.state});
     }
     update_parts(algorithm_->rule, algorithm_->settings_of(members.options()), defaults_, parts);
   }

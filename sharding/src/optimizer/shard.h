@@ -21,6 +21,7 @@ class Shard {
     Partition partition;
     PartState state{};
     bool is_registered = false;
+    bool has_had_entry = false;
   };
 
   /// Collective.
@@ -35,6 +36,10 @@ class Shard {
   void step(const Groups& groups);
   /// Makes the next step of the `DataParallel` shard these parameters' gradients.
   void register_parameters(const Groups& groups);
+
+  /// An empty entry in the optimizer's `state()` stands for each parameter's state. This makes
+  /// them, and drops the state of those that the program has removed.
+  void forget_cleared(optim::Optimizer& optimizer);
 
   [[nodiscard]] GroupImpl& group() const { return *group_; }
   [[nodiscard]] const Algorithm& algorithm() const { return *algorithm_; }

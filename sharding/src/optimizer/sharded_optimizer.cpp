@@ -12,7 +12,7 @@ namespace {
 [[noreturn]] void refuse_archive(std::string_view operation) {
   detail::throw_locally(fmt::format("ShardedOptimizer::{}", operation),
                         "an archive holds one process's state, and this "
-                        "rank has only a part. Use lockstep::Checkpoints.");
+                        "rank has only a part. Use Checkpoints.");
 }
 
 }  // namespace
@@ -32,7 +32,9 @@ ShardedOptimizer::ShardedOptimizer(DataParallel& parallel,
                                    const ShardedOptimizerOptions& options, CallSite site)
     : Optimizer(groups, defaults.clone()),
       shard_(std::make_unique<detail::Shard>(detail::DataParallelAccess::impl(parallel),
-                                             param_groups_, defaults, options, std::move(site))) {}
+                                             param_groups_, defaults, options, std::move(site))) {
+  shard_->forget_cleared(*this);
+}
 
 ShardedOptimizer::ShardedOptimizer(ShardedOptimizer&&) noexcept = default;
 ShardedOptimizer& ShardedOptimizer::operator=(ShardedOptimizer&&) noexcept = default;
@@ -44,6 +46,7 @@ at::Tensor ShardedOptimizer::step(LossClosure closure) {
     const c10::AutoGradMode with_graph(true);
     loss = closure();
   }
+  shard_->forget_cleared(*this);
   shard_->step(param_groups_);
   return loss;
 }

@@ -1,7 +1,5 @@
 #include "sharding/src/optimizer/update_rules.h"
 
-#include <cmath>
-
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_foreach_addcdiv.h>
 #include <ATen/ops/_foreach_addcmul.h>
@@ -57,31 +55,8 @@ InitialState adam_state(const Hyperparameters& options, const Hyperparameters& /
   return state;
 }
 
-/// The fused kernels take no complex numbers.
-void apply_unfused_adam(const Hyperparameters& options, const Operands& operands,
-                        bool decouples_decay) {
-  TORCH_CHECK(options.at("amsgrad") == 0, "expected real parameters for amsgrad. Turn it off.");
-  const double rate = options.at("lr");
-  const double beta1 = options.at("beta1");
-  const double beta2 = options.at("beta2");
-  if (decouples_decay) at::_foreach_mul_(operands.weights, 1 - rate * options.at("weight_decay"));
-  const Tensors gradients =
-      decouples_decay ? operands.gradients : decayed_gradients(options, operands);
-  const Tensors& means = operands.state.at("exp_avg");
-  const Tensors& squares = operands.state.at("exp_avg_sq");
-  at::_foreach_mul_(means, beta1);
-  at::_foreach_add_(means, gradients, 1 - beta1);
-  at::_foreach_mul_(squares, beta2);
-  at::_foreach_addcmul_(squares, gradients, gradients, 1 - beta2);
-  const Tensors corrected = at::_foreach_mul(squares, 1 / (1 - std::pow(beta2, operands.step)));
-  at::_foreach_addcdiv_(operands.weights, means, denominators(options, corrected),
-                        -rate / (1 - std::pow(beta1, operands.step)));
-}
-
 template <bool DecouplesDecay>
 void apply_adam(const Hyperparameters& options, const Operands& operands) {
-  if (operands.weights.front().is_complex())
-    return apply_unfused_adam(options, operands, DecouplesDecay);
   const bool amsgrad = options.at("amsgrad") != 0;
   const at::Tensor step =
       at::scalar_tensor(operands.step, operands.weights.front().options().dtype(at::kFloat));

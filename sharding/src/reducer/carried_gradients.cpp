@@ -69,7 +69,7 @@ void CarriedGradients::note_plain(std::size_t index, bool in_another_pass) {
     return;
   advise(fmt::format(
       "'{}' got a gradient from a plain backward(), which was never shared with the other ranks. "
-      "If an optimizer used it, the replicas have drifted: call DataParallel::backward in its "
+      "If an optimizer used it, the replicas have drifted: call parallel.backward in its "
       "place.",
       name));
 }
@@ -96,8 +96,7 @@ void CarriedGradients::copy_aside() {
     if (entry.is_foreign && sharded_.is_sharded(index) && has_nonzero(gradient)) {
       throw Error(fmt::format(
           "'{}' has a gradient from outside the last step, which cannot be added to a sharded one. "
-          "Call zero_grad() before this step, or give the ShardedOptimizer `.whole_gradients = "
-          "true`.",
+          "Call zero_grad() before this step, or give the ShardedOptimizer `whole_gradients`.",
           name));
     }
     if (!entry.is_foreign) entry.edits = gradient._version() - history.version + 1;
@@ -181,7 +180,7 @@ std::vector<at::Tensor> CarriedGradients::reduce(CollectiveCall call,
       advise(fmt::format(
           "a plain backward() before the step gave '{}' different gradients on different ranks. "
           "They are averaged with equal weights, which is what one process gets only if the ranks "
-          "have equal shares. DataParallel::accumulate takes a weight.",
+          "have equal shares. parallel.accumulate takes a weight.",
           first->text));
     }
   }

@@ -77,7 +77,7 @@ std::string DataParallelImpl::problem_with_gradients() const {
   if (step_) return "the step is still open. Call backward() or idle() first.";
   const auto has_gradient = [](const NamedTensor& each) { return each.tensor.grad().defined(); };
   if (has_begun_ || std::ranges::none_of(replica_.parameters, has_gradient)) return {};
-  return "expected gradients from DataParallel::backward, got some that this rank made alone. Call "
+  return "expected gradients from parallel.backward, got some that this rank made alone. Call "
          "it in place of loss.backward().";
 }
 
@@ -108,8 +108,7 @@ void DataParallelImpl::check_request(const PassRequest& request, CollectiveCall&
   if (step_ && request.has_weight == step_->weights.does_without()) {
     call.set_error(std::string(kMixedWeights));
   } else if (!loss.defined()) {
-    call.set_error(
-        "expected a loss, got an undefined tensor. Call idle() on a rank that has no data.");
+    call.set_error("expected a loss, got none. Call idle() on a rank that has no data.");
   } else if (loss.numel() != 1 || !loss.is_floating_point()) {
     call.set_error(
         fmt::format("expected a loss of one floating-point number, got {}. Take its mean.",
@@ -118,7 +117,7 @@ void DataParallelImpl::check_request(const PassRequest& request, CollectiveCall&
              loss.device() != replica_.device()) {
     call.set_error(
         fmt::format("expected the loss on the model's device, {}, got it on {}. Compute it "
-                    "there, with the targets moved to world.device().",
+                    "there, with the targets moved to the world's device.",
                     replica_.device().str(), loss.device().str()));
   }
 }

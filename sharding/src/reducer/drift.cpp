@@ -5,6 +5,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <ATen/core/functional.h>
 #include <fmt/format.h>
 
 #include "comm/internal/group.h"
@@ -21,7 +22,7 @@ constexpr std::string_view kDriftRemedy =
     "The replicas have drifted. Every rank must call zero_grad() and step the same optimizer in "
     "every step, idle ones too, with the same learning rate: give a scheduler no number that is "
     "one rank's own. Nothing else may change a parameter on some ranks only, as Embedding's "
-    "max_norm does. If they are meant to differ, set `.check_replicas = false`.";
+    "max_norm does. If they are meant to differ, turn off `check_replicas`.";
 
 struct LiveChecks {
   std::mutex mutex;
@@ -95,7 +96,7 @@ namespace {
 /// differ in hardware or in threads may round differently: where that is all, they take rank 0's
 /// `parameters`, and it returns true.
 bool resolve_drift(GroupImpl& group, CollectiveCall call, std::span<const NamedTensor> parameters,
-                   std::span<const NamedTensor> drifted) {
+                   std::span<const NamedTensor> drifted, std::string_view remedy = kDriftRemedy) {
   call.header.count = std::ssize(drifted);
   if (group.check(call).count == 0) return false;
   std::vector<NamedTensor> beyond_rounding(drifted.begin(), drifted.end());
@@ -108,7 +109,7 @@ bool resolve_drift(GroupImpl& group, CollectiveCall call, std::span<const NamedT
   }
   if (!beyond_rounding.empty()) {
     call.set_error(
-        fmt::format("{} {}", describe_drift(group, "parameter", beyond_rounding), kDriftRemedy));
+        fmt::format("{} {}", describe_drift(group, "parameter", beyond_rounding), remedy));
   }
   group.check(call);
   return true;
@@ -127,6 +128,35 @@ void resolve_drift_to_save(GroupImpl& group, const CollectiveCall& call,
   notify(fmt::format("rank {}, in {}: {} The replicas have drifted{}. Rank 0's weights are saved.",
                      first->rank, call.describe(), first->text,
                      was_rounding ? " by rounding" : ""));
+}
+
+void require_one_model(GroupImpl& group, CollectiveCall call, const ModuleView::Ptr& model) {
+  if (group.size() == 1) return;
+  ModelView replica;
+  if (model) call.attempt([&] { replica = ModelView::of(model); });
+  // FSDP's shards, and the like, have no plain values that could be compared.
+  for (auto* tensors : {&replica.parameters, &replica.buffers}) {
+    std::erase_if(*tensors, [](const NamedTensor& each) {
+      const at::Tensor& tensor = each.tensor;
+      return tensor.is_meta() || tensor.layout() != at::kStrided || tensor.is_quantized() ||
+             tensor.key_set().has(c10::DispatchKey::Python);
+    });
+  }
+  const auto names =
+      c10::fmap(replica.tensors(), [](const NamedTensor& each) { return "'" + each.name + "'"; });
+  constexpr std::string_view kRemedy =
+      "The result would mix different models. Build and load the model alike on every rank, as "
+      "load_weights does. If they are meant to differ, turn off `check_replicas`.";
+  require_same(group, call, names, kRemedy);
+  resolve_drift(group, call, replica.parameters, find_drifted(group, call, replica.parameters),
+                kRemedy);
+  const std::vector<NamedTensor> buffers = find_drifted(group, call, replica.buffers);
+  if (!buffers.empty()) {
+    call.set_error(
+        fmt::format("{} {} For batch norm's statistics, call average_running_statistics.",
+                    describe_drift(group, "buffer", buffers), kRemedy));
+  }
+  group.check(call);
 }
 
 void require_same_values(const ModelView& replica, GroupImpl& group, GroupImpl& buffer_group,
@@ -244,8 +274,8 @@ void DriftCheck::compare_all(const CollectiveCall& call) {
   if (group_.rank() != 0) return;
   advise(fmt::format(
       "rank {}, in {}: {} What the model computes from them depends on the rank. For batch norm, "
-      "call synchronize_batch_norm. Otherwise set DataParallel's `.buffers` to Buffers::broadcast "
-      "or Buffers::average, or to Buffers::local if they are meant to differ.",
+      "call synchronize_batch_norm. Otherwise set DataParallel's `buffers` to `broadcast` "
+      "or `average`, or to `local` if they are meant to differ.",
       first->rank, call.describe(), first->text));
 }
 

@@ -30,6 +30,10 @@ void resolve_drift_to_save(GroupImpl& group, const CollectiveCall& call,
                            std::span<const NamedTensor> parameters,
                            std::span<const NamedTensor> drifted);
 
+/// Collective. Before a loop that splits a data set: throws on every rank unless all have the same
+/// `model`, which may be null, but for rounding. Waits for the device.
+void require_one_model(GroupImpl& group, CollectiveCall call, const ModuleView::Ptr& model);
+
 /// Collective. Throws on every rank of `group` if the bits of parameters differ within it, or those
 /// of buffers within `buffer_group`.
 void require_same_values(const ModelView& replica, GroupImpl& group, GroupImpl& buffer_group,

@@ -56,8 +56,8 @@ std::string ShardedParams::problem_with_gradient(std::size_t index) const {
   }
   return fmt::format(
       "expected the gradient of '{}' as DataParallel left it, got one that was changed since, "
-      "though each rank holds only a part of it. Clip with DataParallel::clip_grad_norm, or give "
-      "the ShardedOptimizer `.whole_gradients = true`.",
+      "though each rank holds only a part of it. Clip with parallel.clip_grad_norm, or give "
+      "the ShardedOptimizer `whole_gradients`.",
       entry.parameter.name);
 }
 

@@ -94,7 +94,7 @@ void UnusedHint::observe(std::span<const NamedTensor> parameters, std::span<cons
   if (suspects_.size() == parameters.size()) {
     return advise(
         fmt::format("no loss reached any parameter in the first {} steps, so nothing is trained. "
-                    "Look for detach(), a NoGradGuard or another model.",
+                    "Look for detach(), code that runs without gradients, or another model.",
                     kSteps));
   }
   const std::size_t shown = std::min(suspects_.size(), kMostNames);

@@ -97,7 +97,7 @@ std::string explain_differences(const ModelView& model, const WeightFiles& files
       })) {
     return text +
            "\nThe file has a LoRA adapter. Give the model those layers, name the adapter that they "
-           "belong to in `.adapter`, or merge it in Python with merge_and_unload().";
+           "belong to in `adapter`, or merge it in Python with merge_and_unload().";
   }
   const auto better = with_better_names(model, files, options, matching);
   const Matching rest = better ? match_names(model, files, *better) : matching;
@@ -105,18 +105,20 @@ std::string explain_differences(const ModelView& model, const WeightFiles& files
   if (std::set<std::string> starts = starts_to_ignore(rest);
       !starts.empty() && !rest.pairs.empty()) {
     starts.insert(options.ignore.begin(), options.ignore.end());
-    remedies.push_back(fmt::format(".ignore = {}", starts));
+    remedies.push_back(
+        fmt::format(fmt::runtime(spelled(".ignore = {{{:n}}}", "ignore=[{:n}]")), starts));
   }
   if (better) {
     std::vector<std::string> rules;
     for (const auto& [from, to] : better->rename)
-      rules.push_back(fmt::format("{{{:?}, {:?}}}", from, to));
-    remedies.push_back(fmt::format(".rename = {{{}}}", fmt::join(rules, ", ")));
+      rules.push_back(fmt::format(fmt::runtime(spelled("{{{:?}, {:?}}}", "{:?}: {:?}")), from, to));
+    remedies.push_back(
+        fmt::format("{}{{{}}}", spelled(".rename = ", "rename="), fmt::join(rules, ", ")));
   }
   text += "\nBuild the model that the file is for";
   if (remedies.empty()) return text + '.';
-  return text + fmt::format(", or pass `{{{}}}`. What is ignored keeps the values that it has.",
-                            fmt::join(remedies, ", "));
+  return text + fmt::format(", or pass `{}{}{}`. What is ignored keeps the values that it has.",
+                            spelled("{", ""), fmt::join(remedies, ", "), spelled("}", ""));
 }
 
 /// Returns why the model cannot take the file; empty if it can.

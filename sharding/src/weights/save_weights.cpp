@@ -39,7 +39,7 @@ std::vector<NamedTensor> adapter_among(const std::vector<NamedTensor>& tensors,
     return chosen;
   throw Error(
       fmt::format("expected LoRA layers of the adapter '{}', with names such as 'lora_A.weight', "
-                  "got none. Save without `.adapter_only`, or set `.adapter`.",
+                  "got none. Save without `adapter_only`, or set `adapter`.",
                   adapter));
 }
 
@@ -54,7 +54,7 @@ std::string describe_adapter(const std::vector<NamedTensor>& tensors, double alp
     if (module.empty()) {
       throw Error(
           fmt::format("expected '{}' to be in a module, since peft saves only those. Freeze "
-                      "it, or save without `.adapter_only`.",
+                      "it, or save without `adapter_only`.",
                       name));
     }
     module.pop_back();
@@ -64,7 +64,7 @@ std::string describe_adapter(const std::vector<NamedTensor>& tensors, double alp
     is_dora = is_dora || has_part(name, "lora_magnitude_vector");
   }
   if (ranks.empty())
-    throw Error("expected a 'lora_A' in each LoRA layer, got none. Pass a `.config`.");
+    throw Error("expected a 'lora_A' in each LoRA layer, got none. Pass a `config`.");
   nlohmann::json config{{"peft_type", "LORA"},
                         {"r", ranks.begin()->second},
                         {"lora_alpha", alpha},
@@ -74,7 +74,7 @@ std::string describe_adapter(const std::vector<NamedTensor>& tensors, double alp
     if (whole_modules.contains(module)) {
       throw Error(
           fmt::format("expected '{}' to be frozen under its LoRA layer, got it trainable. "
-                      "Freeze it, or save without `.adapter_only`.",
+                      "Freeze it, or save without `adapter_only`.",
                       module));
     }
     config["target_modules"].push_back(module);
@@ -93,14 +93,14 @@ void write_weights(const fs::path& path, const ModelView& model,
   }
   if (tensors.empty()) {
     throw Error(
-        fmt::format("expected tensors whose names start with '{}', got none. Correct `.prefix`.",
+        fmt::format("expected tensors whose names start with '{}', got none. Correct `prefix`.",
                     options.prefix));
   }
   if (options.adapter_only) tensors = adapter_among(tensors, options.adapter);
   if (options.lora_alpha.has_value() != (options.adapter_only && options.config.empty())) {
     throw Error(
-        "expected `.adapter_only` with one of `.config` and `.lora_alpha`, since peft needs the "
-        "adapter's scale, and `.lora_alpha` with nothing else. Correct the options.");
+        "expected `adapter_only` with one of `config` and `lora_alpha`, since peft needs the "
+        "adapter's scale, and `lora_alpha` with nothing else. Correct the options.");
   }
   std::string config;
   if (options.lora_alpha) config = describe_adapter(tensors, *options.lora_alpha);
