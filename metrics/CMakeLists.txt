@@ -4,6 +4,7 @@ lockstep_component(metrics
     src/class_counts.cpp
     src/classification.cpp
     src/inputs.cpp
+    src/mistakes.cpp
     src/multi_label.cpp
     src/perplexity.cpp
     src/probabilities.cpp
@@ -44,7 +45,7 @@ lockstep_component(metrics
     src/loop/mc_dropout.cpp
     src/loop/modes.cpp
     src/loop/progress_bar.cpp
-  LIBRARIES lockstep_comm nlohmann_json::nlohmann_json)
+  LIBRARIES lockstep_comm lockstep_sharding nlohmann_json::nlohmann_json)
 set_source_files_properties(src/report.cpp src/coco/curves.cpp src/coco/masks.cpp src/coco/matching.cpp
   src/coco/overlap.cpp src/coco/polygons.cpp src/kernels/upsample_strip.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(src/kernels/candidates.cpp src/kernels/scan_row.cpp src/kernels/upsample_tile.cpp

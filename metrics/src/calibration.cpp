@@ -5,6 +5,7 @@
 #include <lockstep/classification.h>
 
 #include "metrics/src/inputs.h"
+#include "metrics/src/mistakes.h"
 #include "metrics/src/probabilities.h"
 #include "metrics/src/scoring.h"
 
@@ -44,10 +45,12 @@ Calibration::Calibration(const CalibrationOptions& options)
   state().declare("samples", Merge::sum, at::kLong, {options.num_bins});
   state().declare("correct", Merge::sum, at::kLong, {options.num_bins});
   state().declare("confidence", Merge::sum, at::kDouble, {options.num_bins});
+  declare_mistakes(state());
 }
 
 void Calibration::update(const at::Tensor& scores, const at::Tensor& labels) {
   const std::int64_t classes = require_scores(state(), scores, labels);
+  if (!options_.probabilities) look_for_probabilities(state(), scores);
   const at::Device device = scores.device();
   const at::Tensor inner_edges =
       at::arange(1, options_.num_bins, at::device(device).dtype(at::kDouble))
@@ -66,6 +69,7 @@ void Calibration::update(const at::Tensor& scores, const at::Tensor& labels) {
 }
 
 CalibrationResult Calibration::finish(const Totals& totals) const {
+  refuse_probabilities("Calibration", totals, "Set the option `probabilities`.");
   using Bin = CalibrationResult::Bin;
   const auto samples = elements<std::int64_t>(totals.at("samples"));
   const auto correct = elements<std::int64_t>(totals.at("correct"));

@@ -4,6 +4,7 @@
 #include <lockstep/classification.h>
 
 #include "metrics/src/class_counts.h"
+#include "metrics/src/mistakes.h"
 #include "metrics/src/row_scores.h"
 #include "metrics/src/scoring.h"
 
@@ -21,6 +22,7 @@ Classification::Classification(const ClassificationOptions& options)
   require_option("Classification", "top_k", options.top_k.value_or(1), 1, options.num_classes);
   declare_class_counts(state(), options.num_classes);
   state().declare("in_top_k", Merge::sum, at::kLong);
+  declare_mistakes(state());
 }
 
 void Classification::update(const at::Tensor& predictions, const at::Tensor& labels) {
@@ -31,6 +33,7 @@ void Classification::update(const at::Tensor& predictions, const at::Tensor& lab
                                describe_tensor(predictions)));
   }
   if (labels.numel() == 0) return;
+  look_for_one_hot_rows(state(), predictions, labels, classes);
   const Labels truth =
       take_labels(state(), labels, predictions.device(), classes, options_.ignore_index);
   if (!options_.top_k) {
@@ -43,6 +46,7 @@ void Classification::update(const at::Tensor& predictions, const at::Tensor& lab
 }
 
 ClassificationResult Classification::finish(const Totals& totals) const {
+  refuse_one_hot_rows("Classification", totals);
   ClassSummary summary = summarize_classes(totals);
   ClassificationResult result;
   result.samples = summary.micro.support;
@@ -71,12 +75,14 @@ ConfusionMatrix::ConfusionMatrix(const ConfusionMatrixOptions& options)
   constexpr std::int64_t kMostMatrixClasses = 4096;
   require_option("ConfusionMatrix", "num_classes", options.num_classes, 2, kMostMatrixClasses);
   state().declare("counts", Merge::sum, at::kLong, {options.num_classes, options.num_classes});
+  declare_mistakes(state());
 }
 
 void ConfusionMatrix::update(const at::Tensor& predictions, const at::Tensor& labels) {
   const std::int64_t classes = options_.num_classes;
   require_predictions(state(), predictions, labels, classes);
   if (labels.numel() == 0) return;
+  look_for_one_hot_rows(state(), predictions, labels, classes);
   const Labels truth =
       take_labels(state(), labels, predictions.device(), classes, options_.ignore_index);
   const at::Tensor cells =
@@ -88,6 +94,7 @@ void ConfusionMatrix::update(const at::Tensor& predictions, const at::Tensor& la
 }
 
 ConfusionMatrixResult ConfusionMatrix::finish(const Totals& totals) const {
+  refuse_one_hot_rows("ConfusionMatrix", totals);
   ConfusionMatrixResult result;
   result.counts = totals.at("counts");
   result.samples = result.counts.sum().item<std::int64_t>();

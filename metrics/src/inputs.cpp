@@ -16,7 +16,7 @@ void require_labels(MetricState& state, const at::Tensor& labels) {
   if (!labels.is_floating_point()) return;
   state.refuse(fmt::format(
       "expected integer labels, got {}. Pass the predictions first, and convert the labels to "
-      "class indices of at::kLong.",
+      "class indices of int64.",
       describe_tensor(labels)));
 }
 

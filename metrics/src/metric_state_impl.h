@@ -19,6 +19,8 @@ struct Slot {
   at::DimVector shape;
   /// The rows to concatenate, which never change, or else one accumulator for each device.
   std::vector<at::Tensor> parts{};
+  /// Only checks the input, and so is not saved.
+  bool is_evidence = false;
 
   /// The state before any update.
   [[nodiscard]] at::Tensor neutral(at::Device device) const;
@@ -58,6 +60,9 @@ void set_error(MetricState& state, std::string problem);
 /// The parts of state that is concatenated. A metric may add to them, or put others in their place,
 /// unless the batch is a filler.
 std::vector<at::Tensor>& parts_of(MetricState& state, std::string_view name);
+
+/// Declares a sum of int64 that `is_evidence`.
+void declare_evidence(MetricState& state, std::string name, at::IntArrayRef shape);
 
 /// Throws unless `saved` has these "settings".
 void require_saved_settings(std::string_view metric, const StateDict& saved,

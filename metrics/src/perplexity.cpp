@@ -1,5 +1,6 @@
 #include <lockstep/perplexity.h>
 
+#include "metrics/src/mistakes.h"
 #include "metrics/src/row_scores.h"
 #include "metrics/src/scoring.h"
 
@@ -12,12 +13,14 @@ Perplexity::Perplexity(const PerplexityOptions& options)
       options_(options) {
   state().declare("tokens", Merge::sum, at::kLong);
   state().declare("loss", Merge::sum, at::kDouble);
+  declare_mistakes(state());
 }
 
 void Perplexity::update(const at::Tensor& logits, const at::Tensor& labels) {
   const std::int64_t words = require_scores(state(), logits, labels);
   const Labels truth = take_labels(state(), labels, logits.device(), words, options_.ignore_index);
   if (labels.numel() == 0) return;
+  look_for_probabilities(state(), logits);
   const at::Tensor likelihood = score_rows(logits, truth, {.likelihood = true}).log_likelihood;
   state().flag(likelihood.isnan().logical_and_(truth.counts), likelihood,
                "logits whose softmax is a number",
@@ -28,6 +31,7 @@ void Perplexity::update(const at::Tensor& logits, const at::Tensor& labels) {
 }
 
 PerplexityResult Perplexity::finish(const Totals& totals) const {
+  refuse_probabilities("Perplexity", totals, "Pass their log().");
   PerplexityResult result;
   result.tokens = totals.at("tokens").item<std::int64_t>();
   result.loss = ratio(totals.at("loss").item<double>(), result.tokens);

@@ -5,7 +5,8 @@
 #include <lockstep/metric.h>
 
 // Whether scores are logits or probabilities is an option, and is never guessed. Logits where
-// probabilities were promised are an error. The reverse cannot be proved, so it gets a warning.
+// probabilities were promised are an error. The reverse gets a warning, except where mistakes.h
+// can prove it.
 
 namespace lockstep::detail {
 

@@ -33,8 +33,9 @@ bool has_data(const Cell& cell) {
 }
 
 /// The first column is aligned left, and the others right.
-std::string align(const Grid& rows) {
+std::string align(Grid rows) {
   if (rows.empty()) return {};
+  for (auto& row : rows) std::ranges::transform(row, row.begin(), detail::printable);
   std::vector<std::size_t> widths(rows.front().size());
   for (const auto& row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());

@@ -37,7 +37,9 @@ StateDict save_state(const MetricState& state, const Group& group) {
       first_text(GroupAccess::state(group), {.operation = "state_dict", .site = {}}, impl.fault());
 
   StateDict saved{{"settings", settings_of(impl)}, {"fault", fault ? fault->text : ""}};
-  for (const Slot& slot : impl.slots) saved["state/" + slot.name] = totals.at(slot.name);
+  for (const Slot& slot : impl.slots) {
+    if (!slot.is_evidence) saved["state/" + slot.name] = totals.at(slot.name);
+  }
   return saved;
 }
 
@@ -48,8 +50,10 @@ void load_state(MetricState& state, const StateDict& saved, const Group& group) 
   MetricState loaded = state;
   reset_state(loaded);
   if (group.rank() == 0) {
-    for (const Slot& slot : impl.slots)
-      loaded.add(slot.name, std::get<at::Tensor>(saved.at("state/" + slot.name)));
+    for (const Slot& slot : impl.slots) {
+      if (!slot.is_evidence)
+        loaded.add(slot.name, std::get<at::Tensor>(saved.at("state/" + slot.name)));
+    }
     set_error(loaded, std::get<std::string>(saved.at("fault")));
   }
   state = loaded;

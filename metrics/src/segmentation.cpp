@@ -10,6 +10,7 @@
 
 #include "comm/internal/util.h"
 #include "metrics/src/class_counts.h"
+#include "metrics/src/mistakes.h"
 #include "metrics/src/probabilities.h"
 #include "metrics/src/scoring.h"
 #include "metrics/src/upsampled_counts.h"
@@ -118,6 +119,7 @@ Segmentation::Segmentation(const SegmentationOptions& options)
   require_option("Segmentation", "num_classes", options.num_classes, 2, kMostClasses);
   declare_class_counts(state(), options.num_classes);
   declare_logit_check(state());
+  declare_mistakes(state());
   if (options.ignore_index && is_class(*options.ignore_index, options)) {
     advise(fmt::format(
         "warning: Segmentation's ignore_index {0} is also one of its {1} classes. No pixel of "
@@ -136,6 +138,7 @@ void Segmentation::update(const at::Tensor& predictions, const at::Tensor& label
   require_predictions(state(), interpolates ? at_resolution_of(labels, predictions) : predictions,
                       labels, classes, kClassDim);
   if (labels.numel() == 0) return;
+  look_for_one_hot_rows(state(), predictions, labels, classes, kClassDim);
   const at::Device device = predictions.device();
   // Each pixel has some 64 bytes of temporaries, which must not grow with the batch.
   constexpr std::int64_t kMostPixels = kGpuScratchBytes / 2 / 64;
@@ -156,6 +159,7 @@ void Segmentation::update(const at::Tensor& predictions, const at::Tensor& label
 
 SegmentationResult Segmentation::finish(const Totals& totals) const {
   using Class = SegmentationResult::Class;
+  refuse_one_hot_rows("Segmentation", totals, kClassDim);
   const ClassSummary summary = summarize_classes(totals);
   warn_if_foreground_is_ignored(summary, options_);
   warn_unless_logits("Segmentation", totals, "Pass the logits, or the classes as integers.");

@@ -93,6 +93,7 @@ std::vector<std::string> MetricStateImpl::facts() const {
   constexpr std::array kRules{"sum", "minimum", "maximum", "rows"};
   std::vector<std::string> lines{settings.empty() ? name : fmt::format("{}({})", name, settings)};
   for (const Slot& slot : slots) {
+    if (slot.is_evidence) continue;
     lines.push_back(fmt::format("{}'s {} '{}' of {}", name, kRules[static_cast<int>(slot.rule)],
                                 slot.name, describe(slot.dtype, slot.shape)));
   }
@@ -101,7 +102,7 @@ std::vector<std::string> MetricStateImpl::facts() const {
 
 std::string MetricStateImpl::update_error() const {
   const std::string text = fault();
-  return text.empty() ? text : fmt::format("in {}::update, {}", name, text);
+  return text.empty() ? text : fmt::format("in {}, {}", spelled(name + "::update"), text);
 }
 
 std::string MetricStateImpl::fault() const {
@@ -125,6 +126,11 @@ void set_error(MetricState& state, std::string problem) {
 
 std::vector<at::Tensor>& parts_of(MetricState& state, std::string_view name) {
   return slot_named(MetricAccess::impl(state), name).parts;
+}
+
+void declare_evidence(MetricState& state, std::string name, at::IntArrayRef shape) {
+  state.declare(std::move(name), Merge::sum, at::kLong, shape);
+  MetricAccess::impl(state).slots.back().is_evidence = true;
 }
 
 void merge_state(MetricState& into, const MetricState& from) {
@@ -189,8 +195,8 @@ void MetricState::declare(std::string name, Merge rule, at::ScalarType dtype,
   if (rule != Merge::concatenate && dtype != at::kLong && dtype != at::kDouble) {
     throw_locally(
         impl_->name,
-        fmt::format("expected '{}' to be int64 or double, got {}, which would overflow or "
-                    "stop counting. Declare it as at::kLong or at::kDouble.",
+        fmt::format("expected '{}' to be int64 or float64, got {}, which would overflow or "
+                    "stop counting. Declare it as one of those.",
                     name, describe(dtype, shape)));
   }
   impl_->slots.push_back({std::move(name), rule, dtype, at::DimVector(shape)});

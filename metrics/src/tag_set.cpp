@@ -62,23 +62,29 @@ TagSet::TagSet(const std::vector<std::string>& names, std::optional<TagScheme> s
   if (names.empty())
     throw_locally("Tagging", "expected tags, got none. Name each class in `tags`.");
   const Notation notation = notation_of(strict);
+  // Among parts of speech, "_" stands for none.
+  const auto is_type = [](const std::string& name) {
+    return name == "O" || name == "_" || may_be_type(name);
+  };
+  const bool are_types = !strict && lack_prefixes(names) && std::ranges::all_of(names, is_type);
+  std::vector<std::string> prefixed;
   std::set<std::string> types;
   for (const std::string& name : names) {
     if (!classes_.emplace(name, std::ssize(classes_)).second) {
       throw_locally("Tagging", fmt::format("the tag '{}' is listed twice. Remove one.", name));
     }
-    if (name == "O") continue;
-    const bool has_form = name.size() == 1 || (name.size() > 2 && name[1] == '-');
-    if (!has_form || notation.prefixes.find(name[0]) == std::string_view::npos) {
+    const std::string& tag = prefixed.emplace_back(are_types && name != "O" ? "I-" + name : name);
+    if (tag == "O") continue;
+    if (!is_tag(tag, strict)) {
       throw_locally("Tagging",
                     fmt::format("expected {} tags: O, or one of {} and a type, as in I-PER; got "
                                 "'{}'. Correct the tags or the scheme.",
                                 notation.name, fmt::join(notation.prefixes, ", "), name));
     }
-    types.insert(type_of(name));
+    types.insert(type_of(tag));
   }
   types_.assign(types.begin(), types.end());
-  for (const std::string& name : names) {
+  for (const std::string& name : prefixed) {
     const char role = name[0] == 'L' ? 'E' : name[0] == 'U' ? 'S' : name[0];
     const auto type = std::ranges::lower_bound(types_, type_of(name)) - types_.begin();
     tags_.push_back(role == 'O' ? kOutside : Tag{role, static_cast<int>(type)});

@@ -199,7 +199,7 @@ TEST_F(BadInput, AWrongShapeOrDtype) {
         AllOf(HasSubstr(last_rank()), HasSubstr("int64[2, 1]"), HasSubstr("got float32[2, 3]")));
     EXPECT_THAT(error_of_update(metric, longs({0}), floats({0})),
                 HasSubstr("integer labels, got float32[1]"));
-    EXPECT_THAT(error_of_update(metric, at::Tensor(), longs({0})), HasSubstr("undefined"));
+    EXPECT_THAT(error_of_update(metric, at::Tensor(), longs({0})), HasSubstr("got none"));
   });
   EXPECT_THAT(error_of_update(BinaryRanking(), floats({0, 1}).view({1, 2}), longs({1})),
               HasSubstr("float32[1, 2] and int64[1]"));
@@ -213,7 +213,7 @@ TEST_F(BadInput, InOptionsOrTags) {
               HasSubstr("num_classes from 2"));
   EXPECT_THAT(error_of([] { Classification({.num_classes = 3, .top_k = 4}); }),
               HasSubstr("top_k from 1 to 3, got 4"));
-  EXPECT_THAT(error_of([] { Tagging({.tags = {"O", "PER"}}); }), HasSubstr("got 'PER'"));
+  EXPECT_THAT(error_of([] { Tagging({.tags = {"O", "PER", "B-LOC"}}); }), HasSubstr("got 'PER'"));
   EXPECT_THAT(error_of([] { Tagging({.tags = {"S-PER"}, .strict = TagScheme::iob2}); }),
               AllOf(HasSubstr("IOB2"), HasSubstr("'S-PER'")));
   EXPECT_THAT(error_at_compute(Tagging({.tags = entity_tags}),

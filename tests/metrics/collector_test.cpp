@@ -98,7 +98,7 @@ TEST_F(Keeping, TheLogitsOfAMaskedLanguageModelAreRefusedAfterOneBatch) {
     collector.append(rows, logits);
   };
   EXPECT_THAT(error_of([&] { evaluate(nullptr, 4057, world(), {.max_rows = 8}, forward, keep); }),
-              AllOf(HasSubstr("would take 104 GB"), HasSubstr("CollectorOptions::path")));
+              AllOf(HasSubstr("would take 104 GB"), HasSubstr("the option `path`")));
   EXPECT_EQ(batches, 1);
 }
 

@@ -32,17 +32,19 @@ void expect_same(const MaskedImage& actual, const MaskedImage& expected) {
   EXPECT_TRUE(same(actual.classes, expected.classes));
 }
 
-TEST(Padding, ThatIsNoCopyGetsAWarning) {
+TEST(Padding, ThatIsNoCopyIsRefusedUnlessTheFirstIsWanted) {
   const std::vector<std::int64_t> ids{0, 1, 1};
-  const auto gathers = [&](const auto& value) {
-    return [=] { std::ignore = gather_by_id(world(), ids, value); };
+  const auto error_for = [&](const auto& value) {
+    return error_of([&] { std::ignore = gather_by_id(world(), ids, value); });
   };
-  const std::string words =
-      "got the id 1 twice, with a different value. " + std::to_string(3 * ranks() - 2) + " of";
-  expect_notice(gathers(floats({5, 6, 7})), words);
-  expect_notice(gathers(std::vector{5, 6, 7}), words);
-  expect_notice(gathers(std::vector<std::string>{"a", "b", "c"}), words);
-  expect_notice(gathers(floats({NAN, 6, 6.00001})), "");
+  const auto refusal = HasSubstr("got the id 1 twice, with a different value. " +
+                                 std::to_string(3 * ranks() - 2) + " of");
+  EXPECT_THAT(error_for(floats({5, 6, 7})), refusal);
+  EXPECT_THAT(error_for(std::vector{5, 6, 7}), refusal);
+  EXPECT_THAT(error_for(std::vector<std::string>{"a", "b", "c"}), refusal);
+  EXPECT_EQ(gather_by_id(world(), ids, floats({NAN, 6, 6.00001})).numel(), 2);
+  EXPECT_THAT(gather_by_id(world(), ids, std::vector{5, 6, 7}, {.keep_first = true}),
+              ElementsAre(5, 6));
 }
 
 struct Tree {
@@ -93,7 +95,8 @@ TEST(Gather, OrdersRowsAndItemsByIdsOf64Bits) {
 }
 
 TEST(Gather, KeepsTheLowestRanksCopyOfAnId) {
-  EXPECT_THAT(gather_by_id(world(), {4, 4}, std::vector{rank(), 9}), ElementsAre(0));
+  EXPECT_THAT(gather_by_id(world(), {4, 4}, std::vector{rank(), 9}, {.keep_first = true}),
+              ElementsAre(0));
 }
 
 TEST(Gather, ByIdAllowsATensorThatNoRankDefines) {

@@ -90,7 +90,7 @@ TEST_F(Metrics, RefuseStateThatWasNotDeclaredSo) {
   EXPECT_THAT(error_of([&] { state.add("rows", longs({1, 2})); }), HasSubstr("int64[*, 2]"));
   EXPECT_THAT(error_of([&] { state.add("total", 1); }), HasSubstr("no state 'total'"));
   EXPECT_THAT(error_of([&] { state.declare("small", Merge::sum, at::kFloat); }),
-              HasSubstr("int64 or double"));
+              HasSubstr("int64 or float64"));
 }
 
 TEST_F(Metrics, WeighALossByItsSamples) {

@@ -48,6 +48,8 @@ struct EvaluateOptions {
   /// Lets a rank that has finished take over samples from one that is well behind. Without it, each
   /// rank has one run of the samples, of equal length.
   bool balance = true;
+  /// First compares the ranks' parameters and buffers, and throws if they differ.
+  bool check_replicas = true;
 };
 
 /// How a loop went on this rank.

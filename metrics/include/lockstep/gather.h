@@ -44,6 +44,8 @@ struct GatherOptions {
   std::optional<at::Scalar> pad_value{};
   /// A larger result is refused before it is allocated. A call may briefly need twice its result.
   std::int64_t max_bytes = std::int64_t{4} << 30;
+  /// For `gather_by_id`: lets the rows of a repeated id differ, as under dropout or augmentation.
+  bool keep_first = false;
 };
 
 namespace detail {
@@ -96,7 +98,7 @@ template <class T>
 
 /// As `gather_concatenated`, where each tensor has a row, and each vector an item, for each of this
 /// rank's sample `ids`. They come back in ascending order of id. An id that comes again is taken
-/// for a sampler's padding: the first from the lowest rank is kept, with a warning if they differ.
+/// for a sampler's padding: the first from the lowest rank is kept. If they differ, it throws.
 template <class T>
 [[nodiscard]] T gather_by_id(const Group& group, const std::vector<std::int64_t>& ids,
                              const T& value, const GatherOptions& options = {},

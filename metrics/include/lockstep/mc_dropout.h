@@ -18,6 +18,7 @@ struct McDropoutOptions {
   /// As in `EvaluateOptions`.
   bool show_progress = true;
   std::function<void(std::int64_t done)> on_progress{};
+  bool check_replicas = true;
 };
 
 /// What the draws say of some samples, as baal defines it. The tensors are on the model's device.

@@ -109,7 +109,7 @@ class Concatenator {
     if (!order_ || rows == order_->counts.at(part.rank)) return;
     throw Error(fmt::format(
         "expected {} to have a row or an item for each of the {} ids of rank {}, got {}. Where a "
-        "sample has several rows, gather a vector with one record a sample.",
+        "sample has several rows, gather a list with one record a sample.",
         path.text(), order_->counts.at(part.rank), part.rank, rows));
   }
 
@@ -127,7 +127,7 @@ class Concatenator {
       if (part.value->bytes == parts.front().value->bytes) continue;
       throw Error(fmt::format(
           "{} differs between rank {} and rank {}, and a lone number or string cannot be "
-          "concatenated. Put it in a vector or a tensor, or use gather_by_rank() to get each "
+          "concatenated. Put it in a list or a tensor, or use gather_by_rank() to get each "
           "rank's.",
           path.text(), parts.front().rank, part.rank));
     }
@@ -200,16 +200,21 @@ class Concatenator {
     if (parts.empty()) return empty;
 
     at::Tensor joined = make_room(parts, path);
+    // Copies of one sample may have been padded to different sizes.
+    at::Tensor unpadded = joined;
     std::int64_t row = 0;
     for (const Part& part : parts) {
       const at::Tensor& tensor = part.value->tensor;
       at::Tensor target = joined.narrow(0, row, tensor.size(0));
-      for (int dim = 1; dim < tensor.dim(); ++dim) target = target.narrow(dim, 0, tensor.size(dim));
+      for (int dim = 1; dim < tensor.dim(); ++dim) {
+        target = target.narrow(dim, 0, tensor.size(dim));
+        if (order_) unpadded = unpadded.slice(dim, 0, tensor.size(dim));
+      }
       target.copy_(tensor);
       row += tensor.size(0);
     }
     if (!order_) return joined;
-    compare_repeats(path, [&](std::int64_t index) { return joined[index]; });
+    compare_repeats(path, [&](std::int64_t index) { return unpadded[index]; });
     // A packed buffer is freed with its last view.
     empty.reset();
     for (const Part& part : parts) part.value->tensor.reset();

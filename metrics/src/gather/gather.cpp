@@ -41,26 +41,22 @@ void require_same_request(const std::vector<Part>& types, const std::vector<Part
   }
 }
 
-Value arrange_by_id(const GroupImpl& group, const CollectiveCall& call,
-                    const std::vector<Part>& parts, RowOrder order, const GatherOptions& options,
+Value arrange_by_id(const std::vector<Part>& parts, RowOrder order, const GatherOptions& options,
                     std::int64_t bytes) {
-  // One rank's warning is enough.
-  if (group.rank() != call.root.value_or(0)) order.repeats.clear();
+  if (options.keep_first) order.repeats.clear();
   Value all = concatenate(parts, &order, options, bytes);
   if (!order.conflict.empty()) {
-    advise(fmt::format(
-        "rank {}, in gather_by_id at {}: expected a repeated id to be a sampler's padding, got {}. "
-        "{} of {} rows are left out. Use ids that are unique over all ranks, or "
-        "gather_concatenated.",
-        group.world_rank(), describe(call.site), order.conflict, order.repeats.size(),
-        order.rows.size() + order.repeats.size()));
+    throw Error(fmt::format(
+        "expected a repeated id to be a sampler's padding, got {}. "
+        "{} of {} rows would be left out. Use ids that are unique over all ranks, or "
+        "gather_concatenated. If one sample may give different rows, set `keep_first`.",
+        order.conflict, order.repeats.size(), order.rows.size() + order.repeats.size()));
   }
   return all;
 }
 
-Value arrange(const GroupImpl& group, const CollectiveCall& call,
-              std::vector<std::vector<Value>> received, Arrangement arrangement,
-              const GatherOptions& options, std::int64_t bytes) {
+Value arrange(const GroupImpl& group, std::vector<std::vector<Value>> received,
+              Arrangement arrangement, const GatherOptions& options, std::int64_t bytes) {
   const auto parts_of = [&](Item item) {
     std::vector<Part> parts(received.size());
     for (int rank = 0; rank < group.size(); ++rank) {
@@ -72,7 +68,7 @@ Value arrange(const GroupImpl& group, const CollectiveCall& call,
   const std::vector<Part> parts = parts_of(kValue);
   if (arrangement == Arrangement::concatenated) return concatenate(parts, nullptr, options, bytes);
   if (arrangement == Arrangement::by_id) {
-    return arrange_by_id(group, call, parts, order_by_id(parts_of(kIds)), options, bytes);
+    return arrange_by_id(parts, order_by_id(parts_of(kIds)), options, bytes);
   }
   SchemaChecker schema;
   for (const Part& part : parts) schema.require(part, {});
@@ -122,7 +118,7 @@ std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, Gather
     for (int rank = 0; rank < group.size(); ++rank) {
       received[rank] = unpack({std::move(hosts[rank]), std::move(devices[rank])});
     }
-    result = arrange(group, call, std::move(received), request.arrangement, options, sizes.count);
+    result = arrange(group, std::move(received), request.arrangement, options, sizes.count);
   });
   group.check(call);
   return result;

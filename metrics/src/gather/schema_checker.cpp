@@ -25,7 +25,7 @@ void require_same_keys(Part first, Part other, const Path& path) {
       right == found.end() || (left != expected.end() && left->key < right->key);
   throw Error(
       fmt::format("{}.{} is {} on rank {}, unlike in the first such map, from rank {}. Give these "
-                  "maps the same keys, or use a vector of pairs where keys may differ.",
+                  "maps the same keys, or use a list of pairs where keys may differ.",
                   path.text(), is_missing ? left->key : right->key,
                   is_missing ? "missing" : "present", other.rank, first.rank));
 }

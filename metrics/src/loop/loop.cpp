@@ -13,6 +13,7 @@
 
 #include "metrics/src/inputs.h"
 #include "metrics/src/loop/modes.h"
+#include "sharding/src/reducer/drift.h"
 
 namespace lockstep::detail {
 namespace {
@@ -146,8 +147,10 @@ LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop) {
   call.require_at_least("draws", loop.draws, 1);
   require_same(group, call,
                {fmt::format("{} samples", loop.num_samples), fmt::format("{} draws", loop.draws),
-                fmt::format("balance {}", loop.balance)},
+                fmt::format("balance {}", loop.balance),
+                fmt::format("check_replicas {}", loop.check_replicas)},
                "Give every rank the size of the whole data set, and the same options.");
+  if (loop.check_replicas) require_one_model(group, call, loop.model);
 
   const c10::NoGradGuard no_grad;
   Share share(group, loop);
@@ -193,7 +196,9 @@ LoopResult evaluate_rows(const ModelRef& model, std::int64_t num_samples, const 
        .on_progress = options.on_progress,
        .forward = [&](const at::Tensor& rows, std::int64_t /*limit*/) { forward(rows); },
        .consume = consume,
-       .balance = options.balance});
+       .balance = options.balance,
+       .check_replicas = options.check_replicas,
+       .model = modes.model()});
 }
 
 }  // namespace lockstep::detail

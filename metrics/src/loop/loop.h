@@ -6,6 +6,7 @@
 #include <lockstep/evaluate.h>
 
 #include "comm/internal/group.h"
+#include "comm/internal/modules.h"
 
 namespace lockstep::detail {
 
@@ -20,6 +21,9 @@ struct Loop {
   std::function<void(const at::Tensor& rows, std::int64_t limit)> forward;
   RowVisitor consume;
   bool balance = false;
+  bool check_replicas = true;
+  /// May be null.
+  ModuleView::Ptr model{};
 };
 
 /// Collective. The loop behind `evaluate` and `mc_dropout`, without gradients.

@@ -162,7 +162,9 @@ LoopResult mc_dropout(
        .show_progress = options.show_progress,
        .on_progress = options.on_progress,
        .forward = draw_batch,
-       .consume = [&](const at::Tensor& rows) { consume(rows, std::exchange(batch, {})); }});
+       .consume = [&](const at::Tensor& rows) { consume(rows, std::exchange(batch, {})); },
+       .check_replicas = options.check_replicas,
+       .model = modes.model()});
 }
 
 }  // namespace lockstep

@@ -32,6 +32,10 @@ class ModeGuard {
   /// Sets an error for a layer that a trace keeps in training mode, where it should not be. If the
   /// model's author may have meant it, rank 0 warns instead.
   void check_trace(const GroupImpl& group, CollectiveCall& call) const;
+  /// Null if there is none.
+  [[nodiscard]] ModuleView::Ptr model() const {
+    return modules_.empty() ? nullptr : modules_.front().first;
+  }
   /// A dropout that a trace keeps off; null if there is none.
   [[nodiscard]] const FixedMode* dropout_fixed_off() const;
 

@@ -95,7 +95,7 @@ struct Collector::State {
     CollectiveCall check{.operation = {}, .site = {}};
     if (!take_input(check, tensor, 1)) throw Error(check.error);
     if (tensor.dim() == 0)
-      throw Error("expected a first dimension, got none. Add one with view({1}).");
+      throw Error("expected a first dimension, got none. Add one with unsqueeze(0).");
     const RowForm own{tensor.scalar_type(), tensor.sizes().slice(1).vec(), is_ragged};
     if (form && own != *form) {
       throw Error(
@@ -115,7 +115,7 @@ struct Collector::State {
     throw Error(fmt::format(
         "the predictions for {} samples would take {:.3g} GB, judging by the first {}, and the "
         "budget is {:.3g} GB. Keep less (the argmax, not the logits), use a metric, which keeps "
-        "only counts, stream to a file with CollectorOptions::path, or raise max_bytes.",
+        "only counts, stream to a file with the option `path`, or raise max_bytes.",
         num_samples, projected / 1e9, count, static_cast<double>(options.max_bytes) / 1e9));
   }
 

@@ -40,7 +40,7 @@ void BinaryRanking::update(const at::Tensor& scores, const at::Tensor& labels) {
   if (scores.sizes() != labels.sizes() || labels.is_floating_point()) {
     state().refuse(fmt::format(
         "expected scores and integer or bool labels of one shape, got {} and {}. Pass the score of "
-        "class 1 alone, and convert the labels to at::kLong.",
+        "class 1 alone, and convert the labels to int64.",
         describe_tensor(scores), describe_tensor(labels)));
   }
   const Labels truth = take_labels(state(), labels, scores.device(), 2, options_.ignore_index);
@@ -55,7 +55,7 @@ void BinaryRanking::update(const at::Tensor& scores, const at::Tensor& labels) {
   const at::Tensor integers = scores.to(at::kLong);
   if (scores.scalar_type() == at::kUInt64) {
     state().flag(integers.lt(0).logical_and_(truth.counts), scores, "scores below 2^63",
-                 "Subtract 2^63, and pass them as at::kLong.");
+                 "Subtract 2^63, and pass them as int64.");
   }
   state().add("integer_samples", at::stack({integers.reshape(-1), kept}, 1));
 }

@@ -4,6 +4,7 @@
 #include <lockstep/class_ranking.h>
 
 #include "metrics/src/class_counts.h"
+#include "metrics/src/mistakes.h"
 #include "metrics/src/probabilities.h"
 #include "metrics/src/ranking/ranking_curve.h"
 
@@ -104,6 +105,7 @@ ClassRanking::ClassRanking(const ClassRankingOptions& options)
   const std::int64_t classes = options.num_classes;
   require_option("ClassRanking", "num_classes", classes, options.multi_label ? 1 : 2, kMostClasses);
   declare_logit_check(state());
+  declare_mistakes(state());
   if (const auto steps = options.num_thresholds) {
     require_option("ClassRanking", "num_thresholds", *steps, 2, kMostThresholdCounts / classes);
     state().declare("counts", Merge::sum, at::kLong, {classes, 2, *steps});
@@ -144,6 +146,7 @@ void ClassRanking::update(const at::Tensor& scores, const at::Tensor& labels) {
                        take_flags(state(), own, device, options_.ignore_index));
     });
   }
+  if (!options_.probabilities) look_for_probabilities(state(), scores);
   for_each_tile(scores, take_labels(state(), labels, device, classes, options_.ignore_index),
                 [&](const at::Tensor& tile, const Labels& own) {
                   const at::Tensor all = at::arange(classes, own.classes.options());
@@ -154,6 +157,7 @@ void ClassRanking::update(const at::Tensor& scores, const at::Tensor& labels) {
 }
 
 ClassRankingResult ClassRanking::finish(const Totals& totals) const {
+  refuse_probabilities("ClassRanking", totals, "Set the option `probabilities`.");
   warn_unless_logits("ClassRanking", totals, "Set the option `probabilities`.");
   ClassRankingResult result;
   std::vector<RankingScores>& classes = result.per_class;
