@@ -7,6 +7,7 @@ Install it with the extra `lockstep-torch[transformers]`.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import reprlib
@@ -19,7 +20,7 @@ from torch import nn
 from lockstep._errors import refuse
 from lockstep._integrations.trainer import job
 from lockstep._integrations.trainer.hooks import Hooks, State, require_hooks
-from lockstep._integrations.trainer.replacing import replaced
+from lockstep._support.replacing import replaced
 from lockstep._integrations.trainer.scores import Scores
 from lockstep._metric import Metric
 from lockstep._world import World
@@ -66,7 +67,8 @@ class _Options:
         stock = transformers.Trainer if stock is Hooks else stock
         scores = Scores(metrics, metric_inputs, per_class)
         self._lockstep = State(stock.__name__, scores, sync_batch_norm, check_data)
-        super().__init__(*arguments, **options)
+        with contextlib.ExitStack() as stack, replaced(self._lockstep, construction=stack):
+            super().__init__(*arguments, **options)
         job.refuse_gpus_of_one_process(self.args)
         if scores.metrics and self.compute_metrics:
             refuse(

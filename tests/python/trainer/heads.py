@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pytest
@@ -161,7 +162,11 @@ def own_loss(model, batch):
 
 def on_device_of(model, batch):
     device = next(model.parameters()).device
-    return {name: torch.as_tensor(part).to(device) for name, part in batch.items()}
+    if isinstance(batch, list):
+        return [on_device_of(model, part) for part in batch]
+    if isinstance(batch, Mapping):
+        return {name: on_device_of(model, part) for name, part in batch.items()}
+    return torch.as_tensor(batch).to(device)
 
 
 def shuffled_batches(samples, size, epochs=1, *, drop_last=False, seed=42):

@@ -7,7 +7,10 @@ import random
 import pytest
 import torch
 from heads import (
+    BERT,
     HEADS,
+    STILL,
+    Case,
     SizedStream,
     Stream,
     assert_same_training,
@@ -20,11 +23,15 @@ from heads import (
     shuffled_batches,
     train_plainly,
     transformers,
+    word_tokenizer,
 )
 from torch.utils.data import DataLoader
 
 import lockstep
+from lockstep._support.replacing import replaced
 from lockstep.transformers import Trainer
+
+accelerate = pytest.importorskip("accelerate")
 
 
 def trainer_of(case, args, **options):
@@ -290,3 +297,60 @@ def test_no_more_waits_for_the_gpu_than_under_the_stock_trainer(head, arguments,
         per_step.append((counts[-1] - counts[0]) / (len(counts) - 1))
     print(f"{head}: waits for the GPU in a step: {per_step}")
     assert per_step[0] <= per_step[1]
+
+
+def test_detection_divides_by_the_boxes_of_the_global_batch(arguments):
+    pytest.importorskip("scipy")
+    sizes = {"image_size": [8, 8], "patch_size": 4, "num_detection_tokens": 4, "num_labels": 3}
+    config = transformers.YolosConfig(**BERT | STILL | sizes)
+
+    def scene(boxes):
+        labels = {
+            "class_labels": torch.randint(3, (boxes,)),
+            "boxes": torch.rand(boxes, 4) / 4 + 0.3,
+        }
+        return {"pixel_values": torch.randn(3, 8, 8), "labels": labels}
+
+    def collate(samples):
+        images = torch.stack([each["pixel_values"] for each in samples])
+        return {"pixel_values": images, "labels": [each["labels"] for each in samples]}
+
+    def loss_of(model, batch):
+        with replaced(accelerate.PartialState(), num_processes=1, distributed_type="NO"):
+            return model(**batch).loss
+
+    case = Case(
+        transformers.YolosForObjectDetection(config), [scene(n % 4 * (n > 3)) for n in range(14)]
+    )
+    args = arguments(gradient_accumulation_steps=2, train_sampling_strategy="sequential")
+    trainer = trainer_of(case, args, data_collator=collate)
+    batches = DataLoader(case.samples, global_batch_size(args), collate_fn=list)
+    expected = train_plainly(case.model, batches, loss_of=loss_of, collate=collate)
+    trainer.train()
+    assert_same_training(trainer, expected, case.tolerance)
+
+
+def test_a_collators_own_generator_gives_each_batch_its_own_draws(arguments, world):
+    case, seen = case_of("masked", 4 * world.size), []
+    tokenizer = word_tokenizer()
+    tokenizer.mask_token = "w22"
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=1)
+    case.model.register_forward_pre_hook(
+        lambda _, __, inputs: seen.append(inputs["labels"].tolist()), with_kwargs=True
+    )
+    samples = [{"input_ids": list(range(2, 20))}] * len(case.samples)
+    trainer_of(case, arguments(), train_dataset=samples, data_collator=collator).train()
+    drawn = lockstep.gather_concatenated(world, seen)
+    assert len(set(map(str, drawn))) == len(drawn) == 2 * world.size
+
+
+def test_a_callback_may_decide_on_one_rank(arguments, world):
+    class Stops(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **options):
+            if state.global_step == 2 and world.rank == world.size - 1:
+                control.should_training_stop = control.should_evaluate = True
+
+    case = case_of("classifier", 30)
+    trainer = trainer_of(case, arguments(), eval_dataset=case.samples, callbacks=[Stops()])
+    assert trainer.train().global_step == 2
+    assert sum("eval_loss" in entry for entry in trainer.state.log_history) == 1

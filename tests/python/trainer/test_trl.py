@@ -49,7 +49,14 @@ def test_supervised_fine_tuning(kind, arguments, world):
     tokens = sum(len(sample["input_ids"]) for sample in case.samples)
     assert trainer.state.log_history[-2]["num_tokens"] == tokens
     scores = trainer.evaluate(data.map(lambda row: {"text": row["text"] + " "}))
-    expected = outputs_on_all(case.model, case.samples)[0].loss.item()
+    outputs, batch = outputs_on_all(case.model, case.samples)
+    expected, targets = outputs.loss.item(), batch["labels"][:, 1:]
+    with torch.no_grad():
+        untouched.load_state_dict(case.model.state_dict())
+        entropy = torch.distributions.Categorical(
+            logits=untouched(**batch).logits[:, :-1]
+        ).entropy()
+    assert scores["eval_entropy"] == pytest.approx(entropy[targets != -100].mean().item(), 1e-5)
     assert [scores["eval_loss"], scores["eval_perplexity_loss"]] == pytest.approx(
         [expected] * 2, 1e-5
     )
@@ -61,7 +68,8 @@ def log_probability(model, batch, side):
     return (logits.gather(2, ids[:, 1:, None])[..., 0] * is_answer[:, 1:]).sum(1)
 
 
-def test_preferences(arguments, world):
+@pytest.mark.parametrize("kinds", [["sigmoid"], ["sigmoid", "sft"]])
+def test_preferences(kinds, arguments, world):
     case = case_of("causal", 39)
     words = [sample["input_ids"] for sample in case.samples]
     triples = list(zip(words[:13], words[13:26], words[26:], strict=True))
@@ -86,7 +94,7 @@ def test_preferences(arguments, world):
     trainer = wrap(trl.DPOTrainer)(
         case.model,
         copy.deepcopy(reference),
-        arguments(trl.DPOConfig, **PLAIN),
+        arguments(trl.DPOConfig, **PLAIN, loss_type=kinds),
         train_dataset=data,
         processing_class=word_tokenizer(),
     )
@@ -96,7 +104,9 @@ def test_preferences(arguments, world):
             log_probability(model, batch, side) - log_probability(reference, batch, side).detach()
             for side in ("chosen", "rejected")
         )
-        return -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
+        imitation = log_probability(model, batch, "chosen").sum() / batch["chosen_mask"].sum()
+        preference = torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
+        return -preference - ("sft" in kinds) * imitation
 
     check_training(trainer, Case(case.model, samples), reference, loss_of=loss_of)
     batch = {name: part.to(case.model.device) for name, part in padded(samples).items()}

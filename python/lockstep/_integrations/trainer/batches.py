@@ -8,6 +8,7 @@ each round. A hand is a rank's device batches before they are collated.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sized
@@ -26,6 +27,7 @@ from lockstep._group import Group
 from lockstep._indexed_batches import IndexedBatches, fetcher_of
 from lockstep._integrations.trainer.order import Order, in_chunks, source_of, take_only
 from lockstep._streamed_batches import StreamedBatches
+from lockstep._support.replacing import replaced
 
 # For each device batch: its seed, whether it is a filler, and its samples or their indices.
 Hand = list[tuple[int, bool, list[Any]]]
@@ -76,9 +78,16 @@ class _Hands(torch.utils.data.Dataset[Any]):
 
     def load(self, hands: list[Hand]) -> list[Batch]:
         batches = []
-        with _generators.preserved():
+        collator = getattr(self.loader.collate_fn, "data_collator", self.loader.collate_fn)
+        # A stream's own generator gives its order.
+        dataset = None if isinstance(self, IterableDataset) else self.loader.dataset
+        # With a seed, a collator of transformers makes a generator for each process when it likes.
+        unseeded = hasattr(collator, "create_rng") and replaced(collator, seed=None, generator=None)
+        with unseeded or contextlib.nullcontext(), _generators.preserved():
+            own = _generators.held_by(collator, dataset)
             for seed, is_filler, samples in hands[0]:
                 _generators.seed_all(seed)
+                _generators.seed_each(own, seed)
                 batches.append(self.load_batch(samples, is_filler))
         return batches
 

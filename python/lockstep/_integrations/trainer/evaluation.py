@@ -23,7 +23,7 @@ from lockstep._integrations.trainer.batches import Batch, DealtBatches
 from lockstep._integrations.trainer.metric_inputs import Outputs
 from lockstep._integrations.trainer.passes import Passes, light_graph
 from lockstep._integrations.trainer.predictions import InFile, InMemory, unpacked
-from lockstep._integrations.trainer.replacing import replaced
+from lockstep._support.replacing import replaced
 from lockstep._integrations.trainer.scores import Scores
 
 
@@ -75,6 +75,10 @@ class Evaluation:
         # This rank's samples, those of them with a loss and with labels, and their targets.
         self._counts = [0, 0, 0]
         self._targets = torch.zeros((), dtype=torch.int64, device=trainer.args.device)
+        # TRL's trainers list a score of all ranks for each pass, and log the lists' plain means.
+        listed = getattr(trainer, "_metrics", None)
+        self._listed = listed.get("eval") if isinstance(listed, dict) else None
+        self._pass_counts: list[Tensor] = []
         # Whether `prediction_step` returns the loss of `compute_loss`; None until that is seen.
         self._returns_computed: bool | None = None
 
@@ -122,6 +126,8 @@ class Evaluation:
                 )
             if loss is not None:
                 self._tally.add(self._part_of(loss, count, computed))
+            if self._listed:
+                self._pass_counts.append(count * (not batch.is_filler))
             if not batch.is_filler:
                 has = True, loss is not None, labels is not None
                 self._counts = [
@@ -213,8 +219,17 @@ class Evaluation:
             "them. Add them to the data set, name them in label_names, or call predict.",
         )
 
+    def _weigh_listed_scores(self) -> None:
+        weights = self._group.all_reduce(torch.stack(self._pass_counts).cpu().double())
+        for scores in (self._listed or {}).values():
+            if len(scores) >= len(weights):
+                own = torch.tensor(scores[-len(weights) :], dtype=torch.float64)
+                scores[:] = [((own * weights)[weights > 0].sum() / weights.sum()).item()]
+
     def _finish(self) -> Any:
         trainer, request = self._trainer, self._request
+        if self._pass_counts:
+            self._weigh_listed_scores()
         totals = self._group.all_reduce(torch.tensor([*self._counts, int(self._targets)]))
         samples, with_loss, with_labels, targets = totals.tolist()
         if not request.is_prediction:

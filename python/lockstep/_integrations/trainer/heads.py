@@ -36,6 +36,22 @@ class Head:
             return labels.long().masked_fill(labels == self.ignored_pixel, IGNORED)
         return labels
 
+    @staticmethod
+    def count_objects(inputs: Any) -> int | None:
+        """The boxes or masks of a batch for detection. None for any other batch."""
+        if not isinstance(inputs, Mapping):
+            return None
+        images = inputs.get("class_labels", inputs.get("labels"))
+        if not isinstance(images, list | tuple) or not images:
+            return None
+        classes = [
+            each.get("class_labels") if isinstance(each, Mapping) else each for each in images
+        ]
+        is_detection = "class_labels" in inputs or isinstance(images[0], Mapping)
+        return (
+            sum(map(len, classes)) if is_detection and all(map(torch.is_tensor, classes)) else None
+        )
+
     def count_targets(self, inputs: Any) -> Tensor | None:
         """The count that transformers takes. None for a batch without a tensor of labels."""
         labels = inputs.get("labels") if isinstance(inputs, Mapping) else None

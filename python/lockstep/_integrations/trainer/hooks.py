@@ -24,13 +24,16 @@ from lockstep._integrations.trainer import job, resuming
 from lockstep._integrations.trainer.batches import DealtBatches
 from lockstep._integrations.trainer.evaluation import Evaluation, Request
 from lockstep._integrations.trainer.order import Accelerator
-from lockstep._integrations.trainer.replacing import replaced
+from lockstep._support.replacing import replaced
 from lockstep._integrations.trainer.replicas import replicated, separate_random_streams
 from lockstep._integrations.trainer.scores import Scores
 from lockstep._integrations.trainer.training import Epochs, Steps
 from lockstep._world import World
 
 _TESTED = "5.15 to 5.27"
+_DECISIONS = [
+    f"should_{each}" for each in ("log", "evaluate", "save", "epoch_stop", "training_stop")
+]
 
 
 @dataclass
@@ -52,6 +55,8 @@ class State:
     sync_batch_norm: bool | Literal["node"]
     checks_data: bool
     world: World = field(init=False)
+    # Ends with the constructor, in which a subclass may already make collective calls.
+    construction: contextlib.ExitStack | None = None
     run: Run | None = None
     path: str | os.PathLike[str] | None = None
     has_advised: bool = False
@@ -72,6 +77,8 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
         self._lockstep.world = job.join(self.args)
         with replaced(transformers.trainer, Accelerator=Accelerator):
             super().create_accelerator_and_postprocess()
+        if self._lockstep.construction is not None:
+            self._lockstep.construction.enter_context(job.on_our_back_end())
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
         state = self._lockstep
@@ -134,6 +141,15 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
             with steps.passes.running(steps.batch, steps.passes.count_of(steps.batch)):
                 super()._track_num_input_tokens(inputs)
 
+    def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
+        _share_decisions(self)
+        has_callbacks = (
+            self.control.should_log or self.control.should_evaluate or self.control.should_save
+        )
+        super()._maybe_log_save_evaluate(*arguments, **options)
+        if has_callbacks:
+            _share_decisions(self)
+
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
         separate_random_streams(self._lockstep.world, self.state.global_step)
@@ -183,6 +199,13 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
             self.callback_handler.eval_dataloader = batches
             evaluation = Evaluation(self, state.world, state.scores, request, state.say_once)
             return evaluation.run(model, batches)
+
+
+def _share_decisions(trainer: Hooks) -> None:
+    """Collective. A callback may decide on one rank alone, as by its clock."""
+    own = torch.tensor([bool(getattr(trainer.control, name)) for name in _DECISIONS])
+    merged = trainer._lockstep.world.all_reduce(own, label="the callbacks' decisions")
+    vars(trainer.control).update(zip(_DECISIONS, merged.tolist(), strict=True))
 
 
 def _share_statistics(trainer: Hooks) -> None:

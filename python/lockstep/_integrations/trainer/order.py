@@ -24,7 +24,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from lockstep import _generators
 from lockstep._data_loader import seed_of
 from lockstep._errors import refuse
-from lockstep._integrations.trainer.replacing import replaced
+from lockstep._support.replacing import replaced
 
 Item = TypeVar("Item")
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate import DistributedType, PartialState
 from torch import Tensor
 from transformers.trainer_utils import unwrap_peft_model
 
@@ -20,10 +21,11 @@ from lockstep._group import Group
 from lockstep._integrations.trainer.batches import Batch
 from lockstep._integrations.trainer.heads import Head
 from lockstep._integrations.trainer.job import gather_real_rows
-from lockstep._integrations.trainer.replacing import replaced
+from lockstep._support.replacing import replaced
 
 # A loss's masks and weights are among the last tensors that its graph saves.
 _RECENT_TENSORS = 16
+_ALONE = {"num_processes": 1, "distributed_type": DistributedType.NO}
 
 
 @contextlib.contextmanager
@@ -64,6 +66,8 @@ class Passes:
             "transformers."
         )
         self._may_have_several_terms = True
+        # What the loss of the present batch may divide a sum by, to make a mean.
+        self._known_counts: list[int] = []
 
     def count_of(self, batch: Batch) -> Tensor:
         """The batch's default count: that of its targets, or else of its rows."""
@@ -75,9 +79,13 @@ class Passes:
     def running(self, batch: Batch, count: Tensor) -> Iterator[Any]:
         """Gives the `num_items_in_batch` of the batch alone."""
         trainer, mark = self._trainer, _core.FillerMark()
+        objects = self.head.count_objects(batch.inputs)
+        self._known_counts = [batch.rows] if objects is None else [batch.rows, objects]
         gather = functools.partial(gather_real_rows, self._group)
         with (
             contextlib.closing(mark),
+            # The losses of detection would divide by the mean count of all ranks' objects.
+            replaced(PartialState(), **({} if objects is None else _ALONE)),
             replaced(trainer.args, average_tokens_across_devices=False),
             replaced(trainer.accelerator, **({"gather": gather} if self._group.size > 1 else {})),
         ):
@@ -113,7 +121,7 @@ class Passes:
         if not self.reads_losses:
             self._may_have_several_terms = False
             return _core.LossReader.take_whole(loss, count)
-        part = self._reader.read(loss, count, values)
+        part = self._reader.read(loss, count, self._known_counts, values)
         if part.terms > 0 or part.is_unread:
             self._may_have_several_terms = part.terms > 1
         return part

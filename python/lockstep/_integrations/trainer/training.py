@@ -20,7 +20,7 @@ from lockstep._errors import refuse
 from lockstep._group import Group
 from lockstep._integrations.trainer.batches import Batch, DealtBatches
 from lockstep._integrations.trainer.passes import Passes, light_graph
-from lockstep._integrations.trainer.replacing import replaced
+from lockstep._support.replacing import replaced
 
 
 class Epochs:
