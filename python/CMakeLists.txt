@@ -16,7 +16,7 @@ set_target_properties(python_core PROPERTIES
 file(CONFIGURE OUTPUT ${package}/_built_for.py CONTENT [[
 VERSION = "${PROJECT_VERSION}"
 TORCH = "${Torch_VERSION}"
-CUDA = "${LOCKSTEP_HAS_CUDA}" == "ON"
+CUDA = "${cuda_major}"
 ]])
 file(GLOB modules CONFIGURE_DEPENDS lockstep/*)
 list(FILTER modules EXCLUDE REGEX __pycache__)
@@ -43,6 +43,8 @@ foreach(place python_core:. lockstep:lib launcher:bin launcher_bench:libexec/loc
   set_property(TARGET ${target} PROPERTY INSTALL_RPATH
     $ORIGIN/${up}/lockstep/lib $ORIGIN/${up}/torch/lib $ORIGIN/${up}/nvidia/nccl/lib
     $ORIGIN/${up}/nvidia/cu13/lib $ORIGIN/${up}/nvidia/cuda_runtime/lib)
+  # As in PyTorch's own libraries: a RUNPATH would lose to an older CUDA on LD_LIBRARY_PATH.
+  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
   install(TARGETS ${target} RUNTIME DESTINATION ${folder} LIBRARY DESTINATION ${folder})
 endforeach()
 # A wheel cannot hold links.

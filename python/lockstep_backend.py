@@ -13,6 +13,9 @@ from types import FrameType
 
 Handler = Callable[..., Iterator[object]]
 
+# A variable, so that it also reaches workers that are spawned.
+_SPARES_WORKERS = "LOCKSTEP_SPARES_WORKERS"
+
 
 def _create(options: object, _group_options: object) -> object:
     from lockstep import _backend
@@ -34,20 +37,47 @@ def _watched(handler: Handler) -> Handler:
         from lockstep import _rendezvous
 
         announced = os.environ.get("WORLD_SIZE", "")
-        size = arguments.get("world_size", -1)
-        return _rendezvous.meet(
-            lambda timeout: handler(url, **options | {"timeout": timeout}),
+        rank, size = (arguments.get(name, -1) for name in ("rank", "world_size"))
+        meeting = _rendezvous.meet(
+            lambda: next(handler(url, **options)),
+            rank,
             int(announced) if size < 0 and announced.isdecimal() else size,
             options["timeout"],
         )
+        return iter([meeting])
 
     return rendezvous
+
+
+def spare_workers() -> None:
+    """From now on, a loader's workers outlive a signal to the whole job, so their rank can save."""
+    os.environ[_SPARES_WORKERS] = "1"
+    _watch_workers()
+
+
+@functools.cache
+def _watch_workers() -> None:
+    from torch.utils.data._utils import signal_handling
+
+    plain = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
+
+    def set_handlers() -> None:
+        import multiprocessing
+
+        from lockstep import _core
+
+        plain()
+        _core.stop_only_for(multiprocessing.parent_process().pid)  # type: ignore[union-attr,arg-type]
+
+    signal_handling._set_worker_signal_handlers = set_handlers  # type: ignore[attr-defined]
 
 
 @functools.cache
 def register() -> None:
     import torch.distributed as dist
 
+    if _SPARES_WORKERS in os.environ:
+        _watch_workers()
     if not dist.is_available():
         return
     dist.Backend.register_backend("lockstep", _create, extended_api=True, devices=["cpu", "cuda"])  # type: ignore[arg-type]

@@ -59,6 +59,7 @@ from lockstep._evaluation import LoopResult, Uncertainty, evaluate, mc_dropout
 from lockstep._fillers import is_filler
 from lockstep._gather import gather_by_id, gather_by_rank, gather_concatenated
 from lockstep._group import Group, Pending, Reduce
+from lockstep._integrations import torchmetrics as _torchmetrics_integration
 from lockstep._metric import Merge, Metric, MetricState, compute_all
 from lockstep._metrics import (
     BinaryRanking,
@@ -178,6 +179,8 @@ __all__ = [
     "save_weights",
     "synchronize_batch_norm",
 ]
+
+_torchmetrics_integration.install()
 
 # Tracebacks then show the names that users write.
 for _class in CommunicationError, Error, MismatchError, Warning:

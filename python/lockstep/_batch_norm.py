@@ -8,10 +8,11 @@ call of `batch_norm` goes to the core.
 
 from __future__ import annotations
 
+import copy
+import functools
 import operator
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,10 @@ _PARAMETERS: dict[Callable[..., Any], list[str]] = {
     nn.functional.batch_norm: ["input", "running_mean", "running_var", "weight", "bias"],
     torch.batch_norm: ["input", "weight", "bias", "running_mean", "running_var"],
 }
+
+
+# The modules of synchronised models, each with its group and its path.
+_members: weakref.WeakKeyDictionary[nn.Module, tuple[Group, str]] = weakref.WeakKeyDictionary()
 
 
 def _tensors_of(reference: Callable[[], nn.Module | None]) -> list[Tensor | None] | None:
@@ -75,6 +80,11 @@ def _refuse_layer(name: str, reason: str) -> None:
 
 
 def _run_synchronized(forward: _SynchronizedForward, *args: Any, **kwargs: Any) -> Any:
+    if forward.layer is None:
+        description = _describe({forward.name: forward.module()})  # type: ignore[dict-item]
+        (forward.layer,) = _core.synchronize_batch_norm(
+            description, forward.group._core, forward.name
+        )
     mean = forward.running_mean()
     version = None if mean is None or mean.is_inference() else mean._version
     with _Interception(forward.name, forward.layer, mean) as interception:
@@ -87,10 +97,17 @@ def _run_synchronized(forward: _SynchronizedForward, *args: Any, **kwargs: Any) 
 
 
 class _SynchronizedForward:
-    """Stands for a layer's `forward`. In a copy or a pickle, the plain one takes its place."""
+    """Stands for a layer's `forward`. In a pickle, the plain one takes its place.
 
-    def __init__(self, name: str, module: nn.Module, layer: _core.NormLayer) -> None:
+    A copied or added layer has no `layer` until it first runs in training mode, since only some
+    ranks may make a copy, as of the best model so far.
+    """
+
+    def __init__(
+        self, name: str, module: nn.Module, group: Group, layer: _core.NormLayer | None = None
+    ) -> None:
         self.name = name
+        self.group = group
         self.layer = layer
         # Weak, so that all ranks free a model at once, and not when each collects its cycles.
         self.module = weakref.ref(module)
@@ -118,6 +135,11 @@ class _SynchronizedForward:
             return self.run_synchronized(self, *args, **kwargs)
         return self.plain(*args, **kwargs)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> _SynchronizedForward:
+        twin = _SynchronizedForward(self.name, copy.deepcopy(self.module(), memo), self.group)  # type: ignore[arg-type]
+        twin.replaced = copy.deepcopy(self.replaced, memo)
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.replaced is not None:
             return operator.getitem, ([self.replaced], 0)
@@ -139,11 +161,14 @@ def _is_batch_norm(module: nn.Module) -> bool:
 
 
 def _find_layers(model: nn.Module) -> dict[str, nn.Module]:
-    model = as_module(model)
-    as_model(model)
+    as_model(as_module(model))
+    return _layers_in(model)
+
+
+def _layers_in(model: nn.Module, path: str = "") -> dict[str, nn.Module]:
     return {
         name: module
-        for name, module in model.named_modules()
+        for name, module in model.named_modules(prefix=path)
         # A wrapper shows the attributes of what it wraps.
         if _is_batch_norm(module) and not any(hasattr(module, name) for name in _core.WRAPPERS)
     }
@@ -154,8 +179,42 @@ def _describe(layers: dict[str, nn.Module]) -> list[_core.LayerDescription]:
     for name, module in layers.items():
         mean = getattr(module, "running_mean", None)
         channels = getattr(module, "num_features", 0) if mean is None else mean.numel()
-        descriptions.append((name, channels, partial(_tensors_of, weakref.ref(module))))
+        descriptions.append((name, channels, functools.partial(_tensors_of, weakref.ref(module))))
     return descriptions
+
+
+def _adopt(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Synchronises what is added to a synchronised model."""
+    if module is None or parent not in _members:
+        return
+    group, path = _members[parent]
+    path = f"{path}.{name}".removeprefix(".")
+    _members.update({each: (group, own) for own, each in module.named_modules(prefix=path)})
+    for own, layer in _layers_in(module, path).items():
+        if _scripted_class(layer):
+            _refuse_layer(own, "is in TorchScript")
+        if not isinstance(vars(layer).get("forward"), _SynchronizedForward):
+            layer.forward = _SynchronizedForward(own, layer, group)
+
+
+@functools.cache
+def _watch_for_layers() -> None:
+    nn.modules.module.register_module_module_registration_hook(_adopt)
+
+    def watch_insert(container: Any) -> None:
+        plain = container.insert
+
+        @functools.wraps(plain)
+        def insert(self: nn.Module, index: int, module: nn.Module) -> Any:
+            result = plain(self, index, module)
+            _adopt(self, str(index), module)
+            return result
+
+        container.insert = insert
+
+    # These two pass over that hook.
+    watch_insert(nn.Sequential)
+    watch_insert(nn.ModuleList)
 
 
 @collective
@@ -163,8 +222,8 @@ def synchronize_batch_norm(model: nn.Module, group: Group, *, label: str = "") -
     """Collective. Makes a model's batch-norm layers take their statistics over all of `group`.
 
     It works in place, and returns the layers' names. The model's modules, hooks and `state_dict` do
-    not change. A copy or a pickle of it is a plain model, and a layer that is added later is local:
-    call this again for either.
+    not change. A deep copy of it is synchronised too, and so is a layer that is added later, from
+    their first pass in training mode. A pickle is a plain model.
 
     In training mode each layer makes one collective call forward and one backward, so the ranks
     must reach the same layers in the same order, or be in `DataParallel.idle`. A layer in
@@ -187,13 +246,16 @@ def synchronize_batch_norm(model: nn.Module, group: Group, *, label: str = "") -
     # A group of one keeps PyTorch's own path, and cuDNN with it.
     if group.size > 1:
         for (name, module), handle in zip(layers.items(), handles, strict=True):
-            module.forward = _SynchronizedForward(name, module, handle)
+            module.forward = _SynchronizedForward(name, module, group, handle)
+        _watch_for_layers()
+        _members.update({module: (group, name) for name, module in model.named_modules()})
     return list(layers)
 
 
 def desynchronize_batch_norm(model: nn.Module) -> None:
     """Makes a model's batch-norm layers local again. Does not communicate."""
     for module in model.modules():
+        _members.pop(module, None)
         forward = vars(module).get("forward")
         if isinstance(forward, _SynchronizedForward):
             del module.forward

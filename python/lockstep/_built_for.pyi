@@ -1,4 +1,5 @@
 # The build writes this module.
 VERSION: str
 TORCH: str
-CUDA: bool
+CUDA: str
+"""Its major version, or empty."""

@@ -19,7 +19,13 @@ from lockstep._data_parallel import DataParallel
 from lockstep._errors import Refusal, refusing, type_name
 from lockstep._group import Group
 from lockstep._sampler import Sampler
-from lockstep._saved_parts import SavedGenerators, SavedOptimizer, SavedScheduler, Stateful
+from lockstep._saved_parts import (
+    SavedGenerators,
+    SavedOptimizer,
+    SavedScheduler,
+    SavedTransients,
+    Stateful,
+)
 from lockstep._signatures import collective
 from lockstep._state import StateDict, flatten, unflatten
 
@@ -131,6 +137,7 @@ class Checkpoints:
             self._optimizers = [SavedOptimizer(each, self._names) for each in optimizers]
             self._schedulers = [SavedScheduler(each) for each in schedulers]
             self._generators = SavedGenerators(group)
+            self._transients = SavedTransients(self._modules())
             functions = {
                 name: _functions_of(name, item, group)
                 for name, item in {**(objects or {}), **self._own_objects()}.items()
@@ -178,7 +185,8 @@ class Checkpoints:
     ) -> None:
         """As `save`, but returns once the state has been copied, and writes it in the background.
 
-        The next call of this object waits for that, and raises its error.
+        The next call of this object waits for that, and raises its error. If there is none, an
+        error ends the process with status 1.
         """
         self._save((step, epoch, batch), values, in_background=True)
 
@@ -198,21 +206,27 @@ class Checkpoints:
         """The same for the best checkpoint by `keep_best`."""
         return self._resume(best=True)
 
+    def _modules(self) -> dict[str, nn.Module]:
+        named = self._model.named_modules() if isinstance(self._model, nn.Module) else ()
+        return {_unwrapped(name): module for name, module in named}
+
     def _own_objects(self) -> dict[str, Stateful]:
         own: dict[str, Stateful] = {}
         own |= {f"python/optimizer/{i}": each for i, each in enumerate(self._optimizers)}
         own |= {f"python/scheduler/{i}": each for i, each in enumerate(self._schedulers)}
         if self._optimizers:
             own["python/generators"] = self._generators
-        for name, module in (
-            self._model.named_modules() if isinstance(self._model, nn.Module) else ()
-        ):
+        if any(module._non_persistent_buffers_set for module in self._transients.modules.values()):
+            own["python/transient_buffers"] = self._transients
+        for name, module in self._modules().items():
             if type(module).get_extra_state is not nn.Module.get_extra_state:
-                own[f"python/extra_state/{_unwrapped(name)}"] = _ExtraState(module)
+                own[f"python/extra_state/{name}"] = _ExtraState(module)
         return own
 
     def _prepare(self, *, with_state: bool) -> None:
-        model = self._model
+        # FSDP2 may have replaced its tensors since, by ones that the core cannot read.
+        with refusing(self._group, "Checkpoints"):
+            model = as_model(self._model)
         named = model.named_parameters() if isinstance(model, nn.Module) else enumerate(model)
         self._names.update({tensor: _unwrapped(str(name)) for name, tensor in named})
         for optimizer in self._optimizers:
@@ -222,7 +236,7 @@ class Checkpoints:
         """Lets go of the copies of state that a call has made."""
         for optimizer in self._optimizers:
             optimizer.give_to_core(with_state=False)
-        for part in *self._optimizers, *self._schedulers, self._generators:
+        for part in *self._optimizers, *self._schedulers, self._generators, self._transients:
             part.loaded = None
 
     def _save(
@@ -249,6 +263,7 @@ class Checkpoints:
             for scheduler, steps in zip(self._schedulers, counts, strict=True):
                 scheduler.commit(steps)
             self._generators.commit()
+            self._transients.commit(self._group.device)
             return Progress(step, epoch, batch, unflatten(values))
         finally:
             self._release()

@@ -7,13 +7,13 @@ import torch
 from lockstep import _built_for
 
 
-def _describe(release: str, cuda: bool) -> str:
-    return f"PyTorch {release} {'with' if cuda else 'without'} CUDA"
+def _describe(release: str, cuda: str) -> str:
+    return f"PyTorch {release} " + (f"with CUDA {cuda}" if cuda else "without CUDA")
 
 
 _release = re.split(r"[^\d.]", torch.__version__)[0].rstrip(".")
 _expected = _describe(_built_for.TORCH, _built_for.CUDA)
-_found = _describe(_release, torch.version.cuda is not None)
+_found = _describe(_release, (torch.version.cuda or "").partition(".")[0])
 if _found != _expected:
     raise ImportError(
         f"lockstep: expected {_expected}, which this package was built for, got {_found}. Install "

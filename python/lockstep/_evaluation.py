@@ -74,6 +74,7 @@ def evaluate(
     *,
     max_rows: int = 256,
     balance: bool = True,
+    check_replicas: bool = True,
     show_progress: bool = True,
     label: str = "",
 ) -> LoopResult:
@@ -84,7 +85,7 @@ def evaluate(
     afterwards. Neither may make a collective call. If `forward` runs out of memory it is called
     again with half the rows, so it must have no effects but its result. Any other exception ends
     the loop on every rank. With `balance`, a rank that has finished takes over samples from one
-    that is well behind.
+    that is well behind. With `check_replicas`, ranks whose models differ are refused.
 
     >>> model, inputs, labels = torch.nn.Identity(), torch.eye(3), torch.tensor([0, 1, 0])
     >>> scores = lockstep.Classification(num_classes=3)
@@ -112,6 +113,7 @@ def evaluate(
             group._core,
             max_rows,
             balance,
+            check_replicas,
             move,
             run_forward,
             run_consume,
@@ -132,6 +134,7 @@ def mc_dropout(
     max_rows: int = 256,
     seed: int = 0,
     probabilities: bool = False,
+    check_replicas: bool = True,
     show_progress: bool = True,
     label: str = "",
 ) -> LoopResult:
@@ -165,6 +168,7 @@ def mc_dropout(
             max_rows,
             as_seed(seed),
             probabilities,
+            check_replicas,
             move,
             lambda rows: forward(as_rows(rows)),
             run_consume,

@@ -29,6 +29,8 @@ class GatherOptions(TypedDict, total=False):
     """Lets concatenated tensors differ after their first dimension, and fills their ends."""
     max_bytes: int
     """A larger result is refused before it is allocated. The default is 4 GiB."""
+    keep_first: bool
+    """For `gather_by_id`: lets the rows of a repeated id differ, as under dropout."""
     label: str
 
 
@@ -42,6 +44,7 @@ def _gather(
     to_host: bool = False,
     pad_value: complex | None = None,
     max_bytes: int = 4 << 30,
+    keep_first: bool = False,
     label: str = "",
 ) -> _core.Nested:
     with refusing(group, operation):
@@ -54,6 +57,7 @@ def _gather(
             to_host,
             pad_value,
             max_bytes,
+            keep_first,
             label,
         )
 
@@ -91,7 +95,8 @@ def gather_by_id(
     """As `gather_concatenated`, in ascending order of the samples' `ids`.
 
     Each tensor has a row, and each list an item, for each of this rank's ids. An id that comes
-    again is taken for a sampler's padding: the first from the lowest rank is kept.
+    again is taken for a sampler's padding: the first from the lowest rank is kept. If they differ, it
+    raises.
 
     >>> lockstep.gather_by_id(world, [2, 0, 2], ["c", "a", "c"])
     ['a', 'c']

@@ -63,6 +63,17 @@ def set_states(states: States, generators: Sequence[Any] = GLOBAL) -> None:
         _set(generator, state)
 
 
+def seed_each(generators: Sequence[Any], seed: int) -> None:
+    for number, generator in enumerate(generators, 1):
+        own = (seed + number) % 2**32
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own)
+
+
 def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)

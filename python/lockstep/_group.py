@@ -29,6 +29,7 @@ class Reduce(StrEnum):
 
     `mean` needs a floating-point or complex type, and `min` and `max` a real one; they pass NaN on.
     For bool, `sum` and `max` mean "or". Half and bfloat16 add up in float, and are rounded once.
+    Where one rank passes a float and another an int, all get floats.
     """
 
     sum = "sum"
@@ -61,13 +62,6 @@ class Pending(Generic[Result]):
         return result if self._target is None else self._target
 
     get = wait
-
-
-def _tensor_of(number: object) -> Any:
-    """Anything but a number is left for the core to refuse."""
-    if isinstance(number, numbers.Integral | bool):
-        return torch.tensor(number, dtype=torch.bool if isinstance(number, bool) else torch.int64)
-    return torch.tensor(number, dtype=torch.float64) if isinstance(number, numbers.Real) else number
 
 
 class Group:
@@ -105,16 +99,24 @@ class Group:
         # No rank but its peer takes part in a send.
         refuse(None if name.startswith(("send", "recv")) else self, name, cause)
 
+    def _tensor_of(self, name: str, number: object, label: Any) -> Any:
+        """Collective for a number. Anything else is left for the core to refuse."""
+        if not isinstance(number, numbers.Real):
+            return number
+        dtype = torch.int64 if isinstance(number, numbers.Integral) else torch.float64
+        own = torch.tensor(number, dtype=torch.bool if isinstance(number, bool) else dtype)
+        return own.to(self._call("widest_type", name, own.dtype, label))
+
     def _in_place(self, name: str, value: Value, *arguments: object) -> Value:
         if isinstance(value, Tensor):
             self._call(name, value, *arguments)
             return value
-        tensor = _tensor_of(value)
+        tensor = self._tensor_of(name, value, arguments[-1])
         self._call(name, tensor, *arguments)
         return tensor.item()
 
     def _stack(self, name: str, value: object, *arguments: object) -> Any:
-        parts = self._call(name, _tensor_of(value), *arguments)
+        parts = self._call(name, self._tensor_of(name, value, arguments[-1]), *arguments)
         return parts if parts is None or isinstance(value, Tensor) else parts.tolist()
 
     @property

@@ -123,9 +123,11 @@ class Metric(abc.ABC, Generic[Result]):
         """
         core = self.state._core
         if group is ... and _runtime.has_other_ranks:
-            _runtime.advise(
-                "compute() without a group scores this rank's samples only. Call compute(world), "
-                "or compute(None) if that is meant."
+            refuse(
+                None,
+                f"{type(self).__name__}.compute",
+                "expected a group, got none, which would score this rank's samples only. Call "
+                "compute(world), or compute(None) if that is meant.",
             )
         if group is None or group is ...:
             return self.finish(core.local_totals())

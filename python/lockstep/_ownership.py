@@ -23,6 +23,8 @@ class _Checked:
     size: int
     # The steps that each `DataParallel` of its parameters had ended at the optimizer's last.
     owners: weakref.WeakKeyDictionary[Any, int]
+    # The parameters that no `DataParallel` has. Any may be unfrozen later.
+    outsiders: list[Tensor]
     is_of_pytorchs_wrapper: bool | None = None
 
 
@@ -56,7 +58,15 @@ def _check(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
     size = sum(len(group["params"]) for group in optimizer.param_groups)
     known = _checked.get(optimizer)
     if known is None or known.size != size:
-        known = _checked[optimizer] = _Checked(size, _check_parameters(optimizer))
+        known = _checked[optimizer] = _Checked(size, *_examine(optimizer))
+    for parameter in known.outsiders:
+        if parameter.requires_grad:
+            _refuse_step(
+                optimizer,
+                f"expected only parameters of a DataParallel's model, got also one of the shape "
+                f"{list(parameter.shape)}, whose gradient is this rank's alone. Put it in the "
+                "model, or give it an optimizer of its own if the ranks are meant to differ in it.",
+            )
     for owner, steps_before in known.owners.items():
         steps, name = owner._core.find_plain_gradient()
         known.owners[owner] = steps
@@ -86,26 +96,23 @@ def _trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
 
-def _check_parameters(optimizer: torch.optim.Optimizer) -> weakref.WeakKeyDictionary[Any, int]:
-    """Returns the owners whose replicas are to stay alike."""
-    trained = _trained_by(optimizer)
-    owners = owners_of(trained)
-    for parameter in trained if any(owner._watch for owner in owners) else ():
+def _examine(
+    optimizer: torch.optim.Optimizer,
+) -> tuple[weakref.WeakKeyDictionary[Any, int], list[Tensor]]:
+    """Returns the owners whose replicas are to stay alike, and the parameters that may not train."""
+    listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    owners = owners_of(listed)
+    for parameter in listed if any(owner._watch for owner in owners) else ():
         # State that was made before `prepare` moved the model, as Adagrad's is, has to follow it.
         state = optimizer.state.get(parameter, {})
         for name, value in state.items():
             if isinstance(value, Tensor) and name != "step" and value.shape == parameter.shape:
                 state[name] = value.to(parameter.device)
     shared = set().union(*_shared.values())
-    others = [parameter for parameter in trained if id(parameter) not in shared]
-    if owners and others and any(owner._checks_replicas for owner in _shared):
-        _refuse_step(
-            optimizer,
-            f"expected only parameters of a DataParallel's model, got also one of the shape "
-            f"{list(others[0].shape)}, whose gradient is this rank's alone. Put it in the model, "
-            "or give it an optimizer of its own if the ranks are meant to differ in it.",
-        )
-    return weakref.WeakKeyDictionary({owner: 0 for owner in owners if owner._checks_replicas})
+    is_checked = owners and any(owner._checks_replicas for owner in _shared)
+    outsiders = [parameter for parameter in listed if is_checked and id(parameter) not in shared]
+    checked = {owner: 0 for owner in owners if owner._checks_replicas}
+    return weakref.WeakKeyDictionary(checked), outsiders
 
 
 def _is_of_pytorchs_wrapper(parameters: list[Tensor]) -> bool:

@@ -14,46 +14,30 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
 from types import FrameType, TracebackType
 
 import torch
 from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
+import lockstep_backend
 from lockstep import _core, _errors
 from lockstep._errors import Error
 from lockstep._errors import Refusal as Refusal
 
-_LIBRARY_FILES = (
+# Messages show no line of these.
+_OWN_FILES = (
     os.path.dirname(__file__) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
-    contextlib.__file__,
+    lockstep_backend.__file__,
+    "<frozen ",
 )
-
-# The core's remedies are written for C++.
-_SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
-    r"model->to\(": "model.to(",
-    r"world\.device\(\)": "world.device",
-    r"\b(World|Collector)Options::(\w+)": r"\1(\2=...)",
-    r"\bBuffers::(\w+)": r"'\1'",
-    r"\b(lockstep|differentiable|Checkpoints|Collector|DataParallel|Mask|Report|Sampler"
-    r"|StopSignal|TopSamples|Totals)::": r"\1.",
-    r"::(update|merge|compute|load_state_dict)\b": r".\1",
-    r"\bat::kLong\b": "torch.int64",
-    r"\bat::kDouble\b": "torch.float64",
-    r"\.ignore = \{(.*?)\}": r"ignore=[\1]",
-    r"\.rename = \{(\{.*?\})\}": lambda rules: (
-        "rename=" + rules[1].replace('", "', '": "').replace("}, {", ", ")
-    ),
-    r"`\{((?:ignore|rename)=.*)\}`": r"`\1`",
-    r"a NoGradGuard": "torch.no_grad()",
-    r"view\(\{1\}\)": "view(1)",
-    r"`\.(\w+) = true`": r"`\1=True`",
-    r"`\.(\w+) = false`": r"`\1=False`",
-    r"`\.(\w+)`": r"`\1`",
-    r"got an undefined (one|tensor)": "got None",
-    r"\b(in|use|gather) a vector\b": r"\1 a list",
-    r"before it returns from main": "before it ends",
+_STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
+# The functions of threads that are known to make no collective call.
+_HELPERS = {
+    "TMonitor.run",
+    "Queue._feed",
+    "_pin_memory_loop",
+    "_AsyncWriterThread.run",
 }
 
 has_other_ranks = False
@@ -63,14 +47,25 @@ class Warning(UserWarning):
     """The program runs, but probably does not do what its author meant."""
 
 
-def _respell(text: str) -> str:
-    for pattern, spelling in _SPELLINGS.items():
-        text = re.sub(pattern, spelling, text)
-    return text
+@functools.cache
+def describe_file(path: str) -> tuple[str, bool]:
+    """Its name in messages, or "" if they do not show it, and whether it is the user's own."""
+    if path.startswith(_OWN_FILES):
+        return "", False
+    if installed := re.search(r"/(?:site|dist)-packages/(.*)", path):
+        return installed[1], False
+    return ("", False) if path.startswith(_STANDARD_LIBRARY) else (path, True)
 
 
-def is_library_file(name: str) -> bool:
-    return name.startswith(_LIBRARY_FILES)
+def has_other_threads() -> bool:
+    """Whether a thread other than the main one could make a call, and so end a wait."""
+    return any(
+        thread is not threading.main_thread()
+        and not isinstance(thread, threading._DummyThread)
+        and getattr(getattr(thread, "_target", None) or thread.run, "__qualname__", "")
+        not in _HELPERS
+        for thread in threading.enumerate()
+    )
 
 
 def main_frame() -> FrameType | None:
@@ -78,11 +73,11 @@ def main_frame() -> FrameType | None:
 
 
 def log(text: str) -> None:
-    logging.getLogger("lockstep").warning("lockstep: %s", _respell(text))
+    logging.getLogger("lockstep").warning("lockstep: %s", text)
 
 
 def warn(text: str, file: str, line: int) -> None:
-    warnings.warn_explicit(f"lockstep: {_respell(text)}", Warning, file, line)
+    warnings.warn_explicit(f"lockstep: {text}", Warning, file, line)
 
 
 def advise(text: str) -> None:
@@ -97,10 +92,14 @@ def summarize(error: BaseException) -> str:
     frames = traceback.StackSummary.extract(
         traceback.walk_tb(error.__traceback__), lookup_lines=False
     )
+    library = ""
     for frame in reversed(frames):
-        if not is_library_file(frame.filename):
-            return f"{text} (raised at {os.path.basename(frame.filename)}:{frame.lineno})"
-    return text
+        name, is_users = describe_file(frame.filename)
+        if is_users:
+            through = library and f", through {library}"
+            return f"{text} (raised at {os.path.basename(name)}:{frame.lineno}{through})"
+        library = library or (name and f"{name}:{frame.lineno}")
+    return f"{text} (raised at {library})" if library else text
 
 
 def make_error(
@@ -114,14 +113,14 @@ def make_error(
     original: BaseException | None,
 ) -> BaseException:
     if original is not None and not isinstance(original, Error):
-        original.add_note(f"lockstep: every rank of the group leaves {_respell(call)} for this.")
+        original.add_note(f"lockstep: every rank of the group leaves {call} for this.")
         return original
     error: Error = getattr(_errors, name)(
-        _respell(message),
+        message,
         kind=kind,
         ranks=ranks,
-        call=_respell(call),
-        cause=_respell(cause),
+        call=call,
+        cause=cause,
         type=type,
     )
     return error

@@ -121,10 +121,11 @@ def require_same_samples(
             None,
             operation,
             f"expected the same data set on every rank, got another sample{path} at index {index} "
-            f"on rank {rank} than on rank 0. Call torch.manual_seed with one seed on every rank "
+            f"on rank {rank} than on rank 0. Give a split or a shuffle a seed, as in "
+            "train_test_split(seed=0), or call torch.manual_seed with one seed on every rank "
             "just before you generate or split the data: prepare and seed_per_rank leave each rank "
-            "a stream of its own. Sort any list of files. If samples may differ, pass "
-            "check_data=False.",
+            "a stream of its own. Sort any list of files. If samples differ only by random "
+            "augmentation, pass check_data=False.",
         )
 
 
@@ -153,6 +154,6 @@ def require_same_batch(group: Group, own: Columns) -> None:
                 "a prepared loader",
                 f"expected every rank to read the same stream, got another first batch on rank "
                 f"{rank} than on rank 0. Give every rank the whole stream, without "
-                "split_dataset_by_node, and give any shuffle of its own a seed. If samples may "
-                "differ, pass check_data=False.",
+                "split_dataset_by_node, and give any shuffle of its own a seed. If samples differ "
+                "only by random augmentation, pass check_data=False.",
             )

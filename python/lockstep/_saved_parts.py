@@ -1,4 +1,4 @@
-"""Python's optimizers, schedulers and generators as parts of a checkpoint.
+"""Python's optimizers, schedulers, generators and transient buffers as parts of a checkpoint.
 
 What C++ has too goes through the core's own form, so that either language resumes it. The rest is
 an object of the checkpoint, which a program in C++ neither writes nor needs.
@@ -7,11 +7,12 @@ an object of the checkpoint, which a program in C++ neither writes nor needs.
 from __future__ import annotations
 
 import random
+import zlib
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep import _core
 from lockstep._algorithms import algorithm_of, groups_of, options_of
@@ -57,6 +58,8 @@ class SavedOptimizer(Part):
         )
 
     def give_to_core(self, *, with_state: bool) -> None:
+        if isinstance(self.optimizer, ShardedOptimizer):
+            self.optimizer._forget_cleared()
         quantities = self.core.quantities()
         states = []
         for parameter, state in self.optimizer.state.items() if with_state else ():
@@ -69,7 +72,7 @@ class SavedOptimizer(Part):
         if self.is_opaque:
             return {"whole": self.optimizer.state_dict(), "order": self._order()}
         # What hooks keep beside the algorithm's own state.
-        known = {"step", *self.core.quantities()}
+        known = {"step", "is_sharded", *self.core.quantities()}
         extras = {
             self.names[parameter]: extra
             for parameter, state in self.optimizer.state.items()
@@ -93,6 +96,9 @@ class SavedOptimizer(Part):
                     group[name] = value
         if not self.is_sharded:
             self._load_moments(states)
+            return
+        for group in self.optimizer.param_groups:
+            self.optimizer.state.update({each: {"is_sharded": True} for each in group["params"]})
 
     def _order(self) -> list[list[str]]:
         groups = self.optimizer.param_groups
@@ -117,7 +123,8 @@ class SavedOptimizer(Part):
         whole["state"] = {}
         for parameter, step, tensors in states:
             if step == 0:  # Only Adagrad has state before its first step.
-                tensors["sum"].fill_(self.optimizer.defaults["initial_accumulator_value"])
+                start = self.optimizer.defaults["initial_accumulator_value"]
+                tensors["sum"].fill_(complex(start, start) if parameter.is_complex() else start)
             if step is not None:
                 dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
                 tensors["step"] = torch.tensor(step, dtype=dtype)
@@ -180,3 +187,43 @@ class SavedGenerators(Part):
         if self.loaded and (self.loaded["ranks"] == self.ranks or self.rank == 0):
             random.setstate(self.loaded["random"])
             np.random.set_state(self.loaded["numpy"])
+
+
+class SavedTransients(Part):
+    """The buffers that a `state_dict` leaves out, as far as they have changed since this was made.
+
+    The others follow from the model's code, and may be large, as a causal mask is.
+    """
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self.modules = modules
+        self.at_start = {key: _checksum(buffer) for key, buffer in self.buffers().items()}
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {
+            f"{path}.{name}": buffer
+            for path, module in self.modules.items()
+            for name in sorted(module._non_persistent_buffers_set)
+            if (buffer := module._buffers.get(name)) is not None and buffer.layout == torch.strided
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        buffers = self.buffers().items()
+        return {key: each for key, each in buffers if _checksum(each) != self.at_start.get(key)}
+
+    @torch.no_grad()
+    def commit(self, device: torch.device) -> None:
+        for key, saved in (self.loaded or {}).items():
+            path, _, name = key.rpartition(".")
+            module = self.modules.get(path)
+            if module is None or name not in module._buffers:
+                continue
+            own = module._buffers[name]
+            if own is not None and own.shape == saved.shape:
+                own.copy_(saved)
+            else:
+                module._buffers[name] = saved.to(device if own is None else own.device)
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)

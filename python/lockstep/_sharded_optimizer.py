@@ -23,6 +23,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     The weights are those that `optimizer_class(params, **defaults)` would give. Parameter groups
     and schedulers work as usual. Half and bfloat16 parameters are updated through float master
     weights. Making one is collective, and so is `step`. Save it with `Checkpoints`.
+    Its `state` shows no tensors, and clearing that resets the optimizer, as it does any other.
 
     While it lives, a parameter's `grad` holds this rank's part of the gradient, and zeros
     elsewhere. Clip with `DataParallel.clip_grad_norm`: after any other edit, `step` raises.
@@ -63,6 +64,15 @@ class ShardedOptimizer(torch.optim.Optimizer):
             whole_gradients,
             "",
         )
+        self._forget_cleared()
+
+    def _forget_cleared(self) -> None:
+        """A mark in `state` stands for each parameter's state in the core, so it can be cleared."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if not self.state.get(parameter):
+                    self._core.forget(parameter)
+                    self.state[parameter] = {"is_sharded": True}
 
     def _require_algorithm(self, groups: list[dict[str, Any]]) -> str:
         algorithm = algorithm_of(self._class, groups)
@@ -82,6 +92,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         with refusing(self._parallel._group, "a step of the ShardedOptimizer"):
             if self._require_algorithm(self.param_groups) != self._algorithm:
                 raise Refusal("its kind of weight decay was changed. Make a new optimizer.")
+        self._forget_cleared()
         self._core.assign(groups_of(self), [])
         self._core.step()
         return loss

@@ -94,6 +94,28 @@ def _group_among(arguments: Mapping[str, object]) -> Any:
     return None
 
 
+def _misfit(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Why the arguments do not fit the function's parameters; empty if they do."""
+    signature = inspect.signature(function)
+    # Options that are passed on have been listed in a TypedDict, or else may be any.
+    takes_any = any(
+        each.kind is each.VAR_KEYWORD and "Unpack" not in str(each.annotation)
+        for each in signature.parameters.values()
+    )
+    known = dict.fromkeys([*signature.parameters, *_annotations(function), "label"])
+    names = [name for name in known if name not in ("self", "return", "options")]
+    if "label" not in signature.parameters and "options" not in signature.parameters:
+        names.remove("label")
+    expected = f"expected arguments among {', '.join(names)}"
+    if unknown := [name for name in kwargs if name not in names and not takes_any]:
+        return f"{expected}; got `{unknown[0]}`. Remove it."
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return f"{expected}; got a call with a fault: {error}. Correct it."
+    return ""
+
+
 def _checking(function: Function, *, is_collective: bool) -> Function:
     names = list(inspect.signature(function).parameters)
     operation = function.__qualname__.removeprefix("Group.").removesuffix(".__init__")
@@ -105,7 +127,11 @@ def _checking(function: Function, *, is_collective: bool) -> Function:
         except Refusal as refusal:
             cause = refusal.cause
         else:
-            return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except TypeError:
+                if not (cause := _misfit(function, args, kwargs)):
+                    raise
         arguments = dict(zip(names, args, strict=False), **kwargs)
         refuse(_group_among(arguments) if is_collective else None, operation, cause)
 

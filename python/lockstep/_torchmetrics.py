@@ -19,8 +19,8 @@ import torch
 from torch import Tensor, nn
 
 from lockstep import _core
-from lockstep._batches import tensors_in
-from lockstep._errors import Refusal
+from lockstep._batches import tensors_in, to_device
+from lockstep._errors import Refusal, refusing
 from lockstep._gather import gather_by_rank
 from lockstep._group import Group
 from lockstep._live_objects import instances_of
@@ -88,11 +88,13 @@ def _merge_state(metric: Any, name: str, parts: list[States]) -> Any:
     return reduction(torch.stack(torch.broadcast_tensors(*values)))
 
 
-def _merged(metrics: dict[str, Any], group: Group, label: str) -> dict[str, States]:
+def _merged(
+    metrics: dict[str, Any], group: Group, label: str, *, to_host: bool = False
+) -> dict[str, States]:
     """Collective. By each metric's name, without those that no rank has updated."""
     own = {name: _states_of(metric) for name, metric in metrics.items() if metric._update_count}
     kinds = {name: type(metric).__name__ for name, metric in metrics.items()}
-    gathered = gather_by_rank(group, (kinds, own), label=label)
+    gathered = gather_by_rank(group, (kinds, own), label=label, to_host=to_host)
     for rank, (theirs, _) in enumerate(gathered):
         if theirs != gathered[0][0]:
             raise Refusal(
@@ -107,13 +109,27 @@ def _merged(metrics: dict[str, Any], group: Group, label: str) -> dict[str, Stat
     return merged
 
 
+def _assign(metric: Any, states: States) -> None:
+    for name, value in states.items():
+        is_single = _is_stacked(metric, name) and len(value) == 1
+        setattr(metric, name, value[0] if is_single else value)
+
+
+def synchronize(metric: Any, group: Group) -> None:
+    """Collective. Stands for the metric's own `sync`, which its `unsync` undoes."""
+    # Through the host, since a program on the back end may have no other use for this group's link.
+    with refusing(None, f"{type(metric).__name__}.compute"):
+        merged = _merged({"": metric}, group, "", to_host=True).get("", {})
+    merged.pop(_UPDATES, None)
+    metric._cache, metric._is_synced = metric._copy_state_dict(), True
+    _assign(metric, merged if metric.device.type == "cpu" else to_device(merged, metric.device))
+
+
 @contextlib.contextmanager
 def _holding(metric: Any, states: States) -> Iterator[None]:
     states = states | {"_to_sync": False, "_computed": None}
     own = {name: getattr(metric, name) for name in states}
-    for name, value in states.items():
-        is_single = _is_stacked(metric, name) and len(value) == 1
-        setattr(metric, name, value[0] if is_single else value)
+    _assign(metric, states)
     try:
         yield
     finally:

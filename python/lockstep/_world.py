@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import datetime
 import math
+import multiprocessing
+import os
 import random
 from collections.abc import Iterator
 from types import TracebackType
@@ -15,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+import lockstep_backend
 from lockstep import _backend, _core, _runtime
 from lockstep._arguments import as_seed
 from lockstep._errors import Error, refuse, type_name
@@ -23,6 +26,8 @@ from lockstep._profile import Profile, RankProfile
 from lockstep._signatures import checked
 
 Seconds = float | datetime.timedelta
+
+_DEFAULT_TIMEOUT = 600
 
 _open: list[World] = []
 
@@ -83,6 +88,13 @@ class World(Group):
         else:
             refuse(None, "World", "expected all of store, rank and size or none, got some.")
         seconds = None if timeout is None else _seconds(timeout)
+        if (
+            seconds is None
+            and multiprocessing.parent_process()
+            and "LOCKSTEP_TIMEOUT" not in os.environ
+        ):
+            # The core soon gives up on ranks that no launcher vouches for, but `mp.spawn` does.
+            seconds = _DEFAULT_TIMEOUT
         world = _backend.job_of_process_groups() if store is None else None
         world = world or _core.World(given, seconds, threads, share_gpus, gpu, "")
         if store is None:
@@ -93,6 +105,7 @@ class World(Group):
         self._store = store
         _open.append(self)
         self._node_index, self._node_count = world.nodes()
+        lockstep_backend.spare_workers()
         if self.size > 1:
             _runtime.note_other_ranks()
         if self.device.type == "cuda":
@@ -227,7 +240,7 @@ class LongWait:
 
 
 class StopSignal:
-    """While it lives, SIGTERM does not end this process, but asks the job to stop.
+    """While it lives, SIGTERM and a first Ctrl-C do not end this process, but ask the job to stop.
 
     Whoever sends SIGTERM usually sends SIGKILL a little later, so ask in every step.
 
@@ -241,7 +254,7 @@ class StopSignal:
         self._core: _core.StopSignal | None = _core.StopSignal(group._core)
 
     def requested(self, *, label: str = "") -> bool:
-        """Collective. Whether any rank has had SIGTERM, which all learn in the same call."""
+        """Collective. Whether any rank has had either, which all learn in the same call."""
         if self._core is None:
             refuse(None, "StopSignal.requested", "its `with` block has ended. Ask within it.")
         return self._core.requested(label)

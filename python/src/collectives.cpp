@@ -59,6 +59,16 @@ void refuse(const Group& group, const std::string& operation, const py::str& pro
   detail::GroupAccess::state(group).check(call);
 }
 
+/// Collective. Python's numbers mix, so the ranks first agree on a `dtype` that holds each one's.
+at::ScalarType widest_type(const Group& group, const std::string& operation, at::ScalarType dtype,
+                           CallSite site) {
+  detail::CollectiveCall call{.operation = operation, .site = std::move(site)};
+  call.header.set(detail::CheckHeader::any, dtype == at::kDouble);
+  call.header.count = dtype == at::kLong ? 1 : 0;
+  const detail::CheckHeader all = detail::GroupAccess::state(group).check(call);
+  return all.has(detail::CheckHeader::any) ? at::kDouble : all.count > 0 ? at::kLong : at::kBool;
+}
+
 }  // namespace
 
 void bind_collectives(py::module_& module) {
@@ -76,6 +86,7 @@ void bind_collectives(py::module_& module) {
       .def("device", &Group::device)
       .def("node", &Group::node)
       .def("refuse", refuse)
+      .def("widest_type", widest_type, WithoutGil())
       .def("broadcast", collective(OfTensor<void, int>{&Group::broadcast}))
       .def("all_reduce", collective(OfTensor<void, Reduce>{&Group::all_reduce}))
       .def("reduce", collective(OfTensor<void, Reduce, int>{&Group::reduce}))

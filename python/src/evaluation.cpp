@@ -9,15 +9,16 @@ namespace {
 using Rows = const at::Tensor&;
 
 ModelRef refer_to(py::handle model) {
-  return model.is_none() ? ModelRef(nullptr) : ModelRef(view_module(model, Transient::included));
+  return model.is_none() ? ModelRef(nullptr) : ModelRef(view_module(model, Transient::left_out));
 }
 
 auto run_evaluation(py::handle model, std::int64_t num_samples, const Group& group,
-                    std::int64_t max_rows, bool balance, const py::object& on_progress,
-                    const py::object& forward, const py::object& consume, CallSite site) {
+                    std::int64_t max_rows, bool balance, bool check_replicas,
+                    const py::object& on_progress, const py::object& forward,
+                    const py::object& consume, CallSite site) {
   const ModelRef reference = refer_to(model);
   const EvaluateOptions options{max_rows, /*show_progress=*/false,
-                                callback<void, std::int64_t>(on_progress), balance};
+                                callback<void, std::int64_t>(on_progress), balance, check_replicas};
   const auto on_forward = callback<void, Rows>(forward);
   const auto on_consume = callback<void, Rows>(consume);
   const py::gil_scoped_release no_gil;
@@ -28,15 +29,16 @@ auto run_evaluation(py::handle model, std::int64_t num_samples, const Group& gro
 
 auto run_mc_dropout(py::handle model, std::int64_t num_samples, const Group& group,
                     std::int64_t draws, std::int64_t max_rows, std::uint64_t seed,
-                    bool probabilities, const py::object& on_progress, const py::object& forward,
-                    const py::object& consume, CallSite site) {
+                    bool probabilities, bool check_replicas, const py::object& on_progress,
+                    const py::object& forward, const py::object& consume, CallSite site) {
   const ModelRef reference = refer_to(model);
   const McDropoutOptions options{draws,
                                  max_rows,
                                  seed,
                                  probabilities,
                                  /*show_progress=*/false,
-                                 callback<void, std::int64_t>(on_progress)};
+                                 callback<void, std::int64_t>(on_progress),
+                                 check_replicas};
   const auto on_forward = callback<TensorArgument, Rows>(forward);
   const auto on_consume = callback<void, Rows, const std::vector<at::Tensor>&>(consume);
   const py::gil_scoped_release no_gil;

@@ -203,7 +203,8 @@ class Decoder {
 
 py::object gather(const Group& group, py::handle object, bool concatenates,
                   const std::optional<at::Tensor>& ids, std::optional<int> root, bool to_host,
-                  const std::optional<Number>& pad_value, std::int64_t max_bytes, CallSite site) {
+                  const std::optional<Number>& pad_value, std::int64_t max_bytes, bool keep_first,
+                  CallSite site) {
   using enum detail::Arrangement;
   Value value = Encoder().encode(object);
   const bool is_whole = !ids && !concatenates;
@@ -224,7 +225,8 @@ py::object gather(const Group& group, py::handle object, bool concatenates,
         : concatenates ? concatenated
                        : by_rank,
         typeid(PyObject), value, detail::to_value(ids.value_or(at::Tensor())),
-        {root, to_host, pad_value ? std::optional(scalar_of(*pad_value)) : std::nullopt, max_bytes},
+        {root, to_host, pad_value ? std::optional(scalar_of(*pad_value)) : std::nullopt, max_bytes,
+         keep_first},
         std::move(site));
   }
   value = {};

@@ -89,18 +89,23 @@ void translate_torchs(std::exception_ptr thrown) {  // NOLINT(performance-unnece
   }
 }
 
-/// Null for a file of Lockstep's or of PyTorch's.
-const char* users_file(PyObject* name) {
+struct SourceFile {
+  /// Empty for a file that messages do not show.
+  std::string name;
+  bool is_users;
+};
+
+const SourceFile& source_file(PyObject* path) {
   // Never destroyed, and it keeps its keys, so that no other name takes their addresses.
-  static auto& known = *new std::unordered_map<PyObject*, std::optional<std::string>>;
-  auto found = known.find(name);
-  if (found == known.end()) {
-    const bool is_library = runtime("is_library_file")(py::handle(name)).cast<bool>();
-    found =
-        known.emplace(Py_NewRef(name), is_library ? std::nullopt : std::optional(from_text(name)))
-            .first;
-  }
-  return found->second ? found->second->c_str() : nullptr;
+  static auto& known = *new std::unordered_map<PyObject*, SourceFile>;
+  if (const auto found = known.find(path); found != known.end()) return found->second;
+  const auto [name, is_users] =
+      runtime("describe_file")(py::handle(path)).cast<std::pair<py::str, bool>>();
+  return known.emplace(Py_NewRef(path), SourceFile{from_text(name), is_users}).first->second;
+}
+
+bool has_other_threads() {
+  return with_gil([] { return runtime("has_other_threads")().cast<bool>(); });
 }
 
 const py::object& with_traceback(const py::error_already_set& error) {
@@ -144,16 +149,25 @@ CallSite caller() {
     return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
   };
   for (const bool of_main_thread : {false, true}) {
+    std::optional<CallSite> library;
     py::object held =
         of_main_thread ? runtime("main_frame")() : own(PyThreadState_GetFrame(PyThreadState_Get()));
     while (held && !held.is_none()) {
       auto* const frame = reinterpret_cast<PyFrameObject*>(held.ptr());
       PyCodeObject* const code = PyFrame_GetCode(frame);
       const py::object held_code = own(code);
-      if (const char* file = users_file(code->co_filename))
-        return CallSite::at(file, PyFrame_GetLineNumber(frame));
+      const SourceFile& file = source_file(code->co_filename);
+      if (file.is_users) {
+        CallSite site = CallSite::at(file.name.c_str(), PyFrame_GetLineNumber(frame));
+        site.library_file = library ? library->file() : nullptr;
+        site.library_line = library ? library->line() : 0;
+        return site;
+      }
+      if (!library && !file.name.empty())
+        library = CallSite::at(file.name.c_str(), PyFrame_GetLineNumber(frame));
       held = own(PyFrame_GetBack(frame));
     }
+    if (library) return *library;
   }
   return CallSite::at("<no Python caller>", 0);
 }
@@ -163,7 +177,9 @@ void bind_runtime(py::module_& module) {
   py::register_exception_translator(translate);
   py::register_local_exception_translator(translate_torchs);
   is_attached = true;
+  detail::speaks_python = true;
   detail::interrupt_check = check_signals;
+  detail::has_other_threads = has_other_threads;
   detail::make_gloo = make_gloo;
   detail::message_sink() = [to_stderr = detail::message_sink()](std::string_view text,
                                                                 detail::MessageKind kind) {
@@ -184,6 +200,7 @@ void bind_runtime(py::module_& module) {
   module.def("detach", [] {
     is_attached = false;
     detail::interrupt_check = nullptr;
+    detail::has_other_threads = nullptr;
   });
   module.def("announce_uncaught", [](const py::str& message, bool is_ours, bool is_early_exit,
                                      const py::object& print) {
@@ -199,6 +216,7 @@ void bind_runtime(py::module_& module) {
     return std::pair(to_text(site.file()), site.line());
   });
   module.def("process_rank", [] { return detail::process_rank; });
+  module.def("announces_others", &detail::LauncherInfo::announces_others);
   module.def("is_vouched", &detail::LauncherInfo::is_vouched);
 }
 

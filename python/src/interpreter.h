@@ -79,8 +79,9 @@ void run_backward(const at::Tensor& loss, const at::Tensor& seed);
 py::str to_text(std::string_view bytes);
 std::string from_text(py::handle text);
 
-/// The innermost line that is neither Lockstep's nor PyTorch's. A thread without one, such as
-/// autograd's, works for the main thread, and gets that one's.
+/// The user's innermost line, with that of a library other than Lockstep and PyTorch that it has
+/// called. A thread with neither, such as autograd's, works for the main thread, and gets that
+/// one's.
 CallSite caller();
 
 }  // namespace lockstep::python

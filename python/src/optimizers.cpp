@@ -86,8 +86,14 @@ OptimizerHandle make_foreign(const std::string& name) {
   return handle;
 }
 
+/// The core keeps the state of such a one, and Python that of any other.
+bool is_sharded(const OptimizerHandle& handle) {
+  return dynamic_cast<const ShardedOptimizer*>(handle.optimizer.get()) != nullptr;
+}
+
 void assign(const OptimizerHandle& handle, const Groups& groups, const std::vector<State>& states) {
   handle.optimizer->param_groups() = convert_groups(*handle.algorithm, groups);
+  if (is_sharded(handle)) return;
   handle.optimizer->state().clear();
   for (const auto& [parameter, step, tensors] : states)
     handle.optimizer->state()[parameter.unsafeGetTensorImpl()] =
@@ -101,7 +107,7 @@ std::pair<Groups, std::vector<State>> contents_of(const OptimizerHandle& handle)
     contents.first.emplace_back(group.params(), handle.algorithm->settings_of(group.options()));
     for (const at::Tensor& parameter : group.params()) {
       const auto state = states.find(parameter.unsafeGetTensorImpl());
-      if (state == states.end()) continue;
+      if (state == states.end() || is_sharded(handle)) continue;
       auto [step, tensors] = handle.algorithm->moments_of(*state->second);
       contents.second.emplace_back(parameter, step, std::move(tensors));
     }
@@ -117,6 +123,10 @@ void bind_optimizers(py::module_& module) {
       .def_static("foreign", make_foreign)
       .def("quantities", [](const OptimizerHandle& handle) { return handle.algorithm->quantities; })
       .def("assign", assign)
+      .def("forget",
+           [](const OptimizerHandle& handle, const at::Tensor& parameter) {
+             handle.optimizer->state().erase(parameter.unsafeGetTensorImpl());
+           })
       .def("contents", contents_of)
       .def("step", [](const OptimizerHandle& handle) { handle.optimizer->step(); }, WithoutGil());
 }

@@ -1,3 +1,7 @@
+#include <unistd.h>
+
+#include <csignal>
+
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <lockstep/long_wait.h>
@@ -22,9 +26,23 @@ OpenWorld make_world(
   return OpenWorld(std::make_shared<World>(store, rank, size, options, std::move(site)));
 }
 
+/// For a loader's worker. A scheduler or a terminal signals every process of a job, and a rank
+/// whose workers have died cannot go on to its last checkpoint.
+void stop_only_for(pid_t parent) {
+  static pid_t rank = 0;
+  rank = parent;
+  struct sigaction action{};
+  action.sa_sigaction = [](int /*number*/, siginfo_t* info, void* /*context*/) {
+    if (info->si_pid == rank || info->si_pid == getppid()) _exit(0);
+  };
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
+  for (const int number : {SIGTERM, SIGINT}) sigaction(number, &action, nullptr);
+}
+
 }  // namespace
 
 void bind_world(py::module_& module) {
+  module.def("stop_only_for", stop_only_for);
   bind_class<OpenWorld>(module, "World")
       .def(py::init(&make_world))
       .def("group", [](const OpenWorld& world) -> Group { return *world.get(); })

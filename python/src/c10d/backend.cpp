@@ -1,5 +1,7 @@
 #include "python/src/c10d/backend.h"
 
+#include <pybind11/chrono.h>
+
 #include "python/src/interpreter.h"
 
 namespace lockstep::python {
@@ -48,6 +50,27 @@ void Backend::setTimeout(std::chrono::milliseconds timeout) {
 void Backend::close(bool finishes) {
   const GilReleased no_gil;
   if (process_.is_this_one()) scheduler_->close(finishes);
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  if (std::ranges::count(ranks, getRank()) == 0) return {};
+  // Some releases ask once for each kind of device.
+  if (last_split_.first == options->group_name) {
+    if (auto part = last_split_.second.lock()) return part;
+  }
+  std::vector<int> members;
+  members.reserve(ranks.size());
+  for (const int rank : ranks) members.push_back(scheduler_->world_ranks().at(rank));
+  auto part = with_gil([&] {
+    const auto self = c10::intrusive_ptr<c10d::Backend>::reclaim_copy(this);
+    return py::module_::import("lockstep._backend")
+        .attr("split")(self, options->group_name, members, options->timeout)
+        .cast<c10::intrusive_ptr<c10d::Backend>>();
+  });
+  last_split_ = {options->group_name, c10::weak_intrusive_ptr<c10d::Backend>(part)};
+  return part;
 }
 
 WorkPtr Backend::note(OperationPtr operation) {
@@ -213,7 +236,7 @@ WorkPtr Backend::transfer(
         "expected one tensor, got a list of another length. Make a call for each.");
   }
   auto operation = c10::make_intrusive<Operation>(getRank(), kind, site, tensors, tensors);
-  scheduler_->transfer(site, [&](Messages& messages) { post(messages, operation, site); });
+  scheduler_->transfer(kind, site, [&](Messages& messages) { post(messages, operation, site); });
   return note(std::move(operation));
 }
 

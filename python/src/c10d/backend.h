@@ -32,6 +32,12 @@ class Backend final : public c10d::Backend {
   /// See `Scheduler::close`.
   void close(bool finishes);
 
+  bool supportsSplitting() const override { return true; }
+  /// Only the new group's ranks take part.
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
+
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waits_for_all) override;
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
@@ -88,6 +94,9 @@ class Backend final : public c10d::Backend {
   detail::OwnerProcess process_;
   c10::intrusive_ptr<Options> options_;
   std::atomic<std::uint64_t> calls_ = 0;
+  /// With its group's name.
+  std::pair<std::string, c10::weak_intrusive_ptr<c10d::Backend>> last_split_{
+      "", c10::intrusive_ptr<c10d::Backend>()};
   std::mutex coalesced_mutex_;
   std::optional<std::vector<OperationPtr>> coalesced_;
 };

@@ -31,12 +31,18 @@ BackendPtr make_backend(const OpenWorld& world, const std::string& name,
 }  // namespace
 
 void bind_backend(py::module_& module) {
+  // c10d calls this on the ranks outside a new group, since NCCL needs those for a split.
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def("perform_nocolor_split", [](const Backend& /*parent*/, at::Device /*device*/) {});
   module.def("adapt_to_c10d", adapt_to_c10d);
   module.def("make_backend", make_backend, WithoutGil());
   module.def("job_of", [](const BackendPtr& backend) -> std::optional<OpenWorld> {
     std::shared_ptr<World> job = dynamic_cast<Backend&>(*backend).scheduler().job();
     if (!job) return std::nullopt;
     return OpenWorld(std::move(job));
+  });
+  module.def("is_open", [](const BackendPtr& backend) {
+    return dynamic_cast<Backend&>(*backend).scheduler().job() != nullptr;
   });
   module.def("close_backend", [](const BackendPtr& backend, bool finishes) {
     dynamic_cast<Backend&>(*backend).close(finishes);

@@ -75,6 +75,13 @@ Collectives::Call Collectives::call(std::string_view operation,
   return call;
 }
 
+Collectives::Call Collectives::call_on(const at::Tensor& tensor, std::string_view operation,
+                                       std::optional<std::int64_t> root) const {
+  Call shaped = call(operation, root);
+  shaped.header.set_shape(tensor.sizes());
+  return shaped;
+}
+
 void Collectives::refuse(Call call, std::string problem) const {
   call.set_error(std::move(problem));
   group_.check(call);
@@ -182,7 +189,7 @@ void Collectives::monitored_barrier(bool names_all) const {
 }
 
 void Collectives::broadcast(const at::Tensor& tensor, std::int64_t root) const {
-  detail::broadcast(group_, call("broadcast", root), unversioned(tensor));
+  detail::broadcast(group_, call_on(tensor, "broadcast", root), unversioned(tensor));
 }
 
 at::Tensor Collectives::emulate(Call call, const at::Tensor& input, const ReduceOp& op) const {
@@ -225,24 +232,27 @@ void Collectives::all_reduce_sparse(const at::Tensor& tensor, const ReduceOp& op
 void Collectives::all_reduce(const at::Tensor& tensor, const ReduceOp& op) const {
   if (tensor.is_sparse()) return all_reduce_sparse(tensor, op);
   const std::optional<Reduce> reduction = reduction_for(op, tensor);
-  if (!reduction) return copy_values(tensor, emulate(call("all_reduce"), tensor, op));
+  if (!reduction) return copy_values(tensor, emulate(call_on(tensor, "all_reduce"), tensor, op));
   const at::Tensor data = operand_of(tensor, op);
-  detail::all_reduce(group_, call("all_reduce").with_op(*reduction), data);
+  detail::all_reduce(group_, call_on(tensor, "all_reduce").with_op(*reduction), data);
   if (!data.is_alias_of(tensor)) tensor.copy_(data);
 }
 
 void Collectives::reduce(const at::Tensor& tensor, const ReduceOp& op, std::int64_t root) const {
   const std::optional<Reduce> reduction = reduction_for(op, tensor);
   const at::Tensor data =
-      reduction ? operand_of(tensor, op) : emulate(call("reduce", root), tensor, op);
-  if (reduction) detail::reduce(group_, call("reduce", root).with_op(*reduction), data);
+      reduction ? operand_of(tensor, op) : emulate(call_on(tensor, "reduce", root), tensor, op);
+  if (reduction) detail::reduce(group_, call_on(tensor, "reduce", root).with_op(*reduction), data);
   if (rank() == root && !data.is_alias_of(tensor)) copy_values(tensor, data);
 }
 
 void Collectives::all_gather(const Tensors& outputs, const at::Tensor& input) const {
   if (!are_uneven(outputs) || std::ssize(outputs) != group_.size()) {
     require_parts(call("all_gather"), outputs, input);
-    return unstack(outputs, detail::gather(group_, call("all_gather"), input).parts);
+    const bool are_alike = std::ranges::all_of(
+        outputs, [&](const at::Tensor& output) { return output.sizes() == input.sizes(); });
+    const Call gather = are_alike ? call_on(input, "all_gather") : call("all_gather");
+    return unstack(outputs, detail::gather(group_, gather, input).parts);
   }
   const std::string name = fmt::format("all_gather(sizes {})", fmt::join(counts_of(outputs), ", "));
   if (!is_like(outputs[rank()], input)) {
@@ -257,7 +267,7 @@ void Collectives::all_gather(const Tensors& outputs, const at::Tensor& input) co
 
 void Collectives::all_gather(const at::Tensor& output, const at::Tensor& input) const {
   fill(call("all_gather"), output, input, [&](const at::Tensor& parts) {
-    detail::all_gather_into(group_, call("all_gather"), parts, input);
+    detail::all_gather_into(group_, call_on(input, "all_gather"), parts, input);
   });
 }
 

@@ -7,8 +7,8 @@
 
 namespace lockstep::python {
 
-/// c10d's collectives as blocking calls on the core. Ranks are c10d's, shapes need only agree in
-/// their numbers of elements, and autograd sees no tensor change. A bad argument throws on all
+/// c10d's collectives as blocking calls on the core. Ranks are c10d's, shapes may differ by merged
+/// dimensions, and autograd sees no tensor change. A bad argument throws on all
 /// ranks.
 class Collectives {
  public:
@@ -56,6 +56,10 @@ class Collectives {
 
   [[nodiscard]] int rank() const { return order_.in_c10d(group_.rank()); }
   [[nodiscard]] Call call(std::string_view operation, std::optional<std::int64_t> root = {}) const;
+  /// For a call in which each rank's `tensor` stands for the same one. See
+  /// `CheckHeader::set_shape`.
+  [[nodiscard]] Call call_on(const at::Tensor& tensor, std::string_view operation,
+                             std::optional<std::int64_t> root = {}) const;
   [[noreturn]] void refuse(Call call, std::string problem) const;
   /// Refuses `call` unless there is a tensor for each rank, of the dtype and size of `like`.
   void require_parts(const Call& call, const Tensors& parts, const at::Tensor& like) const;

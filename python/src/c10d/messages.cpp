@@ -33,7 +33,8 @@ Messages::Messages(detail::GroupImpl& group, const RankOrder& order)
     : group_(group),
       order_(order),
       notices_(group.bootstrap().subgroup("notices", [](int /*rank*/) { return true; })),
-      senders_(group.size()) {}
+      senders_(group.size()),
+      receivers_(group.size()) {}
 
 Transfer Messages::transfer(Transfer::Side side, int peer, const CallSite& site) {
   Transfer transfer(group_, side, peer, site);
@@ -50,14 +51,26 @@ void Messages::send(const OperationPtr& operation, const at::Tensor& tensor, int
   }
   const Lock lock(mutex_);
   const Transfer out = transfer(Transfer::send, to, site);
-  std::ignore = out.start(tensor, [=, this] {
+  const std::uint64_t number = ++receivers_[to].started;
+  operation->on_wait = [weak = weak_from_this(), to, number](std::chrono::milliseconds timeout) {
+    if (const auto messages = weak.lock()) messages->await_send(to, number, timeout);
+  };
+  operation->task = out.start(tensor, [=, this] {
     operation->complete(failure_of([&] {
+      out.pair().waiter().time_from([=, this] { return receivers_[to].awaited >= number; });
       notices_.send(to, "");
       exchange(out, {tag, static_cast<std::int64_t>(tensor.scalar_type()), tensor.numel()});
       move_values(out, tensor);
     }));
     return Tensors();
   });
+}
+
+void Messages::await_send(int to, std::uint64_t number, std::chrono::milliseconds timeout) {
+  const Lock lock(mutex_);
+  if (is_closed_) return;
+  transfer(Transfer::send, to, {}).pair().waiter().allow(timeout);
+  receivers_[to].awaited = std::max(receivers_[to].awaited.load(), number);
 }
 
 void Messages::recv(const OperationPtr& operation, const at::Tensor& tensor,
@@ -77,8 +90,9 @@ void Messages::recv(const OperationPtr& operation, const at::Tensor& tensor,
   }
   if (from && from != group_.rank()) {
     transfer(Transfer::recv, *from, receive.site);
-    operation->on_wait = [weak = weak_from_this(), own = operation.get()] {
-      if (const auto messages = weak.lock()) messages->await(own);
+    operation->on_wait = [weak = weak_from_this(),
+                          own = operation.get()](std::chrono::milliseconds timeout) {
+      if (const auto messages = weak.lock()) messages->await_receive(own, timeout);
     };
   } else {
     operation->default_timeout = group_.job().diagnostics.timeouts.limit(group_.waiter().timeout());
@@ -92,11 +106,12 @@ void Messages::recv(const OperationPtr& operation, const at::Tensor& tensor,
   });
 }
 
-void Messages::await(const Operation* operation) {
+void Messages::await_receive(const Operation* operation, std::chrono::milliseconds timeout) {
   const Wanted is_it = [=](const Receive& open) { return open.operation.get() == operation; };
   const Lock lock(mutex_);
   const auto receive = std::ranges::find_if(receives_, is_it);
   if (is_closed_ || receive == receives_.end() || std::exchange(receive->is_awaited, true)) return;
+  transfer(Transfer::recv, receive->from.value(), receive->site).pair().waiter().allow(timeout);
   start_reading(receive->from.value(), receive->site, is_it);
 }
 
@@ -220,6 +235,7 @@ void Messages::fail(const Wanted& wanted, const std::exception_ptr& error) {
 void Messages::close(bool finishes_sends) {
   Lock lock(mutex_);
   is_closed_ = true;
+  for (Receiver& receiver : receivers_) receiver.awaited = receiver.started;
   const auto pairs = pairs_;
   lock.unlock();
   watcher_.drain();

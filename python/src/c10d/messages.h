@@ -11,7 +11,8 @@ namespace lockstep::python {
 ///
 /// A receiver reads a sender's messages in order, and keeps those that no receive wants yet. Only a
 /// receive that is being waited for enters the core before its sender has, since one that has just
-/// been posted has no deadline. For the others, a sender gives notice of each message.
+/// been posted has no deadline. For the others, a sender gives notice of each message. A send
+/// enters the core at once, and its time runs once it or a later one to that rank is waited for.
 class Messages : public std::enable_shared_from_this<Messages> {
  public:
   /// The arguments must outlive `close`.
@@ -50,6 +51,11 @@ class Messages : public std::enable_shared_from_this<Messages> {
     int unread = 0;
     bool is_being_read = false;
   };
+  /// Counts the sends to one rank.
+  struct Receiver {
+    std::uint64_t started = 0;
+    std::atomic<std::uint64_t> awaited = 0;
+  };
   using Lock = std::unique_lock<std::mutex>;
   using Wanted = std::function<bool(const Receive&)>;
 
@@ -60,7 +66,8 @@ class Messages : public std::enable_shared_from_this<Messages> {
   /// Has the messages of `from` read, for as long as some receive is `wanted`.
   void start_reading(int from, const CallSite& site, Wanted wanted);
 
-  void await(const Operation* operation);
+  void await_send(int to, std::uint64_t number, std::chrono::milliseconds timeout);
+  void await_receive(const Operation* operation, std::chrono::milliseconds timeout);
   void watch();
   void read_one(int from, const CallSite& site);
   void arrive(Message message);
@@ -75,6 +82,7 @@ class Messages : public std::enable_shared_from_this<Messages> {
   std::list<Receive> receives_;
   std::list<Message> early_messages_;
   std::vector<Sender> senders_;
+  std::vector<Receiver> receivers_;
   std::map<detail::GroupImpl*, detail::Transfer::Side> pairs_;
   bool is_watching_ = false;
   bool is_closed_ = false;

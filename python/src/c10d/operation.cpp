@@ -22,7 +22,7 @@ std::exception_ptr failure_of(const std::function<void()>& work) {
 
 Operation::Operation(int rank, Kind kind, CallSite site, const Tensors& inputs, Tensors outputs)
     : Work(rank, kind.type, kind.title, inputs),
-      name_(std::strchr(kind.title, ':') + 1),
+      name_(kind.name()),
       site_(std::move(site)),
       outputs_(std::move(outputs)),
       device_(device_of(outputs_).is_cpu() ? device_of(inputs) : device_of(outputs_)) {
@@ -52,9 +52,9 @@ OperationPtr Operation::all_of(int rank, CallSite site, const std::vector<Operat
   auto whole =
       c10::make_intrusive<Operation>(rank, Kind{c10d::OpType::COALESCED, "lockstep:coalesced"},
                                      std::move(site), Tensors(), outputs);
-  whole->on_wait = [parts] {
+  whole->on_wait = [parts](std::chrono::milliseconds timeout) {
     for (const OperationPtr& part : parts) {
-      if (part->on_wait) part->on_wait();
+      if (part->on_wait) part->on_wait(timeout);
     }
   };
   const auto end_one = [whole, parts,
@@ -76,7 +76,7 @@ void Operation::complete(const std::exception_ptr& error) {
 
 bool Operation::wait(std::chrono::milliseconds timeout) {
   const GilReleased no_gil;
-  if (on_wait) on_wait();
+  if (on_wait) on_wait(timeout);
   if (timeout <= kNoTimeout) timeout = default_timeout;
   if (timeout > kNoTimeout) end_.wait_on_host(timeout);
   if (timeout > kNoTimeout && !end_.has_ended_on_host()) {
@@ -89,6 +89,9 @@ bool Operation::wait(std::chrono::milliseconds timeout) {
                      detail::seconds_in(timeout))});
   }
   end_.wait();
+  if (task.loan) task.loan->end();
+  // The task owns the tensors for a moment longer. The future's callbacks could keep it for long.
+  if (!has_lent_future_) task.wait_on_host();
   return true;
 }
 

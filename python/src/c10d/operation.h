@@ -21,6 +21,8 @@ class Operation final : public c10d::Work {
     c10d::OpType type;
     /// Its name in `torch.profiler`.
     const char* title;
+
+    [[nodiscard]] std::string_view name() const { return std::strchr(title, ':') + 1; }
   };
 
   /// `inputs` are only for the profiler.
@@ -38,13 +40,19 @@ class Operation final : public c10d::Work {
   void synchronize() override { wait(kNoTimeout); }
   bool isCompleted() override { return end_.is_ready(); }
   Tensors result() override { return outputs_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    has_lent_future_ = true;
+    return future_;
+  }
   int sourceRank() const override { return source; }
 
-  /// For a receive: who has sent it, what a wait sets off, and how long it may last by default.
+  /// For a receive: who has sent it, and how long a wait may last by default.
   int source = -1;
-  std::function<void()> on_wait;
   std::chrono::milliseconds default_timeout = kNoTimeout;
+  /// For a send or a receive, whose deadline runs from the first wait. It is given that one's.
+  std::function<void(std::chrono::milliseconds timeout)> on_wait;
+  /// The task that completes it, if a worker does. Set before the program gets this object.
+  detail::Work task;
 
  private:
   std::string_view name_;
@@ -52,6 +60,7 @@ class Operation final : public c10d::Work {
   Tensors outputs_;
   at::Device device_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::atomic<bool> has_lent_future_ = false;
   detail::Work end_ = detail::Work::unfinished();
 };
 

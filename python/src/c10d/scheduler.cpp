@@ -43,14 +43,24 @@ void profile_wait_after_backward(const OperationPtr& operation) {
 Scheduler::Scheduler(std::shared_ptr<World> world, const std::string& name,
                      const std::vector<int>& world_ranks,
                      std::optional<std::chrono::milliseconds> timeout, CallSite site)
-    : world_(std::move(world)), device_(world_->device()), order_(world_ranks), timeout_(timeout) {
+    : world_(std::move(world)),
+      device_(world_->device()),
+      world_ranks_(world_ranks),
+      order_(world_ranks),
+      timeout_(timeout) {
   std::vector<int> members = world_ranks;
   std::ranges::sort(members);
   const std::string operation = fmt::format("new_group({})", fmt::join(world_ranks, ", "));
   group_ = detail::GroupAccess::state(*world_).meet(
       name, members, {.operation = operation, .site = std::move(site)});
   group_->waiter().set_timeout(timeout_);
+  group_->keeps_half = true;
   messages_ = std::make_shared<Messages>(*group_, order_);
+}
+
+std::shared_ptr<World> Scheduler::job() const {
+  const std::shared_lock lifetime(lifetime_);
+  return is_open_ ? world_ : nullptr;
 }
 
 void Scheduler::set_timeout(std::chrono::milliseconds timeout) {
@@ -75,6 +85,10 @@ void Scheduler::warn_of_other_gpu(at::Device device, const CallSite& site) {
                   "is {}. If the "
                   "rank computes there, pass that as device_id to init_process_group.",
                   group_->world_rank(), detail::describe(site), device.str(), device_.str()));
+}
+
+void Scheduler::note_call(Operation::Kind kind, const CallSite& site) const {
+  group_->job().diagnostics.hang_detector.last_calls().note({kind.name(), site});
 }
 
 void Scheduler::run(const Request& request, bool may_launch) const {
@@ -111,12 +125,18 @@ OperationPtr Scheduler::start(Request request) {
     if (error && !is_async) std::rethrow_exception(error);
     return operation;
   }
-  group_->queue().submit(group_->worker(), device, may_launch && group_->may_launch(device),
-                         tensors, [this, operation, may_launch, request = std::move(request)] {
-                           completing = this;
-                           operation->complete(failure_of([&] { run(request, may_launch); }));
-                           return Tensors();
-                         });
+  note_call(request.kind, request.site);
+  auto task = [this, operation, may_launch, request = std::move(request)]() mutable {
+    const auto restore =
+        c10::make_scope_exit([before = std::exchange(completing, this)] { completing = before; });
+    // The request goes first, so that the program's wait leaves it the only owner of its tensors.
+    const std::exception_ptr error =
+        failure_of([&] { run(std::exchange(request, {}), may_launch); });
+    std::exchange(operation, {})->complete(error);
+    return Tensors();
+  };
+  operation->task = group_->queue().submit(
+      group_->worker(), device, may_launch && group_->may_launch(device), tensors, std::move(task));
   turn.unlock();
   if (is_async) {
     profile_wait_after_backward(operation);
@@ -126,19 +146,23 @@ OperationPtr Scheduler::start(Request request) {
   return operation;
 }
 
-void Scheduler::transfer(const CallSite& site, const std::function<void(Messages&)>& post) {
+void Scheduler::transfer(Operation::Kind kind, const CallSite& site,
+                         const std::function<void(Messages&)>& post) {
   count_calling_thread();
+  const std::shared_lock lifetime(lifetime_);
   require_open("a send or a receive", site);
+  note_call(kind, site);
   post(*messages_);
 }
 
 void Scheduler::close(bool finishes) {
-  if (!is_open_.exchange(false)) return;
+  if (const std::scoped_lock lifetime(lifetime_); !is_open_.exchange(false)) return;
   // First, since a blocking call on another thread holds the turn.
   if (!finishes) group_->waiter().close();
   const std::scoped_lock turn(turn_);
   group_->worker().drain();
   messages_->close(finishes);
+  messages_.reset();
   group_->close();
   group_.reset();
   world_.reset();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <shared_mutex>
+
 #include <lockstep/world.h>
 
 #include "python/src/c10d/collectives.h"
@@ -31,29 +33,36 @@ class Scheduler {
             CallSite site);
 
   /// It ends with its last owner. Null after `close`.
-  [[nodiscard]] std::shared_ptr<World> job() const { return world_; }
+  [[nodiscard]] std::shared_ptr<World> job() const;
+  [[nodiscard]] const std::vector<int>& world_ranks() const { return world_ranks_; }
   [[nodiscard]] at::Device device() const { return device_; }
   void set_timeout(std::chrono::milliseconds timeout);
 
   /// A blocking call throws its error.
   OperationPtr start(Request request);
   /// For `Messages::send` and `recv`.
-  void transfer(const CallSite& site, const std::function<void(Messages&)>& post);
+  void transfer(Operation::Kind kind, const CallSite& site,
+                const std::function<void(Messages&)>& post);
 
   /// Lets the calls that are under way finish, or else cancels them. Later ones are refused.
   void close(bool finishes);
 
  private:
   void require_open(std::string_view operation, const CallSite& site) const;
+  /// For the report of a rank that is missing.
+  void note_call(Operation::Kind kind, const CallSite& site) const;
   void run(const Request& request, bool may_launch) const;
   void warn_of_other_gpu(at::Device device, const CallSite& site);
 
   std::shared_ptr<World> world_;
   at::Device device_;
+  std::vector<int> world_ranks_;
   RankOrder order_;
   std::optional<std::chrono::milliseconds> timeout_;
   /// Held for a whole blocking call, and while an asynchronous one is queued.
   std::mutex turn_;
+  /// Shared by the calls that need no turn, so that `close` frees nothing that they use.
+  mutable std::shared_mutex lifetime_;
   std::atomic<bool> is_open_ = true;
   bool has_warned_ = false;
   std::shared_ptr<detail::GroupImpl> group_;

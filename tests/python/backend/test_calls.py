@@ -3,9 +3,11 @@
 import datetime
 import functools
 import inspect
+import os
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -293,3 +295,124 @@ def test_a_world_shares_the_job(rank, size):
     with lockstep.World() as world:
         assert world.all_gather(rank) == list(range(size))
     dist.barrier()
+
+
+def test_dimensions_may_be_merged_but_not_moved(data, rank, size, several):
+    dist.all_reduce(tensor := data(0, 2, 3, 4).view((6, 1, 4) if rank else (2, 3, 4)))
+    assert_close(tensor.flatten(), data(0, 24) * size)
+    for call in dist.all_reduce, functools.partial(dist.broadcast, src=0):
+        with pytest.raises(lockstep.MismatchError, match=r"(?s)int64\[2, 3\].*int64\[3, 2\]"):
+            call(data(0, 3, 2) if rank else data(0, 2, 3))
+
+
+def test_a_threads_first_call_may_come_late(rank, several):
+    pair, tensor = dist.new_group([0, 1]), torch.zeros(1)
+    if rank == 0:
+        late = threading.Timer(1.5, dist.send, (torch.ones(1), 1, pair))
+        late.start()
+        dist.recv(tensor, 1, pair)
+        late.join()
+    elif rank == 1:
+        dist.recv(tensor, 0, pair)
+        dist.send(tensor, 0, pair)
+    assert tensor.item() == (rank < 2)
+
+
+def test_the_deadline_of_a_send_runs_from_its_wait(rank, several):
+    pair = dist.new_group([0, 1], timeout=datetime.timedelta(seconds=0.7))
+    tensor = torch.full((1,), 7 - rank)
+    sending = dist.isend(tensor, 1, pair) if rank == 0 else None
+    time.sleep(1.2)
+    dist.barrier()
+    if rank == 0:
+        sending.wait()
+    elif rank == 1:
+        dist.recv(tensor, 0, pair)
+        assert tensor.item() == 7
+
+
+def test_a_receive_whose_sender_has_given_up_times_out_too(rank, several):
+    pair = dist.new_group([0, 1], timeout=datetime.timedelta(seconds=0.5))
+    for turn, call in enumerate((dist.send, dist.recv)):
+        if rank == turn:
+            with pytest.raises(lockstep.CommunicationError, match=r"waited 0\.5 s"):
+                call(torch.ones(1), 1 - rank, pair)
+        dist.barrier()
+
+
+def test_a_missing_rank_was_last_seen_in_its_asynchronous_call(rank, several):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=1.5))
+    dist.all_reduce(torch.ones(1), async_op=True).wait()
+    if rank == 0:
+        with pytest.raises(
+            lockstep.CommunicationError, match="last seen in all_reduce at test_calls"
+        ):
+            dist.barrier(group)
+    else:
+        time.sleep(2)
+    dist.barrier()
+
+
+def test_a_librarys_call_is_reported_with_the_users_line(rank, several):
+    torchmetrics = pytest.importorskip("torchmetrics")
+    expected = rf"test_calls.py:{line() + 3}, through torchmetrics/utilities/distributed.py:\d+"
+    with pytest.raises(lockstep.MismatchError, match=expected):
+        if rank == 0:
+            torchmetrics.utilities.distributed.gather_all_tensors(torch.ones(1))
+        else:
+            dist.all_reduce(torch.ones(1))
+
+
+def test_split_group(data, device, rank, size):
+    if device.type == "cpu" and torch.accelerator.current_accelerator() is not None:
+        pytest.skip("PyTorch would bind the group to a GPU")
+    if device.type == "cuda":
+        dist.group.WORLD.bound_device_id = device
+    try:
+        parts = [list(range(size))[:1], list(range(size))[1:]] if size > 1 else [[0]]
+        group = dist.split_group(split_ranks=parts)
+        dist.all_reduce(tensor := data(rank, 2), group=group)
+        assert_close(tensor, sum(data(r, 2) for r in parts[rank > 0]))
+        dist.new_group([0])
+    finally:
+        dist.group.WORLD.bound_device_id = None
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_differentiable_gather_into_one_tensor(device, rank, size):
+    from torch.distributed.nn.functional import _all_gather_base
+
+    own = torch.ones(2, 3, device=device, requires_grad=True)
+    whole = _all_gather_base(own.new_empty(2 * size, 3), own, dist.group.WORLD)
+    (whole.view(size, 6).sum(1) * torch.arange(size, device=device)).sum().backward()
+    assert_close(own.grad, torch.full_like(own, rank * size))
+
+
+def test_destroyed_groups_leave_nothing_behind(data, several):
+    def after_a_group():
+        group = dist.new_group()
+        dist.all_reduce(data(0, 2), group=group)
+        dist.irecv(data(0, 2), group=group)
+        dist.destroy_process_group(group)
+        return len(os.listdir("/proc/self/task")), Path("/proc/self/maps").read_text().count(
+            "memfd:"
+        )
+
+    first, *_, last = [after_a_group() for _ in range(12)][2:]
+    assert all(now <= before + 6 for before, now in zip(first, last, strict=True)), (first, last)
+
+
+def test_calls_within_an_open_step_of_data_parallel(data, device, rank, size):
+    with lockstep.World() as world:
+        model = torch.nn.Linear(3, 2, bias=False).to(device)
+        parallel = lockstep.DataParallel(model, world, bucket_bytes=16)
+        parallel.accumulate(model(torch.ones(1, 3, device=device)).sum(), 1)
+        tensors = [data(rank, 5), data(rank, 2)]
+        works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+        parallel.backward(model(torch.full((1, 3), rank + 0.0, device=device)).sum(), 1)
+        works.append(dist.all_reduce(tensors[0], async_op=True))
+        for work in works:
+            work.wait()
+        totals = [sum(data(r, count) for r in range(size)) for count in (5, 2)]
+        assert_close(tensors, [totals[0] * size, totals[1]])
+        assert_close(model.weight.grad, torch.full_like(model.weight, (size + 1) / 4))

@@ -138,10 +138,8 @@ def test_distributed_checkpoints(in_background, model, share, expected, device, 
     shard(model, init_device_mesh(device.type, (size,)))
     train(model, adam(model), share)
     if in_background:
-        saving = dcp.async_save(
-            get_model_state_dict(model), checkpoint_id=folder, process_group=dist.new_group()
-        )
-        train(model, adam(model), share)
+        saving = dcp.async_save(get_model_state_dict(model), checkpoint_id=folder)
+        train(model, adam(model), share.repeat(5, 1, 1))
         saving.result()
     else:
         dcp.save(get_model_state_dict(model), checkpoint_id=folder)
@@ -165,6 +163,28 @@ def test_torchmetrics(rank, size):
     metric = torchmetrics.AUROC("binary")
     metric.update(scores[rank::size], labels[rank::size])
     assert_close(metric.compute(), torchmetrics.functional.auroc(scores, labels, "binary"))
+
+
+def test_mean_average_precision_of_unequal_shares(rank, size):
+    detection = pytest.importorskip("torchmetrics.detection.mean_ap")
+    boxes = torch.rand(2, 7, 3, 4) + torch.tensor([0, 0, 3, 3])
+    labels = torch.randint(2, (7, 3))
+    found = [{"boxes": boxes[0, i], "labels": labels[i], "scores": torch.rand(3)} for i in range(7)]
+    truth = [{"boxes": boxes[1, i], "labels": labels[i]} for i in range(7)]
+    split, whole = (
+        detection.MeanAveragePrecision(sync_on_compute=is_on) for is_on in (True, False)
+    )
+    split.update(found[rank::size], truth[rank::size])
+    whole.update(found, truth)
+    assert_close(split.compute(), whole.compute())
+
+
+def test_checkpoints_refuse_a_model_that_is_sharded_later(model, device, folder, size):
+    with lockstep.World() as world:
+        checkpoints = lockstep.Checkpoints(folder, model, world)
+        shard(model, init_device_mesh(device.type, (size,)))
+        with pytest.raises(lockstep.Error, match="is a DTensor"):
+            checkpoints.save(step=1)
 
 
 def test_accelerate(model, batches, expected, device, size, unshared):

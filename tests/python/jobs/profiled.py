@@ -11,6 +11,7 @@ dist.init_process_group("lockstep")
 model = torch.nn.Linear(4, 4)
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0)
+second = torch.optim.SGD(model.parameters(), lr=0)
 
 
 def collate(rows):
@@ -28,6 +29,10 @@ if fault == "link":
     ballast = torch.zeros(16 << 20)
     parallel.register_comm_hook(None, slowly)
 for batch in torch.utils.data.DataLoader(range(13), collate_fn=collate):
-    time.sleep(0.12 if fault == "rank" and dist.get_rank() == 1 else 0.06)
+    time.sleep(0.12 if "rank" in fault and dist.get_rank() == 1 else 0.06)
     parallel(batch).sum().backward()
     optimizer.step()
+    if "two optimizers" in fault:
+        time.sleep(0.002 * (dist.get_rank() == 0))
+        parallel(batch).sum().backward()
+        second.step()

@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -104,6 +106,40 @@ def is_asked_to_stop():
         if world.rank == 1:
             signal.raise_signal(signal.SIGTERM)
         print("stop", stop.requested())
+
+
+def fails_to_save():
+    checkpoints = lockstep.Checkpoints(sys.argv[2], torch.nn.Linear(200, 200), lockstep.World())
+    # As on a full disk.
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+    checkpoints.save_async(step=1)
+
+
+def loads_until_it_is_stopped():
+    """Its workers start before the signal is caught. Each process is signalled, as by a scheduler."""
+    world = lockstep.World()
+    loader = torch.utils.data.DataLoader(
+        range(10**6), num_workers=1, multiprocessing_context=sys.argv[2]
+    )
+    batches = iter(loader)
+    next(batches)
+    with lockstep.StopSignal(world) as stop:
+        for process in *multiprocessing.active_children(), multiprocessing.current_process():
+            subprocess.run(f"kill -{sys.argv[3]} {process.pid}", shell=True, check=True)
+        time.sleep(0.3)
+        assert [int(next(batches)) for _ in range(9)] == list(range(1, 10))
+        print("stop", stop.requested(), flush=True)
+
+
+def saves_on_ctrl_c():
+    world = lockstep.World()
+    try:
+        world.barrier()
+        print("up", flush=True)
+        time.sleep(600)
+    except KeyboardInterrupt:
+        print("saved", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,14 @@
+import contextlib
+import copy
 import json
+import os
+import resource
+from pathlib import Path
 
 import pytest
 
 from coco_cases import evaluate, make_files
-from processes import on_ranks, run
+from processes import on_ranks, run, started
 
 
 @pytest.mark.parametrize(
@@ -27,3 +32,53 @@ def test_files_score_as_in_pycocotools(written, with_boxes, scored, flags, tmp_p
     out, _ = run(*on_ranks(2), *command)
     expected = evaluate(*files, scored, [2, 2, 100] if flags else None).stats
     assert json.loads(out)["stats"] == pytest.approx(expected, abs=1e-12)
+
+
+def score_with_tables(folder, rename=str):
+    """The results number their images and categories in reverse, and list them last."""
+    truth, found = make_files("bbox", False)
+    for image in truth["images"]:
+        image["file_name"] = f"{image['id']}.jpg"
+    for category in truth["categories"]:
+        category["name"] = f"kind {category['id']}"
+    results = {"annotations": copy.deepcopy(found)}
+    for table, member, name in (
+        ("images", "image_id", "file_name"),
+        ("categories", "category_id", "name"),
+    ):
+        ids = [entry["id"] for entry in truth[table]]
+        new = dict(zip(ids, reversed(ids), strict=True))
+        results[table] = [
+            {"id": new[each["id"]], name: rename(each[name])} for each in truth[table]
+        ]
+        for detection in results["annotations"]:
+            detection[member] = new.get(detection[member], detection[member])
+    paths = folder / "truth.json", folder / "results.json"
+    for path, contents in zip(paths, (truth, results), strict=True):
+        path.write_text(json.dumps(contents))
+    out, err = run("lockstep", "score", "coco", *paths, "--json", status=None)
+    return out and json.loads(out)["stats"], err, evaluate(truth, found, "bbox", None).stats
+
+
+def test_results_with_tables_of_their_own_are_matched_by_name(tmp_path):
+    stats, err, expected = score_with_tables(tmp_path)
+    assert stats == pytest.approx(expected, abs=1e-12), err
+    assert "whose name the ground truth has" in score_with_tables(tmp_path, str.upper)[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "line"), [("conll", "a O O\n"), ("coco", '{"image_id": 1, "score": 1},\n')]
+)
+def test_a_file_that_does_not_fit_in_memory_is_named(kind, line, tmp_path):
+    path = tmp_path / "large"
+    path.write_text("[" * (kind == "coco") + line * (60_000_000 // len(line)))
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with started("lockstep", "score", kind, pipe, *[path] * (kind == "coco")) as scoring:
+        # It has loaded its libraries once it opens the pipe.
+        with open(pipe, "wb") as writer, contextlib.suppress(BrokenPipeError):
+            pages = int(Path(f"/proc/{scoring.pid}/statm").read_text().split()[0])
+            limit = pages * resource.getpagesize() + (250 << 20)
+            resource.prlimit(scoring.pid, resource.RLIMIT_AS, (limit, limit))
+            writer.write(path.read_bytes())
+        assert "do not fit in memory" in scoring.communicate(timeout=60)[1]

@@ -23,8 +23,22 @@ def test_a_second_start_under_torchrun(port, tmp_path):
 
 
 @pytest.mark.full
-def test_ranks_that_the_program_spawns(port):
-    assert run(*UNEDITED, "spawns", port)[0] == "sum 1\n"
+def test_ranks_that_the_program_spawns_may_come_late(port):
+    assert run(*UNEDITED, "spawns", port, env=os.environ | {"LATENESS": "50"}) == ("sum 1\n", "")
+
+
+def test_without_a_launcher_it_is_a_world_of_one():
+    assert run(*UNEDITED, "never_destroys") == ("sum 0\n", "")
+
+
+def test_the_store_of_one_machine_listens_on_loopback():
+    assert run(*on_ranks(2), *UNEDITED, "listens")[0] == "0100007F\n"
+
+
+@pytest.mark.full
+def test_a_rank_that_is_written_into_the_script_is_explained():
+    _, err = run(*on_ranks(2), *UNEDITED, "takes_itself_for_rank_0", status=1)
+    assert "Remove rank and world_size from the call" in err
 
 
 def test_a_lone_process_that_announces_two(port):
@@ -63,6 +77,7 @@ def test_faults_are_named(fault, message):
     ("fault", "bottleneck", "slowest_rank"),
     [
         ("rank", "slow_rank", 1),
+        ("rank, two optimizers", "slow_rank", 1),
         ("loader", "loader", None),
         ("link", "link", None),
         ("", "none", None),
@@ -73,4 +88,4 @@ def test_the_profile_names_the_bottleneck(fault, bottleneck, slowest_rank, tmp_p
     _, err = run(*on_ranks(2), "--profile", tmp_path, sys.executable, script, fault)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["bottleneck"], summary["slowest_rank"]) == (bottleneck, slowest_rank), err
-    assert summary["steps"] == 12
+    assert summary["steps"] == (25 if "two" in fault else 12)

@@ -1,8 +1,10 @@
 """Programs that know Lockstep only as the name of a back end. The argument names one."""
 
 import datetime
+import os
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -30,7 +32,27 @@ def starts_twice():
     dist.destroy_process_group()
 
 
+def listens():
+    dist.init_process_group("lockstep")
+    port = f":{int(os.environ['MASTER_PORT']):04X}"
+    rows = [
+        line.split()
+        for path in Path("/proc/net").glob("tcp*")
+        for line in path.read_text().splitlines()
+    ]
+    if dist.get_rank() == 0:
+        print(
+            *(row[1].removesuffix(port) for row in rows if row[1].endswith(port) and row[3] == "0A")
+        )
+    dist.barrier()
+
+
+def takes_itself_for_rank_0():
+    dist.init_process_group("lockstep", rank=0, world_size=2)
+
+
 def in_spawned_process(rank, port):
+    time.sleep(rank * float(os.environ.get("LATENESS", 0)))
     dist.init_process_group("lockstep", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     sum_ranks()
     dist.destroy_process_group()

@@ -73,3 +73,10 @@ def test_arrays_do_for_lists_and_numbers_for_labels(world, several):
     assert sampler.rows_per_rank == [1] * world.size
     with pytest.raises(lockstep.MismatchError, match='"41"'):
         world.barrier(label=40 + world.rank)
+
+
+def test_arguments_of_another_librarys_are_named(world):
+    with pytest.raises(lockstep.Error, match=r"in DataParallel.*among model, group.*`device_ids`"):
+        lockstep.DataParallel(torch.nn.Linear(1, 1), device_ids=[0])
+    with pytest.raises(lockstep.Error, match=r"rank 0.*among group, value, .*got `dst`"):
+        lockstep.gather_by_rank(world, 1, **({"dst": 0} if world.rank == 0 else {}))

@@ -1,4 +1,6 @@
 import copy
+import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,3 +124,43 @@ def test_a_training_forward_on_one_rank_alone_is_explained(world, several):
     losses = [model(inputs).sum() for _ in range(2)]
     with pytest.raises(lockstep.Error, match="different models or forward passes"):
         parallel.backward(losses[world.rank == 0], 1)
+
+
+def assert_normalizes_all_rows(model, plain, world):
+    parts = data()[0][: 2 * world.size].split(2)
+    expected = plain(torch.cat(parts)).split(2)[world.rank]
+    torch.testing.assert_close(model(parts[world.rank].to(world.device)).cpu(), expected)
+
+
+def test_a_deep_copy_is_synchronised_and_a_pickle_is_not(world):
+    plain = mlp(nn.BatchNorm1d(6))
+    model = copy.deepcopy(plain).to(world.device)
+    lockstep.synchronize_batch_norm(model, world)
+    if world.rank == 0:
+        copy.deepcopy(model).eval()(data(device=world.device)[0])
+        pickle.loads(pickle.dumps(model))(data(device=world.device)[0])
+    teacher = copy.deepcopy(copy.deepcopy(model))
+    assert_normalizes_all_rows(teacher, plain, world)
+    assert_same(teacher, plain)
+    assert model[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("add", [nn.Sequential.append, lambda model, new: model.insert(1, new)])
+def test_a_layer_that_is_added_later(add, world):
+    plain = nn.Sequential(nn.Linear(4, 6))
+    model = copy.deepcopy(plain).to(world.device)
+    lockstep.synchronize_batch_norm(model, world)
+    for each in plain, model:
+        add(each, nn.Sequential(nn.BatchNorm1d(6, affine=False, track_running_stats=False)))
+    assert_normalizes_all_rows(model, plain, world)
+
+
+def test_groups_that_had_layers_do_not_pile_up(world, several):
+    def mappings_after_a_round():
+        layer = nn.BatchNorm1d(4).to(world.device)
+        lockstep.synchronize_batch_norm(layer, world.split(0))
+        layer(data(device=world.device)[0])
+        return Path("/proc/self/maps").read_text().count("memfd:")
+
+    counts = [mappings_after_a_round() for _ in range(12)]
+    assert counts[-1] <= counts[3] + 3, counts

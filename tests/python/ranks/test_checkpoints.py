@@ -242,3 +242,18 @@ def test_the_remedy_for_other_names_is_python(world, folder):
     options = eval(f"dict({caught.value.cause.split('`')[1]})")
     lockstep.load_weights(folder / "w.safetensors", other, world, **options)
     assert other.encoder.weight.equal(saved.bert.weight)
+
+
+def test_a_transient_buffer_is_saved_once_it_has_changed(world, folder):
+    def start(mask):
+        model = nn.Linear(2, 2).to(world.device)
+        for name, value in ("count", 0.0), ("mask", mask):
+            model.register_buffer(name, torch.tensor(value, device=world.device), persistent=False)
+        return model, lockstep.Checkpoints(folder, model, world)
+
+    model, checkpoints = start(mask=1.0)
+    model.count.data.add_(3 + world.rank)
+    checkpoints.save(step=1)
+    model, checkpoints = start(mask=2.0)
+    checkpoints.resume()
+    assert (model.count.item(), model.mask.item()) == (3 + world.rank, 2)

@@ -123,7 +123,7 @@ def test_a_mismatch_shows_each_ranks_line(world, several):
     ("arguments", "cause"),
     [
         (([1.0],), "expected a tensor, got a value of the type list"),
-        ((None,), "got None"),
+        ((None,), "got none"),
         ((torch.ones(1), "avg"), "expected one of 'sum', 'mean'.*got 'avg'"),
     ],
 )
@@ -180,3 +180,8 @@ def test_a_shared_tensor_is_reduced_like_any_other(world):
     assert shared.equal(torch.zeros(3, 5000))
     world.all_reduce(shared.add_(world.rank), "max")
     assert shared.eq(world.size - 1).all()
+
+
+def test_ints_and_floats_mix(world):
+    assert world.all_reduce(0.5 if world.rank == 0 else 1) == world.size - 0.5
+    assert world.all_gather(True if world.rank else 2**60) == [2**60] + [1] * (world.size - 1)

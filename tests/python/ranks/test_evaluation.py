@@ -78,3 +78,27 @@ def test_mc_dropout_folds_the_draws_that_it_made(world):
     )
     assert top.compute(world).ids == entropies.finish().values.topk(3).indices.tolist()
     assert not model.training
+
+
+@pytest.mark.parametrize("loop", [lockstep.evaluate, lockstep.mc_dropout])
+@pytest.mark.parametrize("name", ["0.weight", "1.running_mean"])
+def test_replicas_that_differ_are_refused_unless_that_is_meant(loop, name, world, several):
+    model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout()).to(world.device)
+    model.state_dict()[name].add_(world.rank == 0)
+    inputs, seen = data(device=world.device)[0], []
+    arguments = model, 5, world, lambda rows: model(inputs[rows]), lambda rows, _: seen.extend(rows)
+    with pytest.raises(lockstep.Error, match=f"(?s)'{name}'.*turn off `check_replicas`"):
+        loop(*arguments, show_progress=False)
+    loop(*arguments, show_progress=False, check_replicas=False)
+    assert world.all_reduce(len(seen)) == 5
+
+
+def test_an_exception_keeps_its_words(world, several):
+    words = "NaN in a vector, by at::kLong and World::update"
+
+    def forward(rows):
+        if world.rank == 0:
+            raise ValueError(words)
+
+    with pytest.raises((ValueError, lockstep.Error), match=words):
+        lockstep.evaluate(None, 9, world, forward, lambda *_: None, show_progress=False)

@@ -187,11 +187,46 @@ def test_a_refused_update_fails_compute_on_every_rank(world):
         metric.compute(world)
 
 
-def test_compute_without_a_group_warns_on_several_ranks(world, several):
-    metric = lockstep.Classification(num_classes=2)
-    metric.update([], [])
-    with pytest.warns(lockstep.Warning, match="this rank's samples only") as caught:
-        assert metric.compute().samples == 0
-    assert caught[0].filename == __file__
-    with pytest.raises(lockstep.Error, match="a masked one"):
-        metric.update(np.ma.array([0, 1], mask=[0, 1]), [0, 0])
+def test_compute_without_a_group_is_refused_on_several_ranks(world, several):
+    summary = lockstep.Summary()
+    summary.update(world.rank)
+    with pytest.raises(lockstep.Error, match=r"this rank's samples only.*compute\(None\)"):
+        summary.compute()
+    assert summary.compute(None).mean == world.rank
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(
+    "make",
+    [lockstep.Calibration, lockstep.Perplexity, lambda: lockstep.ClassRanking(num_classes=5)],
+)
+def test_probabilities_are_not_taken_for_logits(make, dtype, score):
+    logits, labels = torch.randn(35, 5), torch.randint(5, (35,))
+    score(make(), logits, labels)
+    with pytest.raises(lockstep.Error, match="expected logits, got probabilities"):
+        score(make(), logits.softmax(1).to(dtype).float(), labels)
+
+
+@pytest.mark.parametrize(
+    "kind", [lockstep.Classification, lockstep.ConfusionMatrix, lockstep.Segmentation]
+)
+def test_one_hot_rows_are_not_taken_for_classes(kind, score):
+    is_image = kind is lockstep.Segmentation
+    classes = torch.randint(5, (2, 35, *((5, 4) if is_image else ())))
+    score(kind(num_classes=5), *(classes if is_image else classes.view(2, 7, 5)))
+    with pytest.raises(lockstep.Error, match="got one-hot rows"):
+        score(kind(num_classes=5), *functional.one_hot(classes, 5).movedim(-1, 2))
+
+
+def test_tags_without_a_prefix():
+    metric = lockstep.Tagging(tags=["DET", "ADJ", "NOUN", "X", "."])
+    metric.update(["DET", "NOUN", "NOUN"], ["DET", "ADJ", "NOUN"])
+    assert metric.compute(None).accuracy == pytest.approx(2 / 3)
+    with pytest.raises(lockstep.Error, match="got 'B_PER'"):
+        lockstep.Tagging(tags=["O", "B_PER", "I_PER"])
+
+
+def test_a_table_has_no_escape_codes():
+    metric = lockstep.Tagging(tags=["O", "B-\x1b[2J\x9bé"])
+    metric.update(["B-\x1b[2J\x9bé"], ["O"])
+    assert "?[2J?é" in str(metric.compute(None))

@@ -117,3 +117,15 @@ def test_a_mean_over_ranks_is_refused(world, several):
     metric.update(world.rank)
     with pytest.raises(lockstep.Error, match="Own merges 'last' by a mean over the ranks"):
         lockstep.compute_all(world, metric)
+
+
+def test_a_plain_compute_is_of_all_ranks(world):
+    predictions, labels = torch.randint(3, (2, 23), device=world.device)
+    metric = torchmetrics.Accuracy("multiclass", num_classes=3).to(world.device)
+    metric(predictions[world.rank :: world.size], labels[world.rank :: world.size])
+    expected = predictions.eq(labels).double().mean().item()
+    assert metric.compute().item() == pytest.approx(expected)
+    metric.update(labels[:1], labels[:1])
+    assert metric.compute().item() == pytest.approx(
+        (23 * expected + world.size) / (23 + world.size)
+    )

@@ -308,3 +308,45 @@ def test_a_grad_scaler_is_refused_for_a_sharded_optimizer(world):
     scaler.scale(loss_of(model, BATCHES[0]))
     with pytest.raises(lockstep.Error, match="a `loss_scaling` instead"):
         scaler.step(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (optim.Adam, {"amsgrad": True, "weight_decay": 0.1}),
+        (optim.AdamW, {}),
+        (optim.RMSprop, {"centered": True, "momentum": 0.5}),
+        (optim.Adagrad, {"initial_accumulator_value": 0.3}),
+    ],
+)
+def test_complex_parameters_and_a_cleared_state(kind, options, world):
+    expected = torch.randn(7, dtype=torch.complex128, requires_grad=True)
+    weight = expected.detach().clone().to(world.device).requires_grad_()
+    parallel = lockstep.DataParallel([weight], world)
+    sharded = lockstep.ShardedOptimizer(parallel, [weight], kind, lr=0.1, **options)
+    plain = kind([expected], lr=0.1, **options)
+    for step in range(6):
+        for optimizer in sharded, plain:
+            optimizer.zero_grad()
+            if step == 3 and kind is not optim.Adagrad:
+                optimizer.state.clear()
+        parallel.backward(torch.view_as_real(weight * (1 + 2j)).pow(4).sum(), 1)
+        torch.view_as_real(expected * (1 + 2j)).pow(4).sum().backward()
+        sharded.step()
+        plain.step()
+    torch.testing.assert_close(weight.cpu(), expected, rtol=0, atol=1e-9)
+
+
+def test_a_tensor_outside_the_model_that_is_unfrozen_later(world):
+    model, scale = nn.Linear(2, 1).to(world.device), torch.ones(1, device=world.device)
+    parallel = lockstep.DataParallel(model, world)
+    optimizer = optim.SGD([*model.parameters(), scale], 0.1)
+
+    def step():
+        parallel.backward((model(scale.new_ones(3, 2)) * scale).mean(), 3)
+        optimizer.step()
+
+    step()
+    scale.requires_grad_()
+    with pytest.raises(lockstep.Error, match=r"also one of the shape \[1\]"):
+        step()

@@ -1,0 +1,57 @@
+"""Makes a plain `compute()` of torchmetrics merge the ranks' states as `compute_all` does.
+
+Beside a `World` alone it would score one rank's samples, and on the back end some of its metrics
+need equally many on each rank.
+"""
+
+# ruff: noqa: ANN401
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from lockstep import _backend, _torchmetrics
+from lockstep._group import Group
+from lockstep._support.imports import when_imported
+
+
+@contextlib.contextmanager
+def _all_ranks() -> Iterator[Group | None]:
+    """None where Lockstep has no job."""
+    job = _backend.open_worlds[-1].share() if _backend.open_worlds else None
+    job = job or _backend.job_of_process_groups()
+    with contextlib.closing(job) if job else contextlib.nullcontext():
+        yield Group(job.group()) if job else None
+
+
+def _adapt(module: Any) -> None:
+    plain = module.Metric.sync
+
+    @functools.wraps(plain)
+    def sync(
+        metric: Any,
+        dist_sync_fn: Any = None,
+        process_group: Any = None,
+        should_sync: bool = True,
+        distributed_available: Any = None,
+    ) -> None:
+        is_default = (
+            dist_sync_fn is process_group is distributed_available is None
+            and metric.process_group is None
+            and metric.distributed_available_fn is module.jit_distributed_available
+        )
+        if should_sync and is_default and not metric._is_synced:
+            with _all_ranks() as group:
+                if group is not None and group.size > 1:
+                    _torchmetrics.synchronize(metric, group)
+                    return
+        plain(metric, dist_sync_fn, process_group, should_sync, distributed_available)
+
+    module.Metric.sync = sync
+
+
+def install() -> None:
+    when_imported("torchmetrics.metric", _adapt)
