@@ -16,8 +16,6 @@ import peft
 import torch
 import transformers
 
-# ruff: noqa: ANN401
-
 SMALL = {"dim": 256, "hidden_dim": 1024, "n_layers": 4, "n_heads": 4}
 
 

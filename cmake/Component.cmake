@@ -12,9 +12,13 @@ function(lockstep_reuse_precompiled_headers target source)
   endif()
 endfunction()
 
-# Makes the current folder the target lockstep_<name>, and a part of the library.
+# Makes the current folder the target lockstep_<name>, and a part of the library. By default its
+# sources are all of those in src/.
 function(lockstep_component name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  if(NOT arg_SOURCES)
+    file(GLOB_RECURSE arg_SOURCES CONFIGURE_DEPENDS src/*.cpp)
+  endif()
   set(target lockstep_${name})
   add_library(${target} OBJECT ${arg_SOURCES})
   target_include_directories(${target} PUBLIC include)

@@ -9,4 +9,5 @@ dependencies:
   - python=3.13
   - pip
   - pip:
+      - import-linter==2.18.*
       - mypy==2.*

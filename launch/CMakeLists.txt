@@ -1,23 +1,6 @@
 # All of the `lockstep` program but its command line. It must not link LibTorch.
-add_library(lockstep_launch STATIC
-  src/hosts.cpp
-  src/mpi/mpirun.cpp
-  src/mpi/mpirun_job.cpp
-  src/processes.cpp
-  src/run/direct_job.cpp
-  src/run/profile.cpp
-  src/run/program_file.cpp
-  src/run/environment.cpp
-  src/run/rank_agent.cpp
-  src/run/protocol.cpp
-  src/run/relay.cpp
-  src/run/run.cpp
-  src/run/supervisor.cpp
-  src/doctor/child.cpp
-  src/doctor/doctor.cpp
-  src/doctor/probes.cpp
-  src/doctor/report.cpp
-  src/doctor/survey.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/doctor/*.cpp src/mpi/*.cpp src/run/*.cpp)
+add_library(lockstep_launch STATIC src/hosts.cpp src/processes.cpp ${sources})
 target_link_libraries(lockstep_launch PUBLIC lockstep_base nlohmann_json::nlohmann_json)
 target_compile_definitions(lockstep_launch PRIVATE LOCKSTEP_MPIRUN="${MPIEXEC_EXECUTABLE}")
 
@@ -32,14 +15,8 @@ if(LOCKSTEP_HAS_CUDA)
 endif()
 
 # The commands of `lockstep score`. A program that links this also links one form of the library.
-add_library(lockstep_score STATIC
-  src/score/coco_files.cpp
-  src/score/coco_images.cpp
-  src/score/coco_json.cpp
-  src/score/commands.cpp
-  src/score/conll_file.cpp
-  src/score/conll_lines.cpp
-  src/score/input_file.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/score/*.cpp)
+add_library(lockstep_score STATIC ${sources})
 target_include_directories(lockstep_score PRIVATE $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(lockstep_score
   PUBLIC CLI11::CLI11 nlohmann_json::nlohmann_json

@@ -18,6 +18,13 @@ VERSION = "${PROJECT_VERSION}"
 TORCH = "${Torch_VERSION}"
 CUDA = "${cuda_major}"
 ]])
+get_filename_component(site_packages ${TORCH_INSTALL_PREFIX} DIRECTORY)
+add_custom_command(OUTPUT ${package}/_core.pyi DEPENDS python_core packaging/make_stub.py
+  COMMAND ${CMAKE_COMMAND} -E env --modify PYTHONPATH=path_list_append:${site_packages}
+    TORCH_DEVICE_BACKEND_AUTOLOAD=0 ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/packaging/make_stub.py
+    ${CMAKE_CURRENT_BINARY_DIR})
+add_custom_target(python_stub ALL DEPENDS ${package}/_core.pyi)
+
 file(GLOB modules CONFIGURE_DEPENDS lockstep/*)
 list(FILTER modules EXCLUDE REGEX __pycache__)
 foreach(module IN LISTS modules)
@@ -27,7 +34,7 @@ endforeach()
 
 if(NOT SKBUILD)
   # What an installation would have, so that PyTorch finds the back end.
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/lockstep_backend.py ${package}_backend.py SYMBOLIC)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/lockstep_backend ${package}_backend SYMBOLIC)
   file(WRITE ${package}_torch.dist-info/METADATA "Name: lockstep-torch\nVersion: ${PROJECT_VERSION}\n")
   file(WRITE ${package}_torch.dist-info/entry_points.txt "[torch.backends]\nlockstep = lockstep_backend:register\n")
   return()
@@ -56,5 +63,5 @@ foreach(library hwy::hwy simdjson::simdjson)
     install(IMPORTED_RUNTIME_ARTIFACTS ${library} DESTINATION lockstep/lib)
   endif()
 endforeach()
-install(FILES ${package}/_built_for.py DESTINATION lockstep)
-install(FILES lockstep_backend.py lockstep_program.py DESTINATION .)
+install(FILES ${package}/_built_for.py ${package}/_core.pyi DESTINATION lockstep)
+install(FILES lockstep_program.py DESTINATION .)

@@ -1,10 +1,1 @@
-lockstep_component(sync_bn
-  SOURCES
-    src/discovery.cpp
-    src/interception.cpp
-    src/kernels.cpp
-    src/layer.cpp
-    src/module.cpp
-    src/normalize.cpp
-    src/synchronize.cpp
-  LIBRARIES lockstep_comm)
+lockstep_component(sync_bn LIBRARIES lockstep_comm lockstep_sharding)

@@ -2,14 +2,14 @@
 #include <mpi.h>
 
 #include "bench/contest.h"
-#include "comm/internal/group.h"
+#include "comm/internal/async_reducer.h"
 
 namespace lockstep::bench {
 
 void sum_buckets(const Contest& contest) {
   constexpr int kCount = (16 << 20) / sizeof(float);
-  detail::AsyncReducer sums(detail::GroupAccess::state(contest.world),
-                            {.operation = "bench", .site = {}}, at::kCPU);
+  detail::AsyncReducer sums(detail::CheckedGroup::of(contest.world),
+                            {.operation = "bench", .site = {}}, at::kCPU, "the sum");
   const at::Tensor bucket = sums.allocate(kCount, at::kFloat).fill_(contest.world.rank() + 1);
   const at::Tensor buffer = bucket.clone();
   const auto by_lockstep = [&] {

@@ -6,8 +6,8 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/topology/link_plan.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/launcher/link_plan.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::detail {
 namespace {
@@ -29,7 +29,7 @@ std::vector<std::string> gather_uuids(const GroupImpl& node, const std::string& 
 }
 
 struct NodePlan {
-  Rung rung = Rung::direct;
+  LinkMode mode = LinkMode::direct;
   bool has_infiniband = true;
   std::optional<std::int64_t> staging_from{};
 };
@@ -38,10 +38,11 @@ NodePlan plan_node(CollectiveCall& call, const std::vector<std::string>& uuids, 
   try {
     const Inventory inventory = take_inventory();
     // NCCL refuses two ranks on one GPU.
-    if (is_shared) return {forced_rung().value_or(Rung::staging), inventory.has_infiniband};
+    if (is_shared)
+      return {forced_link_mode().value_or(LinkMode::staging), inventory.has_infiniband};
     const LinkPlan plan = plan_links(inventory, uuids);
     if (!plan.note.empty() && !is_set("LOCKSTEP_PLAN_EXPLAINED")) notify(plan.note);
-    return {plan.rung, inventory.has_infiniband, plan.staging_from};
+    return {plan.mode, inventory.has_infiniband, plan.staging_from};
   } catch (const std::exception& error) {
     call.set_error(error.what());
     return {};
@@ -89,16 +90,16 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   const NodePlan own = plans ? plan_node(call, taken, is_shared) : NodePlan{};
   world.check(call);
   const std::vector<NodePlan> all = world.bootstrap().all_gather(own);
-  const Rung rung = std::ranges::max(all, {}, &NodePlan::rung).rung;
+  const LinkMode mode = std::ranges::max(all, {}, &NodePlan::mode).mode;
   const bool has_infiniband = std::ranges::all_of(all, &NodePlan::has_infiniband);
   if (visible.empty()) return;
 
   job.device = job.platform->activate(index);
-  job.uses_nccl = rung != Rung::staging;
+  job.uses_nccl = mode != LinkMode::staging;
   job.staging_from = all[node.members().front()].staging_from;
   if (!job.uses_nccl || world.size() == 1) return;
   const bool is_one_node = node.size() == world.size();
-  export_settings(without(settings_for(rung, has_infiniband), user_settings()));
+  export_settings(without(settings_for(mode, has_infiniband), user_settings()));
   // NCCL's ranks find each other over sockets, which only other machines need to reach.
   if (is_one_node) job.nccl_start = without({{"NCCL_SOCKET_IFNAME", "lo"}}, user_settings());
 }

@@ -81,18 +81,19 @@ variable_list run_in_graph(DifferentiableCall::Form form, const at::Tensor& tens
   auto [results, callers, needs_gradient] = exchange(group, step, site, tensor, problem_with(op));
 
   if (!at::GradMode::is_enabled()) {
-    if (group.size() > 1) group.queue().expect_recomputation();
+    // Activation checkpointing may repeat a call without a graph at any point of backward.
+    if (group.size() > 1) group.expected_calls().expect_any_number();
   } else if (needs_gradient) {
     // Or backward would make this call from one thread while the GPU's thread makes others.
     if (tensor.is_cpu() && !group.device().is_cpu())
       c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
     const auto saved = c10::make_intrusive<SavedCall>();
-    saved->group = group.shared_from_this();
+    saved->group = group.share();
     saved->step = step;
     saved->step.is_backward = 1;
     saved->site = std::move(site);
     saved->results = std::move(results);
-    if (group.size() > 1) saved->token = group.queue().expect_layer();
+    if (group.size() > 1) saved->token = group.expected_calls().expect_one();
     // This rank's loss has a gradient for the others' tensors, even if its own is a constant.
     results = Collective::apply(
         tensor.requires_grad() ? tensor : tensor.detach().clone().requires_grad_(), saved);

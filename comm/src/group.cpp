@@ -6,11 +6,11 @@
 
 #include <lockstep/group.h>
 
+#include "comm/internal/profiling.h"
+#include "comm/internal/text.h"
 #include "comm/src/collectives/arguments.h"
 #include "comm/src/collectives/collectives.h"
 #include "comm/src/collectives/point_to_point.h"
-#include "comm/src/diagnostics/profiler_range.h"
-#include "comm/src/util/text.h"
 
 namespace lockstep {
 

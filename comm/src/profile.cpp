@@ -7,13 +7,13 @@
 
 #include <lockstep/world.h>
 
+#include "comm/internal/errors.h"
+#include "comm/internal/files.h"
+#include "comm/internal/launcher/profile_json.h"
 #include "comm/src/bootstrap/launcher_info.h"
 #include "comm/src/collectives/collectives.h"
-#include "comm/src/diagnostics/profile_json.h"
 #include "comm/src/diagnostics/timeline.h"
 #include "comm/src/diagnostics/trace_events.h"
-#include "comm/src/util/errors.h"
-#include "comm/src/util/files.h"
 
 namespace lockstep {
 namespace detail {

@@ -5,12 +5,12 @@
 
 #include <lockstep/world.h>
 
+#include "comm/internal/errors.h"
+#include "comm/internal/hash.h"
+#include "comm/internal/streams.h"
 #include "comm/src/bootstrap/mpi/session.h"
 #include "comm/src/diagnostics/fatal_error.h"
 #include "comm/src/diagnostics/timeline.h"
-#include "comm/src/util/errors.h"
-#include "comm/src/util/hash.h"
-#include "comm/src/util/streams.h"
 #include "comm/src/world_start.h"
 
 namespace lockstep {
@@ -105,10 +105,9 @@ World::World(const Store& store, int rank, int size, const WorldOptions& options
     : World(*start_world(GivenStore{store, rank, size}, options, std::move(site))) {}
 
 World::World(GroupImpl& world)
-    : Group(GroupAccess::wrap(world.shared_from_this())),
-      exceptions_at_start_(std::uncaught_exceptions()) {
+    : Group(GroupAccess::wrap(world.share())), exceptions_at_start_(std::uncaught_exceptions()) {
   if (size() == 1) return;
-  world.job().register_exit_hook = [weak = world.weak_from_this()] { end_at_exit(weak); };
+  world.job().register_exit_hook = [weak = std::weak_ptr(world.share())] { end_at_exit(weak); };
   world.job().register_exit_hook();
 }
 

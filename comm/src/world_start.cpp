@@ -6,18 +6,18 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 
+#include "comm/internal/errors.h"
+#include "comm/internal/launcher/agent_signals.h"
+#include "comm/internal/launcher/cores.h"
+#include "comm/internal/text.h"
 #include "comm/src/backends/c10d/gloo.h"
 #include "comm/src/backends/mpi/connect.h"
-#include "comm/src/bootstrap/agent_signals.h"
 #include "comm/src/bootstrap/mpi/session.h"
 #include "comm/src/bootstrap/store/stores.h"
 #include "comm/src/device_setup.h"
 #include "comm/src/diagnostics/fatal_error.h"
 #include "comm/src/diagnostics/startup_timer.h"
 #include "comm/src/profile.h"
-#include "comm/src/topology/cores.h"
-#include "comm/src/util/errors.h"
-#include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 namespace {
@@ -82,12 +82,13 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
                                       std::optional<milliseconds> timeout, const CallSite& site) {
   using enum LauncherInfo::Kind;
   const Bootstrap::Deadline deadline = startup_deadline(timeout.value_or(kDefaultTimeout), site);
-  const auto join = [&](const Rendezvous& rendezvous, int rank, int size, bool is_vouched,
-                        const std::string& remedy) {
+  const auto join = [&](const Rendezvous& rendezvous, int rank, int size,
+                        bool was_started_by_launcher, const std::string& remedy) {
     return std::pair(
-        join_by_store(rendezvous, rank, size,
-                      is_vouched ? deadline : unvouched_deadline(timeout, site, remedy),
-                      /*may_span_machines=*/make_gloo != nullptr),
+        join_by_store(
+            rendezvous, rank, size,
+            was_started_by_launcher ? deadline : deadline_without_launcher(timeout, site, remedy),
+            /*may_span_machines=*/make_gloo != nullptr),
         false);
   };
   if (given) {
@@ -101,7 +102,8 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
     // torchrun's store outlives a restart.
     const std::string prefix = "given" + variable("TORCHELASTIC_RESTART_COUNT");
     return join({[store = given->store] { return store; }, prefix}, given->rank, given->size,
-                LauncherInfo::is_vouched(given->size), "Start every rank that was announced.");
+                LauncherInfo::was_started_by_launcher(given->size),
+                "Start every rank that was announced.");
   }
   const LauncherInfo launcher = LauncherInfo::claim();
   if (launcher.is_child_of_rank) return {Bootstrap(), false};

@@ -1,5 +1,3 @@
-foreach(name eval_detection eval_language_model eval_segmentation eval_tagging rank_by_uncertainty)
+foreach(name eval_language_model eval_segmentation rank_by_uncertainty)
   lockstep_example(${name} ${name}.cpp)
 endforeach()
-target_link_libraries(eval_detection PRIVATE lockstep_score)
-target_link_libraries(eval_tagging PRIVATE lockstep_score)

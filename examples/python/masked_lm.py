@@ -34,7 +34,7 @@ def masked_lines(path: Path, count: int | None) -> list[dict[str, torch.Tensor]]
     ]
 
 
-def make_trainer(flags: argparse.Namespace) -> Any:  # noqa: ANN401
+def make_trainer(flags: argparse.Namespace) -> Any:
     model = transformers.AutoModelForMaskedLM.from_pretrained(NAME)
     arguments = transformers.TrainingArguments(
         tempfile.mkdtemp(), per_device_eval_batch_size=4, use_cpu=not torch.cuda.is_available()

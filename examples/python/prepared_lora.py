@@ -27,7 +27,7 @@ parser.add_argument("--exact", action="store_true", help="float64, and no dropou
 flags = parser.parse_args()
 
 
-def collate(samples: list[dict[str, str]]) -> Any:  # noqa: ANN401
+def collate(samples: list[dict[str, str]]) -> Any:
     texts = [sample["text"] for sample in samples]
     return tokenizer(texts, truncation=True, max_length=64, padding=True, return_tensors="pt")
 

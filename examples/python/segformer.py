@@ -35,7 +35,7 @@ class Scenes(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return {"pixel_values": self.colours[labels].permute(2, 0, 1), "labels": labels}
 
 
-def make_trainer(flags: argparse.Namespace) -> Any:  # noqa: ANN401
+def make_trainer(flags: argparse.Namespace) -> Any:
     transformers.set_seed(1)
     architecture = transformers.SegformerForSemanticSegmentation
     if flags.model:

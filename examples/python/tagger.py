@@ -30,7 +30,7 @@ class Tagger(nn.Module):
         self.page = nn.Linear(self.image.config.hidden_sizes[-1], self.text.config.hidden_size)
         self.head = nn.Linear(self.text.config.hidden_size, num_tags)
 
-    def forward(self, ids: Tensor, image: Tensor, labels: Tensor, **loss: Any) -> dict[str, Tensor]:  # noqa: ANN401
+    def forward(self, ids: Tensor, image: Tensor, labels: Tensor, **loss: Any) -> dict[str, Tensor]:
         page = self.page(self.image(image.to(self.head.weight)).pooler_output.flatten(1))
         logits = self.head(self.text(ids, ids > 0).last_hidden_state + page[:, None])
         total = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
@@ -56,7 +56,7 @@ def load(path: Path) -> tuple[list[dict[str, Tensor]], list[str]]:
     return samples, tags
 
 
-def make_trainer(flags: argparse.Namespace, **arguments: Any) -> Any:  # noqa: ANN401
+def make_trainer(flags: argparse.Namespace, **arguments: Any) -> Any:
     transformers.set_seed(1)
     samples, tags = load(flags.file)
     return Trainer(

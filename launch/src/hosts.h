@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/internal/topology.h"
+#include "comm/internal/launcher/cores.h"
 
 namespace lockstep::launch {
 

@@ -12,7 +12,7 @@
 #include <string_view>
 #include <vector>
 
-#include "comm/internal/util.h"
+#include "comm/internal/files.h"
 
 // The little that the launcher needs of Linux processes. Failures throw.
 

@@ -3,6 +3,7 @@
 
 #include <lockstep/classification.h>
 
+#include "comm/internal/collective_call.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/mistakes.h"
 #include "metrics/src/row_scores.h"

@@ -5,7 +5,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/collective_call.h"
+#include "comm/internal/errors.h"
 #include "metrics/src/row_scores.h"
 
 namespace lockstep::detail {

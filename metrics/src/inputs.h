@@ -9,7 +9,7 @@
 
 #include <lockstep/metric.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/tensors.h"
 
 // The checks and conversions that an update starts with. Wrong shapes are refused, and wrong values
 // are flagged. Nothing here waits for a GPU, unless it has to bring labels to the host.

@@ -7,8 +7,6 @@
 #include <lockstep/filler.h>
 #include <lockstep/metric.h>
 
-#include "comm/internal/util.h"
-
 namespace lockstep::detail {
 
 /// One declared piece of state.
@@ -47,7 +45,7 @@ struct MetricStateImpl {
   std::string error{};
 
   /// What two states must share to be merged, one line each.
-  [[nodiscard]] std::vector<std::string> facts() const;
+  [[nodiscard]] std::vector<std::string> config_lines() const;
   /// What was wrong with an update; empty if nothing was. Waits for the device.
   [[nodiscard]] std::string fault() const;
   /// The same, with the metric's name.

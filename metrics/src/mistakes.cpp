@@ -3,6 +3,7 @@
 #include <ATen/ops/stack.h>
 #include <fmt/format.h>
 
+#include "comm/internal/errors.h"
 #include "metrics/src/metric_state_impl.h"
 
 namespace lockstep::detail {

@@ -5,7 +5,7 @@
 
 #include <lockstep/multi_label.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/errors.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/probabilities.h"
 #include "metrics/src/scoring.h"

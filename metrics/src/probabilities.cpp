@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/text.h"
 #include "metrics/src/inputs.h"
 
 namespace lockstep::detail {

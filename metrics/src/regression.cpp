@@ -8,6 +8,7 @@
 
 #include <lockstep/regression.h>
 
+#include "comm/internal/collective_call.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/metric_state_impl.h"
 #include "metrics/src/scoring.h"

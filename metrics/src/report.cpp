@@ -8,7 +8,7 @@
 
 #include <lockstep/report.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/errors.h"
 
 namespace lockstep {
 namespace {

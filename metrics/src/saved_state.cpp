@@ -3,14 +3,15 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "metrics/src/metric_state_impl.h"
 
 namespace lockstep::detail {
 namespace {
 
 std::string settings_of(const MetricStateImpl& impl) {
-  return fmt::to_string(fmt::join(impl.facts(), "; "));
+  return fmt::to_string(fmt::join(impl.config_lines(), "; "));
 }
 
 }  // namespace
@@ -34,7 +35,7 @@ StateDict save_state(const MetricState& state, const Group& group) {
   const Totals totals =
       group_totals(group, std::array<const MetricState*, 1>{&without_faults}, {}).front();
   const auto fault =
-      first_text(GroupAccess::state(group), {.operation = "state_dict", .site = {}}, impl.fault());
+      first_text(CheckedGroup::of(group), {.operation = "state_dict", .site = {}}, impl.fault());
 
   StateDict saved{{"settings", settings_of(impl)}, {"fault", fault ? fault->text : ""}};
   for (const Slot& slot : impl.slots) {

@@ -8,7 +8,9 @@
 
 #include <lockstep/segmentation.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/collective_call.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/mistakes.h"
 #include "metrics/src/probabilities.h"

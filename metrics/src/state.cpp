@@ -11,7 +11,9 @@
 
 #include <lockstep/filler.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/collective_call.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 #include "metrics/src/metric_state_impl.h"
 
 namespace lockstep {
@@ -89,7 +91,7 @@ at::Tensor Slot::total() const {
   return runs.size() == 1 ? runs.front() : at::cat(runs);
 }
 
-std::vector<std::string> MetricStateImpl::facts() const {
+std::vector<std::string> MetricStateImpl::config_lines() const {
   constexpr std::array kRules{"sum", "minimum", "maximum", "rows"};
   std::vector<std::string> lines{settings.empty() ? name : fmt::format("{}({})", name, settings)};
   for (const Slot& slot : slots) {
@@ -137,8 +139,8 @@ void merge_state(MetricState& into, const MetricState& from) {
   MetricStateImpl& impl = MetricAccess::impl(into);
   // A copy, since a metric may be merged into itself.
   const MetricStateImpl other = MetricAccess::impl(from);
-  const std::vector<std::string> ours = impl.facts();
-  const std::vector<std::string> theirs = other.facts();
+  const std::vector<std::string> ours = impl.config_lines();
+  const std::vector<std::string> theirs = other.config_lines();
   if (const auto [our, their] = std::ranges::mismatch(ours, theirs); ours != theirs) {
     throw_locally(impl.name + "::merge",
                   fmt::format("expected {}, got {}. Merge only metrics with the same options.",

@@ -3,6 +3,7 @@
 
 #include <lockstep/summary.h>
 
+#include "comm/internal/collective_call.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/scoring.h"
 

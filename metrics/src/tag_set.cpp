@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/errors.h"
 #include "metrics/src/tag_notation.h"
 
 namespace lockstep::detail {

@@ -5,6 +5,7 @@
 
 #include <lockstep/tagging.h>
 
+#include "comm/internal/collective_call.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/metric_state_impl.h"
 #include "metrics/src/scoring.h"

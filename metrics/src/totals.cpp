@@ -5,7 +5,8 @@
 #include <ATen/core/functional.h>
 #include <ATen/ops/cat.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "metrics/src/gather/gather.h"
 #include "metrics/src/metric_state_impl.h"
 
@@ -32,7 +33,7 @@ struct Entry {
 };
 
 /// Sums can be large, so they are reduced and never gathered: all of one dtype at once.
-void merge_sums(GroupImpl& group, const CollectiveCall& call, std::vector<Entry> entries,
+void merge_sums(CheckedGroup& group, const CollectiveCall& call, std::vector<Entry> entries,
                 at::ScalarType dtype) {
   std::erase_if(entries, [&](Entry entry) {
     return entry.slot->rule != Merge::sum || entry.slot->dtype != dtype;
@@ -49,7 +50,7 @@ void merge_sums(GroupImpl& group, const CollectiveCall& call, std::vector<Entry>
 }
 
 /// Rows, minima and maxima, in one gather.
-void merge_the_rest(GroupImpl& group, const CollectiveCall& call, std::vector<Entry> entries) {
+void merge_the_rest(CheckedGroup& group, const CollectiveCall& call, std::vector<Entry> entries) {
   std::erase_if(entries, [](Entry entry) { return entry.slot->rule == Merge::sum; });
   if (entries.empty()) return;
   Value own{.kind = Value::Kind::fields};
@@ -87,11 +88,11 @@ Totals local_totals(const MetricState& state) {
 
 std::vector<Totals> group_totals(const Group& group, std::span<const MetricState* const> states,
                                  CallSite site) {
-  GroupImpl& ranks = GroupAccess::state(group);
+  CheckedGroup& ranks = CheckedGroup::of(group);
   CollectiveCall call{.operation = "compute", .site = std::move(site)};
   std::vector<Totals> totals(states.size());
   std::vector<Entry> entries;
-  std::vector<std::string> facts;
+  std::vector<std::string> config_lines;
   // This waits for the device, so the next check sees a failure there.
   call.attempt([&] {
     for (std::size_t i = 0; i < states.size(); ++i) {
@@ -100,10 +101,10 @@ std::vector<Totals> group_totals(const Group& group, std::span<const MetricState
       totals[i] = totals_of(impl);
       for (const Slot& slot : impl.slots)
         entries.push_back({&slot, &MetricAccess::tensors(totals[i])[slot.name]});
-      std::ranges::move(impl.facts(), std::back_inserter(facts));
+      std::ranges::move(impl.config_lines(), std::back_inserter(config_lines));
     }
   });
-  require_same(ranks, call, facts,
+  require_same(ranks, call, config_lines,
                "Every rank must compute the same metrics, with the same options.");
   if (group.size() == 1) return totals;
 

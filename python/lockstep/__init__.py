@@ -14,16 +14,18 @@ message that names the cause. Start a program with `lockstep run -n 2 python tra
 ...     optimizer.step()
 """
 
-from lockstep import _built_for, _compatibility  # noqa: F401
+from lockstep import _built_for
+from lockstep._support import compatibility as _compatibility  # noqa: F401
 
 # isort: split
-from lockstep import _default_device, differentiable  # noqa: F401
-from lockstep._batch_norm import (
-    average_running_statistics,
-    desynchronize_batch_norm,
-    synchronize_batch_norm,
-)
-from lockstep._checkpoints import Checkpoints, KeepBest, Progress
+from lockstep import differentiable
+from lockstep._checkpoints.checkpoints import Checkpoints, KeepBest, Progress
+from lockstep._checkpoints.weights import load_weights, save_weights
+from lockstep._comm import default_device as _default_device  # noqa: F401
+from lockstep._comm.gather import gather_by_id, gather_by_rank, gather_concatenated
+from lockstep._comm.group import Group, Pending, Reduce
+from lockstep._comm.profile import Bottleneck, Profile, RankProfile
+from lockstep._comm.world import LongWait, StopSignal, World, rank_zero_first
 from lockstep._core import (
     BestThreshold,
     BinaryRankingResult,
@@ -51,17 +53,10 @@ from lockstep._core import (
     TaggingResult,
     Totals,
 )
-from lockstep._data_loader import DataLoader, LoadedEpoch
-from lockstep._data_parallel import Buffers, DataParallel, LossScaling, StepResult, UnusedParameter
-from lockstep._detection import BoxFormat, Detection, IouType
-from lockstep._errors import CommunicationError, Error, MismatchError
-from lockstep._evaluation import LoopResult, Uncertainty, evaluate, mc_dropout
-from lockstep._fillers import is_filler
-from lockstep._gather import gather_by_id, gather_by_rank, gather_concatenated
-from lockstep._group import Group, Pending, Reduce
 from lockstep._integrations import torchmetrics as _torchmetrics_integration
-from lockstep._metric import Merge, Metric, MetricState, compute_all
-from lockstep._metrics import (
+from lockstep._metrics.detection import BoxFormat, Detection, IouType
+from lockstep._metrics.evaluation import LoopResult, Uncertainty, evaluate, mc_dropout
+from lockstep._metrics.library import (
     BinaryRanking,
     Calibration,
     Classification,
@@ -75,15 +70,28 @@ from lockstep._metrics import (
     Tagging,
     TagScheme,
 )
-from lockstep._predictions import Collected, Collector, RankedSamples, TopSamples
-from lockstep._prepare import prepare
-from lockstep._prepared_loader import PreparedLoader
-from lockstep._profile import Bottleneck, Profile, RankProfile
-from lockstep._runtime import Warning
-from lockstep._sampler import Epoch, Sampler
-from lockstep._sharded_optimizer import ShardedOptimizer
-from lockstep._weights import load_weights, save_weights
-from lockstep._world import LongWait, StopSignal, World, rank_zero_first
+from lockstep._metrics.metric import Merge, Metric, MetricState, compute_all
+from lockstep._metrics.predictions import Collected, Collector, RankedSamples, TopSamples
+from lockstep._support.errors import CommunicationError, Error, MismatchError
+from lockstep._support.runtime import Warning
+from lockstep._training.batch_norm import (
+    average_running_statistics,
+    desynchronize_batch_norm,
+    synchronize_batch_norm,
+)
+from lockstep._training.data_parallel import (
+    Buffers,
+    DataParallel,
+    LossScaling,
+    StepResult,
+    UnusedParameter,
+)
+from lockstep._training.fillers import is_filler
+from lockstep._training.loading.data_loader import DataLoader, LoadedEpoch
+from lockstep._training.loading.prepared_loader import PreparedLoader
+from lockstep._training.loading.sampler import Epoch, Sampler
+from lockstep._training.prepare import prepare
+from lockstep._training.sharded_optimizer import ShardedOptimizer
 
 __version__ = _built_for.VERSION
 __all__ = [
@@ -182,6 +190,9 @@ __all__ = [
 
 _torchmetrics_integration.install()
 
-# Tracebacks then show the names that users write.
-for _class in CommunicationError, Error, MismatchError, Warning:
-    _class.__module__ = __name__
+# Tracebacks and pickles then have the names that users write.
+for _class in map(globals().get, __all__):
+    if isinstance(_class, type) and (
+        issubclass(_class, Exception) or "._core" in _class.__module__
+    ):
+        _class.__module__ = __name__

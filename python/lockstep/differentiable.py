@@ -13,8 +13,8 @@ tensor([1., 1.])
 
 from torch import Tensor
 
-from lockstep._group import Group, Reduce
-from lockstep._signatures import collective
+from lockstep._comm.group import Group, Reduce
+from lockstep._support.signatures import collective
 
 __all__ = ["all_gather", "all_gather_ragged", "all_reduce", "reduce_scatter"]
 
@@ -22,26 +22,22 @@ __all__ = ["all_gather", "all_gather_ragged", "all_reduce", "reduce_scatter"]
 @collective
 def all_gather(tensor: Tensor, group: Group, *, label: str = "") -> Tensor:
     """Every rank's tensor, stacked. It raises if a rank is idle, which has no part to stack."""
-    stacked: Tensor = group._call("differentiable_all_gather", tensor, label)
-    return stacked
+    return group._core.differentiable_all_gather(tensor, label)
 
 
 @collective
 def all_gather_ragged(tensor: Tensor, group: Group, *, label: str = "") -> list[Tensor]:
     """Every rank's tensor, of any shape. An idle rank's has no rows."""
-    parts: list[Tensor] = group._call("differentiable_all_gather_ragged", tensor, label)
-    return parts
+    return group._core.differentiable_all_gather_ragged(tensor, label)
 
 
 @collective
 def all_reduce(tensor: Tensor, group: Group, op: str = Reduce.sum, *, label: str = "") -> Tensor:
     """The sum or the mean over the ranks that are not idle, in a new tensor."""
-    reduced: Tensor = group._call("differentiable_all_reduce", tensor, op, label)
-    return reduced
+    return group._core.differentiable_all_reduce(tensor, op, label)
 
 
 @collective
 def reduce_scatter(parts: Tensor, group: Group, op: str = Reduce.sum, *, label: str = "") -> Tensor:
     """The same of their `parts[rank]`, where `parts` has the shape `[size, ...]`."""
-    part: Tensor = group._call("differentiable_reduce_scatter", parts, op, label)
-    return part
+    return group._core.differentiable_reduce_scatter(parts, op, label)

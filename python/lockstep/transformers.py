@@ -3,8 +3,6 @@
 Install it with the extra `lockstep-torch[transformers]`.
 """
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import contextlib
@@ -17,13 +15,15 @@ from typing import Any, Literal
 import transformers
 from torch import nn
 
-from lockstep._errors import refuse
+from lockstep._comm.world import World
 from lockstep._integrations.trainer import job
 from lockstep._integrations.trainer.hooks import Hooks, State, require_hooks
-from lockstep._support.replacing import replaced
 from lockstep._integrations.trainer.scores import Scores
-from lockstep._metric import Metric
-from lockstep._world import World
+from lockstep._metrics.metric import Metric
+from lockstep._support.errors import (
+    raise_locally,
+)
+from lockstep._support.replacing import replaced
 
 __all__ = ["Trainer", "wrap"]
 
@@ -61,7 +61,7 @@ class _Options:
         require_hooks()
         if sync_batch_norm not in (True, False, "node"):
             cause = f"expected True, False or 'node' as sync_batch_norm, got {sync_batch_norm!r}."
-            refuse(None, "Trainer", f"{cause} Correct it.")
+            raise_locally("Trainer", f"{cause} Correct it.")
         bases = type(self).__mro__
         stock = bases[bases.index(_Options) + 1]
         stock = transformers.Trainer if stock is Hooks else stock
@@ -71,8 +71,7 @@ class _Options:
             super().__init__(*arguments, **options)
         job.refuse_gpus_of_one_process(self.args)
         if scores.metrics and self.compute_metrics:
-            refuse(
-                None,
+            raise_locally(
                 "Trainer",
                 "expected metrics or compute_metrics, got both. The second would gather all "
                 "logits, so make it a lockstep.Metric.",
@@ -117,8 +116,7 @@ def wrap(cls: type) -> Any:
     >>> Seq2SeqTrainer = lockstep.transformers.wrap(transformers.Seq2SeqTrainer)
     """
     if not isinstance(cls, type) or not issubclass(cls, transformers.Trainer):
-        refuse(
-            None,
+        raise_locally(
             "wrap",
             f"expected a subclass of transformers.Trainer, got {reprlib.repr(cls)}. Pass the class "
             "itself, and call the result: wrap(SFTTrainer)(model, args).",

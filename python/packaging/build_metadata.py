@@ -18,7 +18,10 @@ class Provider:
         )
         torch = None if self.is_sdist else find_torch()
         needed = f"torch=={torch.release}" if torch else "torch>=2.10"
-        return {"version": version, "dependencies": [needed, "numpy>=1.23", "tqdm"]}
+        return {
+            "version": version,
+            "dependencies": [needed, "numpy>=1.23", "tqdm", "typeguard>=4.4"],
+        }
 
     def dynamic_wheel(self, settings: object) -> dict[str, bool]:
         return {"dependencies": True}

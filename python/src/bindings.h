@@ -1,8 +1,8 @@
 #pragma once
 
-#include "python/src/casters.h"
+#include "python/src/keywords.h"
 
-// The parts of `lockstep._core`. It takes its arguments by position, and _core.pyi names them.
+// The parts of `lockstep._core`. The build generates its stub, _core.pyi, from them.
 
 namespace lockstep::python {
 

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "python/src/casters.h"
+#include "python/src/fields.h"
 
 namespace lockstep::python {
 
@@ -21,7 +22,6 @@ class BoundStruct : public py::class_<Struct, Bases...> {
   template <class... Extras>
   BoundStruct(py::module_& module, const char* name, const Extras&... extras)
       : py::class_<Struct, Bases...>(module, name, extras...) {
-    this->attr("__module__") = "lockstep";
     this->def(py::pickle(&get_state, &set_state));
   }
 
@@ -32,6 +32,12 @@ class BoundStruct : public py::class_<Struct, Bases...> {
       // None stands for an undefined tensor, which a member starts as.
       if (!value.is_none()) target.*pointer = value.cast<Member>();
     };
+    return *this;
+  }
+
+  template <class... Fields>
+  BoundStruct& members(const std::tuple<Fields...>& fields) {
+    std::apply([this](const auto&... field) { (member(field.name, field.pointer), ...); }, fields);
     return *this;
   }
 

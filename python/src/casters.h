@@ -1,16 +1,18 @@
 #pragma once
 
-// How arguments cross from Python. One that a rank's data may make bad throws a `Refusal`.
+// How arguments cross from Python. A bad value throws an `ArgumentError`.
 
 #include <pybind11/chrono.h>
 #include <pybind11/complex.h>
 #include <pybind11/stl/filesystem.h>
+#include <pybind11/typing.h>
 
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <lockstep/data_parallel.h>
 #include <lockstep/detection.h>
+#include <lockstep/profile.h>
 #include <lockstep/tagging.h>
 
 #include "python/src/interpreter.h"
@@ -33,29 +35,43 @@ inline at::Scalar scalar_of(const Number& number) {
   return number.index() == 0 ? at::Scalar(std::get<0>(number)) : at::Scalar(std::get<1>(number));
 }
 
-/// The names of an enum's values, in their order.
+/// Python gives and gets an enum as the name of its value.
 template <class Enum>
-inline constexpr std::nullptr_t kNamesOf = nullptr;
-template <>
-inline constexpr std::array kNamesOf<Reduce>{"sum", "mean", "min", "max", "product"};
-template <>
-inline constexpr std::array kNamesOf<Buffers>{"checked", "local", "broadcast", "average"};
-template <>
-inline constexpr std::array kNamesOf<Merge>{"sum", "min", "max", "concatenate"};
-template <>
-inline constexpr std::array kNamesOf<BoxFormat>{"xyxy", "xywh", "cxcywh"};
-template <>
-inline constexpr std::array kNamesOf<IouType>{"bbox", "segm", "keypoints"};
-template <>
-inline constexpr std::array kNamesOf<TagScheme>{"iob1", "iob2", "ioe1", "ioe2", "iobes", "bilou"};
+struct EnumCaster {
+  PYBIND11_TYPE_CASTER(Enum, py::detail::const_name("str"));
 
-/// An enum, given by the name of its value.
-template <class Enum>
-struct Named {
-  Enum value;
+  bool load(py::handle source, bool /*convert*/) {
+    const auto& names = py::detail::type_caster<Enum>::kNames;
+    for (std::size_t i = 0; i < names.size() && PyUnicode_Check(source.ptr()); ++i) {
+      value = static_cast<Enum>(i);
+      if (PyUnicode_CompareWithASCIIString(source.ptr(), names[i]) == 0) return true;
+    }
+    throw ArgumentError(fmt::format("expected one of '{}', got {}. Correct it.",
+                                    fmt::join(names, "', '"), from_text(py::repr(source))));
+  }
+
+  static py::handle cast(Enum source, py::return_value_policy /*policy*/, py::handle /*parent*/) {
+    return py::str(py::detail::type_caster<Enum>::kNames.at(static_cast<int>(source))).release();
+  }
 };
 
 }  // namespace lockstep::python
+
+/// Lists the names in the order of the enum's values.
+#define LOCKSTEP_BY_NAME(Enum, ...)                    \
+  template <>                                          \
+  struct pybind11::detail::type_caster<lockstep::Enum> \
+      : lockstep::python::EnumCaster<lockstep::Enum> { \
+    static constexpr std::array kNames{__VA_ARGS__};   \
+  }
+
+LOCKSTEP_BY_NAME(Reduce, "sum", "mean", "min", "max", "product");
+LOCKSTEP_BY_NAME(Bottleneck, "none", "slow_rank", "loader", "link", "uneven_steps");
+LOCKSTEP_BY_NAME(Buffers, "checked", "local", "broadcast", "average");
+LOCKSTEP_BY_NAME(Merge, "sum", "min", "max", "concatenate");
+LOCKSTEP_BY_NAME(BoxFormat, "xyxy", "xywh", "cxcywh");
+LOCKSTEP_BY_NAME(IouType, "bbox", "segm", "keypoints");
+LOCKSTEP_BY_NAME(TagScheme, "iob1", "iob2", "ioe1", "ioe2", "iobes", "bilou");
 
 // NOLINTBEGIN(readability-identifier-naming): pybind11 has fixed these names.
 namespace pybind11::detail {
@@ -80,29 +96,13 @@ struct type_caster<lockstep::python::TensorArgument> {
   bool load(handle source, bool /*convert*/) {
     if (source.is_none()) return true;
     if (!THPVariable_Check(source.ptr())) {
-      throw lockstep::python::Refusal(
+      throw lockstep::python::ArgumentError(
           fmt::format("expected a tensor, got a value of the type {}. Convert it with "
                       "torch.as_tensor, or use gather_by_rank, which takes text and nested values.",
                       Py_TYPE(source.ptr())->tp_name));
     }
     value = {THPVariable_Unpack(source.ptr())};
     return true;
-  }
-};
-
-template <class Enum>
-struct type_caster<lockstep::python::Named<Enum>> {
-  PYBIND11_TYPE_CASTER(lockstep::python::Named<Enum>, const_name("str"));
-
-  bool load(handle source, bool /*convert*/) {
-    const auto& names = lockstep::python::kNamesOf<Enum>;
-    for (std::size_t i = 0; i < names.size() && PyUnicode_Check(source.ptr()); ++i) {
-      value = {static_cast<Enum>(i)};
-      if (PyUnicode_CompareWithASCIIString(source.ptr(), names[i]) == 0) return true;
-    }
-    throw lockstep::python::Refusal(fmt::format("expected one of '{}', got {}. Correct it.",
-                                                fmt::join(names, "', '"),
-                                                std::string(repr(source))));
   }
 };
 

@@ -22,11 +22,6 @@ struct Passed<const std::vector<at::Tensor>&> {
   using Type = const std::vector<TensorArgument>&;
   static std::vector<at::Tensor> convert(Type values) { return tensors_of(values); }
 };
-template <>
-struct Passed<Reduce> {
-  using Type = Named<Reduce>;
-  static Reduce convert(Type op) { return op.value; }
-};
 
 template <class Result, class... Parameters>
 auto collective(Result (Group::*method)(Parameters...) const) {
@@ -50,13 +45,16 @@ auto collective(Result (*function)(const at::Tensor&, const Group&, Parameters..
 template <class Result, class... Parameters>
 using OfTensor = Result (Group::*)(const at::Tensor&, Parameters..., CallSite) const;
 
-/// Collective. Takes the place of a call whose arguments this rank has refused, so that all throw.
-void refuse(const Group& group, const std::string& operation, const py::str& problem,
-            CallSite site) {
+/// Collective. Takes the place of a call that this rank cannot make, and throws on every rank.
+py::typing::NoReturn fail_all(const Group& group, const std::string& operation,
+                              const py::str& problem, CallSite site) {
   detail::CollectiveCall call{
       .operation = operation, .site = std::move(site), .error = from_text(problem)};
-  const py::gil_scoped_release no_gil;
-  detail::GroupAccess::state(group).check(call);
+  {
+    const py::gil_scoped_release no_gil;
+    detail::CheckedGroup::of(group).check(call);
+  }
+  return {};
 }
 
 /// Collective. Python's numbers mix, so the ranks first agree on a `dtype` that holds each one's.
@@ -65,7 +63,7 @@ at::ScalarType widest_type(const Group& group, const std::string& operation, at:
   detail::CollectiveCall call{.operation = operation, .site = std::move(site)};
   call.header.set(detail::CheckHeader::any, dtype == at::kDouble);
   call.header.count = dtype == at::kLong ? 1 : 0;
-  const detail::CheckHeader all = detail::GroupAccess::state(group).check(call);
+  const detail::CheckHeader all = detail::CheckedGroup::of(group).check(call);
   return all.has(detail::CheckHeader::any) ? at::kDouble : all.count > 0 ? at::kLong : at::kBool;
 }
 
@@ -85,7 +83,7 @@ void bind_collectives(py::module_& module) {
       .def("size", &Group::size)
       .def("device", &Group::device)
       .def("node", &Group::node)
-      .def("refuse", refuse)
+      .def("fail_all", fail_all)
       .def("widest_type", widest_type, WithoutGil())
       .def("broadcast", collective(OfTensor<void, int>{&Group::broadcast}))
       .def("all_reduce", collective(OfTensor<void, Reduce>{&Group::all_reduce}))

@@ -12,50 +12,35 @@ ModelRef refer_to(py::handle model) {
   return model.is_none() ? ModelRef(nullptr) : ModelRef(view_module(model, Transient::left_out));
 }
 
-auto run_evaluation(py::handle model, std::int64_t num_samples, const Group& group,
-                    std::int64_t max_rows, bool balance, bool check_replicas,
-                    const py::object& on_progress, const py::object& forward,
-                    const py::object& consume, CallSite site) {
+/// Python draws the progress bar itself.
+template <class Options>
+void report_progress(Options& options, const py::object& on_progress) {
+  options.show_progress = false;
+  options.on_progress = callback<void, std::int64_t>(on_progress);
+}
+
+LoopResult run_evaluation(py::handle model, std::int64_t num_samples, const Group& group,
+                          EvaluateOptions options, const py::object& on_progress,
+                          const py::object& forward, const py::object& consume, CallSite site) {
   const ModelRef reference = refer_to(model);
-  const EvaluateOptions options{max_rows, /*show_progress=*/false,
-                                callback<void, std::int64_t>(on_progress), balance, check_replicas};
+  report_progress(options, on_progress);
   const auto on_forward = callback<void, Rows>(forward);
   const auto on_consume = callback<void, Rows>(consume);
   const py::gil_scoped_release no_gil;
-  const LoopResult result = detail::evaluate_rows(reference, num_samples, group, options,
-                                                  on_forward, on_consume, std::move(site));
-  return std::pair(result.largest_forward_rows, result.retries);
+  return detail::evaluate_rows(reference, num_samples, group, options, on_forward, on_consume,
+                               std::move(site));
 }
 
-auto run_mc_dropout(py::handle model, std::int64_t num_samples, const Group& group,
-                    std::int64_t draws, std::int64_t max_rows, std::uint64_t seed,
-                    bool probabilities, bool check_replicas, const py::object& on_progress,
-                    const py::object& forward, const py::object& consume, CallSite site) {
+LoopResult run_mc_dropout(py::handle model, std::int64_t num_samples, const Group& group,
+                          McDropoutOptions options, const py::object& on_progress,
+                          const py::object& forward, const py::object& consume, CallSite site) {
   const ModelRef reference = refer_to(model);
-  const McDropoutOptions options{draws,
-                                 max_rows,
-                                 seed,
-                                 probabilities,
-                                 /*show_progress=*/false,
-                                 callback<void, std::int64_t>(on_progress),
-                                 check_replicas};
+  report_progress(options, on_progress);
   const auto on_forward = callback<TensorArgument, Rows>(forward);
-  const auto on_consume = callback<void, Rows, const std::vector<at::Tensor>&>(consume);
+  const auto on_consume = callback<void, Rows, const Uncertainty&>(consume);
   const py::gil_scoped_release no_gil;
-  const LoopResult result = mc_dropout(
-      reference, num_samples, group, options, on_forward,
-      [&](Rows rows, const Uncertainty& found) {
-        on_consume(rows, {found.mean, found.variance, found.entropy, found.bald, found.margin});
-      },
-      std::move(site));
-  return std::pair(result.largest_forward_rows, result.retries);
-}
-
-Collector make_collector(std::int64_t num_samples, const Group& group, std::int64_t max_bytes,
-                         std::optional<int> root, const std::optional<std::filesystem::path>& path,
-                         CallSite site) {
-  const py::gil_scoped_release no_gil;
-  return {num_samples, group, {max_bytes, root, path.value_or("")}, std::move(site)};
+  return mc_dropout(reference, num_samples, group, options, on_forward, on_consume,
+                    std::move(site));
 }
 
 }  // namespace
@@ -64,18 +49,12 @@ void bind_evaluation(py::module_& module) {
   module.def("evaluate", run_evaluation);
   module.def("mc_dropout", run_mc_dropout);
   bind_class<Collector>(module, "Collector")
-      .def(py::init(&make_collector))
+      .def(py::init<std::int64_t, const Group&, const CollectorOptions&, CallSite>(), WithoutGil())
       .def("append", py::overload_cast<Rows, const at::Tensor&>(&Collector::append), WithoutGil())
       .def("append_ragged",
            py::overload_cast<Rows, const std::vector<at::Tensor>&>(&Collector::append),
            WithoutGil())
-      .def(
-          "finish",
-          [](Collector& collector, CallSite site) {
-            Collected collected = collector.finish(std::move(site));
-            return std::pair(std::move(collected.values), std::move(collected.ragged));
-          },
-          WithoutGil());
+      .def("finish", &Collector::finish, WithoutGil());
 }
 
 }  // namespace lockstep::python

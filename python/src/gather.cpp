@@ -1,5 +1,5 @@
-// Turns Python's nested values into the core's tree and back. `lockstep._nested` takes apart and
-// rebuilds the types that are not built in, each of which is an `optional` with its name.
+// Turns Python's nested values into the core's tree and back. `lockstep._comm.values` takes apart
+// and rebuilds the types that are not built in, each of which is an `optional` with its name.
 
 #include <c10/util/ScopeExit.h>
 
@@ -38,7 +38,7 @@ T number_in(Value& value) {
 }
 
 py::object nested(const char* name) {
-  return py::module_::import("lockstep._nested").attr(name);
+  return py::module_::import("lockstep._comm.values").attr(name);
 }
 
 class Encoder {
@@ -71,7 +71,7 @@ class Encoder {
     std::string path = "value";
     for (const auto& [key, index] : std::span(path_).first(std::min<std::size_t>(path_.size(), 12)))
       path += key ? fmt::format("[{}]", std::string(py::repr(key))) : fmt::format("[{}]", index);
-    throw Refusal(fmt::format("at {}, {}", path, problem));
+    throw ArgumentError(fmt::format("at {}, {}", path, problem));
   }
 
   Value encode_within(py::handle object, py::handle key, std::size_t index) {
@@ -202,8 +202,7 @@ class Decoder {
 };
 
 py::object gather(const Group& group, py::handle object, bool concatenates,
-                  const std::optional<at::Tensor>& ids, std::optional<int> root, bool to_host,
-                  const std::optional<Number>& pad_value, std::int64_t max_bytes, bool keep_first,
+                  const std::optional<at::Tensor>& ids, const GatherOptions& options,
                   CallSite site) {
   using enum detail::Arrangement;
   Value value = Encoder().encode(object);
@@ -219,15 +218,13 @@ py::object gather(const Group& group, py::handle object, bool concatenates,
     const py::gil_scoped_release no_gil;
     // The value is only lent, so that its tensors are let go of with the GIL, which they would each
     // take.
-    gathered = detail::gather_value(
-        group,
-        ids            ? by_id
-        : concatenates ? concatenated
-                       : by_rank,
-        typeid(PyObject), value, detail::to_value(ids.value_or(at::Tensor())),
-        {root, to_host, pad_value ? std::optional(scalar_of(*pad_value)) : std::nullopt, max_bytes,
-         keep_first},
-        std::move(site));
+    gathered =
+        detail::gather_value(group,
+                             ids            ? by_id
+                             : concatenates ? concatenated
+                                            : by_rank,
+                             typeid(PyObject), value, detail::to_value(ids.value_or(at::Tensor())),
+                             options, std::move(site));
   }
   value = {};
   if (!gathered) return py::none();

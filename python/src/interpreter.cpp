@@ -4,7 +4,11 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "comm/internal/runtime.h"
+#include "comm/internal/text.h"
+#include "comm/src/backends/c10d/gloo.h"
+#include "comm/src/bootstrap/launcher_info.h"
+#include "comm/src/diagnostics/fatal_error.h"
+#include "comm/src/util/polling.h"
 #include "python/src/bindings.h"
 
 namespace lockstep::python {
@@ -20,7 +24,7 @@ std::optional<py::error_already_set>& interruption() {
 }
 
 py::object runtime(const char* name) {
-  return py::module_::import("lockstep._runtime").attr(name);
+  return py::module_::import("lockstep._support.runtime").attr(name);
 }
 
 void check_signals() {
@@ -71,8 +75,8 @@ void translate(std::exception_ptr thrown) {
     raise_as("CommunicationError", error);
   } catch (const Error& error) {
     raise_as("Error", error);
-  } catch (const Refusal& refusal) {
-    raise(runtime("Refusal")(to_text(refusal.what())));
+  } catch (const ArgumentError& refusal) {
+    raise(runtime("ArgumentError")(to_text(refusal.what())));
   } catch (const PythonError& error) {
     raise(error.original.value());
   }
@@ -116,8 +120,8 @@ const py::object& with_traceback(const py::error_already_set& error) {
 }  // namespace
 
 PythonError::PythonError(const py::error_already_set& error)
-    : ForeignException(from_text(error.type().attr("__name__")),
-                       from_text(runtime("summarize")(with_traceback(error)))),
+    : ExternalException(from_text(error.type().attr("__name__")),
+                        from_text(runtime("summarize")(with_traceback(error)))),
       original(error) {}
 
 void run_backward(const at::Tensor& loss, const at::Tensor& seed) {
@@ -217,7 +221,7 @@ void bind_runtime(py::module_& module) {
   });
   module.def("process_rank", [] { return detail::process_rank; });
   module.def("announces_others", &detail::LauncherInfo::announces_others);
-  module.def("is_vouched", &detail::LauncherInfo::is_vouched);
+  module.def("was_started_by_launcher", &detail::LauncherInfo::was_started_by_launcher);
 }
 
 }  // namespace lockstep::python

@@ -7,7 +7,7 @@
 
 #include <lockstep/call_site.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/errors.h"
 
 // How the core and the interpreter call each other. No call into the core holds the GIL, since the
 // core's threads may need it, to free a tensor or to log, while the caller waits for them.
@@ -30,7 +30,7 @@ class GilReleased {
 };
 
 /// A Python exception on its way through the core.
-class PythonError : public detail::ForeignException {
+class PythonError : public detail::ExternalException {
  public:
   /// Needs the GIL.
   explicit PythonError(const py::error_already_set& error);
@@ -38,8 +38,8 @@ class PythonError : public detail::ForeignException {
   py::error_already_set original;
 };
 
-/// A bad argument that was found before any rank was told. The package tells them.
-struct Refusal : std::runtime_error {
+/// A bad argument that no other rank has heard of yet. The package tells the other ranks.
+struct ArgumentError : std::runtime_error {
   using runtime_error::runtime_error;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "python/src/casters.h"
-#include "sharding/src/model_view.h"
+#include "sharding/src/model/model_view.h"
 
 namespace lockstep::python {
 

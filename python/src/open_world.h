@@ -6,12 +6,12 @@
 
 namespace lockstep::python {
 
-using Seconds = std::chrono::duration<double>;
+using Seconds = double;
 
 inline std::chrono::milliseconds in_milliseconds(Seconds time) {
   constexpr double kLongest = 1e9;
   return std::chrono::ceil<std::chrono::milliseconds>(
-      Seconds(std::fmax(-kLongest, std::fmin(time.count(), kLongest))));
+      std::chrono::duration<double>(std::fmax(-kLongest, std::fmin(time, kLongest))));
 }
 
 /// One owner of a `World`, until it is closed. Garbage collection must not end a `World`: only the

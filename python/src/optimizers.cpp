@@ -76,13 +76,13 @@ OptimizerHandle make_sharded(DataParallel& parallel, const std::string& name, co
               ShardedOptimizerOptions{whole_gradients}, std::move(site))};
 }
 
-OptimizerHandle make_foreign(const std::string& name) {
+OptimizerHandle make_external(const std::string& name) {
   OptimizerHandle handle{.algorithm = Algorithm::named(name)};
   if (handle.algorithm == nullptr) {
     handle.opaque = std::make_unique<OpaqueAlgorithm>(name);
     handle.algorithm = handle.opaque.get();
   }
-  handle.optimizer = std::make_unique<detail::ForeignOptimizer>(*handle.algorithm);
+  handle.optimizer = std::make_unique<detail::ExternalOptimizer>(*handle.algorithm);
   return handle;
 }
 
@@ -120,7 +120,7 @@ std::pair<Groups, std::vector<State>> contents_of(const OptimizerHandle& handle)
 void bind_optimizers(py::module_& module) {
   bind_class<OptimizerHandle>(module, "Optimizer")
       .def_static("sharded", make_sharded, WithoutGil())
-      .def_static("foreign", make_foreign)
+      .def_static("external", make_external)
       .def("quantities", [](const OptimizerHandle& handle) { return handle.algorithm->quantities; })
       .def("assign", assign)
       .def("forget",

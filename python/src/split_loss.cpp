@@ -5,7 +5,7 @@
 namespace lockstep::python {
 
 void bind_split_loss(py::module_& module) {
-  using detail::GroupAccess;
+  using detail::CheckedGroup;
   using detail::LossPart;
   using detail::LossReader;
   using detail::LossTally;
@@ -22,7 +22,13 @@ void bind_split_loss(py::module_& module) {
       .def(py::init([](py::handle model) {
         return LossReader(view_model(model, Transient::included).parameters);
       }))
-      .def("read", &LossReader::read, WithoutGil())
+      .def(
+          "read",
+          [](LossReader& reader, const at::Tensor& loss, const at::Tensor& count,
+             std::vector<double> known_counts, std::optional<const detail::TermValues*> values) {
+            return reader.read(loss, count, std::move(known_counts), values.value_or(nullptr));
+          },
+          WithoutGil())
       .def_static("take_whole", &LossReader::take_whole)
       .def_property_readonly("problem", &LossReader::problem);
   py::class_<LossTally>(module, "LossTally")
@@ -32,7 +38,7 @@ void bind_split_loss(py::module_& module) {
           "compute",
           [](const LossTally& tally, const Group& group, at::Device device, CallSite site) {
             const auto [loss, is_read] =
-                tally.compute(GroupAccess::state(group),
+                tally.compute(CheckedGroup::of(group),
                               {.operation = "evaluate", .site = std::move(site)}, device);
             return std::pair(loss, is_read);
           },
@@ -40,7 +46,7 @@ void bind_split_loss(py::module_& module) {
   bind_class<SplitStep>(module, "SplitStep")
       .def(py::init([](const Group& group, const LossPart& first, CallSite site) {
         const py::gil_scoped_release no_gil;
-        return SplitStep(GroupAccess::state(group),
+        return SplitStep(CheckedGroup::of(group),
                          {.operation = "training_step", .site = std::move(site)}, first);
       }))
       .def_property_readonly("needs_counts", &SplitStep::needs_counts)

@@ -12,18 +12,12 @@ namespace {
 
 using detail::DataParallelAccess;
 
-DataParallel wrap_model(py::handle model, const Group& group, std::int64_t bucket_bytes,
-                        bool bfloat16_transfer,
-                        std::optional<std::pair<double, std::int64_t>> loss_scaling,
-                        bool check_replicas, Named<Buffers> buffers, bool report_loss,
+DataParallel wrap_model(py::handle model, const Group& group, const DataParallelOptions& options,
                         CallSite site) {
-  DataParallelOptions options{bucket_bytes,   bfloat16_transfer, {},
-                              check_replicas, buffers.value,     report_loss};
-  if (loss_scaling) options.loss_scaling = {loss_scaling->first, loss_scaling->second};
   detail::ModelView view = view_model(model, Transient::included);
   const py::gil_scoped_release no_gil;
   return DataParallelAccess::wrap(std::make_shared<detail::DataParallelImpl>(
-      detail::GroupAccess::state(group), std::move(view), options, std::move(site)));
+      detail::CheckedGroup::of(group), std::move(view), options, std::move(site)));
 }
 
 auto run_pass(const DataParallel& parallel, std::optional<at::Tensor> loss,
@@ -36,26 +30,12 @@ auto run_pass(const DataParallel& parallel, std::optional<at::Tensor> loss,
   return std::tuple(result.total_weight, result.overflowed, result.mean_loss);
 }
 
-Sampler make_sampler(std::int64_t num_samples, const Group& group, std::int64_t global_batch_size,
-                     bool shuffle, std::uint64_t seed, bool drop_last,
-                     std::int64_t min_rows_per_rank, const TensorArgument& weights,
-                     const TensorArgument& lengths, const std::vector<double>& shares,
-                     const std::vector<std::int64_t>& max_rows_per_rank, bool fillers,
-                     CallSite site) {
-  const py::gil_scoped_release no_gil;
-  return {num_samples,
-          group,
-          {global_batch_size, shuffle, seed, drop_last, min_rows_per_rank, weights, lengths, shares,
-           max_rows_per_rank, fillers},
-          std::move(site)};
-}
-
-/// The number of steps so far, and a parameter with a gradient from a plain backward since, if any.
-std::pair<std::int64_t, std::string> find_plain_gradient(const DataParallel& parallel) {
+/// The number of steps so far, and a parameter with a gradient from a local backward since, if any.
+std::pair<std::int64_t, std::string> find_local_gradient(const DataParallel& parallel) {
   detail::DataParallelImpl& impl = *DataParallelAccess::impl(parallel);
   const std::vector<detail::NamedTensor>& parameters = impl.replica().parameters;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    if (impl.carried().has_plain(i) && parameters[i].tensor.grad().defined())
+    if (impl.carried().has_local_gradient(i) && parameters[i].tensor.grad().defined())
       return {impl.steps_ended(), parameters[i].name};
   }
   return {impl.steps_ended(), ""};
@@ -75,7 +55,7 @@ void share_replica(py::handle model, const Group& group, CallSite site) {
   const detail::ModelView replica = view_model(model, Transient::included);
   const py::gil_scoped_release no_gil;
   const c10::NoGradGuard no_grad;
-  detail::GroupImpl& ranks = detail::GroupAccess::state(group);
+  detail::CheckedGroup& ranks = detail::CheckedGroup::of(group);
   const detail::CollectiveCall call{.operation = "Trainer", .site = std::move(site)};
   replica.require_same_structure(ranks, call);
   replica.broadcast(ranks, call);
@@ -85,7 +65,7 @@ void share_replica(py::handle model, const Group& group, CallSite site) {
 std::unique_ptr<detail::Shares> make_shares(const Group& group, std::int64_t batch_size,
                                             const std::vector<double>& shares, CallSite site) {
   const py::gil_scoped_release no_gil;
-  detail::GroupImpl& ranks = detail::GroupAccess::state(group);
+  detail::CheckedGroup& ranks = detail::CheckedGroup::of(group);
   detail::CollectiveCall call{.operation = "prepare", .site = std::move(site)};
   std::unique_ptr<detail::Shares> result;
   call.attempt([&] {
@@ -105,26 +85,21 @@ void bind_training(py::module_& module) {
       .def("run_pass", run_pass, WithoutGil())
       .def("clip_grad_norm", &DataParallel::clip_grad_norm, WithoutGil())
       .def("loss_scale", &DataParallel::loss_scale)
-      .def("find_plain_gradient", find_plain_gradient)
+      .def("find_local_gradient", find_local_gradient)
       .def("resolve_drift", resolve_drift, WithoutGil())
-      .def("refuse_plain_backward",
+      .def("refuse_local_backward",
            [](const DataParallel& parallel) {
-             DataParallelAccess::impl(parallel)->carried().treat_plain(
-                 detail::PlainBackward::refused, [](const std::string& cause) {
+             DataParallelAccess::impl(parallel)->carried().set_local_backward(
+                 detail::LocalBackward::refused, [](const std::string& cause) {
                    const py::gil_scoped_acquire gil;
-                   py::module_::import("lockstep._errors")
-                       .attr("refuse")(py::none(), "backward", to_text(cause));
+                   py::module_::import("lockstep._support.errors")
+                       .attr("raise_locally")("backward", to_text(cause));
                  });
            })
       .def("verify_replicas",
            py::overload_cast<const Group&, CallSite>(&DataParallel::verify_replicas, py::const_),
            WithoutGil())
-      .def("unused_parameters", [](const DataParallel& parallel) {
-        std::vector<std::pair<std::string, std::vector<int>>> unused;
-        for (auto& [name, ranks] : parallel.unused_parameters())
-          unused.emplace_back(std::move(name), std::move(ranks));
-        return unused;
-      });
+      .def("unused_parameters", &DataParallel::unused_parameters);
 
   module.def("share_replica", share_replica);
   module.def("while_loading", [](const py::object& load, const py::object& rows) {
@@ -160,7 +135,7 @@ void bind_training(py::module_& module) {
       .def("size", &Sampler::Epoch::size)
       .def("at", &Sampler::Epoch::operator[], WithoutGil());
   bind_class<Sampler>(module, "Sampler")
-      .def(py::init(&make_sampler))
+      .def(py::init<std::int64_t, const Group&, const SamplerOptions&, CallSite>(), WithoutGil())
       .def("num_batches", &Sampler::num_batches)
       .def("balance", &Sampler::balance, WithoutGil())
       .def("rows_per_rank", &Sampler::rows_per_rank, WithoutGil())

@@ -7,7 +7,6 @@
 #include <lockstep/long_wait.h>
 #include <lockstep/stop_signal.h>
 
-#include "comm/internal/group.h"
 #include "python/src/bindings.h"
 #include "python/src/open_world.h"
 
@@ -16,9 +15,7 @@ namespace {
 
 OpenWorld make_world(
     const std::optional<std::tuple<c10::intrusive_ptr<c10d::Store>, int, int>>& given,
-    std::optional<Seconds> timeout, std::optional<int> threads, bool share_gpus,
-    std::optional<int> gpu, CallSite site) {
-  WorldOptions options{.threads = threads, .share_gpus = share_gpus, .gpu = gpu};
+    std::optional<Seconds> timeout, WorldOptions options, CallSite site) {
   if (timeout) options.timeout = in_milliseconds(*timeout);
   const py::gil_scoped_release no_gil;
   if (!given) return OpenWorld(std::make_shared<World>(options, std::move(site)));
@@ -55,15 +52,7 @@ void bind_world(py::module_& module) {
       .def(
           "profile",
           [](const OpenWorld& world, CallSite site) {
-            const Profile found = world.get()->profile(std::move(site));
-            std::vector<std::array<double, 5>> ranks;
-            ranks.reserve(found.ranks.size());
-            for (const auto& [compute, loading, waiting, communication, last] : found.ranks)
-              ranks.push_back({compute, loading, waiting, communication, last});
-            return std::pair(ranks,
-                             std::tuple(found.steps, found.step_seconds, found.bytes_per_second,
-                                        found.slowest_rank, detail::name_of(found.bottleneck),
-                                        found.advice, found.table));
+            return world.get()->profile(std::move(site));
           },
           WithoutGil())
       .def("share", [](const OpenWorld& world) { return OpenWorld(world.get()); })

@@ -3,7 +3,7 @@
 
 #include <lockstep/autocast.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/errors.h"
 
 namespace lockstep {
 

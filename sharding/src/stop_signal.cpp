@@ -58,7 +58,7 @@ StopSignal::~StopSignal() {
 bool StopSignal::requested(CallSite site) const {
   detail::CollectiveCall call{.operation = "StopSignal::requested", .site = std::move(site)};
   call.header.count = signals_received != signals_at_start_ ? 1 : 0;
-  return detail::GroupAccess::state(group_).check(call).count > 0;
+  return detail::CheckedGroup::of(group_).check(call).count > 0;
 }
 
 }  // namespace lockstep

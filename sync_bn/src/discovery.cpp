@@ -12,7 +12,7 @@ namespace lockstep::detail {
 
 struct ModuleAccess {
   static void rebind(SyncBatchNormImpl& module, std::shared_ptr<NormLayer> layer) {
-    if (layer) module.group_ = GroupAccess::wrap(layer->group().shared_from_this());
+    if (layer) module.group_ = layer->group().handle();
     module.layer_ = std::move(layer);
   }
 };

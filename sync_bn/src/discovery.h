@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/internal/modules.h"
+#include "sharding/src/model/torchscript.h"
 #include "sync_bn/src/layer.h"
 
 namespace lockstep::detail {

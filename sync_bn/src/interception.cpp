@@ -23,7 +23,7 @@ struct Entry {
 struct WatchedModel {
   const void* address;
   LayerFinder find;
-  std::weak_ptr<GroupImpl> group;
+  std::weak_ptr<CheckedGroup> group;
   CallSite site;
   /// The same on every rank.
   int serial;
@@ -61,7 +61,7 @@ Entry identify(const at::Tensor& key) {
   }
   std::list<WatchedModel>& models = registry().models;
   for (auto model = models.begin(); model != models.end();) {
-    const std::shared_ptr<GroupImpl> group = model->group.lock();
+    const std::shared_ptr<CheckedGroup> group = model->group.lock();
     const auto layers = group ? model->find() : std::nullopt;
     for (const FoundLayer& found : layers.value_or(std::vector<FoundLayer>())) {
       if (found.rebind || !found.tensors.key().is_same(key)) continue;
@@ -138,7 +138,7 @@ void stop_intercepting(const at::Tensor& key) {
   registry().entries[key.unsafeGetTensorImpl()] = {WeakTensor(key)};
 }
 
-void watch_for_layers(const void* model, LayerFinder find, GroupImpl& group, CallSite site) {
+void watch_for_layers(const void* model, LayerFinder find, CheckedGroup& group, CallSite site) {
   stop_watching(model);
   std::call_once(registry().installed, install_kernel);
   const std::scoped_lock lock(registry().mutex);

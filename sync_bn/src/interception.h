@@ -21,7 +21,7 @@ void stop_intercepting(const at::Tensor& key);
 
 /// Synchronises the layers that a model gains later, each when it first runs. `model` is its
 /// address.
-void watch_for_layers(const void* model, LayerFinder find, GroupImpl& group, CallSite site);
+void watch_for_layers(const void* model, LayerFinder find, CheckedGroup& group, CallSite site);
 void stop_watching(const void* model);
 
 }  // namespace lockstep::detail

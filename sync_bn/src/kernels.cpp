@@ -16,7 +16,7 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/tensors.h"
 
 namespace lockstep::detail {
 namespace {

@@ -9,6 +9,8 @@
 
 #include <lockstep/filler.h>
 
+#include "comm/internal/errors.h"
+
 namespace lockstep::detail {
 namespace {
 
@@ -26,7 +28,7 @@ constexpr int kMostRanksToGather = 8;
 
 /// Collective. Tells the ranks that have joined the settings that the ranks with data were called
 /// with.
-NormSettings share_settings(GroupImpl& group, const CollectiveCall& call,
+NormSettings share_settings(CheckedGroup& group, const CollectiveCall& call,
                             std::optional<NormSettings> own) {
   const at::Tensor values = at::full({2}, std::numeric_limits<double>::lowest(), at::kDouble);
   auto& shared = *static_cast<NormSettings*>(values.data_ptr());
@@ -37,26 +39,25 @@ NormSettings share_settings(GroupImpl& group, const CollectiveCall& call,
 
 }  // namespace
 
-std::shared_ptr<NormLayer> NormLayer::create(GroupImpl& group, std::uint32_t id, CallSite site,
+std::shared_ptr<NormLayer> NormLayer::create(CheckedGroup& group, std::uint32_t id, CallSite site,
                                              std::int64_t channels, const NormTensors& tensors,
                                              TensorReader read) {
   auto layer =
       std::make_shared<NormLayer>(group, id, std::move(site), channels, tensors, std::move(read));
   if (group.size() == 1) return layer;
   const std::weak_ptr<NormLayer> weak = layer;
-  group.job().joins.add(
-      group.shared_from_this(), id,
-      {.is_alive =
-           [weak] {
-             const auto alive = weak.lock();
-             return alive && !alive->is_orphan();
-           },
-       .join = [weak](std::uint32_t argument,
-                      bool has_failed) { weak.lock()->join(argument, has_failed); }});
+  group.add_join_handler(
+      id, {.is_alive =
+               [weak] {
+                 const auto alive = weak.lock();
+                 return alive && !alive->is_orphan();
+               },
+           .join = [weak](std::uint32_t argument,
+                          bool has_failed) { weak.lock()->join(argument, has_failed); }});
   return layer;
 }
 
-NormLayer::NormLayer(GroupImpl& group, std::uint32_t id, CallSite site, std::int64_t channels,
+NormLayer::NormLayer(CheckedGroup& group, std::uint32_t id, CallSite site, std::int64_t channels,
                      const NormTensors& tensors, TensorReader read)
     : group_(group.shared_from_this()),
       id_(id),
@@ -173,8 +174,8 @@ void NormLayer::merge_gradient_sums(const at::Tensor& sums, const Batch& batch,
                       .op = Reduce::sum,
                       .error = std::move(problem),
                       .header = {.join_tag = {id_, tag_argument(batch) | kBackward}}};
-  group_->queue().offer_buckets(call.header);
-  group_->queue().launch_buckets(all_reduce(*group_, std::move(call), sums));
+  group_->deferred().before_expected_call(call.header);
+  group_->deferred().after_expected_call(all_reduce(*group_, std::move(call), sums));
 }
 
 void NormLayer::join(std::uint32_t argument, bool has_failed) {

@@ -60,11 +60,11 @@ class NormLayer {
  public:
   /// `id` names the layer among those of `group`, alike on every rank. The layer's name is the
   /// label of `site`.
-  static std::shared_ptr<NormLayer> create(GroupImpl& group, std::uint32_t id, CallSite site,
+  static std::shared_ptr<NormLayer> create(CheckedGroup& group, std::uint32_t id, CallSite site,
                                            std::int64_t channels, const NormTensors& tensors,
                                            TensorReader read = {});
 
-  NormLayer(GroupImpl& group, std::uint32_t id, CallSite site, std::int64_t channels,
+  NormLayer(CheckedGroup& group, std::uint32_t id, CallSite site, std::int64_t channels,
             const NormTensors& tensors, TensorReader read);
 
   /// Switches to tensors that have replaced the layer's: these, or those that its module has now.
@@ -79,7 +79,7 @@ class NormLayer {
   /// Collective. Adds up the ranks' `sums`, which are [2, channels] in the batch's dtype.
   void merge_gradient_sums(const at::Tensor& sums, const Batch& batch, std::string problem = {});
 
-  [[nodiscard]] GroupImpl& group() const { return *group_; }
+  [[nodiscard]] CheckedGroup& group() const { return *group_; }
   /// Whether the model that it belongs to is gone.
   [[nodiscard]] bool is_orphan() const {
     return has_key_ && !key().defined() && !(read_ && read_());
@@ -93,7 +93,7 @@ class NormLayer {
                  std::string problem = {});
   void join(std::uint32_t argument, bool has_failed);
 
-  std::shared_ptr<GroupImpl> group_;
+  std::shared_ptr<CheckedGroup> group_;
   std::uint32_t id_;
   CallSite site_;
   std::int64_t channels_;

@@ -29,7 +29,7 @@ void SyncBatchNormImpl::reset() {
 
   // Building a module is not collective, so its id must not collide with a collective serial.
   constexpr std::uint32_t kLocalSerial = 1U << 31;
-  detail::GroupImpl& group = detail::GroupAccess::state(group_);
+  detail::CheckedGroup& group = detail::CheckedGroup::of(group_);
   const int number = group.next_local_serial();
   const std::string name =
       site_.label.empty() ? fmt::format("SyncBatchNorm {}", number) : site_.label;

@@ -18,7 +18,7 @@ struct SavedPass final : torch::CustomClassHolder {
   NormSettings settings;
   Batch batch;
   bool has_bias = false;
-  /// Set if backward will communicate; the token tells the `WorkQueue` that it has yet to.
+  /// Set if backward will communicate; until then, the token counts it as an expected call.
   bool wants_input_gradient = false;
   std::shared_ptr<void> token;
 };
@@ -93,12 +93,12 @@ at::Tensor normalize(const std::shared_ptr<NormLayer>& layer, const at::Tensor& 
   pass->has_bias = bias.defined();
   pass->wants_input_gradient = at::GradMode::is_enabled() && input.requires_grad();
 
-  WorkQueue& queue = layer->group().queue();
+  ExpectedCalls& expected = layer->group().expected_calls();
   if (layer->group().size() > 1) {
-    if (pass->wants_input_gradient) pass->token = queue.expect_layer();
+    if (pass->wants_input_gradient) pass->token = expected.expect_one();
     // Activation checkpointing runs without a graph, or else with hooks on what the graph saves.
     if (!at::GradMode::is_enabled() || at::SavedTensorDefaultHooks::get_hooks())
-      queue.expect_recomputation();
+      expected.expect_any_number();
   }
   return SynchronizedNorm::apply(input, if_defined(weight), if_defined(bias), pass);
 }

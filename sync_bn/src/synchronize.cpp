@@ -9,8 +9,8 @@
 
 #include <lockstep/synchronize_batch_norm.h>
 
-#include "comm/internal/group.h"
-#include "comm/internal/modules.h"
+#include "comm/internal/consensus.h"
+#include "sharding/src/model/torchscript.h"
 #include "sync_bn/src/discovery.h"
 #include "sync_bn/src/interception.h"
 
@@ -19,12 +19,12 @@ namespace {
 
 using namespace detail;
 
-void require_same_layers(GroupImpl& group, CollectiveCall call,
+void require_same_layers(CheckedGroup& group, CollectiveCall call,
                          const std::vector<FoundLayer>& layers) {
-  const auto facts = c10::fmap(layers, [](const FoundLayer& layer) {
+  const auto config_lines = c10::fmap(layers, [](const FoundLayer& layer) {
     return fmt::format("the batch norm '{}' of {} channels", layer.name, layer.channels);
   });
-  require_same(group, std::move(call), facts, "Build the same model on every rank.");
+  require_same(group, std::move(call), config_lines, "Build the same model on every rank.");
 }
 
 void desynchronize(const std::vector<FoundLayer>& layers) {
@@ -38,7 +38,7 @@ void desynchronize(const std::vector<FoundLayer>& layers) {
 std::vector<std::string> detail::synchronize_layers(const std::vector<FoundLayer>& layers,
                                                     const Group& ranks, CallSite site,
                                                     std::string problem) {
-  GroupImpl& group = GroupAccess::state(ranks);
+  CheckedGroup& group = CheckedGroup::of(ranks);
   CollectiveCall call{
       .operation = "synchronize_batch_norm", .site = std::move(site), .error = std::move(problem)};
   for (const FoundLayer& layer : layers) {
@@ -67,7 +67,7 @@ std::vector<std::string> detail::synchronize_layers(const std::vector<FoundLayer
 void detail::average_layers(const std::vector<FoundLayer>& layers, const Group& ranks,
                             CallSite site) {
   const c10::NoGradGuard no_grad;
-  GroupImpl& group = GroupAccess::state(ranks);
+  CheckedGroup& group = CheckedGroup::of(ranks);
   const CollectiveCall call{.operation = "average_running_statistics", .site = std::move(site)};
   require_same_layers(group, call, layers);
   for (const FoundLayer& layer : layers) {
@@ -92,7 +92,7 @@ std::vector<std::string> synchronize_batch_norm(torch::nn::Module& model, const 
   std::vector<std::string> names =
       synchronize_layers(find_layers(ModuleView::of(model)), group, site);
   if (group.size() > 1)
-    watch_for_layers(&model, layer_finder_of(*ModuleView::of(model)), GroupAccess::state(group),
+    watch_for_layers(&model, layer_finder_of(*ModuleView::of(model)), CheckedGroup::of(group),
                      std::move(site));
   return names;
 }

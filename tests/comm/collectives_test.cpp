@@ -151,8 +151,8 @@ TEST(Collectives, TakeThePathUnderTest) {
                                  : test_path() == "nodes"    ? "shared window + MPI"
                                                              : "shared window");
   world().all_reduce(at::ones({1}, device()));
-  EXPECT_EQ(group.may_launch(device()), test_path().starts_with("cuda"));
-  if (!group.may_launch(device())) return;
+  EXPECT_EQ(group.may_use_gpu_link(device()), test_path().starts_with("cuda"));
+  if (!group.may_use_gpu_link(device())) return;
   EXPECT_EQ(group.link().for_size(1).name(), test_path() == "cuda-nccl" ? "NCCL" : "staging");
 }
 

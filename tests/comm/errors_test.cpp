@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/text.h"
 #include "tests/support/ranks.h"
 
 namespace lockstep::testing {

@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "comm/internal/launcher/cores.h"
 #include "comm/src/collectives/arguments.h"
-#include "comm/src/topology/cores.h"
 #include "tests/support/ranks.h"
 
 namespace lockstep::testing {

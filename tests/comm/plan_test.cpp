@@ -5,8 +5,8 @@
 
 #include <gmock/gmock.h>
 
-#include "comm/src/topology/link_plan.h"
-#include "comm/src/topology/verdict.h"
+#include "comm/internal/launcher/link_plan.h"
+#include "comm/internal/launcher/verdict.h"
 #include "tests/support/process.h"
 
 namespace lockstep::testing {
@@ -52,24 +52,24 @@ class Plan : public ::testing::Test {
 };
 
 TEST_F(Plan, TrustsOnlyLinksWithAGoodRecord) {
-  EXPECT_EQ(plan_for(machine("4090,4090")).rung, Rung::no_p2p);
-  EXPECT_EQ(plan_for(machine("4090-p2p,4090-p2p")).rung, Rung::no_p2p);
-  EXPECT_EQ(plan_for(machine("5090,5090")).rung, Rung::no_p2p);
-  EXPECT_EQ(plan_for(machine("3090-nvlink,3090-nvlink")).rung, Rung::nvlink);
-  EXPECT_EQ(plan_for(machine("6000-ada,6000-ada")).rung, Rung::no_p2p);
-  EXPECT_EQ(plan_for(machine("pro-6000,pro-6000")).rung, Rung::no_p2p);
-  EXPECT_EQ(plan_for(machine("l40s,l40s")).rung, Rung::direct);
-  EXPECT_EQ(plan_for(machine("h100,4090")).rung, Rung::no_p2p);
-  EXPECT_EQ(plan_for(machine("3090-nvlink,4090,3090-nvlink")).rung, Rung::nvlink);
-  EXPECT_EQ(plan_for(machine("4090")).rung, Rung::direct);
+  EXPECT_EQ(plan_for(machine("4090,4090")).mode, LinkMode::no_p2p);
+  EXPECT_EQ(plan_for(machine("4090-p2p,4090-p2p")).mode, LinkMode::no_p2p);
+  EXPECT_EQ(plan_for(machine("5090,5090")).mode, LinkMode::no_p2p);
+  EXPECT_EQ(plan_for(machine("3090-nvlink,3090-nvlink")).mode, LinkMode::nvlink);
+  EXPECT_EQ(plan_for(machine("6000-ada,6000-ada")).mode, LinkMode::no_p2p);
+  EXPECT_EQ(plan_for(machine("pro-6000,pro-6000")).mode, LinkMode::no_p2p);
+  EXPECT_EQ(plan_for(machine("l40s,l40s")).mode, LinkMode::direct);
+  EXPECT_EQ(plan_for(machine("h100,4090")).mode, LinkMode::no_p2p);
+  EXPECT_EQ(plan_for(machine("3090-nvlink,4090,3090-nvlink")).mode, LinkMode::nvlink);
+  EXPECT_EQ(plan_for(machine("4090")).mode, LinkMode::direct);
   EXPECT_THAT(machine("").gpus, IsEmpty());
-  EXPECT_EQ(plan_links(machine(""), {"GPU-a", "GPU-b"}).rung, Rung::no_p2p);
+  EXPECT_EQ(plan_links(machine(""), {"GPU-a", "GPU-b"}).mode, LinkMode::no_p2p);
 }
 
 TEST_F(Plan, AvoidsAnNcclThatIsTooOldForRtx50) {
   Inventory inventory = machine("5090,5090");
   inventory.nccl = 22501;
-  EXPECT_EQ(plan_for(inventory).rung, Rung::staging);
+  EXPECT_EQ(plan_for(inventory).mode, LinkMode::staging);
   EXPECT_THAT(plan_for(inventory).reason, HasSubstr("2.25.1"));
 }
 
@@ -77,7 +77,7 @@ TEST_F(Plan, LeavesInfinibandOnOnlyWhereAPortIsUsable) {
   const char* eight = "h100,h100,h100,h100,h100,h100,h100,h100";
   const auto settings = [&] {
     const Inventory inventory = machine(eight);
-    return settings_for(plan_for(inventory).rung, inventory.has_infiniband);
+    return settings_for(plan_for(inventory).mode, inventory.has_infiniband);
   };
   root.write("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n");
   root.write("dev/infiniband/uverbs0", "");
@@ -89,12 +89,12 @@ TEST_F(Plan, LeavesInfinibandOnOnlyWhereAPortIsUsable) {
 TEST_F(Plan, GoesRoundASmallDevShmOnlyWhereNcclNeedsIt) {
   Inventory inventory = machine("4090,4090");
   inventory.free_shm_bytes = 64 << 20;
-  EXPECT_EQ(plan_for(inventory).rung, Rung::staging);
+  EXPECT_EQ(plan_for(inventory).mode, LinkMode::staging);
   EXPECT_THAT(plan_for(inventory).note, HasSubstr("--shm-size"));
   inventory.driver_cuda = 13000;
-  EXPECT_EQ(plan_for(inventory).rung, Rung::no_p2p);
+  EXPECT_EQ(plan_for(inventory).mode, LinkMode::no_p2p);
   inventory.has_numa_calls = false;
-  EXPECT_EQ(plan_for(inventory).rung, Rung::staging);
+  EXPECT_EQ(plan_for(inventory).mode, LinkMode::staging);
 }
 
 TEST_F(Plan, ARanksNeedOfDevShmGrowsWithItsPeers) {
@@ -103,17 +103,17 @@ TEST_F(Plan, ARanksNeedOfDevShmGrowsWithItsPeers) {
     inventory.free_shm_bytes = inventory.gpus.size() << 27;
     return plan_for(inventory);
   };
-  EXPECT_EQ(plan_with_128_mb_a_rank("2").rung, Rung::no_p2p);
-  EXPECT_EQ(plan_with_128_mb_a_rank("8").rung, Rung::staging);
+  EXPECT_EQ(plan_with_128_mb_a_rank("2").mode, LinkMode::no_p2p);
+  EXPECT_EQ(plan_with_128_mb_a_rank("8").mode, LinkMode::staging);
   EXPECT_THAT(plan_with_128_mb_a_rank("8").note, HasSubstr("--shm-size=2g"));
 }
 
 TEST_F(Plan, TheLowerRungsTurnOffNvlsAndInfiniband) {
-  const auto settings = [](Rung rung) { return settings_for(rung, /*has_infiniband=*/true); };
-  EXPECT_THAT(settings(Rung::direct), IsEmpty());
-  EXPECT_EQ(settings(Rung::nvlink)["NCCL_NVLS_ENABLE"], "0");
-  EXPECT_FALSE(settings(Rung::no_cumem).contains("NCCL_IB_DISABLE"));
-  EXPECT_EQ(settings(Rung::sockets)["NCCL_IB_DISABLE"], "1");
+  const auto settings = [](LinkMode mode) { return settings_for(mode, /*has_infiniband=*/true); };
+  EXPECT_THAT(settings(LinkMode::direct), IsEmpty());
+  EXPECT_EQ(settings(LinkMode::nvlink)["NCCL_NVLS_ENABLE"], "0");
+  EXPECT_FALSE(settings(LinkMode::no_cumem).contains("NCCL_IB_DISABLE"));
+  EXPECT_EQ(settings(LinkMode::sockets)["NCCL_IB_DISABLE"], "1");
 }
 
 TEST_F(Plan, StagesWhereAnyRungWouldOverfillDevShm) {
@@ -123,12 +123,12 @@ TEST_F(Plan, StagesWhereAnyRungWouldOverfillDevShm) {
     inventory.free_shm_bytes = 64 << 20;
     return inventory;
   };
-  EXPECT_TRUE(lacks_shared_memory(in_docker("4090,4090"), Rung::sockets, pair));
-  EXPECT_FALSE(lacks_shared_memory(in_docker("4090,4090"), Rung::staging, pair));
+  EXPECT_TRUE(lacks_shared_memory(in_docker("4090,4090"), LinkMode::sockets, pair));
+  EXPECT_FALSE(lacks_shared_memory(in_docker("4090,4090"), LinkMode::staging, pair));
   Inventory data_centre = in_docker("h100,h100");
-  EXPECT_EQ(plan_for(data_centre).rung, Rung::direct);
+  EXPECT_EQ(plan_for(data_centre).mode, LinkMode::direct);
   for (Gpu& gpu : data_centre.gpus) std::ranges::fill(gpu.paths, PeerPath::none);
-  EXPECT_EQ(plan_for(data_centre).rung, Rung::staging);
+  EXPECT_EQ(plan_for(data_centre).mode, LinkMode::staging);
 }
 
 TEST_F(Plan, HonoursCudaVisibleDevices) {
@@ -144,12 +144,12 @@ TEST_F(Plan, HonoursCudaVisibleDevices) {
 
 TEST_F(Plan, AVerdictHoldsForItsGpusDriverAndNccl) {
   const Inventory inventory = machine("4090,4090,4090");
-  store_verdict(inventory, {"GPU-0abc", "GPU-1abc"}, Rung::direct);
-  EXPECT_EQ(plan_links(inventory, {"GPU-1abc", "GPU-0abc"}).rung, Rung::direct);
+  store_verdict(inventory, {"GPU-0abc", "GPU-1abc"}, LinkMode::direct);
+  EXPECT_EQ(plan_links(inventory, {"GPU-1abc", "GPU-0abc"}).mode, LinkMode::direct);
 
   const auto expect_ignored = [](const Inventory& now, const char* second, const char* why) {
     const LinkPlan plan = plan_links(now, {"GPU-0abc", second});
-    EXPECT_EQ(plan.rung, Rung::no_p2p);
+    EXPECT_EQ(plan.mode, LinkMode::no_p2p);
     EXPECT_THAT(plan.note, HasSubstr(why));
   };
   expect_ignored(inventory, "GPU-2abc", "does not cover GPU-2abc");
@@ -173,14 +173,14 @@ TEST_F(Plan, AVerdictOfFormatOneOpens) {
   root.write(
       "lockstep/verdict-99c51f03a3058f6d.json",
       R"({"format": 1, "gpus": ["GPU-0abc", "GPU-1abc"], "driver": "550.54", "nccl": 22903, "rung": "no-cumem"})");
-  EXPECT_EQ(plan_for(machine("4090,4090")).rung, Rung::no_cumem);
+  EXPECT_EQ(plan_for(machine("4090,4090")).mode, LinkMode::no_cumem);
   EXPECT_FALSE(plan_for(machine("4090,4090")).staging_from);
 }
 
 TEST_F(Plan, UsesStagingBesideNcclOnlyByAVerdict) {
   const Inventory inventory = machine("4090,4090");
   EXPECT_FALSE(plan_for(inventory).staging_from);
-  store_verdict(inventory, {"GPU-0abc", "GPU-1abc"}, Rung::no_p2p, 4096);
+  store_verdict(inventory, {"GPU-0abc", "GPU-1abc"}, LinkMode::no_p2p, 4096);
   EXPECT_EQ(plan_for(inventory).staging_from, 4096);
 }
 

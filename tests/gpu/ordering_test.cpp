@@ -5,7 +5,7 @@
 #include <lockstep/data_parallel.h>
 #include <lockstep/differentiable.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/streams.h"
 #include "tests/support/gpu_counts.h"
 #include "tests/support/training.h"
 

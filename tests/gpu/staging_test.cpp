@@ -2,7 +2,7 @@
 
 #include <lockstep/data_parallel.h>
 
-#include "comm/internal/group.h"
+#include "comm/src/collectives/group_impl.h"
 #include "tests/support/gpu_counts.h"
 #include "tests/support/training.h"
 

@@ -23,7 +23,7 @@ SCRIPTS = [
 ]
 REPORT_FLAGS = ("--gtest_output", "--junit-xml")
 # What the Python suite needs beside PyTorch. The machine's own come first.
-PYTHON_PACKAGES = ["numpy", "psutil", "pytest", "tqdm"]
+PYTHON_PACKAGES = ["numpy", "psutil", "pytest", "tqdm", "typeguard"]
 MPI_PROGRAMS = ["bin/mpirun", "bin/prte", "bin/prted", "bin/prterun"]
 MPI_FOLDERS = ["lib/pmix", "share/openmpi", "share/pmix", "share/prte"]
 

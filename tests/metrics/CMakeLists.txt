@@ -9,5 +9,5 @@ lockstep_rank_tests(metrics FULL hosts.3 hosts.4 FILTER Gather*:Padding.*:Metric
 lockstep_rank_tests(metrics FULL window.5 window.8 FILTER Padding.*)
 
 lockstep_process_suite(evaluation evaluation_test.cpp)
-add_dependencies(evaluation_test launcher launcher_score eval_detection eval_tagging)
+add_dependencies(evaluation_test launcher launcher_score)
 lockstep_process_suite(workloads workloads_test.cpp FULL LABELS memory)

@@ -117,14 +117,6 @@ TEST(Detection, TakesTheAreaFromTheBoxUnlessItIsGiven) {
               ElementsAre(1, IsNan(), IsNan(), 1));
 }
 
-TEST(Detection, ArgumentsBindTheMembersOfTheFirstRelease) {
-  DetectedBoxes detected = one_detection(0.5);
-  auto& [found, scores, found_labels] = detected;
-  const auto [objects, labels, crowd, areas] = one_object(7);
-  found_labels = labels;
-  EXPECT_TRUE(same(detected.labels, longs({7})));
-}
-
 TEST(Detection, TakesAnyAscendingLimits) {
   const DetectedBoxes miss_first{boxes({50, 50, 60, 60, 0, 0, 10, 10}), floats({0.9, 0.5}),
                                  longs({0, 0})};

@@ -58,7 +58,7 @@ TEST_P(PublicData, GivesCocosTwelveNumbers) {
                                    0.5856257209410443,  0.5193996948036719, 0.5013978986347466,
                                    0.38681277964578054, 0.5936795762842003, 0.595352982877607,
                                    0.6398109626113442,  0.5664205978994309, 0.5642905982905982};
-  const Json result = score("eval_detection coco/truth.json coco/results.json");
+  const Json result = score("lockstep score coco coco/truth.json coco/results.json");
   EXPECT_THAT(result["stats"].get<std::vector<double>>(),
               Pointwise(DoubleNear(1e-12), of_pycocotools));
   EXPECT_GT(result["peak_rss_mb"], 0);
@@ -73,11 +73,11 @@ TEST_P(PublicData, GivesCocosNumbersForMasksAndForTheirBoxes) {
   EXPECT_THAT(
       score("lockstep score coco --iou-type segm" + files)["stats"].get<std::vector<double>>(),
       Pointwise(DoubleNear(1e-12), of_pycocotools));
-  EXPECT_NEAR(score("eval_detection" + files)["ap"], 0.48289170148234417, 1e-12);
+  EXPECT_NEAR(score("lockstep score coco" + files)["ap"], 0.48289170148234417, 1e-12);
 }
 
 TEST_P(PublicData, GivesConllsPublishedCounts) {
-  const Json result = score("eval_tagging conll/output.txt");
+  const Json result = score("lockstep score conll conll/output.txt");
   EXPECT_EQ(result["tokens"], 961);
   EXPECT_EQ(result["support"], 459);
   EXPECT_EQ(result["predicted"], 539);
@@ -169,7 +169,7 @@ TEST(ScoreConll, NamesTheLineOfAFault) {
   expect_fault(score_conll(tagged, "--scheme ioe2"),
                "tags.txt:1: expected a tag (O, or one of I, E");
   expect_fault(score_conll("\n"), "got none");
-  expect_fault(run("eval_tagging no-such-file"), "no-such-file: No such file");
+  expect_fault(run("lockstep score conll no-such-file"), "no-such-file: No such file");
 }
 
 /// One small object, found at 0.6, and a false alarm at 0.9 in an image without objects.

@@ -1,6 +1,6 @@
 #include "tests/metrics/support.h"
 
-#include "comm/internal/group.h"
+#include "comm/src/collectives/group_impl.h"
 
 namespace lockstep::testing {
 

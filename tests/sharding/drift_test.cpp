@@ -8,7 +8,7 @@
 
 #include <lockstep/data_parallel.h>
 
-#include "sharding/src/checksum.h"
+#include "sharding/src/tensors/checksum.h"
 #include "tests/support/gpu_counts.h"
 #include "tests/support/training.h"
 

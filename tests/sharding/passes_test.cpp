@@ -288,7 +288,7 @@ TEST(TensorWeights, GiveWhatNumbersGiveAndTheMeanLoss) {
       const double mean = (last * ranks() * (2 * last + 1) / 6.0 + (accumulates ? 10 : 0)) / total;
       EXPECT_TRUE(has_gradient(w, mean));
       EXPECT_NEAR(step.mean_loss.item<double>(), mean, 1e-12);
-      const auto [total_weight, overflowed] = step;
+      const auto [total_weight, overflowed, mean_loss] = step;
       EXPECT_FALSE(overflowed);
       EXPECT_TRUE(device().is_cpu() || accumulates ? total_weight == total
                                                    : std::isnan(total_weight));

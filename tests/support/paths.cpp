@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "comm/internal/launcher/link_plan.h"
 #include "comm/src/backends/platform.h"
-#include "comm/src/topology/link_plan.h"
 
 namespace lockstep::testing {
 namespace {
@@ -34,9 +34,9 @@ bool enter_cuda(bool through_nccl) {
     setenv("NCCL_HOSTID", std::to_string(getpid()).c_str(), 1);
     setenv("LOCKSTEP_LINK", "sockets", 1);
   } else {
-    // The rung of a verdict, without the staging that it may prefer.
+    // The mode of a verdict, without the staging that it may prefer.
     const detail::LinkPlan plan = detail::plan_links(detail::take_inventory(), uuids);
-    setenv("LOCKSTEP_LINK", std::string(name_of(plan.rung)).c_str(), 0);
+    setenv("LOCKSTEP_LINK", std::string(name_of(plan.mode)).c_str(), 0);
   }
   return true;
 }

@@ -6,7 +6,7 @@
 #include <ATen/ATen.h>
 #include <rapidcheck.h>
 
-#include "comm/internal/group.h"
+#include "comm/src/collectives/group_impl.h"
 
 namespace lockstep::testing {
 namespace {

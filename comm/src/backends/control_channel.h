@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/src/util/check_header.h"
+#include "comm/internal/check_header.h"
 
 namespace lockstep::detail {
 

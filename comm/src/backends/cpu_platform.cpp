@@ -1,4 +1,4 @@
-#include "comm/src/backends/graph_capture.h"
+#include "comm/internal/graph_capture.h"
 #include "comm/src/backends/platform.h"
 
 namespace lockstep::detail {

@@ -4,6 +4,8 @@
 
 #include <lockstep/error.h>
 
+#include "comm/internal/streams.h"
+
 namespace lockstep::detail {
 
 c10::Device Platform::activate(int /*index*/) {
@@ -22,6 +24,10 @@ std::shared_ptr<std::byte> Platform::pin(std::span<std::byte> /*memory*/) const 
 std::shared_ptr<Platform>& current_platform() {
   static std::shared_ptr<Platform> platform = native_platform();
   return platform;
+}
+
+std::string device_name(c10::Device device) {
+  return current_platform()->device_name(device);
 }
 
 }  // namespace lockstep::detail

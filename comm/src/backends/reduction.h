@@ -16,11 +16,6 @@ using Targets = c10::SmallVector<std::byte*, 8>;
 /// Whether `op` is defined for `dtype`.
 bool can_reduce(c10::ScalarType dtype, Reduce op);
 
-/// The type that sums of `dtype` are kept in.
-inline c10::ScalarType accumulation_type(c10::ScalarType dtype) {
-  return dtype == c10::kHalf || dtype == c10::kBFloat16 ? c10::kFloat : dtype;
-}
-
 /// The operation on zeros and ones that `op` means for bool.
 inline Reduce logical_form(Reduce op) {
   return op == Reduce::sum || op == Reduce::max ? Reduce::max : Reduce::min;

@@ -4,7 +4,7 @@
 #include <future>
 #include <thread>
 
-#include "comm/src/util/streams.h"
+#include "comm/internal/streams.h"
 
 namespace lockstep::detail {
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <numeric>
 
-#include "comm/src/util/hash.h"
+#include "comm/internal/hash.h"
 
 namespace lockstep::detail {
 

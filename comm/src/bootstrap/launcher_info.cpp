@@ -9,8 +9,8 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/bootstrap/agent_signals.h"
-#include "comm/src/util/errors.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/launcher/agent_signals.h"
 
 namespace lockstep::detail {
 namespace {
@@ -101,7 +101,7 @@ std::string remedy_for_being_alone(std::string_view name, int size) {
       size, name);
 }
 
-bool LauncherInfo::is_vouched(int size) {
+bool LauncherInfo::was_started_by_launcher(int size) {
   return std::ranges::any_of(kLaunchers, [size](const Launcher& launcher) {
     return launcher.kind != Kind::by_hand && !variable(launcher.variables.front()).empty() &&
            number_in(launcher.size, 1) >= size;

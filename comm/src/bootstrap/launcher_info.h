@@ -21,7 +21,7 @@ struct LauncherInfo {
   static LauncherInfo claim();
 
   /// Whether some launcher has started this process, as one of `size` or more.
-  static bool is_vouched(int size);
+  static bool was_started_by_launcher(int size);
 
   /// Whether anything in the environment speaks of other ranks.
   static bool announces_others();

@@ -4,8 +4,8 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "comm/internal/errors.h"
 #include "comm/src/check/mismatch_report.h"
-#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 

@@ -4,9 +4,9 @@
 #include <optional>
 #include <span>
 
+#include "comm/internal/collective_call.h"
 #include "comm/src/backends/host_backends.h"
 #include "comm/src/diagnostics/waiter.h"
-#include "comm/src/util/collective_call.h"
 
 namespace lockstep::detail {
 

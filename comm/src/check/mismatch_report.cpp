@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/util/errors.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::detail {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <lockstep/error.h>
 
-#include "comm/src/util/collective_call.h"
+#include "comm/internal/collective_call.h"
 
 namespace lockstep::detail {
 

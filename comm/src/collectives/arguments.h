@@ -2,21 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "comm/src/util/collective_call.h"
+#include "comm/internal/collective_call.h"
 
 // Checks of a collective's arguments. They throw nothing: they record an error in the call,
 // which its check then throws on every rank.
 
 namespace lockstep::detail {
-
-/// "float32[2, 3]", or "an undefined tensor".
-inline std::string describe_tensor(const at::Tensor& tensor) {
-  return tensor.defined() ? describe(tensor.scalar_type(), tensor.sizes()) : "an undefined tensor";
-}
-
-/// Records the dtype and shape of a tensor that the call reads, and checks it against the call's
-/// reduction and the call's root against the group. Returns false if the call has an error.
-bool take_input(CollectiveCall& call, const at::Tensor& tensor, int group_size);
 
 /// As `take_input`, for a tensor that the call overwrites.
 bool take_in_place(CollectiveCall& call, const at::Tensor& tensor, int group_size);
@@ -34,8 +25,6 @@ bool take_part(CollectiveCall& call, const at::Tensor& part, const at::Tensor& p
 
 /// As `take_input`, for a tensor for each rank, which may differ in their extents.
 bool take_ragged_parts(CollectiveCall& call, const std::vector<at::Tensor>& parts, int group_size);
-
-void check_root(CollectiveCall& call, int group_size);
 
 /// Why `split_every(n)` cannot split `group_size` ranks; empty if it can.
 std::string split_every_problem(int group_size, int n);

@@ -1,17 +1,20 @@
-#include "comm/src/collectives/async_reducer.h"
+#include "comm/internal/async_reducer.h"
 
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
+#include "comm/internal/errors.h"
+#include "comm/src/collectives/collectives.h"
 #include "comm/src/collectives/route.h"
-#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 
-AsyncReducer::AsyncReducer(GroupImpl& group, const CollectiveCall& call, at::Device device)
-    : group_(group),
-      call_{.operation = "the sum of gradients", .site = call.site, .op = Reduce::sum},
+AsyncReducer::AsyncReducer(CheckedGroup& ranks, const CollectiveCall& call, at::Device device,
+                           std::string_view operation)
+    : group_(GroupImpl::behind(ranks)),
+      call_{.operation = operation, .site = call.site, .op = Reduce::sum},
       device_(device) {
+  GroupImpl& group = group_;
   CollectiveCall opening = call;
   Route::propose(group, opening, device);
   opening.header.count = device.is_cpu() ? 0 : 1;
@@ -26,16 +29,19 @@ AsyncReducer::~AsyncReducer() {
   if (link_ == nullptr || started_.empty()) return;
   // Other ranks may never match this work, which would then pair with their next calls.
   DeviceFailure& failure = group_.job().diagnostics.device_failure;
-  failure.set(
-      "an error ended a step while its gradients were on their way between the GPUs, whose link "
-      "cannot be used after that. Mend that error, and start the job again.");
+  failure.set(fmt::format(
+      "an error interrupted {} on its way between the GPUs, whose link cannot be used after that. "
+      "Mend that error, and start the job again.",
+      call_.operation));
   failure.note_thrown();
 }
 
 at::Tensor AsyncReducer::allocate(std::int64_t numel, at::ScalarType dtype) {
-  at::Tensor memory =
-      all_on_host_ ? host_group_->host().allocate_shared(numel, dtype) : at::Tensor();
-  CollectiveCall call{.operation = "the allocation of gradient buckets", .site = call_.site};
+  at::Tensor memory = all_on_host_
+                          ? GroupImpl::behind(*host_group_).host().allocate_shared(numel, dtype)
+                          : at::Tensor();
+  const std::string operation = fmt::format("the allocation for {}", call_.operation);
+  CollectiveCall call{.operation = operation, .site = call_.site};
   if (!memory.defined())
     call.attempt([&] { memory = at::zeros({numel}, at::device(device_).dtype(dtype)); });
   group_.check(call);
@@ -49,9 +55,8 @@ void AsyncReducer::add(const std::function<Work()>& start_sum) {
   } catch (const CommunicationError&) {
     throw;
   } catch (const std::exception& error) {
-    group_.waiter().fail(
-        Error::Kind::backend,
-        fmt::format("a bucket of gradients could not be sent: {}", summary_of(error)));
+    group_.waiter().fail(Error::Kind::backend, fmt::format("{} could not be started: {}",
+                                                           call_.operation, summary_of(error)));
   }
 }
 
@@ -69,7 +74,7 @@ void AsyncReducer::start_sum(const at::Tensor& slice) {
   add([&] {
     if (link_ != nullptr)
       return launch({slice}, [&](DeviceBackend& backend) { backend.sum(slice); });
-    return start(*host_group_, slice.device(), {slice},
+    return start(GroupImpl::behind(*host_group_), slice.device(), {slice},
                  [&group = *host_group_, call = call_, slice] {
                    all_reduce(group, call, slice);
                    return std::vector<at::Tensor>();

@@ -34,7 +34,8 @@ CheckHeader check_with_data(GroupImpl& group, CollectiveCall& call, const at::Te
 
 }  // namespace
 
-void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
+void broadcast(CheckedGroup& ranks, CollectiveCall call, const at::Tensor& tensor) {
+  GroupImpl& group = GroupImpl::behind(ranks);
   const CallScope scope(call);
   const bool is_root = group.rank() == call.root;
   (is_root ? take_input : take_in_place)(call, tensor, group.size());
@@ -45,7 +46,8 @@ void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) 
   if (!is_root) write_back(tensor, data);
 }
 
-CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
+CheckHeader all_reduce(CheckedGroup& ranks, CollectiveCall call, const at::Tensor& tensor) {
+  GroupImpl& group = GroupImpl::behind(ranks);
   const CallScope scope(call);
   take_in_place(call, tensor, group.size());
   const CheckHeader outcome = check_with_data(group, call, tensor);
@@ -105,7 +107,8 @@ at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& p
   return route.deliver(received);
 }
 
-Gathered gather(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor) {
+Gathered gather(CheckedGroup& ranks, CollectiveCall call, const at::Tensor& tensor) {
+  GroupImpl& group = GroupImpl::behind(ranks);
   const CallScope scope(call);
   take_input(call, tensor, group.size());
   const CheckHeader outcome = check_with_data(group, call, tensor);
@@ -198,7 +201,7 @@ Work start(GroupImpl& group, at::Device device, const std::vector<at::Tensor>& t
            WorkQueue::Task calls) {
   if (group.size() == 1) return Work([&] { return Work::Result{calls()}; });
   const ProfilerRange range("an asynchronous call");
-  return group.queue().submit(group.worker(), device, group.may_launch(device), tensors,
+  return group.queue().submit(group.worker(), device, group.may_use_gpu_link(device), tensors,
                               std::move(calls));
 }
 

@@ -6,20 +6,10 @@
 
 #include "comm/src/collectives/group_impl.h"
 
-// The collectives behind `Group`, for callers that describe the call themselves: with an
-// operation's name, an error to pass on, or a join tag. Each checks its arguments and the call, and
-// picks a route. `call.op` and `call.root` hold the reduction and the root.
+// The collectives behind `Group` that comm/internal/group.h does not show. They work alike.
 
 namespace lockstep::detail {
 
-struct Gathered {
-  at::Tensor parts;
-  CheckHeader outcome;
-};
-
-void broadcast(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
-/// Returns the merged header.
-CheckHeader all_reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
 void reduce(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
 at::Tensor reduce_scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& parts);
 void reduce_scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor& part,
@@ -34,11 +24,6 @@ at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& p
 
 void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& parts,
                      const at::Tensor& tensor);
-
-/// To `call.root`, or to every rank where that is unset.
-Gathered gather(GroupImpl& group, CollectiveCall call, const at::Tensor& tensor);
-std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
-                                      const at::Tensor& tensor);
 
 /// The asynchronous form of any of them. `calls` use `tensors`, on `device`, and return the
 /// results. The group must outlive the work.

@@ -5,14 +5,14 @@
 #include <fmt/format.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 #include "comm/src/backends/c10d/c10d_backend.h"
 #include "comm/src/backends/c10d/relayed_store.h"
 #include "comm/src/backends/run_detached.h"
 #include "comm/src/collectives/connect.h"
 #include "comm/src/collectives/group_impl.h"
 #include "comm/src/collectives/known_values.h"
-#include "comm/src/util/errors.h"
-#include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 namespace {

@@ -1,12 +1,12 @@
 #include <c10/core/StreamGuard.h>
 #include <fmt/format.h>
 
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 #include "comm/src/backends/host_copy/staging_backend.h"
 #include "comm/src/collectives/connect.h"
 #include "comm/src/collectives/group_impl.h"
 #include "comm/src/collectives/known_values.h"
-#include "comm/src/util/errors.h"
-#include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 namespace {

@@ -8,9 +8,9 @@
 #include <c10/core/GradMode.h>
 #include <fmt/ranges.h>
 
+#include "comm/internal/consensus.h"
 #include "comm/src/collectives/arguments.h"
 #include "comm/src/collectives/collectives.h"
-#include "comm/src/collectives/consensus.h"
 
 namespace lockstep::detail {
 namespace {
@@ -86,10 +86,10 @@ DifferentiableResult exchange(GroupImpl& group, Step step, const CallSite& site,
                  .count = tensor ? 1 : 0}};
   announcement.header.set(CheckHeader::joined, !tensor);
   announcement.header.set(CheckHeader::any, needs_gradient);
-  if (step.is_backward) group.queue().offer_buckets(announcement.header);
+  if (step.is_backward) group.deferred().before_expected_call(announcement.header);
   const CheckHeader outcome = group.check(announcement);
   if (group.differentiable_calls == 0 && group.size() > 1)
-    group.job().joins.add(group.shared_from_this(), kBuiltInHandler, group.built_in_handler);
+    group.add_join_handler(kBuiltInHandler, group.built_in_handler);
   if (step.is_backward) {
     group.awaiting_gradient.erase(step.number);
   } else {
@@ -107,7 +107,7 @@ DifferentiableResult exchange(GroupImpl& group, Step step, const CallSite& site,
   }
   DifferentiableResult result{run_plain(group, step, call, own), outcome.count,
                               outcome.has(CheckHeader::any)};
-  if (step.is_backward) group.queue().launch_buckets(outcome);
+  if (step.is_backward) group.deferred().after_expected_call(outcome);
   return result;
 }
 

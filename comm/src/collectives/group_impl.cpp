@@ -22,6 +22,14 @@ std::shared_ptr<GroupImpl> add_group(const std::shared_ptr<Job>& job, Bootstrap 
 
 }  // namespace
 
+CheckedGroup& CheckedGroup::of(const Group& group) {
+  return GroupAccess::state(group);
+}
+
+Group CheckedGroup::handle() {
+  return GroupAccess::wrap(GroupImpl::behind(*this).share());
+}
+
 std::shared_ptr<GroupImpl> GroupImpl::create(const std::shared_ptr<Job>& job, Bootstrap ranks) {
   auto group = add_group(job, std::move(ranks), job->network);
   // Made now, so that one machine's ranks can ask for their node without the others.
@@ -41,7 +49,7 @@ std::shared_ptr<GroupImpl> GroupImpl::split(int color) {
 }
 
 std::shared_ptr<GroupImpl> GroupImpl::split_every(int n) {
-  if (n == size()) return shared_from_this();
+  if (n == size()) return share();
   std::shared_ptr<GroupImpl>& run = runs_[n];
   if (!run) run = split(rank() / n);
   return run;
@@ -54,8 +62,9 @@ std::shared_ptr<GroupImpl> GroupImpl::subgroup(const std::vector<int>& ranks) {
   return is_member(rank()) ? create(job_, std::move(members)) : nullptr;
 }
 
-std::shared_ptr<GroupImpl> GroupImpl::meet(std::string_view name, const std::vector<int>& ranks,
-                                           CollectiveCall call) {
+std::shared_ptr<GroupImpl> GroupImpl::new_group(std::string_view name,
+                                                const std::vector<int>& ranks,
+                                                CollectiveCall call) {
   const auto is_member = [&](int rank) { return std::ranges::binary_search(ranks, rank); };
   // Over the bootstrap's messages at first, so that a rank that does not come is named.
   auto group = add_group(job_, bootstrap().subgroup(name, is_member), {});
@@ -73,10 +82,15 @@ GroupImpl& GroupImpl::pair(int sender, int receiver) {
   return *both;
 }
 
-std::shared_ptr<GroupImpl> GroupImpl::duplicate() {
+std::shared_ptr<CheckedGroup> GroupImpl::duplicate() {
   auto copy = add_group(job_, next_child([](int /*rank*/) { return true; }), job_->network);
   copy->lacks_link_ = true;
   return copy;
+}
+
+std::function<void()> GroupImpl::start_in_background(std::function<void()> task) {
+  const Work work = worker().submit([task = std::move(task)] { return task(), Work::Result{}; });
+  return [work] { work.wait(); };
 }
 
 bool GroupImpl::is_on_one_node() const {

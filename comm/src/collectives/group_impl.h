@@ -17,22 +17,24 @@ struct JobOwner {
 };
 
 /// The state behind a `Group`: a `HostGroup`, with its device back ends and its subgroups.
-class GroupImpl : private JobOwner,
-                  public HostGroup,
-                  public std::enable_shared_from_this<GroupImpl> {
+class GroupImpl final : private JobOwner, public HostGroup {
  public:
+  /// `CheckedGroup` has no other implementation.
+  static GroupImpl& behind(CheckedGroup& group) { return static_cast<GroupImpl&>(group); }
+
   /// Collective.
   static std::shared_ptr<GroupImpl> create(const std::shared_ptr<Job>& job, Bootstrap ranks);
 
   GroupImpl(const std::shared_ptr<Job>& job, Bootstrap ranks, const HostNetwork& network)
       : JobOwner{job}, HostGroup(std::move(ranks), job->diagnostics, network) {}
-  ~GroupImpl() { close(); }
+  ~GroupImpl() override { close(); }
 
+  [[nodiscard]] std::shared_ptr<GroupImpl> share() { return {shared_from_this(), this}; }
   [[nodiscard]] Job& job() const { return *job_; }
-  [[nodiscard]] at::Device device() const { return job_->device; }
+  [[nodiscard]] at::Device device() const override { return job_->device; }
   [[nodiscard]] WorkQueue& queue() const { return job_->queue; }
 
-  [[nodiscard]] std::shared_ptr<GroupImpl> node() { return node_ ? node_ : shared_from_this(); }
+  [[nodiscard]] std::shared_ptr<GroupImpl> node() { return node_ ? node_ : share(); }
   /// Collective, after a checked call.
   [[nodiscard]] std::shared_ptr<GroupImpl> split(int color);
   /// As `split(rank() / n)`, made once for each `n`.
@@ -40,19 +42,19 @@ class GroupImpl : private JobOwner,
   /// Collective, after a checked call. Null on a rank that is not among `ranks`, which are
   /// ascending.
   [[nodiscard]] std::shared_ptr<GroupImpl> subgroup(const std::vector<int>& ranks);
-  /// Collective among `ranks` alone, which are ascending and meet in `call`. They have to give each
-  /// such group a `name` of its own. It has no `node`.
-  [[nodiscard]] std::shared_ptr<GroupImpl> meet(std::string_view name,
-                                                const std::vector<int>& ranks, CollectiveCall call);
+  /// Collective among `ranks` alone, which are ascending and meet in `call`. Each such group needs
+  /// a `name` of its own. The new group has no `node`.
+  [[nodiscard]] std::shared_ptr<GroupImpl> new_group(std::string_view name,
+                                                     const std::vector<int>& ranks,
+                                                     CollectiveCall call);
   /// The two ranks, for the messages from one to the other. Does not communicate: it starts with
   /// the bootstrap's messages, since the other rank may not have come to it yet.
   [[nodiscard]] GroupImpl& pair(int sender, int receiver);
-  /// Collective, after a checked call. The same ranks, with an order of calls of their own and
-  /// without a device link.
-  [[nodiscard]] std::shared_ptr<GroupImpl> duplicate();
+  [[nodiscard]] std::shared_ptr<CheckedGroup> duplicate() override;
+  std::function<void()> start_in_background(std::function<void()> task) override;
 
   /// Whether a tensor on `device` may take the device link, as far as this rank knows.
-  [[nodiscard]] bool may_launch(c10::Device device) const {
+  [[nodiscard]] bool may_use_gpu_link(c10::Device device) const {
     return !device.is_cpu() && device == job_->device && size() > 1 && !lacks_link_ &&
            (job_->uses_nccl || is_on_one_node());
   }
@@ -61,10 +63,19 @@ class GroupImpl : private JobOwner,
   /// Likewise, for sends to and from `root`, or without one between all pairs.
   const DeviceLink& link_for_sends(std::optional<int> root);
 
-  /// Numbers the objects that collective calls create, alike on every rank.
-  int next_serial() { return ++serial_; }
-  /// Numbers the objects that a rank creates on its own.
-  int next_local_serial() { return ++local_serial_; }
+  void add_join_handler(std::uint32_t id, JoinHandler handler) override {
+    job_->joins.add(share(), id, std::move(handler));
+  }
+  void join_calls(CollectiveCall& self, std::function<void()> when_clear) override {
+    job_->joins.join(*this, self, std::move(when_clear));
+  }
+  [[nodiscard]] int count_joinable_groups() const override {
+    return job_->joins.count_within(*this);
+  }
+  void defer(DeferredWork* work) override { queue().defer(work); }
+  [[nodiscard]] DeferredWork& deferred() const override { return queue().deferred(); }
+  [[nodiscard]] ExpectedCalls& expected_calls() const override { return queue().expected_calls(); }
+  void synchronize() override { queue().synchronize(); }
 
   /// For the groups of torch.distributed. See `WireFormat`.
   bool keeps_half = false;
@@ -87,8 +98,6 @@ class GroupImpl : private JobOwner,
   std::map<int, std::shared_ptr<GroupImpl>> runs_;
   std::map<std::pair<int, int>, std::shared_ptr<GroupImpl>> pairs_;
   int children_ = 0;
-  int serial_ = 0;
-  int local_serial_ = 0;
 };
 
 /// Converts between the public handle and its state.

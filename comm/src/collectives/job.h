@@ -1,9 +1,9 @@
 #pragma once
 
+#include "comm/internal/launcher/link_mode.h"
 #include "comm/src/backends/platform.h"
 #include "comm/src/ordering/join.h"
 #include "comm/src/ordering/work_queue.h"
-#include "comm/src/topology/ladder.h"
 
 namespace lockstep::detail {
 

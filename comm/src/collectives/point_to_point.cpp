@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "comm/internal/errors.h"
 #include "comm/src/collectives/collectives.h"
-#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 
@@ -41,7 +41,7 @@ void Transfer::announce(const at::Tensor& numbers) const {
   pair_->host().broadcast(numbers, sender_);
 }
 
-void Transfer::run(const at::Tensor& tensor, bool may_launch, bool compares_counts) const {
+void Transfer::run(const at::Tensor& tensor, bool may_use_gpu_link, bool compares_counts) const {
   connect();
   CollectiveCall call{.operation = operation_,
                       .site = site_,
@@ -49,19 +49,19 @@ void Transfer::run(const at::Tensor& tensor, bool may_launch, bool compares_coun
                       .is_users_data = true,
                       .pairing = "send",
                       .compares_counts = compares_counts};
-  call.header.set(CheckHeader::via_host, !may_launch);
+  call.header.set(CheckHeader::via_host, !may_use_gpu_link);
   if (compares_counts) call.header.set_shape(tensor.sizes());
   broadcast(*pair_, std::move(call), tensor);
 }
 
 Work Transfer::start(const at::Tensor& tensor, WorkQueue::Task task) const {
   return pair_->queue().submit(pair_->worker(), tensor.defined() ? tensor.device() : at::kCPU,
-                               /*may_launch=*/false, {tensor}, std::move(task));
+                               /*may_use_gpu_link=*/false, {tensor}, std::move(task));
 }
 
 Work Transfer::start(const at::Tensor& tensor) const {
   return start(tensor, [*this, tensor] {
-    run(tensor, /*may_launch=*/false);
+    run(tensor, /*may_use_gpu_link=*/false);
     return std::vector<at::Tensor>();
   });
 }

@@ -15,7 +15,7 @@ class Transfer {
 
   /// By the device link only if that does not put it behind an earlier asynchronous collective.
   void run(const at::Tensor& tensor) const {
-    run(tensor, /*may_launch=*/!pair_->queue().has_earlier_call());
+    run(tensor, /*may_use_gpu_link=*/!pair_->queue().has_earlier_call());
   }
 
   /// Never by that link: two ranks that each start a receive and then a send would launch them in
@@ -26,7 +26,7 @@ class Transfer {
   [[nodiscard]] Work start(const at::Tensor& tensor, WorkQueue::Task task) const;
   /// Tells the receiver some `numbers` on the host, as a send would without showing in messages.
   void announce(const at::Tensor& numbers) const;
-  void run(const at::Tensor& tensor, bool may_launch, bool compares_counts = false) const;
+  void run(const at::Tensor& tensor, bool may_use_gpu_link, bool compares_counts = false) const;
 
   [[nodiscard]] GroupImpl& pair() const { return *pair_; }
 

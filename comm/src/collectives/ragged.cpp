@@ -41,8 +41,9 @@ void unpad(const at::Tensor& rows, std::int64_t start, const std::vector<at::Ten
 
 }  // namespace
 
-std::vector<at::Tensor> gather_ragged(GroupImpl& group, CollectiveCall call,
+std::vector<at::Tensor> gather_ragged(CheckedGroup& ranks, CollectiveCall call,
                                       const at::Tensor& tensor) {
+  GroupImpl& group = GroupImpl::behind(ranks);
   const CallScope scope(call);
   if (take_input(call, tensor, group.size())) Route::propose(group, call, tensor.device());
   std::ranges::fill(call.shape, CollectiveCall::kAnyExtent);

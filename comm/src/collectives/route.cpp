@@ -1,7 +1,7 @@
 #include "comm/src/collectives/route.h"
 
+#include "comm/internal/graph_capture.h"
 #include "comm/src/backends/c10d/wire_format.h"
-#include "comm/src/backends/graph_capture.h"
 
 namespace lockstep::detail {
 
@@ -9,7 +9,7 @@ void Route::propose(GroupImpl& group, CollectiveCall& call, at::Device device) {
   // An earlier asynchronous call may be the first use of the link.
   group.worker().drain();
   if (group.size() > 1) call.set_error(problem_with_capture(device));
-  if (!call.header.has(CheckHeader::via_host) && group.may_launch(device) &&
+  if (!call.header.has(CheckHeader::via_host) && group.may_use_gpu_link(device) &&
       (!call.op || !call.dtype || WireFormat::exists(*call.dtype, *call.op))) {
     group.queue().prepare(call.header);
   } else {
@@ -22,7 +22,7 @@ Route::Route(GroupImpl& group, const CheckHeader& outcome, at::Device device)
   if (outcome.has(CheckHeader::via_host)) return;
   // The first use makes calls of its own.
   call_ = group.waiter().call();
-  group.queue().catch_up(outcome);
+  if (outcome.deferred_started > 0) group.deferred().catch_up(outcome.deferred_started);
   take(group.link());
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "comm/src/backends/plain_tensors.h"
+#include "comm/internal/profiling.h"
+#include "comm/internal/tensors.h"
 #include "comm/src/collectives/group_impl.h"
-#include "comm/src/diagnostics/profiler_range.h"
 #include "comm/src/diagnostics/timeline.h"
 
 namespace lockstep::detail {

@@ -8,11 +8,11 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/bootstrap/agent_signals.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/launcher/agent_signals.h"
+#include "comm/internal/owner_process.h"
+#include "comm/internal/text.h"
 #include "comm/src/bootstrap/shared_memory.h"
-#include "comm/src/util/errors.h"
-#include "comm/src/util/owner_process.h"
-#include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 namespace {

@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "comm/internal/text.h"
 #include "comm/src/util/polling.h"
-#include "comm/src/util/text.h"
 
 namespace lockstep {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Error::Details, kind, ranks, cause)

@@ -7,8 +7,8 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/topology/cores.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/launcher/cores.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::detail {
 namespace {

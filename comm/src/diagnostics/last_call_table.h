@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "comm/internal/collective_call.h"
 #include "comm/src/bootstrap/shared_memory.h"
-#include "comm/src/util/collective_call.h"
 
 namespace lockstep::detail {
 

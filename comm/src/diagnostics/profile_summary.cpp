@@ -1,4 +1,4 @@
-#include "comm/src/diagnostics/profile_summary.h"
+#include "comm/internal/launcher/profile_summary.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/util/text.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::detail {
 namespace {

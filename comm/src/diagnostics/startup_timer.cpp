@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 #include "comm/src/diagnostics/fatal_error.h"
-#include "comm/src/util/errors.h"
-#include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 
@@ -43,8 +43,8 @@ Bootstrap::Deadline startup_deadline(std::chrono::milliseconds timeout, const Ca
                                site);
 }
 
-Bootstrap::Deadline unvouched_deadline(std::optional<std::chrono::milliseconds> timeout,
-                                       const CallSite& site, const std::string& remedy) {
+Bootstrap::Deadline deadline_without_launcher(std::optional<std::chrono::milliseconds> timeout,
+                                              const CallSite& site, const std::string& remedy) {
   const std::string advice = fmt::format(
       " No launcher has started this process, so it may be alone. {} If the others are only slow "
       "to start, set LOCKSTEP_TIMEOUT.",

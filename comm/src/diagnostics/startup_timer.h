@@ -13,8 +13,8 @@ Bootstrap::Deadline startup_deadline(std::chrono::milliseconds timeout, const Ca
 
 /// The same where no launcher vouches that they exist, and so much shorter, unless the user has
 /// chosen a `timeout`. `remedy` ends the warning and the error.
-Bootstrap::Deadline unvouched_deadline(std::optional<std::chrono::milliseconds> timeout,
-                                       const CallSite& site, const std::string& remedy);
+Bootstrap::Deadline deadline_without_launcher(std::optional<std::chrono::milliseconds> timeout,
+                                              const CallSite& site, const std::string& remedy);
 
 /// For a start that blocks and cannot be left, as MPI's does. Unless the thread is destroyed in
 /// time, it ends the process with the deadline's error.

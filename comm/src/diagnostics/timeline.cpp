@@ -4,7 +4,8 @@
 
 #include <ATen/record_function.h>
 
-#include "comm/src/util/streams.h"
+#include "comm/internal/profiling.h"
+#include "comm/internal/streams.h"
 
 namespace lockstep::detail {
 namespace {
@@ -188,6 +189,18 @@ RankTimes Timeline::times() const {
 std::deque<Timeline::Interval> Timeline::intervals() const {
   const std::scoped_lock lock(mutex_);
   return intervals_;
+}
+
+void end_profiled_step(double weight) {
+  if (Timeline* const measured = timeline) measured->end_step(weight);
+}
+
+std::int64_t count_profiled_steps(c10::Device device) {
+  return Timeline::start(device).steps_ended();
+}
+
+RankTimes profiled_times(c10::Device device) {
+  return Timeline::start(device).times();
 }
 
 }  // namespace lockstep::detail

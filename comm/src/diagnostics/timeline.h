@@ -9,8 +9,8 @@
 
 #include <lockstep/call_site.h>
 
-#include "comm/src/diagnostics/profile_summary.h"
-#include "comm/src/util/owner_process.h"
+#include "comm/internal/launcher/profile_summary.h"
+#include "comm/internal/owner_process.h"
 #include "comm/src/util/polling.h"
 
 namespace lockstep::detail {

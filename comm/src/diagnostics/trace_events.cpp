@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/util/text.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::detail {
 

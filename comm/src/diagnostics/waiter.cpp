@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 #include "comm/src/diagnostics/timeline.h"
-#include "comm/src/util/errors.h"
-#include "comm/src/util/text.h"
 
 namespace lockstep::detail {
 namespace {

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "comm/internal/collective_call.h"
+#include "comm/internal/owner_process.h"
 #include "comm/src/diagnostics/device_failure.h"
 #include "comm/src/diagnostics/hang_detector.h"
-#include "comm/src/util/collective_call.h"
-#include "comm/src/util/owner_process.h"
 
 namespace lockstep::detail {
 

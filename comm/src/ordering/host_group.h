@@ -2,23 +2,16 @@
 
 #include <unordered_map>
 
+#include "comm/internal/group.h"
 #include "comm/src/check/collective_checker.h"
 #include "comm/src/ordering/work.h"
 
 namespace lockstep::detail {
 
-/// Joins some collective calls on behalf of a rank that has no data for them. See join.h.
-struct JoinHandler {
-  /// False once what it serves is gone.
-  std::function<bool()> is_alive;
-  /// Makes the call that a tag announced. A rank that `has_failed` only finishes the step's calls.
-  std::function<void(std::uint32_t argument, bool has_failed)> join;
-};
-
 inline constexpr std::uint32_t kBuiltInHandler = UINT32_MAX;
 
-/// Some ranks, with what they need for checked calls, in order, on the host.
-class HostGroup {
+/// The part of a group that needs no GPU: checked calls on the host, in the program's order.
+class HostGroup : public CheckedGroup {
  public:
   /// Collective. `job` must outlive the group.
   HostGroup(Bootstrap ranks, Diagnostics& job, const HostNetwork& network)
@@ -28,10 +21,9 @@ class HostGroup {
         host_(network.connect(ranks_, waiter_)),
         checker_(host_, waiter_, ranks_.members()) {}
 
-  [[nodiscard]] int rank() const { return ranks_.rank(); }
-  [[nodiscard]] int size() const { return ranks_.size(); }
-  [[nodiscard]] int world_rank() const { return ranks_.world_rank(); }
-  [[nodiscard]] const std::vector<int>& members() const { return ranks_.members(); }
+  [[nodiscard]] int rank() const final { return ranks_.rank(); }
+  [[nodiscard]] int size() const final { return ranks_.size(); }
+  [[nodiscard]] const std::vector<int>& members() const final { return ranks_.members(); }
   [[nodiscard]] const Bootstrap& bootstrap() const { return ranks_; }
 
   /// Waits for earlier asynchronous calls, and refuses `call` if the group is broken or closed.
@@ -40,9 +32,7 @@ class HostGroup {
     waiter_.enter(call);
   }
 
-  /// Enters `call` and checks it across the group. Returns the merged header, or throws on every
-  /// rank. `payload` travels with the check, within the control channel's capacity.
-  CheckHeader check(CollectiveCall& call, std::span<const std::byte> payload = {}) {
+  CheckHeader check(CollectiveCall& call, std::span<const std::byte> payload = {}) final {
     enter(call);
     if (device_failure_.has_occurred()) {
       call.error = device_failure_.reason();
@@ -50,6 +40,9 @@ class HostGroup {
     }
     return checker_.check(call, payload);
   }
+
+  [[nodiscard]] std::uint64_t checks_made() final { return waiter_.checks(); }
+  [[nodiscard]] int checks_failed() final { return checker_.failures(); }
 
   /// Collective. Takes the back ends of another network, once all ranks are in `call`.
   void reconnect(CollectiveCall& call, const HostNetwork& network) {
@@ -73,7 +66,7 @@ class HostGroup {
   Worker& worker() { return worker_; }
 
   std::unordered_map<std::uint32_t, JoinHandler> handlers;
-  /// For `kBuiltInHandler`, whose first call a rank has to join without having made any.
+  /// Serves `kBuiltInHandler`. An idle rank may have to join such a call before it has made one.
   JoinHandler built_in_handler;
 
  private:

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "comm/src/util/errors.h"
+#include "comm/internal/errors.h"
 
 namespace lockstep::detail {
 namespace {
@@ -69,7 +69,7 @@ void JoinRegistry::join(HostGroup& group, CollectiveCall& self,
         [&] { return group.control().absent(); });
 
     if (!header->has(CheckHeader::calling)) {
-      // Its ranks all wait for the rest of `group`, so it has no more calls to come.
+      // All ranks of that group are listening, so the group has no more calls to come.
       open.erase(heard);
       continue;
     }
@@ -83,7 +83,7 @@ void JoinRegistry::join(HostGroup& group, CollectiveCall& self,
 }
 
 void JoinRegistry::prune(HostGroup& group) {
-  // Each call takes the oldest, and makes at most one more.
+  // A fixed number will do, since the program makes at most one new group for each `prune`.
   std::array<GroupId, 16> unused{};
   std::size_t count = 0;
   for (HostGroup* each : within(group)) {

@@ -7,18 +7,22 @@
 
 namespace lockstep::detail {
 
-/// Lets a rank without data join the calls that the others make, whichever those are. A call's
-/// `JoinTag` names the handler that makes it on such a rank.
+/// Note [Idle ranks]
+///
+/// A rank without data, an *idle* rank, does not know which collective calls the other ranks will
+/// make. So it *listens*: it enters a check without naming a call, and learns the call from the
+/// merged header. The header's `JoinTag` names a `JoinHandler`, which then *joins* the call, that
+/// is, makes the call with data that adds nothing.
 class JoinRegistry {
  public:
-  /// For the calls of `group` that name `id`, which is not 0. Every rank of the group must add it.
+  /// See `CheckedGroup::add_join_handler`.
   void add(const std::shared_ptr<HostGroup>& group, std::uint32_t id, JoinHandler handler);
 
   /// Joins whatever the other ranks call, in `group` and in the groups within it, until all the
   /// ranks of `group` are here. `self` describes this wait, should a call have no handler.
   ///
-  /// An error in `group` is thrown, as it is on all its ranks. One in a smaller group is known to
-  /// that group alone, so it becomes the error of `self`, for the caller to pass on.
+  /// An error in `group` is thrown, as it is on all its ranks. An error in a smaller group is known
+  /// to that group alone, so it becomes the error of `self`, for the caller to pass on.
   ///
   /// `when_clear` runs as soon as this rank has no more calls to join, which may be before the end.
   void join(HostGroup& group, CollectiveCall& self,
@@ -33,8 +37,9 @@ class JoinRegistry {
  private:
   [[nodiscard]] std::vector<HostGroup*> within(const HostGroup& group) const;
 
-  /// Those that have had a handler. They leave only in `prune`, since ranks have to agree on this
-  /// list, and models need not be destroyed at the same moment on all of them.
+  /// The groups that have had a handler. A group leaves only in `prune`, since the ranks have to
+  /// agree on this list, and a handler's owner need not be destroyed at the same moment on all of
+  /// them.
   std::vector<std::shared_ptr<HostGroup>> groups_;
 };
 

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/backends/graph_capture.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/graph_capture.h"
 #include "comm/src/diagnostics/fatal_error.h"
-#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 namespace {

@@ -21,7 +21,7 @@ namespace lockstep::detail {
 /// once the program has been thrown the error. If it makes no call in time, the process is ended.
 class Watchdog {
  public:
-  /// One call. It counts as under way from before its launch, which can block too.
+  /// A call counts as under way from before its launch, since the launch can block too.
   struct Entry {
     std::shared_ptr<const DeviceBackend> backend;
     Waiter::Call call;
@@ -31,7 +31,7 @@ class Watchdog {
     std::shared_ptr<c10::Event> end{};
   };
 
-  /// The arguments must outlive it.
+  /// The arguments must outlive the watchdog.
   Watchdog(Diagnostics& job, const BackendSet& backends);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
@@ -45,7 +45,7 @@ class Watchdog {
   void wait_until_idle();
 
  private:
-  /// The calls under way, oldest first. A thread of their own drops those that have ended, since
+  /// The calls under way, oldest first. A separate thread drops the finished calls, since
   /// the query of an event blocks while CUDA waits for the GPU to load a kernel.
   struct Calls {
     std::shared_ptr<Entry> oldest();
@@ -64,9 +64,9 @@ class Watchdog {
   Diagnostics& job_;
   const BackendSet& backends_;
   std::shared_ptr<Calls> calls_ = std::make_shared<Calls>();
-  /// Ends early with the GPU's error.
+  /// The thread that queries the events. It ends early if the GPU reports an error.
   std::shared_future<void> querying_;
-  /// The entry that holds up the others, and for how long.
+  /// The entry that holds up the later entries, and for how long it has done so.
   std::shared_ptr<Entry> awaited_;
   Stopwatch awaited_for_;
   std::optional<HangDetector::ActiveWait> active_wait_;

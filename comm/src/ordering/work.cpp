@@ -4,8 +4,8 @@
 
 #include <ATen/Parallel.h>
 
+#include "comm/internal/errors.h"
 #include "comm/src/diagnostics/timeline.h"
-#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 namespace {

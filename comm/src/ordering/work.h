@@ -8,21 +8,22 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "comm/src/util/owner_process.h"
+#include "comm/internal/owner_process.h"
+#include "comm/src/ordering/loan.h"
 #include "comm/src/util/polling.h"
-#include "comm/src/util/streams.h"
 
 namespace lockstep::detail {
 
-/// An operation that is under way, on a worker's thread or on the device. Copies refer to the same.
+/// An operation that is under way. It has a part on the host, which a worker's thread may run, and
+/// may have a part on the device. All copies of a `Work` refer to one operation.
 class Work {
  public:
-  /// What the host's part of it leaves.
+  /// What the host's part returns.
   struct Result {
     std::vector<at::Tensor> tensors{};
-    /// Follows its part on the device, if it has one.
+    /// Marks the end of the device's part, if there is one.
     std::shared_ptr<c10::Event> end{};
-    /// Runs in each wait, and throws if that part has failed.
+    /// Runs in each wait, and throws if the device's part has failed.
     std::function<void()> check_device{};
   };
   using Task = std::function<Result()>;
@@ -42,10 +43,11 @@ class Work {
   [[nodiscard]] bool has_failed() const;
   /// Returns once the host's part has ended, in success or failure, or else after `limit`.
   void wait_on_host(Duration limit = Duration::max()) const;
-  /// Then throws its error, or else orders the current stream behind it, and returns its results.
+  /// Waits for the host's part, and throws its error. Otherwise queues the current stream behind
+  /// the device's part, and returns the results.
   std::vector<at::Tensor> wait() const;
 
-  /// The caller's tensors that its part on the device uses, if any. `wait` ends the loan.
+  /// The caller's tensors that the device's part uses, if any. `wait` ends the loan.
   std::shared_ptr<Loan> loan;
 
  private:
@@ -70,7 +72,7 @@ class Worker {
   void serve(const std::stop_token& stop);
 
   std::condition_variable_any wake_;
-  /// With the running one.
+  /// The first task is the one that is running.
   std::deque<std::pair<Work::Task, Work>> queue_;
   Work newest_;
   OwnerProcess process_;

@@ -2,10 +2,10 @@
 
 #include <c10/core/StreamGuard.h>
 
-#include "comm/src/backends/graph_capture.h"
-#include "comm/src/backends/plain_tensors.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/graph_capture.h"
+#include "comm/internal/tensors.h"
 #include "comm/src/diagnostics/timeline.h"
-#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 
@@ -44,7 +44,7 @@ void WorkQueue::settle_loans() {
   borrowers_.insert(borrowers_.end(), open.begin(), open.end());
 }
 
-Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
+Work WorkQueue::submit(Worker& worker, at::Device device, bool may_use_gpu_link,
                        const std::vector<at::Tensor>& tensors, Task task) {
   if (device.is_cpu())
     return worker.submit([task = std::move(task)] { return Work::Result{task()}; });
@@ -53,19 +53,20 @@ Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
   settle_loans();
   auto loan = std::make_shared<Loan>(tensors, stream);
   Work::Task on_stream = [=, this, task = std::move(task), inputs_ready = mark_stream(device),
-                          earlier = may_launch ? newest() : Work()] {
+                          earlier = may_use_gpu_link ? newest() : Work()] {
     earlier.wait_on_host();
     use_on_this_thread(device);
     const c10::StreamGuard guard(stream);
     inputs_ready->block(stream);
     Work::Result result{task(), mark_stream(device)};
-    if (may_launch) result.check_device = [this] { throw_if_failed({}); };
+    if (may_use_gpu_link) result.check_device = [this] { throw_if_failed({}); };
     return result;
   };
-  // Within a step it has to take its place among the buckets, which this thread launches.
-  Work work = may_launch && buckets_.launch ? Work(on_stream) : worker.submit(std::move(on_stream));
+  // This thread starts the deferred work, so only this thread can give the task its place in it.
+  Work work = may_use_gpu_link && deferred_ != nullptr ? Work(on_stream)
+                                                       : worker.submit(std::move(on_stream));
   const std::scoped_lock lock(mutex_);
-  if (may_launch) newest_ = work;
+  if (may_use_gpu_link) newest_ = work;
   work.loan = std::move(loan);
   if (!is_background_thread) borrowers_.push_back(work);
   return work;
@@ -74,12 +75,7 @@ Work WorkQueue::submit(Worker& worker, at::Device device, bool may_launch,
 void WorkQueue::prepare(CheckHeader& header) {
   if (is_background_thread) return;
   wait_for_tasks();
-  if (buckets_.launch) header.buckets_launched = buckets_.count_launched();
-}
-
-void WorkQueue::catch_up(const CheckHeader& outcome) const {
-  if (outcome.buckets_launched > 0 && buckets_.launch)
-    buckets_.launch(outcome.buckets_launched, false);
+  header.deferred_started = deferred().count_started();
 }
 
 Work WorkQueue::launch(const DeviceBackend& backend, const Waiter::Call& call, std::int64_t bytes,
@@ -115,25 +111,14 @@ void WorkQueue::throw_if_failed(const Waiter::Call& call) const {
       {Error::Kind::backend, {process_rank}, call.describe(), job_.device_failure.reason()});
 }
 
-void WorkQueue::set_buckets(Buckets buckets) {
-  wait_for_tasks();
-  buckets_ = std::move(buckets);
+void WorkQueue::defer(DeferredWork* work) {
+  if (work != nullptr) wait_for_tasks();
+  deferred_ = work;
 }
 
-void WorkQueue::offer_buckets(CheckHeader& header) const {
-  const bool offers = buckets_.count_ready != nullptr;
-  header.buckets_ready = offers ? buckets_.count_ready() : 0;
-  header.set(CheckHeader::layers_pending, !offers || (!buckets_.is_finished && layers_pending()));
-}
-
-void WorkQueue::launch_buckets(const CheckHeader& outcome) const {
-  if (buckets_.count_ready)
-    buckets_.launch(outcome.buckets_ready, !outcome.has(CheckHeader::layers_pending));
-}
-
-void WorkQueue::end_step() {
-  buckets_ = {};
-  may_recompute_ = false;
+DeferredWork& WorkQueue::deferred() const {
+  static DeferredWork& none = *new DeferredWork;
+  return deferred_ != nullptr ? *deferred_ : none;
 }
 
 void WorkQueue::add(std::shared_ptr<DeviceBackend> backend, at::Device device) {

@@ -1,4 +1,4 @@
-#include "comm/src/topology/cores.h"
+#include "comm/internal/launcher/cores.h"
 
 #include <unistd.h>
 

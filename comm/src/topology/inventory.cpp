@@ -1,4 +1,4 @@
-#include "comm/src/topology/inventory.h"
+#include "comm/internal/launcher/inventory.h"
 
 #include <dlfcn.h>
 #include <sys/syscall.h>

@@ -1,4 +1,4 @@
-#include "comm/src/topology/link_plan.h"
+#include "comm/internal/launcher/link_plan.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/topology/verdict.h"
+#include "comm/internal/launcher/verdict.h"
 
 namespace lockstep::detail {
 namespace {
@@ -31,9 +31,10 @@ std::uint64_t shm_bytes_for(std::size_t ranks) {
 }
 
 /// Whether NCCL goes through host memory between any two of these GPUs.
-bool has_host_path(const Inventory& inventory, Rung rung, const std::vector<std::string>& uuids) {
-  if (rung >= Rung::no_p2p) return rung < Rung::sockets;
-  const PeerPath least = rung == Rung::nvlink ? PeerPath::nvlink : PeerPath::p2p;
+bool has_host_path(const Inventory& inventory, LinkMode mode,
+                   const std::vector<std::string>& uuids) {
+  if (mode >= LinkMode::no_p2p) return mode < LinkMode::sockets;
+  const PeerPath least = mode == LinkMode::nvlink ? PeerPath::nvlink : PeerPath::p2p;
   for (const std::string& one : uuids) {
     for (const std::string& other : uuids) {
       if (one != other && inventory.path(one, other) < least) return true;
@@ -57,7 +58,7 @@ LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string
   chosen.reserve(uuids.size());
   for (const std::string& uuid : uuids) chosen.push_back(inventory.find(uuid));
   if (std::ranges::count(chosen, -1) > 0) {
-    return {Rung::no_p2p,
+    return {LinkMode::no_p2p,
             "the driver does not describe these GPUs, so peer-to-peer is not trusted"};
   }
   const auto any_gpu = [&](auto holds) {
@@ -66,30 +67,30 @@ LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string
 
   if (inventory.nccl != 0 && inventory.nccl < kFirstNcclForBlackwell &&
       any_gpu([](const Gpu& gpu) { return gpu.generation == kConsumerBlackwell; })) {
-    return {Rung::staging,
+    return {LinkMode::staging,
             fmt::format("NCCL {} fails on these cards; {} is the first that works",
                         describe_nccl(inventory.nccl), describe_nccl(kFirstNcclForBlackwell))};
   }
   if (chosen.size() < 2)
-    return {Rung::direct, "with one GPU there is no peer-to-peer link to distrust"};
+    return {LinkMode::direct, "with one GPU there is no peer-to-peer link to distrust"};
   if (!any_gpu([](const Gpu& gpu) { return !gpu.is_data_centre; })) {
-    return {Rung::direct, "these are data-centre GPUs"};
+    return {LinkMode::direct, "these are data-centre GPUs"};
   }
   if (best_path(inventory, uuids) == PeerPath::nvlink)
-    return {Rung::nvlink,
+    return {LinkMode::nvlink,
             "NVLink is trusted, and peer-to-peer over PCIe is not until it is proved"};
-  return {Rung::no_p2p,
+  return {LinkMode::no_p2p,
           "peer-to-peer over PCIe can hang these cards, so it is off until it is proved"};
 }
 
-bool lacks_shared_memory(const Inventory& inventory, Rung rung,
+bool lacks_shared_memory(const Inventory& inventory, LinkMode mode,
                          const std::vector<std::string>& uuids) {
-  if (uuids.size() < 2 || rung == Rung::staging) return false;
-  const bool has_cumem_host = rung <= Rung::no_p2p && inventory.nccl >= kFirstNcclWithCumemHost &&
-                              inventory.driver_cuda >= kFirstCudaWithCumemHost &&
-                              inventory.has_numa_calls;
-  std::uint64_t needed = rung >= Rung::no_cumem ? uuids.size() * kShmBytesPerProxy : 0;
-  if (!has_cumem_host && has_host_path(inventory, rung, uuids))
+  if (uuids.size() < 2 || mode == LinkMode::staging) return false;
+  const bool has_cumem_host =
+      mode <= LinkMode::no_p2p && inventory.nccl >= kFirstNcclWithCumemHost &&
+      inventory.driver_cuda >= kFirstCudaWithCumemHost && inventory.has_numa_calls;
+  std::uint64_t needed = mode >= LinkMode::no_cumem ? uuids.size() * kShmBytesPerProxy : 0;
+  if (!has_cumem_host && has_host_path(inventory, mode, uuids))
     needed += shm_bytes_for(uuids.size());
   return inventory.free_shm_bytes < needed;
 }
@@ -99,24 +100,24 @@ std::string shared_memory_remedy(std::size_t ranks) {
                      ((shm_bytes_for(ranks) + ranks * kShmBytesPerProxy) >> 30) + 1);
 }
 
-std::optional<Rung> forced_rung() {
+std::optional<LinkMode> forced_link_mode() {
   const char* name = std::getenv("LOCKSTEP_LINK");
   if (name == nullptr || *name == '\0') return std::nullopt;
-  if (const auto rung = rung_named(name)) return rung;
+  if (const auto mode = link_mode_named(name)) return mode;
   throw std::invalid_argument(
       fmt::format("expected LOCKSTEP_LINK to be one of {}; got '{}'. Correct or unset it.",
-                  rung_names(), name));
+                  link_mode_names(), name));
 }
 
 LinkPlan plan_links(const Inventory& inventory, const std::vector<std::string>& uuids) {
-  if (const auto rung = forced_rung()) return {*rung, "LOCKSTEP_LINK asks for it"};
+  if (const auto mode = forced_link_mode()) return {*mode, "LOCKSTEP_LINK asks for it"};
   StoredVerdict verdict = load_verdict(inventory, uuids);
-  LinkPlan plan = verdict.rung ? LinkPlan{*verdict.rung, "`lockstep doctor` proved it"}
+  LinkPlan plan = verdict.mode ? LinkPlan{*verdict.mode, "`lockstep doctor` proved it"}
                                : cautious_plan(inventory, uuids);
   plan.note = std::move(verdict.note);
   plan.staging_from = verdict.staging_from;
-  if (lacks_shared_memory(inventory, plan.rung, uuids)) {
-    plan.rung = Rung::staging;
+  if (lacks_shared_memory(inventory, plan.mode, uuids)) {
+    plan.mode = LinkMode::staging;
     plan.reason = fmt::format("/dev/shm has only {} MB free", inventory.free_shm_bytes >> 20);
     plan.note +=
         fmt::format("{}{}, so GPU tensors are staged through host memory, without NCCL. {}",

@@ -1,4 +1,4 @@
-#include "comm/src/topology/verdict.h"
+#include "comm/internal/launcher/verdict.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -7,8 +7,8 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "comm/src/util/files.h"
-#include "comm/src/util/hash.h"
+#include "comm/internal/files.h"
+#include "comm/internal/hash.h"
 
 namespace lockstep::detail {
 namespace {
@@ -40,7 +40,7 @@ std::string why_not_valid(const nlohmann::json& verdict, const Inventory& invent
   for (const std::string& uuid : uuids) {
     if (std::ranges::count(proved, uuid) == 0) return fmt::format("does not cover {}", uuid);
   }
-  return rung_named(verdict.at("rung").get<std::string>()) ? "" : "is damaged";
+  return link_mode_named(verdict.at("rung").get<std::string>()) ? "" : "is damaged";
 }
 
 }  // namespace
@@ -64,7 +64,7 @@ StoredVerdict load_verdict(const Inventory& inventory, const std::vector<std::st
     const auto verdict = nlohmann::json::parse(file);
     objection = why_not_valid(verdict, inventory, uuids);
     if (objection.empty()) {
-      StoredVerdict stored{.rung = rung_named(verdict.at("rung").get<std::string>())};
+      StoredVerdict stored{.mode = link_mode_named(verdict.at("rung").get<std::string>())};
       if (verdict.contains(kStagingFrom))
         stored.staging_from = verdict.at(kStagingFrom).get<std::int64_t>();
       return stored;
@@ -77,13 +77,13 @@ StoredVerdict load_verdict(const Inventory& inventory, const std::vector<std::st
               path.string(), objection)};
 }
 
-void store_verdict(const Inventory& inventory, const std::vector<std::string>& uuids, Rung rung,
+void store_verdict(const Inventory& inventory, const std::vector<std::string>& uuids, LinkMode mode,
                    std::optional<std::int64_t> staging_from) {
   nlohmann::ordered_json verdict{{"format", kFormat},
                                  {"gpus", uuids},
                                  {"driver", inventory.driver},
                                  {"nccl", inventory.nccl},
-                                 {"rung", name_of(rung)}};
+                                 {"rung", name_of(mode)}};
   if (staging_from) verdict[kStagingFrom] = *staging_from;
   replace_file(verdict_path(inventory), verdict.dump(2) + '\n');
 }

@@ -1,4 +1,4 @@
-#include "comm/src/util/collective_call.h"
+#include "comm/internal/collective_call.h"
 
 #include <bit>
 #include <vector>
@@ -7,9 +7,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/src/util/errors.h"
-#include "comm/src/util/hash.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/hash.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::detail {
 

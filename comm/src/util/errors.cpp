@@ -1,4 +1,4 @@
-#include "comm/src/util/errors.h"
+#include "comm/internal/errors.h"
 
 #include <cstdio>
 #include <cstdlib>
@@ -7,16 +7,16 @@
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 
-#include "comm/src/util/owner_process.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/owner_process.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::detail {
 
 std::string type_of(const std::exception_ptr& thrown) {
   try {
     std::rethrow_exception(thrown);
-  } catch (const ForeignException& foreign) {
-    return foreign.type;
+  } catch (const ExternalException& external) {
+    return external.type;
   } catch (...) {
     return c10::demangle(thrown.__cxa_exception_type()->name());
   }

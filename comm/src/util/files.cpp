@@ -1,4 +1,4 @@
-#include "comm/src/util/files.h"
+#include "comm/internal/files.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

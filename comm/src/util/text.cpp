@@ -1,4 +1,4 @@
-#include "comm/src/util/text.h"
+#include "comm/internal/text.h"
 
 #include <algorithm>
 #include <cstdio>

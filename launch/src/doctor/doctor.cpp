@@ -7,7 +7,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/internal/topology.h"
+#include "comm/internal/launcher/link_plan.h"
+#include "comm/internal/launcher/verdict.h"
 #include "launch/src/doctor/report.h"
 #include "launch/src/doctor/survey.h"
 
@@ -16,13 +17,14 @@ namespace {
 
 using namespace detail;
 
-std::string remedy_for(Rung rung) {
-  if (rung <= Rung::nvlink) {
+std::string remedy_for(LinkMode mode) {
+  if (mode <= LinkMode::nvlink) {
     return "Peer-to-peer will stay off. To mend it, see the IOMMU and ACS hints and update the "
            "driver. If a GPU no longer answers, reset it with nvidia-smi --gpu-reset.";
   }
-  if (rung < Rung::staging) {
-    return "A slower rung will be used. NCCL_DEBUG=INFO lockstep run PROGRAM shows NCCL's reasons; "
+  if (mode < LinkMode::staging) {
+    return "A slower link mode will be used. NCCL_DEBUG=INFO lockstep run PROGRAM shows NCCL's "
+           "reasons; "
            "a newer NCCL or driver often helps.";
   }
   return "Even plain copies to and from a GPU fail. Check nvidia-smi and dmesg, and reboot.";
@@ -49,13 +51,13 @@ class Diagnosis {
       try_shared_gpus();
     } else {
       LinkPlan start = starting_point();
-      check_copies(start.rung);
-      if (findings_.copies_are_wrong && start.rung < Rung::no_p2p)
-        start = {Rung::no_p2p, "direct copies are wrong"};
-      descend_ladder(start);
+      check_copies(start.mode);
+      if (findings_.copies_are_wrong && start.mode < LinkMode::no_p2p)
+        start = {LinkMode::no_p2p, "direct copies are wrong"};
+      try_modes_from(start);
       if (!findings_.link) return;
-      if (findings_.link->rung != Rung::staging) compare_with_staging(*findings_.link);
-      keep_verdict(*findings_.link->rung);
+      if (findings_.link->mode != LinkMode::staging) compare_with_staging(*findings_.link);
+      keep_verdict(*findings_.link->mode);
     }
   }
 
@@ -64,16 +66,16 @@ class Diagnosis {
  private:
   [[nodiscard]] const Inventory& inventory() const { return findings_.machine.inventory; }
 
-  std::optional<WorkingLink> try_link(const std::string& name, std::optional<Rung> rung,
+  std::optional<WorkingLink> try_link(const std::string& name, std::optional<LinkMode> mode,
                                       Settings environment) {
     fmt::print(stderr, "testing: {}\n", name);
-    environment["LOCKSTEP_LINK"] = name_of(rung.value_or(Rung::staging));
+    environment["LOCKSTEP_LINK"] = name_of(mode.value_or(LinkMode::staging));
     const ProbeResult result = probes_.run("link", placement_, environment);
     if (!result.child.succeeded) {
       findings_.checks.push_back(
           {.name = name,
            .detail = result.failure(),
-           .remedy = rung ? remedy_for(*rung)
+           .remedy = mode ? remedy_for(*mode)
                      : is_local(placement_)
                          ? "Check that processes here may share memory, and open each other's "
                            "files in /proc."
@@ -81,7 +83,7 @@ class Diagnosis {
                            "networks, name one with OMPI_MCA_btl_tcp_if_include."});
       return std::nullopt;
     }
-    WorkingLink link{.rung = rung,
+    WorkingLink link{.mode = mode,
                      .reason = "there is no GPU",
                      .ranks = ranks_,
                      .timings = result.facts.at("timings").get<Timings>()};
@@ -133,33 +135,34 @@ class Diagnosis {
       findings_.link = host;
       return;
     }
-    descend_ladder({found->rung, "it is the lowest of the hosts' own plans"});
-    if (findings_.link && findings_.link->rung > found->rung) {
+    try_modes_from({found->mode, "it is the lowest of the hosts' own plans"});
+    if (findings_.link && findings_.link->mode > found->mode) {
       findings_.notes.push_back(fmt::format("For jobs on these hosts, export LOCKSTEP_LINK={}.",
-                                            name_of(*findings_.link->rung)));
+                                            name_of(*findings_.link->mode)));
     }
   }
 
   void try_shared_gpus() {
-    findings_.link = try_link("staging", Rung::staging, {{"LOCKSTEP_SHARE_GPUS", "1"}});
+    findings_.link = try_link("staging", LinkMode::staging, {{"LOCKSTEP_SHARE_GPUS", "1"}});
     if (!findings_.link) return;
     findings_.link->reason = fmt::format("{} ranks share {} GPU{}, which takes --share-gpus",
                                          ranks_, gpus_.size(), gpus_.size() == 1 ? "" : "s");
   }
 
-  /// Whether a direct copy would use a path that `rung` does not trust, which can wedge a card.
-  [[nodiscard]] bool copies_are_risky(Rung rung) const {
+  /// Whether a direct copy would use a path that `mode` does not trust, which can wedge a card.
+  [[nodiscard]] bool copies_are_risky(LinkMode mode) const {
     const std::vector<std::string>& uuids = findings_.machine.uuids;
     const auto has_p2p_peer = [&](const std::string& from) {
       return std::ranges::any_of(uuids, [&](const std::string& to) {
         return inventory().path(from, to) == PeerPath::p2p;
       });
     };
-    return !options_.try_p2p && rung != Rung::direct && std::ranges::any_of(uuids, has_p2p_peer);
+    return !options_.try_p2p && mode != LinkMode::direct &&
+           std::ranges::any_of(uuids, has_p2p_peer);
   }
 
-  void check_copies(Rung rung) {
-    if (copies_are_risky(rung)) {
+  void check_copies(LinkMode mode) {
+    if (copies_are_risky(mode)) {
       findings_.notes.emplace_back(
           "Direct copies between the GPUs were not tested, since they use peer-to-peer. --try-p2p "
           "tests both.");
@@ -182,56 +185,56 @@ class Diagnosis {
     findings_.checks.push_back(std::move(check));
   }
 
-  /// The fastest rung that may be tried.
+  /// The fastest mode that may be tried.
   LinkPlan starting_point() {
     LinkPlan plan = cautious_plan(inventory(), gpus_);
     const StoredVerdict earlier = load_verdict(inventory(), gpus_);
     if (!earlier.note.empty())
       findings_.notes.emplace_back("An earlier verdict was stale or damaged, and was ignored.");
-    if (earlier.rung && *earlier.rung < plan.rung)
-      plan = {*earlier.rung, "an earlier run proved it"};
+    if (earlier.mode && *earlier.mode < plan.mode)
+      plan = {*earlier.mode, "an earlier run proved it"};
     if (options_.try_p2p && best_path(inventory(), gpus_) != PeerPath::none)
-      plan = {Rung::direct, "peer-to-peer has been proved"};
+      plan = {LinkMode::direct, "peer-to-peer has been proved"};
     return plan;
   }
 
-  /// Whether there is any point in trying a rung.
-  bool applies(Rung rung) {
-    if (rung == Rung::nvlink && best_path(inventory(), gpus_) != PeerPath::nvlink) return false;
-    if (!lacks_shared_memory(inventory(), rung, gpus_)) return true;
-    findings_.checks.push_back({.name = std::string(name_of(rung)),
+  /// Whether there is any point in trying a mode.
+  bool applies(LinkMode mode) {
+    if (mode == LinkMode::nvlink && best_path(inventory(), gpus_) != PeerPath::nvlink) return false;
+    if (!lacks_shared_memory(inventory(), mode, gpus_)) return true;
+    findings_.checks.push_back({.name = std::string(name_of(mode)),
                                 .detail = fmt::format("not tried: /dev/shm has only {} MB free",
                                                       inventory().free_shm_bytes >> 20),
                                 .remedy = shared_memory_remedy(gpus_.size())});
     return false;
   }
 
-  void descend_ladder(const LinkPlan& start) {
-    for (auto step = static_cast<int>(start.rung);
-         !findings_.link && step <= static_cast<int>(Rung::staging); ++step) {
-      const auto rung = static_cast<Rung>(step);
-      if (applies(rung)) findings_.link = try_link(std::string(name_of(rung)), rung, {});
+  void try_modes_from(const LinkPlan& start) {
+    for (auto step = static_cast<int>(start.mode);
+         !findings_.link && step <= static_cast<int>(LinkMode::staging); ++step) {
+      const auto mode = static_cast<LinkMode>(step);
+      if (applies(mode)) findings_.link = try_link(std::string(name_of(mode)), mode, {});
     }
     if (!findings_.link) return;
     WorkingLink& link = *findings_.link;
-    link.reason = link.rung == start.rung ? start.reason : "the faster rungs failed";
-    if (link.rung == Rung::staging)
+    link.reason = link.mode == start.mode ? start.reason : "the faster link modes failed";
+    if (link.mode == LinkMode::staging)
       findings_.notes.emplace_back("Programs that use NCCL directly will not work here.");
     else
       link.settings =
-          without(settings_for(*link.rung, inventory().has_infiniband), user_settings());
+          without(settings_for(*link.mode, inventory().has_infiniband), user_settings());
   }
 
-  void keep_verdict(Rung rung) {
-    // What passed is then not the rung itself, which could be unsafe without those settings.
-    if (overrides_ladder(user_settings())) {
+  void keep_verdict(LinkMode mode) {
+    // What passed is then not the mode itself, which could be unsafe without those settings.
+    if (overrides_link_mode(user_settings())) {
       findings_.notes.emplace_back(
-          "Your own NCCL settings applied to every rung, so no verdict was "
+          "Your own NCCL settings applied to every link mode, so no verdict was "
           "stored. Unset them to let Lockstep choose.");
       return;
     }
     try {
-      store_verdict(inventory(), gpus_, rung,
+      store_verdict(inventory(), gpus_, mode,
                     findings_.comparison ? findings_.comparison->staging_from : std::nullopt);
       findings_.notes.push_back(
           fmt::format("Lockstep will use this from now on: it is stored in {}.",
@@ -240,7 +243,7 @@ class Diagnosis {
       findings_.notes.push_back(
           fmt::format("The verdict could not be stored ({}). Set XDG_CACHE_HOME "
                       "to a writable folder, or export LOCKSTEP_LINK={}.",
-                      error.what(), name_of(rung)));
+                      error.what(), name_of(mode)));
     }
   }
 

@@ -25,7 +25,7 @@ struct DoctorTarget {
 };
 
 /// Tests the machine, writes a report and stores the verdict. Whatever touches a driver runs in a
-/// child process under a deadline. Returns the exit status: 0 if all is well, 1 if no rung works,
+/// child process under a deadline. Returns the exit status: 0 if all is well, 1 if no mode works,
 /// and 2 if one does but direct copies between GPUs are wrong.
 int doctor(const DoctorOptions& options, const DoctorTarget& target, std::ostream& out);
 

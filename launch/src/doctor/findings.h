@@ -5,7 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "comm/internal/topology.h"
+#include "comm/internal/launcher/inventory.h"
+#include "comm/internal/launcher/link_mode.h"
 
 namespace lockstep::launch {
 
@@ -37,7 +38,7 @@ struct Check {
 /// The seconds of an all_reduce, by its bytes.
 using Timings = std::map<std::int64_t, double>;
 
-/// Staging beside the rung that has passed.
+/// Staging beside the mode that has passed.
 struct Comparison {
   Timings nccl;
   /// Empty if it failed, and then `failure` says how.
@@ -50,8 +51,8 @@ struct Comparison {
 /// A way for tensors to travel that has passed every check.
 struct WorkingLink {
   /// Unset for the host path, where there is no GPU.
-  std::optional<detail::Rung> rung;
-  /// Why no faster rung.
+  std::optional<detail::LinkMode> mode;
+  /// Why no faster mode.
   std::string reason;
   int ranks = 0;
   /// At each size, of the back end that a job would use.

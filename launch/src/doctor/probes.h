@@ -5,7 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "comm/internal/topology.h"
+#include "comm/internal/launcher/link_mode.h"
 #include "launch/src/doctor/child.h"
 #include "launch/src/mpi/mpirun.h"
 

@@ -93,16 +93,16 @@ std::string conclusion(const Findings& findings) {
   const WorkingLink& link = *findings.link;
   constexpr double kGradientBytes = 100e6 * sizeof(float);
   const bool is_multi_gpu =
-      link.rung && (findings.machine.uuids.size() > 1 || findings.spans_hosts);
+      link.mode && (findings.machine.uuids.size() > 1 || findings.spans_hosts);
   std::string text = fmt::format(
       "\n{}; syncing 100M parameters takes about {:.0f} ms on {} ranks ({:.1f} GB/s).\n",
       is_multi_gpu ? "Multi-GPU works"
-      : link.rung  ? "The one GPU works"
+      : link.mode  ? "The one GPU works"
                    : "Training on the CPU works",
       kGradientBytes / link.bytes_per_second() * 1e3, link.ranks, link.bytes_per_second() / 1e9);
-  if (link.rung) {
-    text += fmt::format("The link is '{}': {}.\nWhy: {}.\n", name_of(*link.rung),
-                        meaning_of(*link.rung), link.reason);
+  if (link.mode) {
+    text += fmt::format("The link is '{}': {}.\nWhy: {}.\n", name_of(*link.mode),
+                        meaning_of(*link.mode), link.reason);
   }
   if (findings.copies_are_wrong) text += "But direct copies between GPUs are wrong: see above.\n";
   for (const std::string& note : findings.notes) text += note + '\n';
@@ -130,7 +130,7 @@ std::string report_json(const Findings& findings) {
         {{"uuid", gpu.uuid}, {"name", gpu.name}, {"memory_bytes", gpu.memory_bytes}});
   }
   if (const auto& link = findings.link) {
-    report["plan"] = {{"rung", link->rung ? name_of(*link->rung) : "host"},
+    report["plan"] = {{"rung", link->mode ? name_of(*link->mode) : "host"},
                       {"reason", link->reason},
                       {"settings", link->settings},
                       {"bytes_per_second", link->bytes_per_second()}};

@@ -8,8 +8,6 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/topology.h"
-
 namespace lockstep::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, uuid, name, memory_bytes, generation, is_data_centre, paths,
@@ -119,7 +117,7 @@ std::optional<HostsSurvey> survey_hosts(const Probes& probes, const Placement& h
   const Software& own = findings.machine.software;
   findings.spans_hosts = hosts.size() > 1;
   std::vector<int> gpus;
-  detail::Rung rung = detail::Rung::direct;
+  detail::LinkMode mode = detail::LinkMode::direct;
   for (const Host& host : hosts) {
     fmt::print(stderr, "testing: {}\n", host.name);
     const ProbeResult result = probes.run("describe-host", {{host.name, 1}});
@@ -134,7 +132,7 @@ std::optional<HostsSurvey> survey_hosts(const Probes& probes, const Placement& h
       const auto libtorch = result.facts.at("libtorch").get<std::string>();
       const auto mpi = result.facts.at("mpi").get<std::string>();
       const auto count = static_cast<int>(result.facts.at("uuids").size());
-      rung = std::max(rung, result.facts.value("rung", detail::Rung::no_p2p));
+      mode = std::max(mode, result.facts.value("rung", detail::LinkMode::no_p2p));
       check.ok = libtorch == own.libtorch && mpi == own.mpi;
       check.detail = fmt::format("{} GPUs, LibTorch {}, {}", count, libtorch, mpi);
       if (check.ok)
@@ -145,7 +143,7 @@ std::optional<HostsSurvey> survey_hosts(const Probes& probes, const Placement& h
     findings.checks.push_back(std::move(check));
   }
   if (gpus.size() < hosts.size()) return std::nullopt;
-  return HostsSurvey{std::ranges::min(gpus), rung};
+  return HostsSurvey{std::ranges::min(gpus), mode};
 }
 
 }  // namespace lockstep::launch

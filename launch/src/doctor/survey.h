@@ -14,8 +14,8 @@ bool survey(const Probes& probes, const std::filesystem::path& root, Findings& f
 struct HostsSurvey {
   /// The fewest that any host has.
   int gpus_per_host;
-  /// The rung that a job on them would take.
-  detail::Rung rung;
+  /// The mode that a job on them would take.
+  detail::LinkMode mode;
 };
 
 /// Checks that each host starts a rank with this machine's LibTorch and MPI. Returns nothing if a

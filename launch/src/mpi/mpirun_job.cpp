@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "comm/internal/launcher/agent_signals.h"
 #include "launch/src/mpi/mpirun.h"
 #include "launch/src/run/rank_agent.h"
 

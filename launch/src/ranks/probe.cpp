@@ -3,9 +3,9 @@
 // prints Lockstep's messages as `{"error": ...}`.
 //
 //   describe       alone: the versions, and the UUIDs of the GPUs
-//   describe-host  the same, and the rung of this host's link plan
+//   describe-host  the same, and the mode of this host's link plan
 //   copies         alone: direct copies between each pair of GPUs, each way
-//   link           on ranks: the rung of LOCKSTEP_LINK; collectives, training and bandwidth
+//   link           on ranks: the mode of LOCKSTEP_LINK; collectives, training and bandwidth
 
 #include <array>
 #include <chrono>
@@ -27,8 +27,10 @@
 #include <lockstep/sampler.h>
 #include <lockstep/world.h>
 
-#include "comm/internal/group.h"
-#include "comm/internal/topology.h"
+#include "comm/internal/launcher/link_plan.h"
+#include "comm/internal/text.h"
+#include "comm/src/bootstrap/mpi/session.h"
+#include "comm/src/collectives/group_impl.h"
 
 namespace lockstep::launch {
 namespace {
@@ -58,7 +60,7 @@ void describe() {
 void describe_host() {
   describe();
   const std::vector<std::string> uuids = detail::current_platform()->device_uuids();
-  say({{"rung", detail::plan_links(detail::take_inventory(), uuids).rung}});
+  say({{"rung", detail::plan_links(detail::take_inventory(), uuids).mode}});
 }
 
 void check_copies() {
@@ -189,9 +191,9 @@ void check_link() {
   const World world;
   detail::GroupImpl& group = detail::GroupAccess::state(world);
   if (world.rank() == 0) say({{"stage", "the first exchange"}});
-  if (group.may_launch(world.device())) {
+  if (group.may_use_gpu_link(world.device())) {
     const detail::DeviceLink& link = group.link_for_sends(std::nullopt);
-    // A job would fall back to staging here, but the question is whether this rung works.
+    // A job would fall back to staging here, but the question is whether this mode works.
     if (group.job().uses_nccl && !link.nccl) throw Error("NCCL cannot be used");
     if (world.rank() == 0) say({{"is_staged", link.staging != nullptr}});
   }

@@ -8,6 +8,9 @@
 
 #include <fmt/format.h>
 
+#include "comm/internal/launcher/agent_signals.h"
+#include "comm/internal/launcher/link_plan.h"
+
 namespace lockstep::launch {
 
 using namespace detail;
@@ -61,7 +64,7 @@ Settings link_variables(const Inventory& inventory, int local_size, bool is_one_
   if (gpus.size() < (is_one_node ? 2 : 1)) return {};
   const LinkPlan plan = plan_links(inventory, gpus);
   if (explains && !plan.note.empty()) fmt::print(stderr, "lockstep: {}\n", plan.note);
-  Settings settings = without(settings_for(plan.rung, inventory.has_infiniband), user_settings());
+  Settings settings = without(settings_for(plan.mode, inventory.has_infiniband), user_settings());
   settings["LOCKSTEP_PLAN_EXPLAINED"] = "1";
   return settings;
 }

@@ -2,7 +2,8 @@
 
 #include <vector>
 
-#include "comm/internal/topology.h"
+#include "comm/internal/launcher/inventory.h"
+#include "comm/internal/launcher/link_mode.h"
 #include "launch/src/run/protocol.h"
 
 // What a rank's program starts with.

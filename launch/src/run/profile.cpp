@@ -5,8 +5,9 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/profile.h"
-#include "comm/internal/util.h"
+#include "comm/internal/files.h"
+#include "comm/internal/launcher/profile_json.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::launch {
 namespace {

@@ -10,6 +10,7 @@
 
 #include <fmt/format.h>
 
+#include "comm/internal/text.h"
 #include "launch/src/processes.h"
 
 namespace lockstep::launch {

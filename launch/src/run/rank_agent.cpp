@@ -12,7 +12,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/topology.h"
+#include "comm/internal/launcher/agent_signals.h"
 #include "launch/src/run/environment.h"
 #include "launch/src/run/relay.h"
 

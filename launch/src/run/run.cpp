@@ -13,6 +13,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "comm/internal/launcher/agent_signals.h"
+#include "comm/internal/text.h"
 #include "launch/src/mpi/mpirun.h"
 #include "launch/src/mpi/mpirun_job.h"
 #include "launch/src/run/environment.h"

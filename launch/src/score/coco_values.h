@@ -9,7 +9,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/text.h"
 #include "launch/src/score/coco_json.h"
 
 namespace lockstep::score {

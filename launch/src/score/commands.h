@@ -8,7 +8,7 @@
 
 #include <lockstep/group.h>
 
-// `lockstep score coco` and `lockstep score conll`, which two of the examples also are.
+// `lockstep score coco` and `lockstep score conll`.
 
 namespace lockstep::score {
 

@@ -10,7 +10,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/text.h"
 #include "launch/src/score/conll_lines.h"
 #include "launch/src/score/input_file.h"
 #include "metrics/src/tag_notation.h"

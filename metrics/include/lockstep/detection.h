@@ -8,7 +8,6 @@
 #include <vector>
 
 #include <lockstep/class_scores.h>
-#include <lockstep/detail/bindings.h>
 #include <lockstep/mask.h>
 #include <lockstep/metric.h>
 
@@ -38,8 +37,6 @@ struct DetectedBoxes {
   at::Tensor keypoints{};
   /// Optional, `[n]`. What makes a false alarm small, medium or large; by default, as for objects.
   at::Tensor areas{};
-
-  LOCKSTEP_BINDS(boxes, scores, labels)
 };
 
 /// The objects in one image. If there are none, the tensors may be undefined.
@@ -55,8 +52,6 @@ struct TrueBoxes {
   /// `[n, points, 3]` or `[n, points * 3]`: x, y, and a visibility, which is 0 for a point without
   /// a label. An object without labelled points need not be found.
   at::Tensor keypoints{};
-
-  LOCKSTEP_BINDS(boxes, labels, crowd, areas)
 };
 
 struct DetectionOptions {

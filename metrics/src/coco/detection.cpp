@@ -8,7 +8,8 @@
 
 #include <lockstep/detection.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/hash.h"
 #include "metrics/src/coco/curves.h"
 #include "metrics/src/coco/image_side.h"
 #include "metrics/src/coco/matching.h"

@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/collective_call.h"
 #include "metrics/src/coco/masks.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/metric_state_impl.h"

@@ -6,7 +6,8 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 
 namespace lockstep {
 namespace detail {

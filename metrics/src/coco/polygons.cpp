@@ -8,7 +8,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/errors.h"
 #include "metrics/src/coco/masks.h"
 
 namespace lockstep {

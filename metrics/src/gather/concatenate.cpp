@@ -10,7 +10,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/collective_call.h"
 #include "metrics/src/inputs.h"
 
 namespace lockstep::detail {

@@ -55,7 +55,7 @@ Value arrange_by_id(const std::vector<Part>& parts, RowOrder order, const Gather
   return all;
 }
 
-Value arrange(const GroupImpl& group, std::vector<std::vector<Value>> received,
+Value arrange(const CheckedGroup& group, std::vector<std::vector<Value>> received,
               Arrangement arrangement, const GatherOptions& options, std::int64_t bytes) {
   const auto parts_of = [&](Item item) {
     std::vector<Part> parts(received.size());
@@ -79,7 +79,7 @@ Value arrange(const GroupImpl& group, std::vector<std::vector<Value>> received,
 
 }  // namespace
 
-std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, GatherRequest request,
+std::optional<Value> gather_nested(CheckedGroup& group, CollectiveCall call, GatherRequest request,
                                    const GatherOptions& options) {
   call.root = options.root;
   check_root(call, group.size());
@@ -130,7 +130,7 @@ std::optional<Value> gather_value(const Group& group, Arrangement arrangement,
   const std::string_view operation = arrangement == Arrangement::by_rank ? "gather"
                                      : arrangement == Arrangement::by_id ? "gather_by_id"
                                                                          : "gather_concatenated";
-  return gather_nested(GroupAccess::state(group), {.operation = operation, .site = std::move(site)},
+  return gather_nested(CheckedGroup::of(group), {.operation = operation, .site = std::move(site)},
                        {arrangement, type.name(), value, std::move(ids)}, options);
 }
 

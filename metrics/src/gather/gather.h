@@ -18,7 +18,7 @@ struct GatherRequest {
 };
 
 /// `gather_value`, for callers that describe the call themselves.
-std::optional<Value> gather_nested(GroupImpl& group, CollectiveCall call, GatherRequest request,
+std::optional<Value> gather_nested(CheckedGroup& group, CollectiveCall call, GatherRequest request,
                                    const GatherOptions& options);
 
 }  // namespace lockstep::detail

@@ -9,7 +9,8 @@
 
 #include <lockstep/error.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/collective_call.h"
+#include "comm/internal/tensors.h"
 
 namespace lockstep::detail {
 namespace {

@@ -6,6 +6,7 @@
 
 #include <lockstep/error.h>
 
+#include "comm/internal/collective_call.h"
 #include "metrics/src/inputs.h"
 
 namespace lockstep::detail {

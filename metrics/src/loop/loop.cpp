@@ -11,6 +11,8 @@
 
 #include <lockstep/progress_bar.h>
 
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/loop/modes.h"
 #include "sharding/src/reducer/drift.h"
@@ -21,6 +23,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 /// The time between two checks, in which ranks exchange their progress and any error.
+using Seconds = std::chrono::duration<double>;
+
 constexpr auto kCheckInterval = std::chrono::milliseconds(500);
 
 bool is_out_of_memory(const std::exception& error) {
@@ -55,7 +59,7 @@ void share_out(std::span<Backlog> ranks) {
     if (taker.next < taker.end) continue;
     Backlog& giver = *std::ranges::max_element(ranks, {}, &Backlog::seconds);
     // Ranks of equal speed keep their shares, and so round alike in every run.
-    if (giver.seconds() < seconds_in(kCheckInterval)) return;
+    if (giver.seconds() < Seconds(kCheckInterval).count()) return;
     const double part = taker.speed / (taker.speed + giver.speed);
     taker.end = giver.end;
     giver.end -= static_cast<std::int64_t>(part * static_cast<double>(giver.end - giver.next));
@@ -66,7 +70,7 @@ void share_out(std::span<Backlog> ranks) {
 /// This rank's range of samples.
 class Share {
  public:
-  Share(const GroupImpl& group, const Loop& loop)
+  Share(const CheckedGroup& group, const Loop& loop)
       : loop_(loop), device_(group.device()), limit_(loop.max_rows) {
     const auto start_of = [&](std::int64_t rank) {
       return rank * (loop.num_samples / group.size()) +
@@ -109,8 +113,8 @@ class Share {
   }
 
   /// Collective. `busy` is the time that this rank has worked so far.
-  void rebalance(GroupImpl& group, const CollectiveCall& call, Duration busy) {
-    const double speed = done_ > 0 ? static_cast<double>(done_) / seconds_in(busy) : 0;
+  void rebalance(CheckedGroup& group, const CollectiveCall& call, Seconds busy) {
+    const double speed = done_ > 0 ? static_cast<double>(done_) / busy.count() : 0;
     std::vector ranks = gather_records(group, call, Backlog{next_, end_, speed});
     share_out(ranks);
     next_ = ranks[group.rank()].next;
@@ -141,7 +145,7 @@ class Share {
 
 }  // namespace
 
-LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop) {
+LoopResult run_loop(CheckedGroup& group, CollectiveCall call, const Loop& loop) {
   call.require_at_least("num_samples", loop.num_samples, 0);
   call.require_at_least("max_rows", loop.max_rows, 1);
   call.require_at_least("draws", loop.draws, 1);
@@ -157,7 +161,7 @@ LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop) {
   ProgressBar bar("evaluating", loop.num_samples, loop.show_progress && group.rank() == 0);
   // The first check comes after one batch, so that a mistake shows on all ranks at once.
   auto next_check = Clock::now();
-  Duration busy{};
+  Seconds busy{};
   for (std::int64_t done = 0; done < loop.num_samples; next_check = Clock::now() + kCheckInterval) {
     const auto start = Clock::now();
     call.attempt([&] {
@@ -186,9 +190,9 @@ LoopResult evaluate_rows(const ModelRef& model, std::int64_t num_samples, const 
                          const RowVisitor& consume, CallSite site) {
   const ModeGuard modes(model, ModeGuard::Mode::evaluation);
   CollectiveCall call{.operation = "evaluate", .site = std::move(site)};
-  modes.check_trace(GroupAccess::state(group), call);
+  modes.check_trace(CheckedGroup::of(group), call);
   return run_loop(
-      GroupAccess::state(group), std::move(call),
+      CheckedGroup::of(group), std::move(call),
       {.num_samples = num_samples,
        .max_rows = options.max_rows,
        .draws = 1,

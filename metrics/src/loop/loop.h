@@ -6,7 +6,7 @@
 #include <lockstep/evaluate.h>
 
 #include "comm/internal/group.h"
-#include "comm/internal/modules.h"
+#include "sharding/src/model/torchscript.h"
 
 namespace lockstep::detail {
 
@@ -27,6 +27,6 @@ struct Loop {
 };
 
 /// Collective. The loop behind `evaluate` and `mc_dropout`, without gradients.
-LoopResult run_loop(GroupImpl& group, CollectiveCall call, const Loop& loop);
+LoopResult run_loop(CheckedGroup& group, CollectiveCall call, const Loop& loop);
 
 }  // namespace lockstep::detail

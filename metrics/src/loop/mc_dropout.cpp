@@ -7,7 +7,7 @@
 
 #include <lockstep/mc_dropout.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/text.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/loop/loop.h"
 #include "metrics/src/loop/modes.h"
@@ -117,7 +117,7 @@ LoopResult mc_dropout(
     const McDropoutOptions& options,
     const std::function<at::Tensor(const at::Tensor& rows)>& forward,
     const std::function<void(const at::Tensor& rows, const Uncertainty&)>& consume, CallSite site) {
-  GroupImpl& ranks = GroupAccess::state(group);
+  CheckedGroup& ranks = CheckedGroup::of(group);
   const ModeGuard modes(model, ModeGuard::Mode::dropout);
   RandomStream stream(group.device(),
                       scramble(options.seed) + kGoldenStep * (ranks.world_rank() + 1));

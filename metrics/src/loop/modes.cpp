@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "comm/internal/text.h"
+
 namespace lockstep::detail {
 
 ModeGuard::ModeGuard(const ModelRef& model, Mode mode) : mode_(mode) {
@@ -26,7 +28,7 @@ ModeGuard::~ModeGuard() {
   for (const auto& [module, was_training] : modules_) module->set_training(was_training);
 }
 
-void ModeGuard::check_trace(const GroupImpl& group, CollectiveCall& call) const {
+void ModeGuard::check_trace(const CheckedGroup& group, CollectiveCall& call) const {
   const auto is_certain = [](const FixedMode& fixed) {
     return fixed.is_traced && fixed.always_runs;
   };

@@ -6,7 +6,7 @@
 #include <lockstep/filler.h>
 
 #include "comm/internal/group.h"
-#include "comm/internal/modules.h"
+#include "sharding/src/model/torchscript.h"
 
 namespace lockstep::detail {
 
@@ -31,7 +31,7 @@ class ModeGuard {
 
   /// Sets an error for a layer that a trace keeps in training mode, where it should not be. If the
   /// model's author may have meant it, rank 0 warns instead.
-  void check_trace(const GroupImpl& group, CollectiveCall& call) const;
+  void check_trace(const CheckedGroup& group, CollectiveCall& call) const;
   /// Null if there is none.
   [[nodiscard]] ModuleView::Ptr model() const {
     return modules_.empty() ? nullptr : modules_.front().first;

@@ -5,7 +5,8 @@
 #include <lockstep/filler.h>
 #include <lockstep/gather.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/predictions/npy_writer.h"
 
@@ -121,7 +122,7 @@ struct Collector::State {
 
   /// Collective. Checks that each sample came once and in one form, and returns that form.
   RowForm check_complete(CollectiveCall call) {
-    GroupImpl& ranks = GroupAccess::state(group);
+    CheckedGroup& ranks = CheckedGroup::of(group);
     call.error = problem;
     call.header.count = count;
     call.header.first_rank = form ? ranks.rank() : CheckHeader::kNone;
@@ -157,7 +158,7 @@ struct Collector::State {
 Collector::Collector(std::int64_t num_samples, const Group& group, const CollectorOptions& options,
                      CallSite site)
     : state_(new State{group, num_samples, options}) {
-  GroupImpl& ranks = GroupAccess::state(group);
+  CheckedGroup& ranks = CheckedGroup::of(group);
   CollectiveCall call{.operation = "Collector", .site = std::move(site), .root = options.root};
   check_root(call, ranks.size());
   call.require_at_least("num_samples", num_samples, 0);

@@ -11,6 +11,8 @@
 #include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
+#include "comm/internal/consensus.h"
+
 namespace lockstep::detail {
 namespace {
 
@@ -57,7 +59,7 @@ std::string RowForm::describe() const {
   return fmt::format("{}rows of {}", is_ragged ? "ragged " : "", detail::describe(dtype, extents));
 }
 
-NpyWriter::NpyWriter(GroupImpl& group, CollectiveCall call, std::filesystem::path path,
+NpyWriter::NpyWriter(CheckedGroup& group, CollectiveCall call, std::filesystem::path path,
                      std::int64_t num_samples)
     : group_(group),
       path_(std::move(path)),

@@ -7,6 +7,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "comm/internal/files.h"
 #include "comm/internal/group.h"
 
 namespace lockstep::detail {
@@ -29,7 +30,7 @@ struct RowForm {
 class NpyWriter {
  public:
   /// Collective.
-  NpyWriter(GroupImpl& group, CollectiveCall call, std::filesystem::path path,
+  NpyWriter(CheckedGroup& group, CollectiveCall call, std::filesystem::path path,
             std::int64_t num_samples);
 
   /// The tensors are contiguous and on the CPU.
@@ -47,7 +48,7 @@ class NpyWriter {
   [[nodiscard]] std::int64_t turn_lengths_into_offsets() const;
   void place_ragged_rows(std::int64_t item_bytes) const;
 
-  GroupImpl& group_;
+  CheckedGroup& group_;
   std::filesystem::path path_;
   std::int64_t num_samples_;
   std::string draft_name_;

@@ -9,7 +9,8 @@
 #include <lockstep/filler.h>
 #include <lockstep/top_samples.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/metric_state_impl.h"
 
@@ -72,7 +73,7 @@ RankedSamples TopSamples::compute(const Group& group, CallSite site) const {
 }
 
 RankedSamples TopSamples::merge(const Group& group, CallSite site, bool refuses_nan) const {
-  GroupImpl& ranks = GroupAccess::state(group);
+  CheckedGroup& ranks = CheckedGroup::of(group);
   CollectiveCall call{.operation = "TopSamples::compute", .site = std::move(site)};
   Candidates best{at::empty({0}, at::kLong), at::empty({0}, at::kDouble)};
   Candidates own = ids_.empty() ? best : best_of(ids_, keys_, options_.k);

@@ -3,6 +3,7 @@
 
 #include <lockstep/binary_ranking.h>
 
+#include "comm/internal/collective_call.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/ranking/ranking_curve.h"
 

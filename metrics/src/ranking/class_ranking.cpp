@@ -3,6 +3,7 @@
 
 #include <lockstep/class_ranking.h>
 
+#include "comm/internal/collective_call.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/mistakes.h"
 #include "metrics/src/probabilities.h"

@@ -4,8 +4,6 @@ Beside a `World` alone it would score one rank's samples, and on the back end so
 need equally many on each rank.
 """
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import contextlib
@@ -13,16 +11,17 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from lockstep import _backend, _torchmetrics
-from lockstep._group import Group
-from lockstep._support.imports import when_imported
+from lockstep._comm import jobs
+from lockstep._comm.group import Group
+from lockstep._metrics import torchmetrics
+from lockstep_backend.imports import when_imported
 
 
 @contextlib.contextmanager
 def _all_ranks() -> Iterator[Group | None]:
     """None where Lockstep has no job."""
-    job = _backend.open_worlds[-1].share() if _backend.open_worlds else None
-    job = job or _backend.job_of_process_groups()
+    job = jobs.of_worlds[-1].share() if jobs.of_worlds else None
+    job = job or jobs.of_process_groups()
     with contextlib.closing(job) if job else contextlib.nullcontext():
         yield Group(job.group()) if job else None
 
@@ -46,7 +45,7 @@ def _adapt(module: Any) -> None:
         if should_sync and is_default and not metric._is_synced:
             with _all_ranks() as group:
                 if group is not None and group.size > 1:
-                    _torchmetrics.synchronize(metric, group)
+                    torchmetrics.synchronize(metric, group)
                     return
         plain(metric, dist_sync_fn, process_group, should_sync, distributed_available)
 

@@ -22,7 +22,9 @@ CallSite site_of(c10d::OpType type) {
     CallSite site = caller();
     if (type == _ALLGATHER_BASE || type == _REDUCE_SCATTER_BASE) {
       static const py::handle find =
-          py::object(py::module_::import("lockstep._backend").attr("fsdp_module")).release();
+          py::object(
+              py::module_::import("lockstep._integrations.distributed.backend").attr("fsdp_module"))
+              .release();
       site.label = from_text(find());
     }
     return site;
@@ -65,7 +67,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   for (const int rank : ranks) members.push_back(scheduler_->world_ranks().at(rank));
   auto part = with_gil([&] {
     const auto self = c10::intrusive_ptr<c10d::Backend>::reclaim_copy(this);
-    return py::module_::import("lockstep._backend")
+    return py::module_::import("lockstep._integrations.distributed.backend")
         .attr("split")(self, options->group_name, members, options->timeout)
         .cast<c10::intrusive_ptr<c10d::Backend>>();
   });

@@ -71,7 +71,7 @@ Collectives::Call Collectives::call(std::string_view operation,
                                     std::optional<std::int64_t> root) const {
   Call call{.operation = operation, .site = site_, .is_users_data = true, .compares_counts = true};
   if (root) call.root = order_.in_core(*root);
-  call.header.set(detail::CheckHeader::via_host, !may_launch_);
+  call.header.set(detail::CheckHeader::via_host, !may_use_gpu_link_);
   return call;
 }
 

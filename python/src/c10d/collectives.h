@@ -8,25 +8,25 @@
 namespace lockstep::python {
 
 /// c10d's collectives as blocking calls on the core. Ranks are c10d's, shapes may differ by merged
-/// dimensions, and autograd sees no tensor change. A bad argument throws on all
-/// ranks.
+/// dimensions, and autograd sees no tensor change. A bad argument throws on all ranks.
 class Collectives {
  public:
-  /// The arguments must outlive it.
+  /// The arguments must outlive this object.
   Collectives(detail::GroupImpl& group, const RankOrder& order, const CallSite& site,
-              bool may_launch)
-      : group_(group), order_(order), site_(site), may_launch_(may_launch) {}
+              bool may_use_gpu_link)
+      : group_(group), order_(order), site_(site), may_use_gpu_link_(may_use_gpu_link) {}
 
   /// Refuses the call unless a list has `count` entries.
   void require_count(std::size_t length, std::size_t count) const;
-  /// The one entry of a list. c10d no longer takes one for each of a process's GPUs.
+  /// The one entry of a list. c10d no longer takes an entry for each of a process's GPUs.
   template <class List>
   [[nodiscard]] const List::value_type& only(const List& list) const {
     require_count(list.size(), 1);
     return list.front();
   }
 
-  /// Like NCCL's, it also waits for the work on the GPU's current stream, which `queued` marks.
+  /// Like NCCL's barrier, this also waits for the work on the GPU's current stream, which `queued`
+  /// marks.
   void barrier(const std::shared_ptr<c10::Event>& queued) const;
   void monitored_barrier(bool names_all) const;
   void broadcast(const at::Tensor& tensor, std::int64_t root) const;
@@ -42,7 +42,7 @@ class Collectives {
   void gather(const Tensors& outputs, const at::Tensor& input, std::int64_t root) const;
   void scatter(const at::Tensor& output, const Tensors& inputs, std::int64_t root) const;
 
-  /// With all parts in one tensor.
+  /// In these forms, all parts are in one tensor.
   void all_gather(const at::Tensor& output, const at::Tensor& input) const;
   void gather(const at::Tensor& output, const at::Tensor& input, std::int64_t root) const;
   void reduce_scatter(const at::Tensor& output, const at::Tensor& input,
@@ -56,7 +56,7 @@ class Collectives {
 
   [[nodiscard]] int rank() const { return order_.in_c10d(group_.rank()); }
   [[nodiscard]] Call call(std::string_view operation, std::optional<std::int64_t> root = {}) const;
-  /// For a call in which each rank's `tensor` stands for the same one. See
+  /// For a call in which each rank's `tensor` stands for the same tensor. See
   /// `CheckHeader::set_shape`.
   [[nodiscard]] Call call_on(const at::Tensor& tensor, std::string_view operation,
                              std::optional<std::int64_t> root = {}) const;
@@ -64,7 +64,7 @@ class Collectives {
   /// Refuses `call` unless there is a tensor for each rank, of the dtype and size of `like`.
   void require_parts(const Call& call, const Tensors& parts, const at::Tensor& like) const;
 
-  /// Between c10d's lists or whole tensors, and the core's `[size, ...]` of tensors `like` one.
+  /// These convert c10d's lists or whole tensors to and from the core's `[size, ...]`.
   [[nodiscard]] at::Tensor stack(const Call& call, const Tensors& parts,
                                  const at::Tensor& like) const;
   void unstack(const Tensors& outputs, const at::Tensor& parts) const;
@@ -83,7 +83,7 @@ class Collectives {
   detail::GroupImpl& group_;
   const RankOrder& order_;
   const CallSite& site_;
-  bool may_launch_;
+  bool may_use_gpu_link_;
   detail::BelowAutograd guard_;
 };
 

@@ -3,6 +3,8 @@
 #include <c10/core/StreamGuard.h>
 #include <fmt/format.h>
 
+#include "comm/internal/errors.h"
+
 namespace lockstep::python {
 
 using detail::Transfer;
@@ -24,7 +26,7 @@ Envelope exchange(const Transfer& transfer, const Envelope& own) {
 }
 
 void move_values(const Transfer& transfer, const at::Tensor& tensor) {
-  transfer.run(tensor.variable_data(), /*may_launch=*/false, /*compares_counts=*/true);
+  transfer.run(tensor.variable_data(), /*may_use_gpu_link=*/false, /*compares_counts=*/true);
 }
 
 }  // namespace

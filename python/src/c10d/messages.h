@@ -7,18 +7,23 @@
 
 namespace lockstep::python {
 
-/// c10d's sends and receives, which pair by their tags, over the core's, which pair by their order.
+/// Note [Tagged messages]
 ///
-/// A receiver reads a sender's messages in order, and keeps those that no receive wants yet. Only a
-/// receive that is being waited for enters the core before its sender has, since one that has just
-/// been posted has no deadline. For the others, a sender gives notice of each message. A send
-/// enters the core at once, and its time runs once it or a later one to that rank is waited for.
+/// c10d pairs a send with a receive by source and tag, while the core pairs them by their order. So
+/// a receiver reads each sender's messages in order, and keeps an *early* message until a receive
+/// wants it.
+///
+/// A call in the core has a deadline, but an operation that has only been posted must have none. An
+/// operation is *awaited* once the program waits for it. Only an awaited receive enters the core
+/// before its sender has. For other receives, the sender announces each message by a *notice*. A
+/// send enters the core at once, and its deadline runs from when that send, or a later send to the
+/// same rank, is awaited.
 class Messages : public std::enable_shared_from_this<Messages> {
  public:
   /// The arguments must outlive `close`.
   Messages(detail::GroupImpl& group, const RankOrder& order);
 
-  /// These complete `operation` later, and do not wait. Without `from`, any rank may send.
+  /// Both calls complete `operation` later, and do not wait. Without `from`, any rank may send.
   void send(const OperationPtr& operation, const at::Tensor& tensor, int to, int tag,
             CallSite site);
   void recv(const OperationPtr& operation, const at::Tensor& tensor, std::optional<int> from,
@@ -28,14 +33,14 @@ class Messages : public std::enable_shared_from_this<Messages> {
   void close(bool finishes_sends);
 
  private:
-  /// Ranks are the core's from here on.
+  // The private members number ranks as the core does.
   struct Receive {
     OperationPtr operation;
     at::Tensor tensor;
     std::optional<int> from;
     int tag;
     CallSite site;
-    /// Follows the work on `tensor` before the call.
+    /// Marks the end of the GPU's work on `tensor` before the call.
     std::shared_ptr<c10::Event> ready;
     bool is_awaited = false;
 
@@ -47,7 +52,7 @@ class Messages : public std::enable_shared_from_this<Messages> {
     at::Tensor values;
   };
   struct Sender {
-    /// Its notices, less its messages that have been read.
+    /// The sender's notices, less its messages that have been read.
     int unread = 0;
     bool is_being_read = false;
   };
@@ -59,7 +64,7 @@ class Messages : public std::enable_shared_from_this<Messages> {
   using Lock = std::unique_lock<std::mutex>;
   using Wanted = std::function<bool(const Receive&)>;
 
-  /// These need the lock.
+  /// The next four need the lock.
   detail::Transfer transfer(detail::Transfer::Side side, int peer, const CallSite& site);
   void count_notices();
   std::optional<Receive> take_receive(const Wanted& wanted);

@@ -2,7 +2,9 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "comm/internal/group.h"
+#include "comm/src/collectives/collectives.h"
+#include "comm/src/collectives/point_to_point.h"
+#include "comm/src/collectives/route.h"
 
 namespace lockstep::python {
 
@@ -28,11 +30,11 @@ class Operation final : public c10d::Work {
   /// `inputs` are only for the profiler.
   Operation(int rank, Kind kind, CallSite site, const Tensors& inputs, Tensors outputs);
 
-  /// Ends with the last of `parts`, and has the first one's error.
+  /// An operation that ends with the last of `parts`, and has the first of their errors.
   static c10::intrusive_ptr<Operation> all_of(
       int rank, CallSite site, const std::vector<c10::intrusive_ptr<Operation>>& parts);
 
-  /// Once, with the work on the current stream. Runs the future's callbacks, on this thread.
+  /// Ends the operation, whose GPU work is on the current stream. Runs the future's callbacks.
   void complete(const std::exception_ptr& error);
 
   bool wait(std::chrono::milliseconds timeout) override;
@@ -46,12 +48,13 @@ class Operation final : public c10d::Work {
   }
   int sourceRank() const override { return source; }
 
-  /// For a receive: who has sent it, and how long a wait may last by default.
+  /// For a receive: the rank that has sent the message, and how long a wait may last by default.
   int source = -1;
   std::chrono::milliseconds default_timeout = kNoTimeout;
-  /// For a send or a receive, whose deadline runs from the first wait. It is given that one's.
+  /// Starts the deadline of a send or a receive, with the timeout of the first wait.
   std::function<void(std::chrono::milliseconds timeout)> on_wait;
-  /// The task that completes it, if a worker does. Set before the program gets this object.
+  /// The worker's task that completes the operation, if any. It is set before the program gets this
+  /// object.
   detail::Work task;
 
  private:

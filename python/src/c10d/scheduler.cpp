@@ -7,14 +7,17 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
+
 namespace lockstep::python {
 namespace {
 
-/// The one whose future's callbacks this thread runs.
+/// The scheduler for which this thread is running a future's callbacks.
 thread_local const Scheduler* completing = nullptr;
 
 /// A wait proves no deadlock while another of the program's threads could yet make the call that
-/// ends it. Autograd's threads only stand in for the one that waits for them.
+/// ends it. Autograd's threads only stand in for the thread that called backward.
 void count_calling_thread() {
   struct Count {
     Count() { ++detail::runnable_threads; }
@@ -51,7 +54,7 @@ Scheduler::Scheduler(std::shared_ptr<World> world, const std::string& name,
   std::vector<int> members = world_ranks;
   std::ranges::sort(members);
   const std::string operation = fmt::format("new_group({})", fmt::join(world_ranks, ", "));
-  group_ = detail::GroupAccess::state(*world_).meet(
+  group_ = detail::GroupAccess::state(*world_).new_group(
       name, members, {.operation = operation, .site = std::move(site)});
   group_->waiter().set_timeout(timeout_);
   group_->keeps_half = true;
@@ -77,7 +80,7 @@ void Scheduler::require_open(std::string_view operation, const CallSite& site) c
 }
 
 void Scheduler::warn_of_other_gpu(at::Device device, const CallSite& site) {
-  if (device.is_cpu() || device == device_ || !group_->may_launch(device_) ||
+  if (device.is_cpu() || device == device_ || !group_->may_use_gpu_link(device_) ||
       std::exchange(has_warned_, true))
     return;
   detail::advise(
@@ -91,13 +94,13 @@ void Scheduler::note_call(Operation::Kind kind, const CallSite& site) const {
   group_->job().diagnostics.hang_detector.last_calls().note({kind.name(), site});
 }
 
-void Scheduler::run(const Request& request, bool may_launch) const {
+void Scheduler::run(const Request& request, bool may_use_gpu_link) const {
   const bool has_timeout = request.timeout.count() >= 0;
   if (has_timeout) group_->waiter().set_timeout(request.timeout);
   const auto restore = c10::make_scope_exit([&] {
     if (has_timeout) group_->waiter().set_timeout(timeout_);
   });
-  request.calls(Collectives(*group_, order_, request.site, may_launch));
+  request.calls(Collectives(*group_, order_, request.site, may_use_gpu_link));
 }
 
 OperationPtr Scheduler::start(Request request) {
@@ -117,26 +120,27 @@ OperationPtr Scheduler::start(Request request) {
   const bool is_async = request.is_async;
 
   // Another group's callback has no place of its own among the queue's launches.
-  const bool may_launch = is_nested || !detail::is_background_thread;
-  if (is_nested || (!is_async && may_launch)) {
+  const bool may_use_gpu_link = is_nested || !detail::is_background_thread;
+  if (is_nested || (!is_async && may_use_gpu_link)) {
     group_->worker().drain();
-    const std::exception_ptr error = failure_of([&] { run(request, may_launch); });
+    const std::exception_ptr error = failure_of([&] { run(request, may_use_gpu_link); });
     operation->complete(error);
     if (error && !is_async) std::rethrow_exception(error);
     return operation;
   }
   note_call(request.kind, request.site);
-  auto task = [this, operation, may_launch, request = std::move(request)]() mutable {
+  auto task = [this, operation, may_use_gpu_link, request = std::move(request)]() mutable {
     const auto restore =
         c10::make_scope_exit([before = std::exchange(completing, this)] { completing = before; });
     // The request goes first, so that the program's wait leaves it the only owner of its tensors.
     const std::exception_ptr error =
-        failure_of([&] { run(std::exchange(request, {}), may_launch); });
+        failure_of([&] { run(std::exchange(request, {}), may_use_gpu_link); });
     std::exchange(operation, {})->complete(error);
     return Tensors();
   };
-  operation->task = group_->queue().submit(
-      group_->worker(), device, may_launch && group_->may_launch(device), tensors, std::move(task));
+  operation->task = group_->queue().submit(group_->worker(), device,
+                                           may_use_gpu_link && group_->may_use_gpu_link(device),
+                                           tensors, std::move(task));
   turn.unlock();
   if (is_async) {
     profile_wait_after_backward(operation);
@@ -157,7 +161,7 @@ void Scheduler::transfer(Operation::Kind kind, const CallSite& site,
 
 void Scheduler::close(bool finishes) {
   if (const std::scoped_lock lifetime(lifetime_); !is_open_.exchange(false)) return;
-  // First, since a blocking call on another thread holds the turn.
+  // The cancellation comes first, since a blocking call on another thread holds `turn_`.
   if (!finishes) group_->waiter().close();
   const std::scoped_lock turn(turn_);
   group_->worker().drain();

@@ -9,11 +9,13 @@
 
 namespace lockstep::python {
 
-/// Runs the calls of one c10d group, from any threads, in the order in which they are made.
+/// Note [The back end's order]
 ///
-/// A blocking call runs on its caller's thread, and an asynchronous one on the group's worker, as
-/// do its future's callbacks. What those call comes right after it, where NCCL's futures put it
-/// too, so the order does not depend on when a rank's worker gets that far.
+/// The scheduler runs the calls of one c10d group, from any threads, in the order in which they are
+/// made. A blocking call runs on its caller's thread. An asynchronous call runs on the group's
+/// worker thread, and so do the callbacks of its future. A call from such a callback is *nested*,
+/// and runs at once, right after the call that it follows. NCCL's futures put it at the same place.
+/// So the order does not depend on how far each rank's worker has come.
 class Scheduler {
  public:
   struct Request {
@@ -22,17 +24,17 @@ class Scheduler {
     Tensors inputs;
     Tensors outputs;
     bool is_async;
-    /// In place of the group's, unless it is negative.
+    /// Replaces the group's timeout, unless it is negative.
     std::chrono::milliseconds timeout;
     std::function<void(const Collectives&)> calls;
   };
 
-  /// Collective among `world_ranks`, in c10d's order. `timeout` is in place of the job's.
+  /// Collective among `world_ranks`, in c10d's order. `timeout` replaces the job's timeout.
   Scheduler(std::shared_ptr<World> world, const std::string& name,
             const std::vector<int>& world_ranks, std::optional<std::chrono::milliseconds> timeout,
             CallSite site);
 
-  /// It ends with its last owner. Null after `close`.
+  /// A new owner of the job, which ends with its last owner. Null after `close`.
   [[nodiscard]] std::shared_ptr<World> job() const;
   [[nodiscard]] const std::vector<int>& world_ranks() const { return world_ranks_; }
   [[nodiscard]] at::Device device() const { return device_; }
@@ -40,18 +42,18 @@ class Scheduler {
 
   /// A blocking call throws its error.
   OperationPtr start(Request request);
-  /// For `Messages::send` and `recv`.
+  /// Has `post` call `Messages::send` or `recv`.
   void transfer(Operation::Kind kind, const CallSite& site,
                 const std::function<void(Messages&)>& post);
 
-  /// Lets the calls that are under way finish, or else cancels them. Later ones are refused.
+  /// Lets the calls that are under way finish, or else cancels them. Later calls are refused.
   void close(bool finishes);
 
  private:
   void require_open(std::string_view operation, const CallSite& site) const;
-  /// For the report of a rank that is missing.
+  /// Records the call, which a report shows if this rank goes missing.
   void note_call(Operation::Kind kind, const CallSite& site) const;
-  void run(const Request& request, bool may_launch) const;
+  void run(const Request& request, bool may_use_gpu_link) const;
   void warn_of_other_gpu(at::Device device, const CallSite& site);
 
   std::shared_ptr<World> world_;

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/detail/bindings.h>
 #include <lockstep/group.h>
 
 namespace torch::nn {
@@ -64,8 +63,6 @@ struct StepResult {
   /// With `report_loss`: the loss whose gradient the step took, as a double on the model's device,
   /// so that the host does not wait for it.
   at::Tensor mean_loss{};
-
-  LOCKSTEP_BINDS(total_weight, overflowed)
 };
 
 struct UnusedParameter {

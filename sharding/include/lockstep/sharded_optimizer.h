@@ -10,7 +10,7 @@
 namespace lockstep {
 
 namespace detail {
-class Shard;
+class ShardedOptimizerImpl;
 struct OptimizerAdapter;
 }  // namespace detail
 
@@ -57,7 +57,7 @@ class LOCKSTEP_API ShardedOptimizer final : public torch::optim::Optimizer {
  private:
   friend struct detail::OptimizerAdapter;
 
-  std::unique_ptr<detail::Shard> shard_;
+  std::unique_ptr<detail::ShardedOptimizerImpl> impl_;
 };
 
 }  // namespace lockstep

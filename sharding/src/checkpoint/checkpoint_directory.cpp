@@ -10,7 +10,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::detail {
 namespace {

@@ -4,11 +4,12 @@
 
 #include <lockstep/checkpoints.h>
 
-#include "comm/internal/group.h"
-#include "comm/internal/modules.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "sharding/src/checkpoint/optimizer_state.h"
 #include "sharding/src/checkpoint/run.h"
 #include "sharding/src/checkpoint/schedulers.h"
+#include "sharding/src/model/torchscript.h"
 #include "sharding/src/reducer/data_parallel_impl.h"
 #include "sharding/src/sampler/sampler_plan.h"
 
@@ -31,7 +32,7 @@ Manifest::Order order_of(const SamplerPlan& plan) {
 
 Run::Run(fs::path folder, ModelView model, const Group& group, const CheckpointOptions& options,
          CallSite site)
-    : group_(GroupAccess::state(group).shared_from_this()),
+    : group_(CheckedGroup::of(group).shared_from_this()),
       options_(options),
       directory_(std::move(folder),
                  model.parameters.empty() ? at::Tensor() : model.parameters.front().tensor),
@@ -51,7 +52,7 @@ Run::Run(fs::path folder, ModelView model, const Group& group, const CheckpointO
 }
 
 Run::~Run() {
-  if (!group_->job().diagnostics.process.is_this_one()) return;
+  if (!process_.is_this_one()) return;
   try {
     wait();
   } catch (const std::exception& error) {
@@ -62,32 +63,34 @@ Run::~Run() {
 
 Manifest Run::describe(CollectiveCall call) {
   Manifest manifest;
-  std::vector<std::string> facts;
+  std::vector<std::string> config_lines;
   call.attempt([&] {
     model_.refresh();
     const ModelView& model = model_.model();
     for (const auto& [name, tensor] : model.state()) {
-      facts.push_back(fmt::format("'{}' of {}", name, describe_tensor(tensor)));
+      config_lines.push_back(fmt::format("'{}' of {}", name, describe_tensor(tensor)));
     }
     for (torch::optim::Optimizer* optimizer : options_.optimizers) {
       const auto& described =
           manifest.optimizers.emplace_back(describe_optimizer(*optimizer, model, *group_));
-      facts.push_back(
+      config_lines.push_back(
           fmt::format("{} with {} parameter groups", described.algorithm, described.groups.size()));
     }
     for (torch::optim::LRScheduler* scheduler : options_.schedulers) {
       manifest.scheduler_steps.push_back(step_count_of(*scheduler));
-      facts.push_back(fmt::format("a scheduler at step {}", manifest.scheduler_steps.back()));
+      config_lines.push_back(
+          fmt::format("a scheduler at step {}", manifest.scheduler_steps.back()));
     }
     for (const DataParallel* parallel : options_.loss_scales) {
       manifest.loss_scales.push_back(DataParallelAccess::impl(*parallel)->scaler().state());
-      facts.push_back(fmt::format("a loss scale of {}", parallel->loss_scale()));
+      config_lines.push_back(fmt::format("a loss scale of {}", parallel->loss_scale()));
     }
     for (const auto& [name, object] : options_.objects)
-      facts.push_back(fmt::format("the object '{}'", name));
+      config_lines.push_back(fmt::format("the object '{}'", name));
     if (options_.sampler != nullptr) manifest.sampler = order_of(*options_.sampler->plan_);
   });
-  require_same(*group_, std::move(call), facts, "Build and step the same objects on every rank.");
+  require_same(*group_, std::move(call), config_lines,
+               "Build and step the same objects on every rank.");
   return manifest;
 }
 

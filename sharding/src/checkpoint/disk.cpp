@@ -11,6 +11,8 @@
 #include <fmt/format.h>
 #include <zlib.h>
 
+#include "comm/internal/text.h"
+
 namespace lockstep::detail {
 namespace {
 

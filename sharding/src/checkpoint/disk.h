@@ -6,7 +6,7 @@
 
 #include <lockstep/error.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/files.h"
 
 namespace lockstep::detail {
 

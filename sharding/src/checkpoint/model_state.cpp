@@ -93,7 +93,7 @@ void ModelState::take_baseline() {
 }
 
 std::vector<NamedTensor> ModelState::add_to(RankContents& contents, Manifest& manifest,
-                                            GroupImpl& group, CollectiveCall call) {
+                                            CheckedGroup& group, CollectiveCall call) {
   const std::vector<NamedTensor> tensors = model_.tensors();
   std::vector<std::uint64_t> checksums;
   if (group.size() > 1 || trainable_only_) call.attempt([&] { checksums = checksums_of(tensors); });
@@ -176,7 +176,7 @@ void ModelState::check_order(const Manifest& saved, const fs::path& checkpoint) 
       checkpoint.string(), moved.front(), places.at(initial_[moved.front()])));
 }
 
-Commit ModelState::stage(RankFiles& files, const Manifest& saved, const GroupImpl& group,
+Commit ModelState::stage(RankFiles& files, const Manifest& saved, const CheckedGroup& group,
                          bool trains, std::vector<std::string>& notes) {
   check_order(saved, files.checkpoint());
   const TensorFile file(files.checkpoint() / Manifest::kModelFile);

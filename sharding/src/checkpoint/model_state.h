@@ -22,12 +22,12 @@ class ModelState {
 
   /// Collective. Compares the replicas, and adds the buffers in which this rank differs from rank
   /// 0. Fills in the manifest, and returns the tensors of the model's file.
-  std::vector<NamedTensor> add_to(RankContents& contents, Manifest& manifest, GroupImpl& group,
+  std::vector<NamedTensor> add_to(RankContents& contents, Manifest& manifest, CheckedGroup& group,
                                   CollectiveCall call);
 
   /// Reads and checks the saved model. Adds to `notes` what is not restored; of what is frozen,
   /// only if the program `trains`.
-  Commit stage(RankFiles& files, const Manifest& saved, const GroupImpl& group, bool trains,
+  Commit stage(RankFiles& files, const Manifest& saved, const CheckedGroup& group, bool trains,
                std::vector<std::string>& notes);
 
  private:

@@ -5,20 +5,21 @@
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/tensors.h"
 
 namespace lockstep::detail {
 
 OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView& model,
-                                   const GroupImpl& group, const Shard::Groups& added)
+                                   const CheckedGroup& group,
+                                   const ShardedOptimizerImpl::Groups& added)
     : optimizer(optimizer) {
   if (const auto* sharded = dynamic_cast<ShardedOptimizer*>(&optimizer))
-    shard = sharded->shard_.get();
+    shard = sharded->impl_.get();
   if (shard != nullptr) shard->forget_cleared(optimizer);
-  const auto* const foreign = dynamic_cast<ForeignOptimizer*>(&optimizer);
-  algorithm = shard != nullptr     ? &shard->algorithm()
-              : foreign != nullptr ? &foreign->algorithm
-                                   : Algorithm::of(typeid(optimizer));
+  const auto* const external = dynamic_cast<ExternalOptimizer*>(&optimizer);
+  algorithm = shard != nullptr      ? &shard->algorithm()
+              : external != nullptr ? &external->algorithm
+                                    : Algorithm::of(typeid(optimizer));
   if (algorithm == nullptr) {
     throw Error(fmt::format(
         "expected a ShardedOptimizer, {}, got {}, whose state is unknown. Leave it out, and offer "
@@ -36,7 +37,7 @@ OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView&
   // A tied tensor may be listed several times.
   std::set<std::string_view> seen;
   description.is_packed = shard != nullptr;
-  Shard::Groups groups = optimizer.param_groups();
+  ShardedOptimizerImpl::Groups groups = optimizer.param_groups();
   for (const optim::OptimizerParamGroup& more : added) groups.push_back(more);
   for (const optim::OptimizerParamGroup& given : groups) {
     Manifest::ParameterGroup& described = description.groups.emplace_back();
@@ -54,7 +55,7 @@ OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView&
       Member& member = members.emplace_back(
           Member{described.parameters.back(), parameter, {0, parameter.numel()}});
       if (shard == nullptr) continue;
-      Shard::Piece& piece = shard->piece_of(parameter);
+      ShardedOptimizerImpl::Piece& piece = shard->piece_of(parameter);
       member.piece = &piece;
       member.range = piece.partition.of(group.rank());
       if (accumulation_type(parameter.scalar_type()) != parameter.scalar_type())

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "sharding/src/checkpoint/manifest.h"
-#include "sharding/src/optimizer/shard.h"
+#include "sharding/src/optimizer/sharded_optimizer_impl.h"
 
 namespace lockstep::detail {
 
@@ -12,15 +12,15 @@ struct OptimizerAdapter {
     at::Tensor parameter;
     Range range;
     /// Null unless it is sharded.
-    Shard::Piece* piece = nullptr;
+    ShardedOptimizerImpl::Piece* piece = nullptr;
     /// Null unless it is sharded, and of a type that has master weights.
     at::Tensor* master = nullptr;
   };
 
   /// Throws unless the optimizer is of a known kind, and is for `model` and `group`. `added` are
   /// parameter groups that it is about to get.
-  OptimizerAdapter(optim::Optimizer& optimizer, const ModelView& model, const GroupImpl& group,
-                   const Shard::Groups& added = {});
+  OptimizerAdapter(optim::Optimizer& optimizer, const ModelView& model, const CheckedGroup& group,
+                   const ShardedOptimizerImpl::Groups& added = {});
 
   /// Empty if it has none.
   [[nodiscard]] Moments moments_of(const Member& member) const;
@@ -28,7 +28,7 @@ struct OptimizerAdapter {
 
   optim::Optimizer& optimizer;
   /// Null for a LibTorch optimizer.
-  Shard* shard = nullptr;
+  ShardedOptimizerImpl* shard = nullptr;
   const Algorithm* algorithm;
   std::vector<Member> members;
   Manifest::Optimizer description;

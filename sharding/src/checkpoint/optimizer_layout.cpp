@@ -6,7 +6,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/tensors.h"
 
 namespace lockstep::detail {
 namespace {
@@ -239,7 +239,8 @@ class SavedPacked final : public SavedOptimizer {
 }  // namespace
 
 void add_optimizer_state(RankContents& contents, std::size_t number,
-                         const OptimizerAdapter& adapter, GroupImpl& group, CollectiveCall call) {
+                         const OptimizerAdapter& adapter, CheckedGroup& group,
+                         CollectiveCall call) {
   if (adapter.shard == nullptr) {
     if (group.rank() == 0) call.attempt([&] { add_by_parameter(contents, number, adapter); });
     group.check(call);

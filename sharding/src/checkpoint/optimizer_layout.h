@@ -13,7 +13,7 @@ namespace lockstep::detail {
 /// Collective. Adds what this rank saves: its share if the optimizer is sharded, and else all on
 /// rank 0.
 void add_optimizer_state(RankContents& contents, std::size_t number,
-                         const OptimizerAdapter& adapter, GroupImpl& group, CollectiveCall call);
+                         const OptimizerAdapter& adapter, CheckedGroup& group, CollectiveCall call);
 
 /// The saved state of one optimizer, whatever its layout and its number of ranks.
 class SavedOptimizer {

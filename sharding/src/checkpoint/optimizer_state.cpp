@@ -42,11 +42,12 @@ void require_same_optimizer(const Manifest::Optimizer& own, const Manifest::Opti
 
 /// The groups that the saved run added after those that the optimizer has. It stops at one that
 /// cannot be made, which `require_same_optimizer` then names.
-Shard::Groups added_groups(optim::Optimizer& optimizer, const Manifest::Optimizer& saved,
-                           const ModelView& model) {
+ShardedOptimizerImpl::Groups added_groups(optim::Optimizer& optimizer,
+                                          const Manifest::Optimizer& saved,
+                                          const ModelView& model) {
   std::map<std::string_view, at::Tensor> by_name;
   for (const auto& [name, tensor] : model.parameters) by_name[name] = tensor;
-  Shard::Groups added;
+  ShardedOptimizerImpl::Groups added;
   for (std::size_t i = optimizer.param_groups().size(); i < saved.groups.size(); ++i) {
     std::vector<at::Tensor> parameters;
     for (const std::string& name : saved.groups[i].parameters) {
@@ -83,7 +84,7 @@ Moments read_moments(SavedOptimizer& saved, const OptimizerAdapter& adapter,
 }  // namespace
 
 Manifest::Optimizer describe_optimizer(optim::Optimizer& optimizer, const ModelView& model,
-                                       const GroupImpl& group) {
+                                       const CheckedGroup& group) {
   Manifest::Optimizer description = OptimizerAdapter(optimizer, model, group).description;
   for (const Manifest::ParameterGroup& described : description.groups) {
     for (const auto& [name, value] : described.options) {
@@ -97,9 +98,9 @@ Manifest::Optimizer describe_optimizer(optim::Optimizer& optimizer, const ModelV
 
 Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::size_t number,
                              optim::Optimizer& optimizer, const ModelView& model,
-                             const GroupImpl& group) {
+                             const CheckedGroup& group) {
   const Manifest::Optimizer& saved = manifest.optimizers[number];
-  const Shard::Groups added = added_groups(optimizer, saved, model);
+  const ShardedOptimizerImpl::Groups added = added_groups(optimizer, saved, model);
   const OptimizerAdapter adapter(optimizer, model, group, added);
   require_same_optimizer(adapter.description, saved, files.checkpoint() / Manifest::kFile);
   const std::unique_ptr<SavedOptimizer> state = open_optimizer(files, manifest, number, adapter);

@@ -5,8 +5,8 @@
 #include <ATen/Context.h>
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
-#include "sharding/src/checksum.h"
+#include "comm/internal/consensus.h"
+#include "sharding/src/tensors/checksum.h"
 
 namespace lockstep::detail {
 namespace {
@@ -28,12 +28,12 @@ void add_random_states(RankContents& contents, at::Device device) {
   }
 }
 
-bool are_seeded_alike(GroupImpl& group, const CollectiveCall& call) {
+bool are_seeded_alike(CheckedGroup& group, const CollectiveCall& call) {
   return have_same_hash(group, call,
                         scramble(at::globalContext().defaultGenerator(at::kCPU).current_seed()));
 }
 
-Commit stage_random_states(RankFiles& files, const GroupImpl& group, bool seeded_alike) {
+Commit stage_random_states(RankFiles& files, const CheckedGroup& group, bool seeded_alike) {
   const bool is_new = group.rank() >= files.size();
   const TensorFile& file = files[is_new ? 0 : group.rank()];
   std::vector<std::pair<at::Generator, at::Tensor>> states;

@@ -1,7 +1,7 @@
 #include <ATen/core/functional.h>
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/consensus.h"
 #include "sharding/src/checkpoint/optimizer_state.h"
 #include "sharding/src/checkpoint/random_state.h"
 #include "sharding/src/checkpoint/run.h"
@@ -14,7 +14,8 @@ namespace {
 
 /// Collective. Runs `work`, and returns the damage that any rank found; empty if none did. Any
 /// other error is thrown on all ranks, since an older checkpoint would not avoid it.
-std::string find_damage(GroupImpl& group, CollectiveCall call, const std::function<void()>& work) {
+std::string find_damage(CheckedGroup& group, CollectiveCall call,
+                        const std::function<void()>& work) {
   std::string damage;
   call.attempt([&] {
     try {
@@ -28,7 +29,7 @@ std::string find_damage(GroupImpl& group, CollectiveCall call, const std::functi
 }
 
 /// The ranks share the reading of their files. Each checks the weights, since it reads them all.
-void verify_files(const fs::path& checkpoint, const Manifest& manifest, const GroupImpl& group) {
+void verify_files(const fs::path& checkpoint, const Manifest& manifest, const CheckedGroup& group) {
   for (std::int64_t rank = group.rank(); rank < std::ssize(manifest.rank_files);
        rank += group.size()) {
     ExistingFile(checkpoint / Manifest::rank_file(rank)).verify(manifest.rank_files[rank]);
@@ -63,7 +64,7 @@ void require_same_parts(const Manifest& own, const Manifest& saved, const fs::pa
 /// best.
 std::vector<CheckpointDirectory::Item> list_together(const CheckpointDirectory& directory,
                                                      const std::optional<KeepBest>& best,
-                                                     GroupImpl& group, CollectiveCall call) {
+                                                     CheckedGroup& group, CollectiveCall call) {
   std::vector<CheckpointDirectory::Item> items;
   call.attempt([&] {
     items = directory.list();
@@ -75,9 +76,9 @@ std::vector<CheckpointDirectory::Item> list_together(const CheckpointDirectory& 
                     "that name in `keep_best` and in the progress's values.",
                     best->value, directory.folder().string()));
   });
-  const auto facts =
+  const auto config_lines =
       c10::fmap(items, [](const auto& item) { return "the checkpoint " + item.name(); });
-  require_same(group, std::move(call), facts,
+  require_same(group, std::move(call), config_lines,
                fmt::format("Choose a folder that all nodes share, which '{}' is not.",
                            directory.folder().string()));
   return items;
@@ -95,7 +96,7 @@ struct Run::Staged {
 
 void Run::stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_alike,
                 Staged& staged) {
-  const GroupImpl& group = *group_;
+  const CheckedGroup& group = *group_;
   RankFiles files(checkpoint, saved);
   staged.progress = {saved.step, saved.epoch, saved.batch, read_values(files[0], kProgressPrefix)};
   // A program that only evaluates is expected to do without much.
@@ -128,7 +129,7 @@ void Run::stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_a
 
 std::optional<Progress> Run::resume(Which which, CollectiveCall call) {
   wait();
-  GroupImpl& group = *group_;
+  CheckedGroup& group = *group_;
   if (which == Which::best && !options_.keep_best)
     call.set_error("expected `keep_best` among the options, to tell which is the best. Set it.");
   const Manifest own = describe(call);

@@ -45,17 +45,19 @@ class Run {
   /// Its tensors are those of the run, and not copies.
   [[nodiscard]] Snapshot gather_snapshot(const Progress& progress, CollectiveCall call);
   /// Uses nothing of the run but its directory and options, so it may run during training.
-  fs::path write(Snapshot snapshot, GroupImpl& group, CollectiveCall call);
+  fs::path write(Snapshot snapshot, CheckedGroup& group, CollectiveCall call);
   /// Changes nothing.
   void stage(const fs::path& checkpoint, const Manifest& saved, bool seeded_alike, Staged& staged);
 
-  std::shared_ptr<GroupImpl> group_;
+  std::shared_ptr<CheckedGroup> group_;
   CheckpointOptions options_;
   CheckpointDirectory directory_;
   ModelState model_;
   /// The same ranks, for the calls of a save in the background.
-  std::shared_ptr<GroupImpl> background_;
-  std::optional<Work> pending_;
+  std::shared_ptr<CheckedGroup> background_;
+  /// Waits for the save in the background. Null if there is none.
+  std::function<void()> pending_;
+  OwnerProcess process_;
   fs::path saved_in_background_;
   bool has_warned_of_weights_ = false;
   bool has_had_score_ = false;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "sharding/src/checkpoint/disk.h"
-#include "sharding/src/model_view.h"
+#include "sharding/src/model/model_view.h"
 
 namespace lockstep::detail {
 

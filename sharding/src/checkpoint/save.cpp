@@ -3,7 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/consensus.h"
 #include "sharding/src/checkpoint/optimizer_layout.h"
 #include "sharding/src/checkpoint/random_state.h"
 #include "sharding/src/checkpoint/run.h"
@@ -13,14 +13,14 @@ namespace lockstep::detail {
 namespace {
 
 /// Collective. Runs `work` on rank 0, and gives every rank its result or its error.
-std::string on_first_rank(GroupImpl& group, CollectiveCall call,
+std::string on_first_rank(CheckedGroup& group, CollectiveCall call,
                           const std::function<std::string()>& work) {
   std::string result;
   if (group.rank() == 0) call.attempt([&] { result = work(); });
   return broadcast_text(group, call, result);
 }
 
-void require_visible(const fs::path& draft, const GroupImpl& group) {
+void require_visible(const fs::path& draft, const CheckedGroup& group) {
   std::error_code ignored;
   if (fs::is_directory(draft, ignored)) return;
   throw Error(fmt::format(
@@ -63,9 +63,9 @@ std::optional<Manifest::Score> score_in(const Progress& progress, const KeepBest
 
 Run::Snapshot Run::gather_snapshot(const Progress& progress, CollectiveCall call) {
   wait();
-  GroupImpl& group = *group_;
+  CheckedGroup& group = *group_;
   // If the link has failed, the weights may be wrong: the next check must know of it.
-  group.queue().synchronize();
+  group.synchronize();
   check_position(progress, options_.sampler, call);
   require_same(group, call,
                {fmt::format("step {}, epoch {} and batch {}", progress.step, progress.epoch,
@@ -104,7 +104,7 @@ Run::Snapshot Run::gather_snapshot(const Progress& progress, CollectiveCall call
   return snapshot;
 }
 
-fs::path Run::write(Snapshot snapshot, GroupImpl& group, CollectiveCall call) {
+fs::path Run::write(Snapshot snapshot, CheckedGroup& group, CollectiveCall call) {
   Manifest& manifest = snapshot.manifest;
   const std::string name =
       on_first_rank(group, call, [&] { return directory_.begin_draft(manifest.step); });
@@ -163,15 +163,15 @@ void Run::save_async(const Progress& progress, CollectiveCall call) {
   });
   group_->check(call);
   if (!background_) background_ = group_->duplicate();
-  pending_ = background_->worker().submit([this, snapshot = std::move(snapshot), call]() mutable {
-    saved_in_background_ = write(std::move(snapshot), *background_, call);
-    return Work::Result{};
-  });
+  pending_ =
+      background_->start_in_background([this, snapshot = std::move(snapshot), call]() mutable {
+        saved_in_background_ = write(std::move(snapshot), *background_, call);
+      });
 }
 
 std::optional<fs::path> Run::wait() {
   if (!pending_) return std::nullopt;
-  std::exchange(pending_, {})->wait();
+  std::exchange(pending_, nullptr)();
   return saved_in_background_;
 }
 

@@ -4,8 +4,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
-#include "sharding/src/checksum.h"
+#include "comm/internal/consensus.h"
+#include "sharding/src/tensors/checksum.h"
 
 namespace lockstep::detail {
 namespace {
@@ -41,12 +41,11 @@ void attempt_on(const std::string& name, CollectiveCall& call, const std::functi
 }
 
 /// Collective. Asks each object for its state.
-ObjectStates states_of(const Objects& objects, GroupImpl& group, CollectiveCall call) {
+ObjectStates states_of(const Objects& objects, CheckedGroup& group, CollectiveCall call) {
   ObjectStates states;
   for (const auto& item : objects) {
     attempt_on(item.first, call, [&] {
-      StateDict& state = states[item.first] =
-          item.second.save(GroupAccess::wrap(group.shared_from_this()));
+      StateDict& state = states[item.first] = item.second.save(group.handle());
       // The object may go on to change them in place.
       for (auto& [name, value] : state) {
         at::Tensor* const tensor = std::get_if<at::Tensor>(&value);
@@ -107,7 +106,7 @@ StateDict read_values(const TensorFile& file, std::string_view prefix) {
 }
 
 void add_objects(RankContents& contents, Manifest& manifest, const Objects& objects,
-                 GroupImpl& group, CollectiveCall call) {
+                 CheckedGroup& group, CollectiveCall call) {
   for (const auto& item : states_of(objects, group, call)) {
     std::vector<NamedTensor> tensors;
     std::uint64_t hash = 0;
@@ -123,7 +122,7 @@ void add_objects(RankContents& contents, Manifest& manifest, const Objects& obje
 }
 
 ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects& objects,
-                          const GroupImpl& group, std::vector<std::string>& notes) {
+                          const CheckedGroup& group, std::vector<std::string>& notes) {
   ObjectStates states;
   for (std::size_t number = 0; number < saved.objects.size(); ++number) {
     const auto& [name, is_per_rank] = saved.objects[number];
@@ -149,10 +148,10 @@ ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects
   return states;
 }
 
-void load_objects(const Objects& objects, const ObjectStates& states, GroupImpl& group,
+void load_objects(const Objects& objects, const ObjectStates& states, CheckedGroup& group,
                   CollectiveCall call) {
   const ObjectStates before = states_of(objects, group, call);
-  const Group ranks = GroupAccess::wrap(group.shared_from_this());
+  const Group ranks = group.handle();
   try {
     for (const auto& item : states) {
       attempt_on(item.first, call, [&] { objects.at(item.first).load(item.second, ranks); });

@@ -20,14 +20,14 @@ using ObjectStates = std::map<std::string, StateDict>;
 
 /// Collective. Adds the states that this rank saves, and records the objects in the manifest.
 void add_objects(RankContents& contents, Manifest& manifest, const Objects& objects,
-                 GroupImpl& group, CollectiveCall call);
+                 CheckedGroup& group, CollectiveCall call);
 
 /// Reads this rank's states of the objects that were saved. Adds to `notes` what is not restored.
 ObjectStates read_objects(RankFiles& files, const Manifest& saved, const Objects& objects,
-                          const GroupImpl& group, std::vector<std::string>& notes);
+                          const CheckedGroup& group, std::vector<std::string>& notes);
 
 /// Collective. If an object refuses its state on any rank, all get their own back, and it throws.
-void load_objects(const Objects& objects, const ObjectStates& states, GroupImpl& group,
+void load_objects(const Objects& objects, const ObjectStates& states, CheckedGroup& group,
                   CollectiveCall call);
 
 }  // namespace lockstep::detail

@@ -5,7 +5,7 @@
 
 #include <torch/csrc/autograd/function.h>
 
-#include "sharding/src/model_view.h"
+#include "sharding/src/model/model_view.h"
 
 // Questions about the part of an autograd graph that lies below an edge. A graph shows only the
 // tensors that need a gradient: a batch, like any constant, appears as an edge that leads nowhere.

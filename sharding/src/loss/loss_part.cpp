@@ -6,7 +6,7 @@
 
 #include <lockstep/filler.h>
 
-#include "comm/internal/util.h"
+#include "comm/internal/consensus.h"
 #include "sharding/src/loss/verify_terms.h"
 
 namespace lockstep::detail {
@@ -47,7 +47,7 @@ void LossForm::merge(const LossForm& other) {
   if (!other.is_constant()) *this = is_constant() || *this == other ? other : kUnread;
 }
 
-void LossForm::agree(GroupImpl& group, const CollectiveCall& call) {
+void LossForm::agree(CheckedGroup& group, const CollectiveCall& call) {
   for (const LossForm& other : gather_records(group, call, *this)) merge(other);
 }
 

@@ -3,7 +3,6 @@
 #include <string>
 #include <unordered_map>
 
-#include "comm/internal/group.h"
 #include "sharding/src/loss/term_values.h"
 #include "sharding/src/loss/terms.h"
 
@@ -33,7 +32,7 @@ struct LossForm {
   /// Two forms that differ make an unread one.
   void merge(const LossForm& other);
   /// Collective. Merges the forms of all ranks.
-  void agree(GroupImpl& group, const CollectiveCall& call);
+  void agree(CheckedGroup& group, const CollectiveCall& call);
   /// Sets the total count of each sum to 1, since its parts add up undivided.
   void exempt_sums(const at::Tensor& totals) const;
 };

@@ -24,7 +24,7 @@ void LossTally::add(const LossPart& part) {
   accumulate(rest_, at::stack({part.rest.nan_to_num(), part.rest.isfinite()}).view({2, 1}));
 }
 
-LossTally::Result LossTally::compute(GroupImpl& group, const CollectiveCall& call,
+LossTally::Result LossTally::compute(CheckedGroup& group, const CollectiveCall& call,
                                      at::Device device) const {
   LossForm form = form_;
   form.agree(group, call);

@@ -17,7 +17,7 @@ class LossTally {
   /// Does not keep the part's graph.
   void add(const LossPart& part);
   /// Collective. Does not wait for the device.
-  [[nodiscard]] Result compute(GroupImpl& group, const CollectiveCall& call,
+  [[nodiscard]] Result compute(CheckedGroup& group, const CollectiveCall& call,
                                at::Device device) const;
 
  private:

@@ -8,11 +8,11 @@
 #include <ATen/ops/zeros.h>
 
 #include "sharding/src/loss/term_shares.h"
-#include "sharding/src/reducer/gradient_math.h"
+#include "sharding/src/tensors/gradient_math.h"
 
 namespace lockstep::detail {
 
-SplitStep::SplitStep(GroupImpl& group, CollectiveCall call, const LossPart& first)
+SplitStep::SplitStep(CheckedGroup& group, CollectiveCall call, const LossPart& first)
     : group_(group.shared_from_this()), call_(std::move(call)), form_(first.form) {
   form_.agree(group, call_);
   totals_ = at::zeros({1 + form_.terms}, first.counts.options());

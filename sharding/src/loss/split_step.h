@@ -17,7 +17,7 @@ namespace lockstep::detail {
 class SplitStep {
  public:
   /// Collective, with the step's first part.
-  SplitStep(GroupImpl& group, CollectiveCall call, const LossPart& first);
+  SplitStep(CheckedGroup& group, CollectiveCall call, const LossPart& first);
 
   /// Whether the later parts have to be read before `plan`. The same on every rank.
   [[nodiscard]] bool needs_counts() const { return form_.terms > 1; }
@@ -34,7 +34,7 @@ class SplitStep {
   LossTally::Result finish(const std::vector<at::Tensor>& gradients);
 
  private:
-  std::shared_ptr<GroupImpl> group_;
+  std::shared_ptr<CheckedGroup> group_;
   CollectiveCall call_;
   LossForm form_;
   /// This rank's counts before `plan`, and then the totals of all ranks.

@@ -31,7 +31,7 @@ at::Tensor times_share(const at::Tensor& value, const Amount& share) {
 }
 
 /// Collective. Each of `counts` over its sum on all ranks, which have `length` of them, or none.
-std::vector<Amount> share_on_host(GroupImpl& group, const CollectiveCall& call,
+std::vector<Amount> share_on_host(CheckedGroup& group, const CollectiveCall& call,
                                   std::vector<Amount> counts, std::int64_t length) {
   const at::Tensor sums = at::empty({length}, at::kDouble);
   auto* const sum = sums.data_ptr<double>();
@@ -43,7 +43,7 @@ std::vector<Amount> share_on_host(GroupImpl& group, const CollectiveCall& call,
 }
 
 /// The same, without the host seeing them.
-std::vector<Amount> share_on_device(GroupImpl& group, const CollectiveCall& call,
+std::vector<Amount> share_on_device(CheckedGroup& group, const CollectiveCall& call,
                                     std::vector<Amount> counts, std::int64_t length,
                                     at::Device device) {
   const at::TensorOptions doubles = at::device(device).dtype(at::kDouble);
@@ -102,7 +102,7 @@ TermShares TermShares::of_sum() {
   return shares;
 }
 
-void TermShares::exchange(GroupImpl& group, CollectiveCall call, const TermTotals& all,
+void TermShares::exchange(CheckedGroup& group, CollectiveCall call, const TermTotals& all,
                           at::Device device) {
   ranks_with_terms_ = all.with_terms;
   if (!own_.on_means.holds_in(all.on_means) ||

@@ -2,7 +2,6 @@
 
 #include <unordered_set>
 
-#include "comm/internal/group.h"
 #include "sharding/src/loss/terms.h"
 
 namespace lockstep::detail {
@@ -48,7 +47,7 @@ class TermShares {
   [[nodiscard]] bool has_terms() const { return own_.with_terms > 0; }
 
   /// Collective. Adds up the counts of the ranks' means.
-  void exchange(GroupImpl& group, CollectiveCall call, const TermTotals& all, at::Device device);
+  void exchange(CheckedGroup& group, CollectiveCall call, const TermTotals& all, at::Device device);
 
   /// After `exchange`, once. As `scale_terms`.
   [[nodiscard]] at::Tensor scale_graph() const;

@@ -8,8 +8,6 @@
 #include <fmt/format.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
-#include "comm/internal/util.h"
-
 namespace lockstep::detail {
 namespace {
 

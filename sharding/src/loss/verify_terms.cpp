@@ -6,8 +6,6 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/util.h"
-
 namespace lockstep::detail {
 namespace {
 

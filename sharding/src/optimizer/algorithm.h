@@ -51,10 +51,10 @@ class Algorithm {
 };
 
 /// Holds, for a checkpoint, the options and state of an optimizer that steps in another language.
-class ForeignOptimizer final : public optim::Optimizer {
+class ExternalOptimizer final : public optim::Optimizer {
  public:
   /// `algorithm` must outlive it.
-  explicit ForeignOptimizer(const Algorithm& algorithm)
+  explicit ExternalOptimizer(const Algorithm& algorithm)
       : Optimizer(std::vector<optim::OptimizerParamGroup>(), algorithm.default_options()),
         algorithm(algorithm) {}
 

@@ -4,8 +4,8 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/where.h>
 
-#include "comm/internal/group.h"
-#include "sharding/src/segments.h"
+#include "comm/internal/tensors.h"
+#include "sharding/src/tensors/segments.h"
 
 namespace lockstep::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "sharding/src/optimizer/update_rules.h"
-#include "sharding/src/partition.h"
+#include "sharding/src/tensors/partition.h"
 
 namespace lockstep::detail {
 

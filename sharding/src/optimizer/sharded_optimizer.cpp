@@ -3,7 +3,8 @@
 
 #include <lockstep/sharded_optimizer.h>
 
-#include "sharding/src/optimizer/shard.h"
+#include "comm/internal/errors.h"
+#include "sharding/src/optimizer/sharded_optimizer_impl.h"
 #include "sharding/src/reducer/data_parallel_impl.h"
 
 namespace lockstep {
@@ -31,9 +32,10 @@ ShardedOptimizer::ShardedOptimizer(DataParallel& parallel,
                                    const OptimizerOptions& defaults,
                                    const ShardedOptimizerOptions& options, CallSite site)
     : Optimizer(groups, defaults.clone()),
-      shard_(std::make_unique<detail::Shard>(detail::DataParallelAccess::impl(parallel),
-                                             param_groups_, defaults, options, std::move(site))) {
-  shard_->forget_cleared(*this);
+      impl_(std::make_unique<detail::ShardedOptimizerImpl>(
+          detail::DataParallelAccess::impl(parallel), param_groups_, defaults, options,
+          std::move(site))) {
+  impl_->forget_cleared(*this);
 }
 
 ShardedOptimizer::ShardedOptimizer(ShardedOptimizer&&) noexcept = default;
@@ -46,8 +48,8 @@ at::Tensor ShardedOptimizer::step(LossClosure closure) {
     const c10::AutoGradMode with_graph(true);
     loss = closure();
   }
-  shard_->forget_cleared(*this);
-  shard_->step(param_groups_);
+  impl_->forget_cleared(*this);
+  impl_->step(param_groups_);
   return loss;
 }
 

@@ -4,8 +4,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include "comm/internal/group.h"
-#include "sharding/src/segments.h"
+#include "sharding/src/tensors/segments.h"
 
 namespace lockstep::detail {
 namespace {
@@ -20,7 +19,8 @@ constexpr std::int64_t kShareAlignment = 8;
 /// Packs parts of one dtype side by side, and all-gathers them whenever a round is full.
 class Rounds {
  public:
-  Rounds(GroupImpl& group, const CollectiveCall& call, std::int64_t bytes, const at::Tensor& like)
+  Rounds(CheckedGroup& group, const CollectiveCall& call, std::int64_t bytes,
+         const at::Tensor& like)
       : group_(group),
         call_(call),
         options_(like.options()),
@@ -58,7 +58,7 @@ class Rounds {
   }
 
  private:
-  GroupImpl& group_;
+  CheckedGroup& group_;
   const CollectiveCall& call_;
   at::TensorOptions options_;
   /// Of one rank's share of a round.
@@ -70,7 +70,7 @@ class Rounds {
 
 }  // namespace
 
-void share_updates(GroupImpl& group, const CollectiveCall& call, std::span<const Update> updates,
+void share_updates(CheckedGroup& group, const CollectiveCall& call, std::span<const Update> updates,
                    bool on_host) {
   if (group.size() == 1) return;
   const std::int64_t bytes = on_host ? kHostRoundBytes : kGpuRoundBytes;

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "sharding/src/partition.h"
+#include "sharding/src/tensors/partition.h"
 
 namespace lockstep::detail {
 
@@ -15,7 +15,7 @@ struct Update {
 
 /// Collective. Gives each rank the others' parts, by all-gathers of bounded size. `on_host` says
 /// whether any rank's weights are there.
-void share_updates(GroupImpl& group, const CollectiveCall& call, std::span<const Update> updates,
+void share_updates(CheckedGroup& group, const CollectiveCall& call, std::span<const Update> updates,
                    bool on_host);
 
 }  // namespace lockstep::detail

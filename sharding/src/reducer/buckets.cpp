@@ -7,6 +7,8 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/ones.h>
 
+#include "comm/internal/streams.h"
+#include "comm/internal/tensors.h"
 #include "sharding/src/reducer/watched_tensor.h"
 
 namespace lockstep::detail {
@@ -20,12 +22,12 @@ std::int64_t aligned(std::int64_t offset) {
 
 }  // namespace
 
-Buckets::Buckets(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+Buckets::Buckets(CheckedGroup& group, const CollectiveCall& call, const ModelView& replica,
                  const ShardedParams& sharded_params, const DataParallelOptions& options)
     : options_(options),
       rank_(group.rank()),
       ranks_(group.size()),
-      sums_(group, call, replica.device()) {
+      sums_(group, call, replica.device(), "the sum of gradients") {
   const bool narrows = options.bfloat16_transfer && ranks_ > 1;
   std::map<at::ScalarType, std::int64_t> totals;
   const std::vector<Partition> partitions = Partition::of_all(replica.parameters, ranks_);
@@ -130,10 +132,10 @@ void Buckets::close_bucket(std::vector<int> slots, std::int64_t& offset) {
   bucket.data = array.slice(0, start, end);
   bucket.wire = wire.is_same(array) ? bucket.data : wire.slice(0, start, end);
   bucket.common = wire.slice(0, start, common_end);
-  if (ranks_ > 1) mark_foreign_parts(bucket);
+  if (ranks_ > 1) mark_peers_parts(bucket);
 }
 
-void Buckets::mark_foreign_parts(Bucket& bucket) const {
+void Buckets::mark_peers_parts(Bucket& bucket) const {
   // The places of this rank's parts in the bucket.
   std::vector<Range> own_parts;
   std::optional<std::int64_t> first;
@@ -142,8 +144,8 @@ void Buckets::mark_foreign_parts(Bucket& bucket) const {
     if (!slot.partition || slot.extent() == 0) continue;
     const Range own = slot.partition->of(rank_);
     if (slot.is_reduce_scattered()) {
-      if (own.begin > 0) bucket.foreign.push_back(slot.memory.slice(0, 0, own.begin));
-      if (own.end < slot.extent()) bucket.foreign.push_back(slot.memory.slice(0, own.end));
+      if (own.begin > 0) bucket.peers_parts.push_back(slot.memory.slice(0, 0, own.begin));
+      if (own.end < slot.extent()) bucket.peers_parts.push_back(slot.memory.slice(0, own.end));
       continue;
     }
     const std::int64_t start = slot.memory.storage_offset() - bucket.data.storage_offset();
@@ -153,9 +155,9 @@ void Buckets::mark_foreign_parts(Bucket& bucket) const {
   if (!first) return;
   bucket.small_sharded = bucket.data.slice(0, first, bucket.common.numel());
   const at::Tensor mask = at::ones(bucket.small_sharded.sizes(), at::kBool);
-  bool* const is_foreign = mask.data_ptr<bool>();
-  for (const Range& own : own_parts) std::fill_n(is_foreign + own.begin, own.size(), false);
-  bucket.is_foreign = send_to(bucket.data.device(), mask);
+  bool* const belongs_to_peer = mask.data_ptr<bool>();
+  for (const Range& own : own_parts) std::fill_n(belongs_to_peer + own.begin, own.size(), false);
+  bucket.belongs_to_peer = send_to(bucket.data.device(), mask);
 }
 
 const at::Tensor& Buckets::view(int slot) {
@@ -269,8 +271,9 @@ std::vector<at::Tensor> Buckets::finish() {
 void Buckets::keep_own_parts() const {
   for (const Bucket& bucket : buckets_) {
     if (!bucket.launched) continue;
-    if (bucket.is_foreign.defined()) bucket.small_sharded.masked_fill_(bucket.is_foreign, 0);
-    if (!bucket.foreign.empty()) at::_foreach_zero_(bucket.foreign);
+    if (bucket.belongs_to_peer.defined())
+      bucket.small_sharded.masked_fill_(bucket.belongs_to_peer, 0);
+    if (!bucket.peers_parts.empty()) at::_foreach_zero_(bucket.peers_parts);
   }
 }
 

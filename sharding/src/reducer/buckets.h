@@ -6,9 +6,9 @@
 
 #include <lockstep/data_parallel.h>
 
-#include "comm/internal/group.h"
-#include "sharding/src/partition.h"
+#include "comm/internal/async_reducer.h"
 #include "sharding/src/reducer/sharded_params.h"
+#include "sharding/src/tensors/partition.h"
 
 namespace lockstep::detail {
 
@@ -35,15 +35,16 @@ class Buckets {
 
   /// Collective. Lays the trainable parameters out last to first, which is roughly backward's
   /// order.
-  Buckets(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+  Buckets(CheckedGroup& group, const CollectiveCall& call, const ModelView& replica,
           const ShardedParams& sharded_params, const DataParallelOptions& options);
 
-  /// Between steps, and alike on every rank. `order` has every slot, regular ones first.
+  /// Lays the slots out anew, between steps and alike on every rank. `order` has every slot,
+  /// regular ones first.
   void arrange(std::vector<Place> order);
 
   /// The slot's memory, in the shape and, unless it is sharded, the strides of its parameter.
   [[nodiscard]] const at::Tensor& view(int slot);
-  /// The same, in memory that no other gradient uses.
+  /// As `view`, in memory that no other gradient uses.
   const at::Tensor& writable(int slot);
   [[nodiscard]] bool launched(int slot) const { return buckets_[slots_[slot].bucket].launched; }
 
@@ -51,11 +52,11 @@ class Buckets {
   void begin_step(bool accumulates);
   /// Adds `factor` times the gradient to what the slot has got in this step.
   void add(int slot, at::Tensor gradient, double factor);
-  /// Multiplies all that this rank has added. No bucket has been launched.
+  /// Multiplies all gradients that this rank has added. No bucket may have been launched yet.
   void scale(double factor);
   /// Zeroes this step's buckets at their launch if `condition`, on their device, turns out true.
   void discard_if(at::Tensor condition) { discard_ = std::move(condition); }
-  /// Records that the slot expects no more in this step.
+  /// Records that the slot expects no further gradient in this step.
   void complete(int slot) { --buckets_[slots_[slot].bucket].incomplete; }
 
   /// The number of leading buckets that are complete.
@@ -97,25 +98,25 @@ class Buckets {
   struct Bucket {
     std::vector<int> slots;
     at::Tensor data{};
-    /// What is sent: `data`, or its place in the bfloat16 array.
+    /// The memory that is sent: `data`, or the bucket's place in the bfloat16 array.
     at::Tensor wire{};
-    /// The leading part of `wire`, and each of the slots that are reduce-scattered.
+    /// The leading part of `wire`, which is all-reduced, and the slots that are reduce-scattered.
     at::Tensor common{};
     std::vector<at::Tensor> scattered{};
     /// The small sharded slots, which lie together, and which of their elements are not this
     /// rank's.
     at::Tensor small_sharded{};
-    at::Tensor is_foreign{};
-    /// The other ranks' parts of the large ones.
-    std::vector<at::Tensor> foreign{};
-    /// Those on which backward has filled its slots in this step.
+    at::Tensor belongs_to_peer{};
+    /// The other ranks' parts of the large sharded slots.
+    std::vector<at::Tensor> peers_parts{};
+    /// The streams on which backward has filled the bucket's slots in this step.
     std::vector<c10::Stream> streams{};
     int incomplete = 0;
     bool launched = false;
   };
 
   void close_bucket(std::vector<int> slots, std::int64_t& offset);
-  void mark_foreign_parts(Bucket& bucket) const;
+  void mark_peers_parts(Bucket& bucket) const;
   void find_gaps();
   void launch(int index);
 
@@ -124,7 +125,7 @@ class Buckets {
   int ranks_;
   AsyncReducer sums_;
   std::map<at::ScalarType, at::Tensor> arrays_;
-  /// For the arrays sent as bfloat16. Made ahead, so that a launch cannot run out of memory.
+  /// The bfloat16 copies of arrays. They are made ahead, so that a launch cannot run out of memory.
   std::map<at::ScalarType, at::Tensor> wire_arrays_;
   /// The indices of each array's elements that belong to no parameter.
   std::map<at::ScalarType, at::Tensor> gaps_;

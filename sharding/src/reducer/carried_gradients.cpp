@@ -5,8 +5,9 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
-#include "sharding/src/reducer/gradient_math.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
+#include "sharding/src/tensors/gradient_math.h"
 
 namespace lockstep::detail {
 namespace {
@@ -34,7 +35,7 @@ void keep_only(const at::Tensor& gradient, Range part) {
 
 }  // namespace
 
-CarriedGradients::CarriedGradients(GroupImpl& group, const ModelView& replica,
+CarriedGradients::CarriedGradients(CheckedGroup& group, const ModelView& replica,
                                    const ShardedParams& sharded_params)
     : group_(group),
       replica_(replica),
@@ -42,20 +43,20 @@ CarriedGradients::CarriedGradients(GroupImpl& group, const ModelView& replica,
       entries_(replica.parameters.size()),
       histories_(replica.parameters.size()) {}
 
-void CarriedGradients::note_plain(std::size_t index, bool in_another_pass) {
+void CarriedGradients::note_local_backward(std::size_t index, bool in_another_pass) {
   const auto& [name, parameter] = replica_.parameters[index];
   History& history = histories_[index];
   const std::int64_t version = parameter.grad().defined() ? parameter.grad()._version() : 0;
   const bool last_was_dropped =
-      history.has_plain && !history.is_from_another_pass && version != history.version + 1;
+      history.has_local_gradient && !history.is_from_another_pass && version != history.version + 1;
   const bool was_used = last_was_dropped && parameter._version() != history.parameter_version;
   history = {.version = version,
              .parameter_version = parameter._version(),
-             .has_plain = true,
+             .has_local_gradient = true,
              .is_from_another_pass = in_another_pass};
   // A program that never takes a step through Lockstep never runs the drift check.
-  if (!in_another_pass && (treatment_ == PlainBackward::refused ||
-                           (treatment_ == PlainBackward::watched && was_used))) {
+  if (!in_another_pass && (treatment_ == LocalBackward::refused ||
+                           (treatment_ == LocalBackward::watched && was_used))) {
     const std::string cause = fmt::format(
         "'{}' got a gradient from a plain backward(), which no other rank sees. Write "
         "parallel.backward(loss) in place of loss.backward(). For the gradient of an input, use "
@@ -92,14 +93,14 @@ void CarriedGradients::copy_aside() {
     if (!parameter.requires_grad() || !gradient.defined()) continue;
     require_not_from_another_pass(index);
     const History& history = histories_[index];
-    entry.is_foreign = history.has_plain || data_of(gradient) != history.data;
-    if (entry.is_foreign && sharded_.is_sharded(index) && has_nonzero(gradient)) {
+    entry.is_external = history.has_local_gradient || data_of(gradient) != history.data;
+    if (entry.is_external && sharded_.is_sharded(index) && has_nonzero(gradient)) {
       throw Error(fmt::format(
           "'{}' has a gradient from outside the last step, which cannot be added to a sharded one. "
           "Call zero_grad() before this step, or give the ShardedOptimizer `whole_gradients`.",
           name));
     }
-    if (!entry.is_foreign) entry.edits = gradient._version() - history.version + 1;
+    if (!entry.is_external) entry.edits = gradient._version() - history.version + 1;
     entry.earlier = copy_of(gradient, parameter);
   }
 }
@@ -113,7 +114,7 @@ void CarriedGradients::begin_step() {
   }
 }
 
-void CarriedGradients::take_plain() {
+void CarriedGradients::take_local_gradients() {
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     const at::Tensor& parameter = replica_.parameters[index].tensor;
     if (!parameter.requires_grad() || !parameter.grad().defined()) continue;
@@ -126,24 +127,26 @@ void CarriedGradients::take_plain() {
   }
 }
 
-void CarriedGradients::describe(std::size_t index, Usage& usage) const {
+void CarriedGradients::describe(std::size_t index, GradStatus& status) const {
   const Entry& entry = entries_[index];
-  usage.foreign = entry.is_foreign ? 1 : 0;
-  usage.plain = entry.within_step.defined() ? 1 : 0;
-  usage.edits = sharded_.is_updated_in_parts(index) ? static_cast<std::int32_t>(entry.edits) : 0;
-  usage.negated_edits = -usage.edits;
+  status.external = entry.is_external ? 1 : 0;
+  status.local_backward = entry.within_step.defined() ? 1 : 0;
+  status.edits = sharded_.is_updated_in_parts(index) ? static_cast<std::int32_t>(entry.edits) : 0;
+  status.negated_edits = -status.edits;
 }
 
 std::vector<at::Tensor> CarriedGradients::reduce(CollectiveCall call,
                                                  std::span<const std::size_t> indices,
-                                                 std::span<const Usage> merged, bool ran_a_pass) {
+                                                 std::span<const GradStatus> merged,
+                                                 bool ran_a_pass) {
   std::vector<at::Tensor> carried;
   for (const std::size_t index : indices) carried.push_back(entries_[index].earlier);
 
-  if (std::ranges::any_of(merged, [](const Usage& all) { return all.foreign + all.plain > 0; })) {
+  if (std::ranges::any_of(
+          merged, [](const GradStatus& all) { return all.external + all.local_backward > 0; })) {
     // An idle rank that ran no plain backward does not count in its mean.
     const bool takes_part = ran_a_pass || std::ranges::any_of(entries_, [](const Entry& entry) {
-                              return entry.is_foreign || entry.within_step.defined();
+                              return entry.is_external || entry.within_step.defined();
                             });
     CollectiveCall counting = call;
     counting.header.count = takes_part ? 1 : 0;
@@ -160,12 +163,12 @@ std::vector<at::Tensor> CarriedGradients::reduce(CollectiveCall call,
         return std::pair(
             mean, compares && takes_part && contributors > 1 && !is_within_rounding(own, mean));
       };
-      if (merged[slot].foreign != 0) {
+      if (merged[slot].external != 0) {
         const auto [mean, differs] = mean_of(carried[slot], !has_warned_of_unequal_);
         carried[slot] = mean;
         if (differs && unequal.empty()) unequal = name;
       }
-      if (merged[slot].plain == 0) continue;
+      if (merged[slot].local_backward == 0) continue;
       const auto [mean, differs] = mean_of(entries_[indices[slot]].within_step, true);
       carried[slot] = carried[slot].defined() ? mean.add_(carried[slot]) : mean;
       if (!differs) continue;
@@ -210,7 +213,7 @@ void CarriedGradients::abandon_step() {
     const Entry entry = std::exchange(entries_[index], {});
     if (!parameter.requires_grad() && !entry.earlier.defined()) continue;
     parameter.mutable_grad() = entry.earlier;
-    histories_[index] = {.data = entry.is_foreign ? nullptr : data_of(entry.earlier),
+    histories_[index] = {.data = entry.is_external ? nullptr : data_of(entry.earlier),
                          .version = entry.earlier.defined() ? entry.earlier._version() : 0};
   }
 }

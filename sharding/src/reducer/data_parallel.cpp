@@ -6,25 +6,24 @@
 
 #include <lockstep/data_parallel.h>
 
-#include "comm/internal/modules.h"
-#include "comm/internal/util.h"
+#include "sharding/src/model/torchscript.h"
 #include "sharding/src/reducer/data_parallel_impl.h"
-#include "sharding/src/reducer/gradient_math.h"
+#include "sharding/src/tensors/gradient_math.h"
 
 namespace lockstep {
 
+using detail::CheckedGroup;
 using detail::DataParallelImpl;
-using detail::GroupAccess;
 using detail::ModelView;
 
 DataParallel::DataParallel(const torch::nn::Module& model, const Group& group,
                            const DataParallelOptions& options, CallSite site)
-    : impl_(std::make_shared<DataParallelImpl>(GroupAccess::state(group), ModelView::of(model),
+    : impl_(std::make_shared<DataParallelImpl>(CheckedGroup::of(group), ModelView::of(model),
                                                options, std::move(site))) {}
 
 DataParallel::DataParallel(const torch::jit::Module& model, const Group& group,
                            const DataParallelOptions& options, CallSite site)
-    : impl_(std::make_shared<DataParallelImpl>(GroupAccess::state(group), ModelView::of(model),
+    : impl_(std::make_shared<DataParallelImpl>(CheckedGroup::of(group), ModelView::of(model),
                                                options, std::move(site))) {
   for (const detail::FixedMode& fixed : detail::find_fixed_modes(model)) {
     if (group.rank() != 0 || !fixed.is_dropout || fixed.is_training || !fixed.is_traced ||
@@ -40,7 +39,7 @@ DataParallel::DataParallel(const torch::jit::Module& model, const Group& group,
 
 DataParallel::DataParallel(const std::vector<at::Tensor>& parameters, const Group& group,
                            const DataParallelOptions& options, CallSite site)
-    : impl_(std::make_shared<DataParallelImpl>(GroupAccess::state(group), ModelView::of(parameters),
+    : impl_(std::make_shared<DataParallelImpl>(CheckedGroup::of(group), ModelView::of(parameters),
                                                options, std::move(site))) {}
 
 DataParallel::DataParallel(DataParallel&&) noexcept = default;
@@ -156,12 +155,12 @@ double DataParallel::loss_scale() const {
 }
 
 void DataParallel::verify_replicas(CallSite site) const {
-  verify_replicas(GroupAccess::wrap(impl_->group().shared_from_this()), std::move(site));
+  verify_replicas(impl_->group().handle(), std::move(site));
 }
 
 void DataParallel::verify_replicas(const Group& buffer_group, CallSite site) const {
   std::ignore = impl_->replica().refresh_buffers();
-  detail::require_same_values(impl_->replica(), impl_->group(), GroupAccess::state(buffer_group),
+  detail::require_same_values(impl_->replica(), impl_->group(), CheckedGroup::of(buffer_group),
                               {.operation = "verify_replicas", .site = std::move(site)});
 }
 

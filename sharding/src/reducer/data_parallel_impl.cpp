@@ -9,16 +9,18 @@
 
 #include <lockstep/filler.h>
 
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "comm/internal/graph_capture.h"
-#include "comm/internal/group.h"
-#include "sharding/src/reducer/gradient_math.h"
+#include "comm/internal/profiling.h"
 #include "sharding/src/reducer/pass_check.h"
 #include "sharding/src/reducer/share_buffers.h"
+#include "sharding/src/tensors/gradient_math.h"
 
 namespace lockstep::detail {
 namespace {
 
-void require_same_options(GroupImpl& group, CollectiveCall call,
+void require_same_options(CheckedGroup& group, CollectiveCall call,
                           const DataParallelOptions& options) {
   const std::optional<LossScaling>& scaling = options.loss_scaling;
   const std::string scaling_text =
@@ -45,7 +47,7 @@ void require_same_options(GroupImpl& group, CollectiveCall call,
 
 }  // namespace
 
-DataParallelImpl::DataParallelImpl(GroupImpl& group, ModelView replica,
+DataParallelImpl::DataParallelImpl(CheckedGroup& group, ModelView replica,
                                    const DataParallelOptions& options, CallSite site)
     : group_(group.shared_from_this()),
       replica_(std::move(replica)),
@@ -61,12 +63,12 @@ DataParallelImpl::DataParallelImpl(GroupImpl& group, ModelView replica,
   if (options.check_replicas && group.size() > 1) {
     drift_.emplace(group, call, replica_, options.buffers == Buffers::checked);
   } else {
-    carried_.treat_plain(PlainBackward::allowed);
+    carried_.set_local_backward(LocalBackward::allowed);
   }
 }
 
 DataParallelImpl::~DataParallelImpl() {
-  if (step_) group_->queue().end_step();
+  if (step_) group_->expected_calls().expect_any_number(false);
   if (!step_ || std::uncaught_exceptions() > 0 || group_->rank() != 0) return;
   advise(
       "a DataParallel ends with its step still open, so that step gave no gradients. End each "
@@ -105,7 +107,7 @@ void DataParallelImpl::check_request(const PassRequest& request, CollectiveCall&
   }
   if (!request.loss) return;
   const at::Tensor& loss = *request.loss;
-  if (step_ && request.has_weight == step_->weights.does_without()) {
+  if (step_ && request.has_weight == step_->weights.uses_term_shares()) {
     call.set_error(std::string(kMixedWeights));
   } else if (!loss.defined()) {
     call.set_error("expected a loss, got none. Call idle() on a rank that has no data.");
@@ -159,9 +161,9 @@ StepResult DataParallelImpl::run(PassRequest request, const CallSite& site) {
   const ProfilerRange range("backward");
   has_begun_ = true;
   CollectiveCall call{.operation = "backward", .site = site, .error = request.problem};
-  // The tag names no handler. It tells apart the steps of two models that look alike.
+  // The tag names no handler, and only tells apart the steps of two models that look alike.
   call.header.join_tag = {0, static_cast<std::uint32_t>(serial_)};
-  // Before anything queries an event, which would end the capture with another message.
+  // This test comes first, since the query of an event would end the capture with another message.
   if (group_->size() > 1 && is_capturing(replica_.device()))
     throw_locally(call.describe(), problem_with_capture(replica_.device()));
   request.is_filler = is_filler();
@@ -172,14 +174,14 @@ StepResult DataParallelImpl::run(PassRequest request, const CallSite& site) {
   take_weight(request, call);
   check_request(request, call);
   read_loss(request, call);
-  call.attempt([&] { step_ ? carried_.take_plain() : carried_.copy_aside(); });
+  call.attempt([&] { step_ ? carried_.take_local_gradients() : carried_.copy_aside(); });
   try {
-    if (!step_ || step_->checks_again()) open(call, request);
+    if (!step_ || step_->checks_again()) check_before_pass(call, request);
     if (request.loss && call.error.empty()) run_pass(request, call);
     if (!request.is_last && call.error.empty()) return {};
-    for (PassRequest nothing; step_->checks_again();) open(call, nothing);
+    for (PassRequest nothing; step_->checks_again();) check_before_pass(call, nothing);
     call.operation = "the end of backward";
-    return close(std::move(call));
+    return finish_step(std::move(call));
   } catch (...) {
     if (step_) {
       carried_.abandon_step();
@@ -190,14 +192,14 @@ StepResult DataParallelImpl::run(PassRequest request, const CallSite& site) {
   }
 }
 
-void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
+void DataParallelImpl::check_before_pass(CollectiveCall call, PassRequest& request) {
   const c10::NoGradGuard no_grad;
-  group_->job().joins.join(*group_, call);
+  group_->join_calls(call);
   const bool is_first = !step_;
   const bool changed = is_first && (!reducer_ || sharded_.have_changed() ||
                                     reducer_->first_change(replica_) != nullptr);
-  const bool layers_ahead = group_->queue().layers_pending() ||
-                            (!request.is_last && group_->job().joins.count_within(*group_) > 0);
+  const bool expects_layer_calls =
+      group_->expected_calls().any() || (!request.is_last && group_->count_joinable_groups() > 0);
   CollectiveCall with_checksum = call;
   bool has_checksum = false;
   if (is_first && drift_)
@@ -208,7 +210,7 @@ void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
                  .with_weight = request.loss && request.has_weight ? 1.0 : 0.0,
                  .without_weight = request.loss && !request.has_weight ? 1.0 : 0.0,
                  .more_passes = request.is_last ? 0.0 : 1.0,
-                 .layers_ahead = layers_ahead ? 1.0 : 0.0,
+                 .expects_layer_calls = expects_layer_calls ? 1.0 : 0.0,
                  .changed = changed ? 1.0 : 0.0,
                  .weight_on_device = request.weight_tensor ? 1.0 : 0.0,
                  .lacks_checksum = has_checksum ? 0.0 : 1.0,
@@ -231,12 +233,7 @@ void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
     if (all.changed > 0) rebuild(call);
     if (drift_) drift_->apply(call, outcome, all.lacks_checksum == 0);
     const bool accumulates = all.more_passes > 0;
-    const auto is_half = [](const NamedTensor& each) {
-      return each.tensor.scalar_type() == at::kHalf;
-    };
-    step_ =
-        Step{.accumulates = accumulates,
-             .holds_buckets = accumulates && std::ranges::any_of(reducer_->parameters(), is_half)};
+    step_ = Step{.accumulates = accumulates};
     if (all.with_weight + all.without_weight < group_->size() &&
         outcome.first_rank != CheckHeader::kNone) {
       step_->idle_ranks = {.first_other = outcome.first_rank, .includes_this = !request.loss};
@@ -245,9 +242,9 @@ void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
     reducer_->begin_step(accumulates);
   }
   step_->more_passes = all.more_passes > 0;
-  step_->layers_ahead = all.layers_ahead > 0;
+  step_->expects_layer_calls = all.expects_layer_calls > 0;
   if (all.without_weight > 0) {
-    step_->weights.do_without(all.terms);
+    step_->weights.use_term_shares(all.terms);
     return request.terms.exchange(*group_, call, all.terms, replica_.device());
   }
   if (all.weight_on_device == 0) return step_->weights.raise_reference(all.excess_weight);
@@ -257,12 +254,11 @@ void DataParallelImpl::open(CollectiveCall call, PassRequest& request) {
 
 void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call) {
   StepWeights& weights = step_->weights;
-  const bool exchanges = group_->queue().layers_pending();
-  // In every pass, since another rank may be in its last.
-  offer_buckets(request.is_last, /*is_finished=*/false);
+  const bool exchanges = group_->expected_calls().any();
+  reducer_->schedule().begin_pass(step_->outlook(), request.is_last);
 
-  const int failures = group_->checker().failures();
-  const std::uint64_t checks = group_->waiter().checks();
+  const int failures = group_->checks_failed();
+  const std::uint64_t checks = group_->checks_made();
   try {
     if (options_.report_loss) weights.add_loss(request);
     reducer_->run_pass(request.backward, *request.loss,
@@ -270,13 +266,13 @@ void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call
   } catch (const CommunicationError&) {
     throw;
   } catch (const std::exception& error) {
-    if (group_->checker().failures() != failures) throw;
+    if (group_->checks_failed() != failures) throw;
     // This rank finishes the step's collectives, and then reports the error to all.
     call.set_error_from_exception();
   } catch (...) {
     call.set_error_from_exception();
   }
-  if (group_->waiter().checks() == checks || exchanges || !weights.is_heavy(request) ||
+  if (group_->checks_made() == checks || exchanges || !weights.is_heavy(request) ||
       group_->size() == 1 || std::exchange(has_warned_of_scale_, true)) {
     return;
   }
@@ -287,41 +283,11 @@ void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call
       group_->world_rank(), call.describe()));
 }
 
-void DataParallelImpl::offer_buckets(bool is_last, bool is_finished) {
+std::vector<GradStatus> DataParallelImpl::check_at_end(CollectiveCall& call) {
   Reducer& reducer = *reducer_;
-  Buckets& buckets = reducer.buckets();
-  WorkQueue::Buckets offer{
-      .count_launched = [&reducer] { return reducer.count_launched_eagerly(); },
-      .count_ready = nullptr,
-      .launch =
-          [&](int count, bool as_they_fill) {
-            reducer.launch(std::min(count, buckets.count_regular()), as_they_fill);
-          },
-      .is_finished = is_finished};
-  const bool may_launch = is_last && step_->may_launch();
-  // The calls of one group's layers can order the buckets. With several, they wait for the end.
-  if (may_launch && step_->layers_ahead && group_->job().joins.count_within(*group_) == 1) {
-    offer.count_ready = [&buckets, is_finished] {
-      return is_finished ? buckets.count_regular() : buckets.count_full();
-    };
-  }
-  group_->queue().set_buckets(std::move(offer));
-  if (may_launch && !step_->layers_ahead) reducer.launch(0, /*as_they_fill=*/true);
-}
-
-std::vector<Usage> DataParallelImpl::check_at_end(CollectiveCall& call) {
-  Reducer& reducer = *reducer_;
-  const auto launch_regular = [&] {
-    if (step_->may_launch())
-      reducer.launch(reducer.buckets().count_regular(), /*as_they_fill=*/true);
-  };
-  offer_buckets(/*is_last=*/true, /*is_finished=*/true);
-  if (!step_->layers_ahead) launch_regular();
-  group_->job().joins.join(*group_, call, launch_regular);
-  group_->queue().set_buckets({});
-
+  reducer.schedule().end_passes(step_->outlook(), call);
   try {
-    std::vector<Usage> merged = merge_usage(*group_, call, reducer.usage());
+    std::vector<GradStatus> merged = merge_statuses(*group_, call, reducer.statuses());
     call.set_error(problem_with_leftovers(reducer.parameters(), merged));
     if (!call.error.empty()) group_->check(call);
     return merged;
@@ -330,15 +296,15 @@ std::vector<Usage> DataParallelImpl::check_at_end(CollectiveCall& call) {
   } catch (const MismatchError&) {
     throw;
   } catch (const Error&) {
-    // A pass failed. Every rank has launched the same buckets, so those can finish.
+    // A pass failed. Every rank has launched the same buckets, so their sums can finish.
     reducer.buckets().finish();
     throw;
   }
 }
 
-StepResult DataParallelImpl::close(CollectiveCall call) {
+StepResult DataParallelImpl::finish_step(CollectiveCall call) {
   const c10::NoGradGuard no_grad;
-  const std::vector<Usage> merged = check_at_end(call);
+  const std::vector<GradStatus> merged = check_at_end(call);
   Reducer& reducer = *reducer_;
   StepWeights& weights = step_->weights;
   if (step_->accumulates) weights.add_up(*group_, call);
@@ -346,7 +312,7 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
   StepResult result{.total_weight = weights.total()};
   if (weights.any()) {
     double factor = weights.final_factor();
-    if (step_->holds_buckets) reducer.buckets().scale(std::exchange(factor, 1));
+    if (reducer.schedule().waits_for_total()) reducer.buckets().scale(std::exchange(factor, 1));
     const std::vector<at::Tensor> sums = reducer.finish_sums(call, merged);
     if (scaler_.enabled()) {
       double overflows = unscale_and_check(sums, factor / scaler_.scale()) ? 0 : 1;
@@ -372,7 +338,7 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
     std::ignore = replica_.refresh_buffers();
     catch_up_buffers(*group_, call, replica_, *step_->idle_ranks);
   }
-  unused_ = find_unused(*group_, call, reducer.parameters(), reducer.usage(), merged);
+  unused_ = find_unused(*group_, call, reducer.parameters(), reducer.statuses(), merged);
   reducer.end_step(call, merged, weights.any() && !result.overflowed);
   if (result.overflowed) {
     // Zeros that zero_grad(false) left would still let momentum and weight decay act.
@@ -384,14 +350,15 @@ StepResult DataParallelImpl::close(CollectiveCall call) {
   ++steps_ended_;
   // A batch that an earlier pass of this step skipped is not the next step's.
   std::ignore = SamplerNotes::of_process().take();
-  if (Timeline* const measured = timeline) measured->end_step(weights.own());
+  end_profiled_step(weights.own());
   end_step();
   return result;
 }
 
 void DataParallelImpl::end_step() {
   step_.reset();
-  group_->queue().end_step();
+  group_->defer(nullptr);
+  group_->expected_calls().expect_any_number(false);
 }
 
 }  // namespace lockstep::detail

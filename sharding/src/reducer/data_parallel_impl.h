@@ -12,25 +12,30 @@
 
 namespace lockstep::detail {
 
-/// The protocol of a training step: what ranks tell each other, and when.
+/// Note [A training step]
 ///
-/// The ranks make a check before their first backward pass, to add up its weights, and another when
-/// all have finished. They also make one before each later pass in a step without weights, while no
-/// pass has had weight, or while their layers exchange gradient. A rank that waits for a check
-/// joins the others' layers.
+/// A *pass* is one run of backward, from one loss. A *step* is each rank's passes up to its call of
+/// `backward` or `idle`, and ranks may differ in their number of passes. A pass's *weight* is the
+/// number of samples or tokens that its loss is a mean over.
+///
+/// The ranks make one check before their first passes, in which they add up the weights, and one
+/// after their last passes, in which they merge each parameter's `GradStatus`. They also make a
+/// check before each later pass if the step has no weights, if no pass has had weight yet, or if
+/// layers exchange gradients between the ranks. A rank that waits for a check joins the calls of
+/// the other ranks' layers: see Note [Idle ranks].
 class DataParallelImpl {
  public:
   /// Collective.
-  DataParallelImpl(GroupImpl& group, ModelView replica, const DataParallelOptions& options,
+  DataParallelImpl(CheckedGroup& group, ModelView replica, const DataParallelOptions& options,
                    CallSite site);
   DataParallelImpl(const DataParallelImpl&) = delete;
   DataParallelImpl& operator=(const DataParallelImpl&) = delete;
   ~DataParallelImpl();
 
-  /// Collective. The result is that of the step, if the pass ends it.
+  /// Collective. Runs one pass. The result describes the step if the pass was the last.
   StepResult run(PassRequest request, const CallSite& site);
 
-  [[nodiscard]] GroupImpl& group() const { return *group_; }
+  [[nodiscard]] CheckedGroup& group() const { return *group_; }
   [[nodiscard]] ModelView& replica() { return replica_; }
   [[nodiscard]] const std::vector<UnusedParameter>& unused() const { return unused_; }
   [[nodiscard]] LossScaler& scaler() { return scaler_; }
@@ -48,47 +53,46 @@ class DataParallelImpl {
     StepWeights weights{};
     /// Some rank has several passes.
     bool accumulates = false;
-    /// The buckets wait for Σ weight, since sums in another unit could overflow half precision.
-    bool holds_buckets = false;
     /// As of the latest check: some rank has another pass to come.
     bool more_passes = false;
     /// As of the latest check: some rank's layers may communicate in this step yet.
-    bool layers_ahead = false;
+    bool expects_layer_calls = false;
     /// Set if some ranks have a pass, and others none.
     std::optional<IdleRanks> idle_ranks{};
 
     [[nodiscard]] bool checks_again() const {
-      return more_passes && (weights.does_without() || !weights.any() || layers_ahead);
+      return more_passes && (weights.uses_term_shares() || !weights.any() || expects_layer_calls);
     }
-    [[nodiscard]] bool may_launch() const { return weights.any() && !holds_buckets; }
+    [[nodiscard]] BucketSchedule::Outlook outlook() const {
+      return {weights.any(), expects_layer_calls};
+    }
   };
 
   void check_request(const PassRequest& request, CollectiveCall& call);
-  /// Leaves the weight a tensor only if the step may be able to do without its value.
+  /// Reads the weight to the host, unless this step can keep the weight on the GPU.
   void take_weight(PassRequest& request, CollectiveCall& call);
   void read_loss(PassRequest& request, CollectiveCall& call);
   void rebuild(const CollectiveCall& call);
-  void open(CollectiveCall call, PassRequest& request);
+  void check_before_pass(CollectiveCall call, PassRequest& request);
   void run_pass(const PassRequest& request, CollectiveCall& call);
-  void offer_buckets(bool is_last, bool is_finished);
-  /// Collective. The ranks' merged usage, or the error of any rank's pass.
-  std::vector<Usage> check_at_end(CollectiveCall& call);
-  StepResult close(CollectiveCall call);
+  /// Collective. Returns the ranks' merged statuses, or throws the error of any rank's pass.
+  std::vector<GradStatus> check_at_end(CollectiveCall& call);
+  StepResult finish_step(CollectiveCall call);
   void end_step();
 
-  std::shared_ptr<GroupImpl> group_;
+  std::shared_ptr<CheckedGroup> group_;
   ModelView replica_;
   DataParallelOptions options_;
   int serial_;
   ShardedParams sharded_;
   CarriedGradients carried_;
-  /// Unset if it is turned off, and for a group of one.
+  /// Unset without `check_replicas`, and in a group of one.
   std::optional<DriftCheck> drift_;
   /// Null after an error that may have left the ranks' buckets out of step.
   std::unique_ptr<Reducer> reducer_;
   LossScaler scaler_;
   std::optional<Step> step_;
-  /// Those that earlier steps took on a GPU, and that have yet to be checked.
+  /// Weights that earlier steps kept on the GPU. Each is validated once it reaches the host.
   std::deque<Readback> unchecked_weights_;
   /// See `verify_terms`.
   std::unordered_set<std::uint64_t> verified_losses_;

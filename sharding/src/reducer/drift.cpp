@@ -8,8 +8,9 @@
 #include <ATen/core/functional.h>
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
-#include "sharding/src/reducer/gradient_math.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/tensors.h"
+#include "sharding/src/tensors/gradient_math.h"
 
 namespace lockstep::detail {
 namespace {
@@ -46,17 +47,17 @@ std::int64_t bytes_in(std::span<const NamedTensor> tensors) {
 }
 
 /// Collective. Whether the same operator gives the same bits on every rank.
-bool compute_alike(GroupImpl& group, const CollectiveCall& call, at::Device device) {
+bool compute_alike(CheckedGroup& group, const CollectiveCall& call, at::Device device) {
   const std::string arithmetic =
       device.is_cpu() ? fmt::format("{} {}", at::get_cpu_capability(), at::get_num_threads())
-                      : group.job().platform->device_name(device);
+                      : device_name(device);
   return have_same_hash(group, call, std::hash<std::string>{}(arithmetic));
 }
 
 }  // namespace
 
-std::vector<NamedTensor> take_rounding(GroupImpl& group, const CollectiveCall& call,
-                                       std::span<const NamedTensor> parameters) {
+std::vector<NamedTensor> resync_if_close(CheckedGroup& group, const CollectiveCall& call,
+                                         std::span<const NamedTensor> parameters) {
   // A forward pass may have saved the parameters for backward, which this must not spoil.
   const BelowAutograd guard;
   std::vector<NamedTensor> drifted;
@@ -72,7 +73,7 @@ std::vector<NamedTensor> take_rounding(GroupImpl& group, const CollectiveCall& c
   return drifted;
 }
 
-std::vector<NamedTensor> find_drifted(GroupImpl& group, CollectiveCall call,
+std::vector<NamedTensor> find_drifted(CheckedGroup& group, CollectiveCall call,
                                       std::span<const NamedTensor> tensors) {
   if (group.size() == 1) return {};
   std::vector<std::uint64_t> checksums;
@@ -83,7 +84,7 @@ std::vector<NamedTensor> find_drifted(GroupImpl& group, CollectiveCall call,
   return drifted;
 }
 
-std::string describe_drift(const GroupImpl& group, std::string_view kind,
+std::string describe_drift(const CheckedGroup& group, std::string_view kind,
                            std::span<const NamedTensor> drifted) {
   if (drifted.empty()) return {};
   return fmt::format("expected the values of rank {}, got others in the {} {}.",
@@ -95,14 +96,15 @@ namespace {
 /// Collective. Throws on every rank if any has `drifted` parameters, with one exception. Ranks that
 /// differ in hardware or in threads may round differently: where that is all, they take rank 0's
 /// `parameters`, and it returns true.
-bool resolve_drift(GroupImpl& group, CollectiveCall call, std::span<const NamedTensor> parameters,
-                   std::span<const NamedTensor> drifted, std::string_view remedy = kDriftRemedy) {
+bool resolve_drift(CheckedGroup& group, CollectiveCall call,
+                   std::span<const NamedTensor> parameters, std::span<const NamedTensor> drifted,
+                   std::string_view remedy = kDriftRemedy) {
   call.header.count = std::ssize(drifted);
   if (group.check(call).count == 0) return false;
   std::vector<NamedTensor> beyond_rounding(drifted.begin(), drifted.end());
   if (!compute_alike(group, call,
                      parameters.empty() ? at::kCPU : parameters.front().tensor.device())) {
-    const std::vector<NamedTensor> far = take_rounding(group, call, parameters);
+    const std::vector<NamedTensor> far = resync_if_close(group, call, parameters);
     std::erase_if(beyond_rounding, [&](const NamedTensor& parameter) {
       return std::ranges::count(far, parameter.name, &NamedTensor::name) == 0;
     });
@@ -117,7 +119,7 @@ bool resolve_drift(GroupImpl& group, CollectiveCall call, std::span<const NamedT
 
 }  // namespace
 
-void resolve_drift_to_save(GroupImpl& group, const CollectiveCall& call,
+void resolve_drift_to_save(CheckedGroup& group, const CollectiveCall& call,
                            std::span<const NamedTensor> parameters,
                            std::span<const NamedTensor> drifted) {
   const auto first = first_text(group, call, describe_drift(group, "parameter", drifted));
@@ -130,7 +132,7 @@ void resolve_drift_to_save(GroupImpl& group, const CollectiveCall& call,
                      was_rounding ? " by rounding" : ""));
 }
 
-void require_one_model(GroupImpl& group, CollectiveCall call, const ModuleView::Ptr& model) {
+void require_one_model(CheckedGroup& group, CollectiveCall call, const ModuleView::Ptr& model) {
   if (group.size() == 1) return;
   ModelView replica;
   if (model) call.attempt([&] { replica = ModelView::of(model); });
@@ -159,7 +161,7 @@ void require_one_model(GroupImpl& group, CollectiveCall call, const ModuleView::
   group.check(call);
 }
 
-void require_same_values(const ModelView& replica, GroupImpl& group, GroupImpl& buffer_group,
+void require_same_values(const ModelView& replica, CheckedGroup& group, CheckedGroup& buffer_group,
                          CollectiveCall call) {
   const std::vector<NamedTensor> parameters = find_drifted(group, call, replica.parameters);
   const std::vector<NamedTensor> buffers = find_drifted(buffer_group, call, replica.buffers);
@@ -174,7 +176,7 @@ void require_same_values(const ModelView& replica, GroupImpl& group, GroupImpl& 
   group.check(call);
 }
 
-DriftCheck::DriftCheck(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+DriftCheck::DriftCheck(CheckedGroup& group, const CollectiveCall& call, const ModelView& replica,
                        bool includes_buffers)
     : group_(group), replica_(replica), includes_buffers_(includes_buffers) {
   CollectiveCall counting = call;
@@ -199,7 +201,7 @@ DriftCheck::~DriftCheck() {
 }
 
 std::vector<NamedTensor> DriftCheck::guarded(std::span<const NamedTensor> parameters,
-                                             const GroupImpl& group) {
+                                             const CheckedGroup& group) {
   std::set<const c10::TensorImpl*> checked;
   const std::scoped_lock lock(live_checks().mutex);
   for (const DriftCheck* check : live_checks().checks) {

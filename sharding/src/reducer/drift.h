@@ -5,38 +5,39 @@
 #include <string>
 #include <vector>
 
-#include "sharding/src/checksum.h"
+#include "sharding/src/tensors/checksum.h"
 
 // Finds replicas that have come to differ, whatever the cause, by comparing their values.
 
 namespace lockstep::detail {
 
 /// Collective. This rank's tensors whose bits are not rank 0's. Waits for the device.
-std::vector<NamedTensor> find_drifted(GroupImpl& group, CollectiveCall call,
+std::vector<NamedTensor> find_drifted(CheckedGroup& group, CollectiveCall call,
                                       std::span<const NamedTensor> tensors);
 
 /// "expected the values of rank 0, got others in the parameter 'w'."; empty for no tensors.
-std::string describe_drift(const GroupImpl& group, std::string_view kind,
+std::string describe_drift(const CheckedGroup& group, std::string_view kind,
                            std::span<const NamedTensor> drifted);
 
-/// Collective. Takes rank 0's values where they differ by rounding only, and returns the others.
-std::vector<NamedTensor> take_rounding(GroupImpl& group, const CollectiveCall& call,
-                                       std::span<const NamedTensor> parameters);
+/// Collective. Gives rank 0's values to the parameters that differ from them by rounding only.
+/// Returns the parameters that differ by more.
+std::vector<NamedTensor> resync_if_close(CheckedGroup& group, const CollectiveCall& call,
+                                         std::span<const NamedTensor> parameters);
 
-/// Collective. Before rank 0's parameters are saved: throws on every rank for `drifted` ones that a
-/// `DriftCheck` covers, unless that is only rounding. The others may be meant to differ, and get a
-/// warning.
-void resolve_drift_to_save(GroupImpl& group, const CollectiveCall& call,
+/// Collective. Before rank 0's parameters are saved: throws on every rank for `drifted` parameters
+/// that a `DriftCheck` covers, unless they differ by rounding only. Other parameters may be meant
+/// to differ, and get a warning.
+void resolve_drift_to_save(CheckedGroup& group, const CollectiveCall& call,
                            std::span<const NamedTensor> parameters,
                            std::span<const NamedTensor> drifted);
 
 /// Collective. Before a loop that splits a data set: throws on every rank unless all have the same
 /// `model`, which may be null, but for rounding. Waits for the device.
-void require_one_model(GroupImpl& group, CollectiveCall call, const ModuleView::Ptr& model);
+void require_one_model(CheckedGroup& group, CollectiveCall call, const ModuleView::Ptr& model);
 
 /// Collective. Throws on every rank of `group` if the bits of parameters differ within it, or those
 /// of buffers within `buffer_group`.
-void require_same_values(const ModelView& replica, GroupImpl& group, GroupImpl& buffer_group,
+void require_same_values(const ModelView& replica, CheckedGroup& group, CheckedGroup& buffer_group,
                          CollectiveCall call);
 
 /// Compares a slice of the replicas in each step. Its checksum is sent in the header of the step's
@@ -44,7 +45,7 @@ void require_same_values(const ModelView& replica, GroupImpl& group, GroupImpl& 
 class DriftCheck {
  public:
   /// Collective. The group and the replica must outlive it.
-  DriftCheck(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+  DriftCheck(CheckedGroup& group, const CollectiveCall& call, const ModelView& replica,
              bool includes_buffers);
   DriftCheck(const DriftCheck&) = delete;
   DriftCheck& operator=(const DriftCheck&) = delete;
@@ -52,7 +53,7 @@ class DriftCheck {
 
   /// Which of `parameters` some check expects to be the same throughout `group`.
   static std::vector<NamedTensor> guarded(std::span<const NamedTensor> parameters,
-                                          const GroupImpl& group);
+                                          const CheckedGroup& group);
 
   /// Before a step's first check. Returns false if the oldest checksum is not ready.
   bool add_checksum(CheckHeader& header);
@@ -63,7 +64,7 @@ class DriftCheck {
   [[nodiscard]] std::vector<Bytes> slice(std::int64_t index) const;
   void compare_all(const CollectiveCall& call);
 
-  GroupImpl& group_;
+  CheckedGroup& group_;
   const ModelView& replica_;
   bool includes_buffers_;
   std::int64_t slices_;

@@ -15,7 +15,8 @@ class GradientHook {
   GradientHook(GradientHook&&) noexcept = default;
   ~GradientHook();
 
-  /// Puts it back if it has been displaced, as by Python's `register_post_accumulate_grad_hook`.
+  /// Puts the hook back if it has been displaced, as by Python's
+  /// `register_post_accumulate_grad_hook`.
   void attach();
 
  private:

@@ -2,14 +2,16 @@
 
 #include <fmt/format.h>
 
+#include "comm/internal/consensus.h"
+
 namespace lockstep::detail {
 
-void require_matching_passes(GroupImpl& group, CollectiveCall call, const PassTotals& all,
+void require_matching_passes(CheckedGroup& group, CollectiveCall call, const PassTotals& all,
                              const SamplerNotes::Notes& own, bool is_last) {
   const bool is_mixed = all.with_weight > 0 && all.without_weight > 0;
   const bool compares_epochs = all.took_epoch == group.size() && group.size() > 1;
   const bool may_be_shifted =
-      all.passed_empty_share > 0 && all.more_passes > 0 && all.layers_ahead > 0;
+      all.passed_empty_share > 0 && all.more_passes > 0 && all.expects_layer_calls > 0;
   if (!is_mixed && !compares_epochs && !may_be_shifted) return;
 
   if (is_mixed) call.set_error(std::string(kMixedWeights));

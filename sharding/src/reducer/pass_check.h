@@ -15,7 +15,7 @@ struct PassTotals {
   double with_weight = 0;
   double without_weight = 0;
   double more_passes = 0;
-  double layers_ahead = 0;
+  double expects_layer_calls = 0;
   double changed = 0;
   double weight_on_device = 0;
   double lacks_checksum = 0;
@@ -26,7 +26,7 @@ struct PassTotals {
 
 /// Collective. Adds up a record of doubles in place, and returns the merged header.
 template <class Record>
-CheckHeader sum_over_ranks(GroupImpl& group, const CollectiveCall& call, Record& record) {
+CheckHeader sum_over_ranks(CheckedGroup& group, const CollectiveCall& call, Record& record) {
   const at::Tensor tensor = at::empty({sizeof(Record)}, at::kByte).view(at::kDouble);
   Record& shared = *static_cast<Record*>(tensor.data_ptr()) = record;
   const CheckHeader outcome = all_reduce(group, call.with_op(Reduce::sum), tensor);
@@ -40,7 +40,7 @@ inline constexpr std::string_view kMixedWeights =
 
 /// Collective. Throws on every rank if their passes do not belong together. `own` are this rank's
 /// notes, and `is_last` says whether its pass ends its step.
-void require_matching_passes(GroupImpl& group, CollectiveCall call, const PassTotals& all,
+void require_matching_passes(CheckedGroup& group, CollectiveCall call, const PassTotals& all,
                              const SamplerNotes::Notes& own, bool is_last);
 
 }  // namespace lockstep::detail

@@ -21,7 +21,7 @@ Reducer::Form Reducer::form_of(const at::Tensor& parameter) {
           at::DimVector(parameter.sizes()), at::DimVector(parameter.strides())};
 }
 
-Reducer::Reducer(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+Reducer::Reducer(CheckedGroup& group, const CollectiveCall& call, const ModelView& replica,
                  const ShardedParams& sharded_params, CarriedGradients& carried,
                  const DataParallelOptions& options)
     : group_(group), carried_(carried), buckets_(group, call, replica, sharded_params, options) {
@@ -44,11 +44,13 @@ const NamedTensor* Reducer::first_change(const ModelView& replica) const {
 }
 
 void Reducer::begin_step(bool accumulates) {
-  usage_.assign(trainable_.size(), {});
+  statuses_.assign(trainable_.size(), {});
   late_.assign(trainable_.size(), {});
   if (!next_order_.empty()) buckets_.arrange(std::exchange(next_order_, {}));
   buckets_.begin_step(accumulates);
-  as_they_fill_ = false;
+  schedule_.begin_step(accumulates && std::ranges::any_of(trainable_, [](const NamedTensor& each) {
+                         return each.tensor.scalar_type() == at::kHalf;
+                       }));
   has_run_a_pass_ = false;
 }
 
@@ -68,20 +70,20 @@ void Reducer::run_pass(Backward backward, const at::Tensor& loss, PassScale scal
     backward(loss, seed.is_cpu() ? at::full(loss.sizes(), seed.item(), loss.options())
                                  : seed.view(loss.sizes()));
   }
-  for (std::size_t slot = 0; slot < usage_.size(); ++slot) {
-    usage_[slot].missed = usage_[slot].arrival == 0 ? 1 : 0;
-    usage_[slot].irregular = is_last && pass_->arrivals[slot] != 1 ? 1 : 0;
+  for (std::size_t slot = 0; slot < statuses_.size(); ++slot) {
+    statuses_[slot].missed = statuses_[slot].arrival == 0 ? 1 : 0;
+    statuses_[slot].irregular = is_last && pass_->arrivals[slot] != 1 ? 1 : 0;
   }
 }
 
-std::span<const Usage> Reducer::usage() {
-  for (std::size_t slot = 0; slot < usage_.size(); ++slot)
-    carried_.describe(indices_[slot], usage_[slot]);
-  return usage_;
+std::span<const GradStatus> Reducer::statuses() {
+  for (std::size_t slot = 0; slot < statuses_.size(); ++slot)
+    carried_.describe(indices_[slot], statuses_[slot]);
+  return statuses_;
 }
 
 void Reducer::on_gradient(int slot) {
-  if (!pass_) return carried_.note_plain(indices_[slot], passes_under_way > 0);
+  if (!pass_) return carried_.note_local_backward(indices_[slot], passes_under_way > 0);
   at::Tensor gradient = std::exchange(trainable_[slot].tensor.mutable_grad(), at::Tensor());
   if (!gradient.defined()) return;
   if (gradient.layout() != at::kStrided) {
@@ -92,30 +94,25 @@ void Reducer::on_gradient(int slot) {
   }
   const PassScale& scale = pass_->scale;
   if (scale.has_zero_weight) gradient = at::zeros_like(gradient);
-  usage_[slot].arrival = ++pass_->arrival_count;
+  statuses_[slot].arrival = ++pass_->arrival_count;
 
   if (buckets_.launched(slot)) {
     at::Tensor& late = late_[slot];
     late = late.defined() ? late.add_(gradient, scale.factor) : gradient.mul(scale.factor);
     if (scale.has_zero_weight_on_device.defined())
       late.masked_fill_(scale.has_zero_weight_on_device, 0);
-    usage_[slot].late = 1;
+    statuses_[slot].late = 1;
   } else {
     buckets_.add(slot, std::move(gradient), scale.factor);
   }
   if (++pass_->arrivals[slot] == 1 && pass_->is_last) {
     buckets_.complete(slot);
-    if (as_they_fill_) buckets_.launch_first(buckets_.count_full());
+    schedule_.on_slot_complete();
   }
 }
 
-void Reducer::launch(int count, bool as_they_fill) {
-  as_they_fill_ = as_they_fill_ || as_they_fill;
-  buckets_.launch_first(as_they_fill_ ? std::max(count, buckets_.count_full()) : count);
-}
-
 std::vector<at::Tensor> Reducer::finish_sums(const CollectiveCall& call,
-                                             std::span<const Usage> merged) {
+                                             std::span<const GradStatus> merged) {
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
     if (merged[slot].arrival != 0) buckets_.launch_bucket_of(slot);
   }
@@ -132,7 +129,8 @@ std::vector<at::Tensor> Reducer::finish_sums(const CollectiveCall& call,
   return sums;
 }
 
-void Reducer::end_step(const CollectiveCall& call, std::span<const Usage> merged, bool keep_sums) {
+void Reducer::end_step(const CollectiveCall& call, std::span<const GradStatus> merged,
+                       bool keep_sums) {
   const std::vector<at::Tensor> carried = carried_.reduce(call, indices_, merged, has_run_a_pass_);
   for (int slot = 0; slot < std::ssize(merged); ++slot) {
     const at::Tensor& view = buckets_.writable(slot);

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/consensus.h"
 
 namespace lockstep::detail {
 
@@ -27,14 +27,15 @@ bool ShardedParams::have_changed() const {
       entries_, [](const Entry& entry) { return entry.is_sharded != (entry.optimizers > 0); });
 }
 
-void ShardedParams::apply_changes(GroupImpl& group, const CollectiveCall& call) {
-  std::vector<std::string> facts;
+void ShardedParams::apply_changes(CheckedGroup& group, const CollectiveCall& call) {
+  std::vector<std::string> config_lines;
   for (const Entry& entry : entries_) {
-    if (entry.optimizers > 0) facts.push_back(fmt::format("'{}' sharded", entry.parameter.name));
+    if (entry.optimizers > 0)
+      config_lines.push_back(fmt::format("'{}' sharded", entry.parameter.name));
   }
-  require_same(group, call, facts, "Keep the same ShardedOptimizer alive on every rank.");
+  require_same(group, call, config_lines, "Keep the same ShardedOptimizer alive on every rank.");
   for (Entry& entry : entries_) entry.is_sharded = entry.optimizers > 0;
-  any_ = !facts.empty();
+  any_ = !config_lines.empty();
 }
 
 void ShardedParams::record_gradients() {

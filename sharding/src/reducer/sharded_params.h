@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "sharding/src/model_view.h"
+#include "sharding/src/model/model_view.h"
 
 namespace lockstep::detail {
 
@@ -14,7 +14,7 @@ class ShardedParams {
  public:
   explicit ShardedParams(std::span<const NamedTensor> parameters);
 
-  /// These take effect at the start of the next step.
+  /// `add` and `remove` take effect at the start of the next step.
   void add(std::size_t index, bool keeps_whole) {
     ++(keeps_whole ? entries_[index].whole : entries_[index].optimizers);
   }
@@ -22,7 +22,7 @@ class ShardedParams {
 
   [[nodiscard]] bool have_changed() const;
   /// Collective. Applies the calls of `add` and `remove`.
-  void apply_changes(GroupImpl& group, const CollectiveCall& call);
+  void apply_changes(CheckedGroup& group, const CollectiveCall& call);
 
   [[nodiscard]] bool is_sharded(std::size_t index) const { return entries_[index].is_sharded; }
   /// Whether each rank updates only its part, from a whole gradient or not. The replicas then stay
@@ -34,7 +34,8 @@ class ShardedParams {
 
   /// Records the gradients as Lockstep leaves them.
   void record_gradients();
-  /// The error for a sharded gradient that was edited since: whoever did it saw only a part of it.
+  /// The error for a sharded gradient that was edited since: the code that edited it saw only a
+  /// part.
   [[nodiscard]] std::string problem_with_gradient(std::size_t index) const;
 
  private:

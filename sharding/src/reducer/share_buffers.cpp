@@ -2,12 +2,13 @@
 
 #include <map>
 
-#include "comm/internal/group.h"
-#include "sharding/src/segments.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/tensors.h"
+#include "sharding/src/tensors/segments.h"
 
 namespace lockstep::detail {
 
-void share_buffers(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+void share_buffers(CheckedGroup& group, const CollectiveCall& call, const ModelView& replica,
                    const std::optional<at::Tensor>& share) {
   // The next batch's forward pass may have saved a buffer already, which this must not spoil.
   const BelowAutograd guard;
@@ -41,7 +42,7 @@ void share_buffers(GroupImpl& group, const CollectiveCall& call, const ModelView
   }
 }
 
-void catch_up_buffers(GroupImpl& group, const CollectiveCall& call, const ModelView& replica,
+void catch_up_buffers(CheckedGroup& group, const CollectiveCall& call, const ModelView& replica,
                       IdleRanks idle) {
   const BelowAutograd guard;
   std::vector<at::Tensor> buffers;

@@ -22,7 +22,7 @@ void StepWeights::raise_reference(double total_excess) {
   if (!any()) total_ = unit_ = total_excess;
 }
 
-void StepWeights::add_on_device(GroupImpl& group, const CollectiveCall& call,
+void StepWeights::add_on_device(CheckedGroup& group, const CollectiveCall& call,
                                 const PassRequest& request, at::Device device) {
   own_on_device_ = request.weight_tensor
                        ? request.weight_tensor->detach().reshape({}).to(at::kDouble)
@@ -32,15 +32,15 @@ void StepWeights::add_on_device(GroupImpl& group, const CollectiveCall& call,
   total_ = unit_ = 1;
 }
 
-void StepWeights::do_without(const TermTotals& all) {
-  does_without_ = true;
+void StepWeights::use_term_shares(const TermTotals& all) {
+  uses_term_shares_ = true;
   if (all.with_terms > 0) total_ = unit_ = 1;
 }
 
 PassScale StepWeights::add_pass(const PassRequest& request, double loss_scale, bool exchanges) {
   // What the other ranks' layers send to a filler's is of no use.
   const bool keeps_others = exchanges && !request.is_filler;
-  if (does_without_) {
+  if (uses_term_shares_) {
     const at::Tensor seed = request.terms.scale_graph();
     part_of_batch_ = request.terms.part_of_batch();
     return {.seed = loss_scale == 1 ? seed : seed.mul(loss_scale),
@@ -68,7 +68,7 @@ PassScale StepWeights::add_pass(const PassRequest& request, double loss_scale, b
 
 void StepWeights::add_loss(const PassRequest& request) {
   at::Tensor term = request.loss->detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
-  if (does_without_) {
+  if (uses_term_shares_) {
     if (!request.terms.has_terms()) return;
     term = request.terms.part_of(term);
   } else if (own_on_device_.defined()) {
@@ -82,15 +82,15 @@ void StepWeights::add_loss(const PassRequest& request) {
   weighted_losses_ = weighted_losses_.defined() ? weighted_losses_.add(term) : term;
 }
 
-void StepWeights::add_up(GroupImpl& group, const CollectiveCall& call) {
-  if (does_without_) return;
+void StepWeights::add_up(CheckedGroup& group, const CollectiveCall& call) {
+  if (uses_term_shares_) return;
   const at::Tensor total = at::scalar_tensor(own_, at::kDouble);
   all_reduce(group, call.with_op(Reduce::sum), total);
   total_ = total.item<double>();
 }
 
 double StepWeights::total() const {
-  return total_on_device_.defined() || does_without_ ? NAN : total_;
+  return total_on_device_.defined() || uses_term_shares_ ? NAN : total_;
 }
 
 at::Tensor StepWeights::own_share() const {
@@ -99,7 +99,7 @@ at::Tensor StepWeights::own_share() const {
                                   : at::scalar_tensor(any() ? own_ / total_ : 0, at::kDouble);
 }
 
-at::Tensor StepWeights::mean_loss(GroupImpl& group, const CollectiveCall& call,
+at::Tensor StepWeights::mean_loss(CheckedGroup& group, const CollectiveCall& call,
                                   at::Device device) const {
   const at::Tensor sum = weighted_losses_.defined()
                              ? weighted_losses_.to(device)

@@ -13,7 +13,7 @@ struct PassRequest {
   std::optional<at::Tensor> loss{};
   bool has_weight = true;
   double weight = 0;
-  /// If set, it stands for `weight`.
+  /// If set, this tensor stands for `weight`.
   std::optional<at::Tensor> weight_tensor{};
   bool is_summed = false;
   bool is_last = true;
@@ -23,35 +23,38 @@ struct PassRequest {
 
   // The step fills in the rest.
   bool is_filler = false;
-  /// Of a loss without a weight.
+  /// The terms of a loss that came without a weight.
   TermShares terms{};
 };
 
 /// Sets an error for a weight that is negative or not finite.
 void check_weight(double weight, CollectiveCall& call);
 
-/// The arithmetic that makes a step's sums Σ weight·∇loss / Σ weight.
+/// Note [Weights]
 ///
-/// A weight has to enter before backward, since synchronised batch norm carries gradient between
-/// ranks, and must not scale a pass up, which overflows half precision. So a pass is seeded with
-/// weight / reference. The reference starts as the step's first non-zero total, which is its unit,
-/// and grows for a pass that weighs more. Gradients are multiplied by reference / unit as they are
-/// added, and the sums by unit / Σ weight at the end. For one pass a rank, both factors are 1.
+/// A step must give Σ weight·∇loss / Σ weight, but the total weight is known only at its end. Each
+/// loss has to be scaled before backward, since synchronised batch norm carries gradients between
+/// ranks. The scale has to stay at most 1, so that float16 cannot overflow.
+///
+/// So each pass's loss is scaled by its weight over a common divisor, the *reference*. The step's
+/// first total weight above zero, the *unit*, is the first reference, and a heavier pass raises the
+/// reference. A gradient is multiplied by reference / unit as it is added to its bucket, and the
+/// sums by unit / Σ weight at the end. With one pass on each rank, both factors are 1.
 ///
 /// In a step without weights, `TermShares` scales each pass, and the passes just add up.
 class StepWeights {
  public:
-  /// What this rank adds in the check before a pass.
+  /// The weight of a pass that needs a larger reference, and 0 for any other pass.
   [[nodiscard]] double excess(double weight) const { return weight > reference_ ? weight : 0; }
-  /// Takes the ranks' sum of that.
+  /// Takes the sum of all ranks' `excess`.
   void raise_reference(double total_excess);
-  /// Collective. In place of those two, in a step of one pass a rank, where a weight is on a GPU.
-  void add_on_device(GroupImpl& group, const CollectiveCall& call, const PassRequest& request,
+  /// Collective. Replaces `raise_reference` if each rank has one pass, and a weight is on a GPU.
+  void add_on_device(CheckedGroup& group, const CollectiveCall& call, const PassRequest& request,
                      at::Device device);
 
-  /// In place of them all, before each pass of a step without weights.
-  void do_without(const TermTotals& all);
-  [[nodiscard]] bool does_without() const { return does_without_; }
+  /// Replaces `raise_reference` before each pass of a step without weights.
+  void use_term_shares(const TermTotals& all);
+  [[nodiscard]] bool uses_term_shares() const { return uses_term_shares_; }
 
   /// Whether some pass may have had weight.
   [[nodiscard]] bool any() const { return unit_ > 0; }
@@ -60,13 +63,13 @@ class StepWeights {
     return request.weight > reference_;
   }
 
-  /// Counts a pass, which has a loss. One that `exchanges` gradient with other ranks' passes keeps
-  /// to their reference, and keeps what they send it even if it has no weight.
+  /// Counts a pass, which has a loss. A pass that `exchanges` gradients with other ranks uses their
+  /// reference, and keeps the gradients that they send even if its own weight is 0.
   PassScale add_pass(const PassRequest& request, double loss_scale, bool exchanges);
   void add_loss(const PassRequest& request);
 
-  /// Collective, after the passes, unless there was only one a rank.
-  void add_up(GroupImpl& group, const CollectiveCall& call);
+  /// Collective, after the passes, unless each rank had only one.
+  void add_up(CheckedGroup& group, const CollectiveCall& call);
   /// Σ weight; NaN if only the device knows it, or without weights.
   [[nodiscard]] double total() const;
   /// What the sums have yet to be multiplied by.
@@ -76,7 +79,7 @@ class StepWeights {
   /// This rank's part of Σ weight, as a tensor.
   [[nodiscard]] at::Tensor own_share() const;
   /// Collective. Σ weight·loss / Σ weight, over the passes that `add_loss` saw.
-  [[nodiscard]] at::Tensor mean_loss(GroupImpl& group, const CollectiveCall& call,
+  [[nodiscard]] at::Tensor mean_loss(CheckedGroup& group, const CollectiveCall& call,
                                      at::Device device) const;
 
  private:
@@ -87,7 +90,7 @@ class StepWeights {
   at::Tensor own_on_device_;
   at::Tensor total_on_device_;
   at::Tensor weighted_losses_;
-  bool does_without_ = false;
+  bool uses_term_shares_ = false;
   /// Without weights: this rank's part of its last batch.
   at::Tensor part_of_batch_;
 };

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "comm/internal/util.h"
+#include "comm/internal/hash.h"
 
 namespace lockstep::detail {
 

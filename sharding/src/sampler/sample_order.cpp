@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/collective_call.h"
 #include "sharding/src/sampler/permutation.h"
 
 namespace lockstep::detail {

@@ -5,7 +5,8 @@
 
 #include <lockstep/sampler.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "sharding/src/sampler/sampler_notes.h"
 #include "sharding/src/sampler/sampler_plan.h"
 
@@ -13,7 +14,7 @@ namespace lockstep {
 
 Sampler::Sampler(std::int64_t num_samples, const Group& group, const SamplerOptions& options,
                  CallSite site) {
-  detail::GroupImpl& ranks = detail::GroupAccess::state(group);
+  detail::CheckedGroup& ranks = detail::CheckedGroup::of(group);
   detail::CollectiveCall call{.operation = "Sampler", .site = std::move(site)};
   call.require_at_least("num_samples", num_samples, 0);
   call.require_at_least("global_batch_size", options.global_batch_size, 1);

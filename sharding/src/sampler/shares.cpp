@@ -6,6 +6,9 @@
 
 #include <fmt/ranges.h>
 
+#include "comm/internal/consensus.h"
+#include "comm/internal/profiling.h"
+
 namespace lockstep::detail {
 namespace {
 
@@ -27,8 +30,7 @@ std::vector<Number> one_for_each_rank(std::string_view name, const std::vector<N
 
 /// Of the newest steps, the one that kept this rank busy for the median time; all zeros if too few
 /// have been measured.
-StepTimes typical_step(const Timeline& measured) {
-  RankTimes times = measured.times();
+StepTimes typical_step(RankTimes times) {
   if (std::ssize(times) <= kMeasuredSteps) return {};
   const std::span newest = std::span(times).last(kMeasuredSteps);
   std::ranges::sort(newest, {}, &StepTimes::busy);
@@ -37,7 +39,7 @@ StepTimes typical_step(const Timeline& measured) {
 
 }  // namespace
 
-Shares::Shares(GroupImpl& group, std::int64_t num_samples, const SamplerOptions& options)
+Shares::Shares(CheckedGroup& group, std::int64_t num_samples, const SamplerOptions& options)
     : group_(group.shared_from_this()),
       whole_batch_(std::min(options.global_batch_size, num_samples)),
       least_rows_(options.min_rows_per_rank),
@@ -99,8 +101,7 @@ std::vector<std::int64_t> Shares::rows_per_rank() {
 
 void Shares::balance(CallSite site) {
   CollectiveCall call{.operation = "Sampler::balance", .site = std::move(site)};
-  const Timeline& measured = Timeline::start(group_->device());
-  const std::int64_t step = measured.steps_ended();
+  const std::int64_t step = count_profiled_steps(group_->device());
   if (!split_at_step_) split_at_step_ = step;
   call.header.set(CheckHeader::any, step - *split_at_step_ < kStepsBetweenSplits);
   if (group_->check(call).has(CheckHeader::any)) return;
@@ -112,7 +113,7 @@ void Shares::balance(CallSite site) {
     StepTimes step;
     std::int64_t epoch;
     std::int64_t batch;
-  } own{typical_step(measured), first_unused_.first, first_unused_.second};
+  } own{typical_step(profiled_times(group_->device())), first_unused_.first, first_unused_.second};
   const std::vector reports = gather_records(*group_, call, own);
   // The weights tell what work was measured, even if that was dealt by an earlier split.
   const bool has_weights =

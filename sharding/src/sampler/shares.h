@@ -28,7 +28,7 @@ class Shares {
   };
 
   /// Throws for bad shares or limits.
-  Shares(GroupImpl& group, std::int64_t num_samples, const SamplerOptions& options);
+  Shares(CheckedGroup& group, std::int64_t num_samples, const SamplerOptions& options);
 
   /// For a global batch of `rows`.
   [[nodiscard]] Part own_part(Position batch, std::int64_t rows);
@@ -47,7 +47,7 @@ class Shares {
   [[nodiscard]] std::vector<std::int64_t> deal(std::int64_t rows,
                                                const std::vector<double>& shares) const;
 
-  std::shared_ptr<GroupImpl> group_;
+  std::shared_ptr<CheckedGroup> group_;
   std::int64_t whole_batch_;
   std::int64_t least_rows_;
   std::vector<std::int64_t> most_rows_;

@@ -5,7 +5,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "comm/internal/group.h"
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/reducer/drift.h"
 #include "sharding/src/weights/matching.h"
@@ -150,7 +151,7 @@ std::string stage_files(const fs::path& path, const ModelView& model,
 
 void detail::load_weights(const fs::path& path, const ModelView& model, const Group& ranks,
                           const LoadWeightsOptions& options, CallSite site) {
-  GroupImpl& group = GroupAccess::state(ranks);
+  CheckedGroup& group = CheckedGroup::of(ranks);
   CollectiveCall call{.operation = "load_weights", .site = std::move(site)};
   StagedWeights weights;
   std::string differences;

@@ -6,7 +6,6 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/util.h"
 #include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/weights/names.h"
 

@@ -122,10 +122,10 @@ void write_weights(const fs::path& path, const ModelView& model,
 
 void detail::save_weights(const fs::path& path, const ModelView& model, const Group& ranks,
                           const SaveWeightsOptions& options, CallSite site) {
-  GroupImpl& group = GroupAccess::state(ranks);
+  CheckedGroup& group = CheckedGroup::of(ranks);
   CollectiveCall call{.operation = "save_weights", .site = std::move(site)};
   // If the link has failed, the weights may be wrong: the next check must know of it.
-  group.queue().synchronize();
+  group.synchronize();
   if (path.empty()) call.set_error("expected a file or a folder, got an empty path. Name one.");
   resolve_drift_to_save(group, call, model.parameters, find_drifted(group, call, model.parameters));
   if (group.rank() == 0) call.attempt([&] { write_weights(path, model, options); });

@@ -2,7 +2,7 @@
 
 #include <lockstep/weights.h>
 
-#include "sharding/src/model_view.h"
+#include "sharding/src/model/model_view.h"
 
 namespace lockstep::detail {
 

@@ -117,7 +117,7 @@ def fails_to_save():
 
 
 def loads_until_it_is_stopped():
-    """Its workers start before the signal is caught. Each process is signalled, as by a scheduler."""
+    """Its workers start before the signal is caught. A scheduler signals every process."""
     world = lockstep.World()
     loader = torch.utils.data.DataLoader(
         range(10**6), num_workers=1, multiprocessing_context=sys.argv[2]

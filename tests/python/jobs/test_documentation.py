@@ -129,7 +129,7 @@ def test_links_lead_somewhere(page):
 def test_the_stub_names_only_what_the_core_has():
     stub = ast.parse(Path(lockstep.__file__).with_name("_core.pyi").read_text())
     for node in stub.body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name != "Metric":
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
             bound = getattr(lockstep._core, node.name)
             for member in node.body if isinstance(node, ast.ClassDef) else ():
                 if isinstance(member, ast.FunctionDef | ast.AnnAssign):

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "comm/src/util/errors.h"
-#include "comm/src/util/text.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 
 namespace lockstep::detail {
 namespace {

@@ -10,7 +10,7 @@
 #include <fmt/ranges.h>
 #include <nccl.h>
 
-#include "comm/src/backends/graph_capture.h"
+#include "comm/internal/graph_capture.h"
 #include "comm/src/backends/platform.h"
 
 // LibTorch 2.16 has only the successor of the back end that earlier releases have.

@@ -4,12 +4,12 @@
 #include <fmt/format.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "comm/internal/errors.h"
 #include "comm/src/backends/c10d/c10d_backend.h"
 #include "comm/src/backends/c10d/relayed_store.h"
 #include "comm/src/backends/c10d/wire_format.h"
 #include "comm/src/backends/reduction.h"
 #include "comm/src/backends/run_detached.h"
-#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 namespace {

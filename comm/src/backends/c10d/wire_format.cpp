@@ -4,6 +4,7 @@
 
 #include <ATen/ops/cat.h>
 
+#include "comm/internal/tensors.h"
 #include "comm/src/backends/reduction.h"
 
 namespace lockstep::detail {

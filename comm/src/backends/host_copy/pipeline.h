@@ -4,9 +4,9 @@
 #include <mutex>
 #include <vector>
 
+#include "comm/internal/streams.h"
 #include "comm/src/backends/platform.h"
 #include "comm/src/bootstrap/shared_memory.h"
-#include "comm/src/util/streams.h"
 
 namespace lockstep::detail {
 

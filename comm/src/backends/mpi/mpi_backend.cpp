@@ -6,6 +6,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "comm/internal/tensors.h"
 #include "comm/src/backends/reduction.h"
 
 namespace lockstep::detail {

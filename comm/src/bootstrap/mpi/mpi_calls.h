@@ -4,7 +4,7 @@
 
 #include <mpi.h>
 
-#include "comm/src/util/errors.h"
+#include "comm/internal/errors.h"
 
 namespace lockstep::detail {
 

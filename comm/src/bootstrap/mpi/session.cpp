@@ -6,9 +6,9 @@
 
 #include <fmt/format.h>
 
+#include "comm/internal/launcher/link_mode.h"
+#include "comm/internal/owner_process.h"
 #include "comm/src/bootstrap/mpi/mpi_mailbox.h"
-#include "comm/src/topology/ladder.h"
-#include "comm/src/util/owner_process.h"
 
 namespace lockstep::detail {
 namespace {

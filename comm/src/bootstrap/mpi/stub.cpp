@@ -1,5 +1,5 @@
+#include "comm/internal/errors.h"
 #include "comm/src/bootstrap/mpi/session.h"
-#include "comm/src/util/errors.h"
 
 namespace lockstep::detail {
 

@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/src/util/errors.h"
+#include "comm/internal/errors.h"
 #include "comm/src/util/polling.h"
 
 namespace lockstep::detail {

@@ -9,12 +9,12 @@
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "comm/src/bootstrap/agent_signals.h"
+#include "comm/internal/errors.h"
+#include "comm/internal/files.h"
+#include "comm/internal/launcher/agent_signals.h"
+#include "comm/internal/launcher/cores.h"
 #include "comm/src/bootstrap/store/shm_mailbox.h"
 #include "comm/src/bootstrap/store/store_mailbox.h"
-#include "comm/src/topology/cores.h"
-#include "comm/src/util/errors.h"
-#include "comm/src/util/files.h"
 
 namespace lockstep::detail {
 namespace {

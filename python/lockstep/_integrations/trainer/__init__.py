@@ -1,6 +1,6 @@
 """Puts Hugging Face's trainers on Lockstep's loader and `DataParallel`.
 
-[Note: the trainer's terms]
+Note [The trainer's terms]
 A *device batch* is what the script's loader collates: `per_device_train_batch_size` samples. A
 *pass* runs the model on one device batch on each rank. A *step* is `gradient_accumulation_steps`
 passes, and its samples are the *global batch*. Device batches are *dealt* to the ranks in turn, so

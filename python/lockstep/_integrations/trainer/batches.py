@@ -4,8 +4,6 @@ The loader of `prepare` does the work. Its samples are *hands* here, of which ea
 each round. A hand is a rank's device batches before they are collated.
 """
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import contextlib
@@ -19,15 +17,17 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import has_length, seed_worker
 
-from lockstep import _core, _generators, _same_data
-from lockstep._batches import to_device
-from lockstep._data_loader import seed_of
-from lockstep._global_batches import GlobalBatches, Position, Split
-from lockstep._group import Group
-from lockstep._indexed_batches import IndexedBatches, fetcher_of
+from lockstep import _core
+from lockstep._comm.group import Group
 from lockstep._integrations.trainer.order import Order, in_chunks, source_of, take_only
-from lockstep._streamed_batches import StreamedBatches
+from lockstep._support import generators
+from lockstep._support.generators import seed_of
+from lockstep._support.nested import to_device
 from lockstep._support.replacing import replaced
+from lockstep._training.loading import same_data
+from lockstep._training.loading.global_batches import GlobalBatches, Position, Split
+from lockstep._training.loading.indexed_batches import IndexedBatches, fetcher_of
+from lockstep._training.loading.streamed_batches import StreamedBatches
 
 # For each device batch: its seed, whether it is a filler, and its samples or their indices.
 Hand = list[tuple[int, bool, list[Any]]]
@@ -83,11 +83,11 @@ class _Hands(torch.utils.data.Dataset[Any]):
         dataset = None if isinstance(self, IterableDataset) else self.loader.dataset
         # With a seed, a collator of transformers makes a generator for each process when it likes.
         unseeded = hasattr(collator, "create_rng") and replaced(collator, seed=None, generator=None)
-        with unseeded or contextlib.nullcontext(), _generators.preserved():
-            own = _generators.held_by(collator, dataset)
+        with unseeded or contextlib.nullcontext(), generators.preserved():
+            own = generators.held_by(collator, dataset)
             for seed, is_filler, samples in hands[0]:
-                _generators.seed_all(seed)
-                _generators.seed_each(own, seed)
+                generators.seed_all(seed)
+                generators.seed_each(own, seed)
                 batches.append(self.load_batch(samples, is_filler))
         return batches
 
@@ -158,7 +158,7 @@ class DealtBatches:
             options["batch_size"] = group.size
         else:
             if checks_data and group.size > 1:
-                _same_data.require_same_samples(group, loader, "Trainer")
+                same_data.require_same_samples(group, loader, "Trainer")
             hands = _Hands(loader)
             options["num_workers"], options["prefetch_factor"] = workers, loader.prefetch_factor
             options["persistent_workers"] = loader.persistent_workers and is_training
@@ -188,8 +188,8 @@ class DealtBatches:
         position = Position(epoch, first * self.passes)
         if self.order.is_stream:
             self._hands.own_generators[0].manual_seed(self.order.epoch_seed)
-            own = _generators.get_states(self._hands.own_generators)
-            position.at_start = [*_generators.states_of_seed(self.order.epoch_seed), *own]
+            own = generators.get_states(self._hands.own_generators)
+            position.at_start = [*generators.states_of_seed(self.order.epoch_seed), *own]
         hands = (hand for hand, _ in self._hands.open(position))
         for chunk in in_chunks(hands, 1 if self.order.is_stream else self.passes):
             yield [self._place(batch) for batch in itertools.chain(*chunk)]

@@ -1,7 +1,5 @@
 """One loop of `evaluate` or `predict`, in which each sample counts once."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import contextlib
@@ -15,16 +13,20 @@ from torch import Tensor, nn
 from transformers.trainer_pt_utils import nested_detach
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from lockstep import _core, _runtime
-from lockstep._errors import Error, refuse
-from lockstep._gather import gather_by_rank
-from lockstep._group import Group
+from lockstep import _core
+from lockstep._comm.gather import gather_by_rank
+from lockstep._comm.group import Group
 from lockstep._integrations.trainer.batches import Batch, DealtBatches
 from lockstep._integrations.trainer.metric_inputs import Outputs
 from lockstep._integrations.trainer.passes import Passes, light_graph
 from lockstep._integrations.trainer.predictions import InFile, InMemory, unpacked
-from lockstep._support.replacing import replaced
 from lockstep._integrations.trainer.scores import Scores
+from lockstep._support import runtime
+from lockstep._support.errors import (
+    Error,
+    raise_locally,
+)
+from lockstep._support.replacing import replaced
 
 
 @dataclass
@@ -186,7 +188,7 @@ class Evaluation:
             yield
         except Exception as error:
             with contextlib.suppress(Error):
-                refuse(self._group, "evaluate", _runtime.summarize(error))
+                self._group._core.fail_all("evaluate", runtime.summarize(error), "")
             raise
 
     def _update_metrics(self, outputs: Outputs, logits: Any) -> None:
@@ -212,8 +214,7 @@ class Evaluation:
         )
 
     def _refuse_missing_labels(self) -> NoReturn:
-        refuse(
-            None,
+        raise_locally(
             "evaluate",
             f"expected labels to score, named {self._trainer.label_names}, got batches without "
             "them. Add them to the data set, name them in label_names, or call predict.",
@@ -235,7 +236,9 @@ class Evaluation:
         if not request.is_prediction:
             if samples == 0 or (targets == 0 and (with_loss or with_labels)):
                 found = "only labels of -100" if samples else "an empty data set"
-                refuse(None, "evaluate", f"expected something to score, got {found}. Pass another.")
+                raise_locally(
+                    "evaluate", f"expected something to score, got {found}. Pass another."
+                )
             if not with_loss and not with_labels and (self._memory is None or self._has_scores):
                 self._refuse_missing_labels()
 

@@ -1,7 +1,5 @@
 """What the stock heads of transformers make of their labels."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -44,7 +42,7 @@ class Head:
         images = inputs.get("class_labels", inputs.get("labels"))
         if not isinstance(images, list | tuple) or not images:
             return None
-        classes = [
+        classes: list[Any] = [
             each.get("class_labels") if isinstance(each, Mapping) else each for each in images
         ]
         is_detection = "class_labels" in inputs or isinstance(images[0], Mapping)

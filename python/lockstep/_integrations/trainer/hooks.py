@@ -1,7 +1,5 @@
 """The methods of `transformers.Trainer` that Lockstep overrides."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import contextlib
@@ -16,19 +14,22 @@ import torch
 import transformers
 from torch import nn
 
-from lockstep import _core, _runtime
-from lockstep._batch_norm import average_running_statistics
-from lockstep._data_parallel import DataParallel
-from lockstep._errors import refuse
+from lockstep import _core
+from lockstep._comm.world import World
 from lockstep._integrations.trainer import job, resuming
 from lockstep._integrations.trainer.batches import DealtBatches
 from lockstep._integrations.trainer.evaluation import Evaluation, Request
 from lockstep._integrations.trainer.order import Accelerator
-from lockstep._support.replacing import replaced
 from lockstep._integrations.trainer.replicas import replicated, separate_random_streams
 from lockstep._integrations.trainer.scores import Scores
 from lockstep._integrations.trainer.training import Epochs, Steps
-from lockstep._world import World
+from lockstep._support import runtime
+from lockstep._support.errors import (
+    raise_locally,
+)
+from lockstep._support.replacing import replaced
+from lockstep._training.batch_norm import average_running_statistics
+from lockstep._training.data_parallel import DataParallel
 
 _TESTED = "5.15 to 5.27"
 _DECISIONS = [
@@ -63,7 +64,7 @@ class State:
 
     def say_once(self, text: str) -> None:
         if not self.has_advised and self.world.rank == 0:
-            _runtime.advise(text)
+            runtime.advise(text)
         self.has_advised = True
 
 
@@ -205,7 +206,7 @@ def _share_decisions(trainer: Hooks) -> None:
     """Collective. A callback may decide on one rank alone, as by its clock."""
     own = torch.tensor([bool(getattr(trainer.control, name)) for name in _DECISIONS])
     merged = trainer._lockstep.world.all_reduce(own, label="the callbacks' decisions")
-    vars(trainer.control).update(zip(_DECISIONS, merged.tolist(), strict=True))
+    trainer.control.__dict__.update(zip(_DECISIONS, merged.tolist(), strict=True))
 
 
 def _share_statistics(trainer: Hooks) -> None:
@@ -253,8 +254,7 @@ def require_hooks() -> None:
             problem = "has other parameters"
         else:
             continue
-        refuse(
-            None,
+        raise_locally(
             "Trainer",
             f"expected the hooks of transformers {_TESTED}, got {transformers.__version__}, where "
             f"Trainer.{name} {problem}. Install one of those releases, or a newer Lockstep.",

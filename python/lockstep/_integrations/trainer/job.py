@@ -1,7 +1,5 @@
 """Joins the ranks that a trainer's arguments describe, or refuses those arguments."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import contextlib
@@ -18,9 +16,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lockstep import _core
-from lockstep._errors import refuse
-from lockstep._group import Group
-from lockstep._world import World, current_world
+from lockstep._comm.group import Group
+from lockstep._comm.world import World, current_world
+from lockstep._support.errors import (
+    raise_locally,
+)
 
 # For each default process group of another back end, the same ranks on Lockstep's.
 _stand_ins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -38,8 +38,7 @@ def refuse_sharding(args: Any, model: object, stock_class: str) -> None:
         ),
     }
     for name in filter(choices.get, choices):
-        refuse(
-            None,
+        raise_locally(
             "Trainer",
             f"expected a whole model on each rank, got {name}. Turn that off, or use the stock "
             f"{stock_class} on Lockstep's back end: call "
@@ -49,8 +48,7 @@ def refuse_sharding(args: Any, model: object, stock_class: str) -> None:
 
 def refuse_gpus_of_one_process(args: Any) -> None:
     if args.n_gpu > 1:
-        refuse(
-            None,
+        raise_locally(
             "Trainer",
             f"expected one GPU for each process, got {args.n_gpu} in this one, where transformers "
             f"would use nn.DataParallel. Start the script with `lockstep run -n {args.n_gpu} "
@@ -76,8 +74,7 @@ def join(args: Any) -> World:
         # accelerate says "cpu:0", to which transformers 5.15 fails to load a checkpoint.
         args._setup_devices = torch.device("cpu")
     if world.size != args.world_size:
-        refuse(
-            None,
+        raise_locally(
             "Trainer",
             f"expected transformers to use the job's {world.size} ranks, got {args.world_size}. "
             "Start the script with `lockstep run`, torchrun or `accelerate launch`.",

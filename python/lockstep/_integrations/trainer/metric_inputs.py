@@ -1,7 +1,5 @@
 """Turns a head's output and its labels into what a stock metric takes."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -10,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep import _metrics
-from lockstep._errors import refuse
 from lockstep._integrations.trainer.heads import IGNORED, Head
-from lockstep._metric import Metric
-from lockstep._torchmetrics import is_torchmetric
+from lockstep._metrics import library
+from lockstep._metrics.metric import Metric
+from lockstep._metrics.torchmetrics import is_torchmetric
+from lockstep._support.errors import (
+    raise_locally,
+)
 
 
 @dataclass
@@ -31,13 +31,13 @@ class Outputs:
     def arguments_for(self, metric: Any) -> tuple[Any, ...] | None:
         """None if there is nothing to score. A `Metric` of the user's own gets them unchanged."""
         are_tensors = torch.is_tensor(self.predictions) and torch.is_tensor(self.labels)
-        is_own = isinstance(metric, Metric) and not isinstance(metric, _metrics.CoreMetric)
-        if is_own or not are_tensors or isinstance(metric, _metrics.Segmentation):
+        is_own = isinstance(metric, Metric) and not isinstance(metric, library.CoreMetric)
+        if is_own or not are_tensors or isinstance(metric, library.Segmentation):
             return self.predictions, self.labels
         if not isinstance(metric, Metric):
             return self._for_torchmetrics(metric)
         predictions, targets = self._aligned()
-        if isinstance(metric, _metrics.BinaryRanking) and predictions.shape == (*targets.shape, 2):
+        if isinstance(metric, library.BinaryRanking) and predictions.shape == (*targets.shape, 2):
             predictions = predictions[..., 1] - predictions[..., 0]
         return predictions, targets
 
@@ -100,8 +100,7 @@ class Outputs:
 
     def _decoded(self) -> tuple[list[str], list[str]]:
         if not self.is_generated or self.tokenizer is None:
-            refuse(
-                None,
+            raise_locally(
                 "Trainer",
                 "expected generated tokens and a tokenizer for a metric of text. Use a "
                 "Seq2SeqTrainer with predict_with_generate=True and a processing_class, or make "

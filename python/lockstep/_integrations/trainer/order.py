@@ -1,7 +1,5 @@
 """Which samples each device batch holds. That depends only on the seed and the epoch."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import copy
@@ -21,9 +19,11 @@ from torch.utils.data import (
 )
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from lockstep import _generators
-from lockstep._data_loader import seed_of
-from lockstep._errors import refuse
+from lockstep._support import generators
+from lockstep._support.errors import (
+    raise_locally,
+)
+from lockstep._support.generators import seed_of
 from lockstep._support.replacing import replaced
 
 Item = TypeVar("Item")
@@ -69,7 +69,7 @@ def source_of(given: Any) -> DataLoader[Any]:
     for sampler in (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)):
         if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
             cause = "expected a loader of the whole data set, got one with a DistributedSampler."
-            refuse(None, "Trainer", f"{cause} Remove that: the trainer deals out the batches.")
+            raise_locally("Trainer", f"{cause} Remove that: the trainer deals out the batches.")
     if batch_sampler is not None and type(loader).__iter__ is DataLoader.__iter__:
         plain: DataLoader[Any] = loader
         return plain
@@ -138,7 +138,7 @@ class Order:
         sampler = getattr(self._batches, "sampler", None)
         owners: list[Any] = [self._batches, sampler, self._dataset]
         followers = [each for each in owners if hasattr(each, "set_epoch")]
-        if not self.is_stream and _generators.held_by(*owners[:2]) and sampler not in followers:
+        if not self.is_stream and generators.held_by(*owners[:2]) and sampler not in followers:
             # A resumed run has to bring the sampler's own generator to where it was.
             while self._epoch + 1 < epoch:
                 self._epoch += 1
@@ -162,4 +162,4 @@ class Order:
             yield from in_chunks(map(list, self._batches), self._per_step)
 
         # The script's random stream depends on how dropout was split, so a sampler gets another.
-        return draw() if self.is_stream else _generators.apart(draw(), self.epoch_seed)
+        return draw() if self.is_stream else generators.apart(draw(), self.epoch_seed)

@@ -1,7 +1,5 @@
 """Has a trainer compute the loss of one device batch as one process would, and reads that loss."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import collections
@@ -17,7 +15,7 @@ from torch import Tensor
 from transformers.trainer_utils import unwrap_peft_model
 
 from lockstep import _core
-from lockstep._group import Group
+from lockstep._comm.group import Group
 from lockstep._integrations.trainer.batches import Batch
 from lockstep._integrations.trainer.heads import Head
 from lockstep._integrations.trainer.job import gather_real_rows

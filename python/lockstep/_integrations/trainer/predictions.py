@@ -1,7 +1,5 @@
 """Keeps a trainer's predictions in the order of the data set: in memory, or in a file."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import itertools
@@ -18,14 +16,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.trainer_pt_utils import nested_numpify
 
-from lockstep._batches import tensors_in
-from lockstep._errors import refuse
-from lockstep._gather import gather_by_rank
-from lockstep._group import Group
+from lockstep._comm.gather import gather_by_rank
+from lockstep._comm.group import Group
 from lockstep._integrations.trainer.batches import Batch
 from lockstep._integrations.trainer.heads import IGNORED
-from lockstep._predictions import Collector
+from lockstep._metrics.predictions import Collector
+from lockstep._support.errors import (
+    raise_locally,
+)
 from lockstep._support.memory import free_bytes
+from lockstep._support.nested import tensors_in
 
 
 def unpacked(value: Any, batch: Batch) -> Any:
@@ -55,7 +55,7 @@ def _concatenate(pieces: list[Any], places: NDArray[np.int64] | None) -> Any:
         keys = list(first) if isinstance(first, Mapping) else range(len(first))
         if any(len(piece) != len(first) for piece in pieces):
             cause = "expected outputs and labels of one form in all batches, got other lengths."
-            refuse(None, "Trainer", f"{cause} Pass eval_do_concat_batches=False.")
+            raise_locally("Trainer", f"{cause} Pass eval_do_concat_batches=False.")
         columns = [[piece[key] for piece in pieces] for key in keys]
         kind: Any = type(first)
         del first, pieces[:]
@@ -105,8 +105,7 @@ class InMemory:
         samples = max(self._num_samples or 0, self._rows)
         # Once in pieces, and once joined.
         if (needed := 2 * samples * self._bytes_per_row) > self._free:
-            refuse(
-                None,
+            raise_locally(
                 "Trainer",
                 f"the predictions for {samples} samples would take {needed / 1e9:.3g} GB on each "
                 f"rank, judging by the first {self._rows}, and {self._free / 1e9:.3g} GB are "
@@ -142,11 +141,11 @@ class InFile:
         """Collective."""
         is_fit = isinstance(predictions, Tensor) and predictions.shape[:1] == (batch.rows,)
         if not is_fit:
-            refuse(
-                self._group,
+            self._group._core.fail_all(
                 "predict",
                 f"expected a tensor with a row for each of a batch's {batch.rows} samples to write "
                 "to the file. Return one from preprocess_logits_for_metrics.",
+                "",
             )
         counts = self._group.all_gather(0 if batch.is_filler else batch.rows)
         first = self._rows + sum(counts[: self._group.rank])

@@ -1,7 +1,5 @@
 """What the ranks' copies of a model share while it is trained, and what each has of its own."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import contextlib
@@ -11,11 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from lockstep._batch_norm import desynchronize_batch_norm, synchronize_batch_norm
-from lockstep._data_loader import seed_of
-from lockstep._data_parallel import Buffers, DataParallel
-from lockstep._gather import gather_by_rank
-from lockstep._world import World
+from lockstep._comm.gather import gather_by_rank
+from lockstep._comm.world import World
+from lockstep._support.generators import seed_of
+from lockstep._training.batch_norm import desynchronize_batch_norm, synchronize_batch_norm
+from lockstep._training.data_parallel import Buffers, DataParallel
 
 
 @contextlib.contextmanager

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from lockstep._errors import refuse
+from lockstep._support.errors import (
+    raise_locally,
+)
 
 _FILE = "lockstep.json"
 
@@ -25,8 +27,7 @@ def require_global_batch(checkpoint: str, rows: int, ranks: int) -> None:
         if saved % ranks == 0
         else f"Use a number of ranks that divides {saved}"
     )
-    refuse(
-        None,
+    raise_locally(
         "Trainer",
         f"expected the global batch of '{checkpoint}', {saved} samples, got {rows} on {ranks} "
         f"ranks, so a resume would lose some samples or repeat others. {remedy}, or pass "

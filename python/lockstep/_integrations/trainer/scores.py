@@ -1,7 +1,5 @@
 """A trainer's `metrics`, and the names of their results in its log."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import numbers
@@ -11,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep import _torchmetrics
+from lockstep._comm.group import Group
 from lockstep._core import Report
-from lockstep._errors import refuse, type_name
-from lockstep._group import Group
-from lockstep._metric import Metric, compute_all
+from lockstep._metrics import torchmetrics
+from lockstep._metrics.metric import Metric, compute_all
+from lockstep._support.errors import (
+    raise_locally,
+    type_name,
+)
 
 
 class Scores:
@@ -33,9 +34,9 @@ class Scores:
         )
         self.metrics = [metric for _, metric in self._named]
         for metric in self.metrics:
-            if not isinstance(metric, Metric) and not _torchmetrics.is_torchmetric(metric):
+            if not isinstance(metric, Metric) and not torchmetrics.is_torchmetric(metric):
                 cause = f"expected Lockstep's metrics or torchmetrics', got {type_name(metric)}."
-                refuse(None, "Trainer", f"{cause} Pass a function as compute_metrics.")
+                raise_locally("Trainer", f"{cause} Pass a function as compute_metrics.")
 
     def reset(self, device: torch.device) -> None:
         for metric in self.metrics:
@@ -49,7 +50,7 @@ class Scores:
                 key = f"{name}_{given}" if given in taken else given
                 if key in scores and repr(scores[key]) != repr(number):
                     cause = f"expected different names, got two of '{key}'."
-                    refuse(None, "Trainer", f"{cause} Pass the metrics as a dict.")
+                    raise_locally("Trainer", f"{cause} Pass the metrics as a dict.")
                 scores[key] = number
         return scores
 
@@ -68,8 +69,7 @@ def _flatten(name: str, value: Any) -> dict[str, float]:
     if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
         return {name: float(value)}
     if not isinstance(value, Tensor | list | tuple):
-        refuse(
-            None,
+        raise_locally(
             "Trainer",
             f"expected a Report, a dict, a tensor or a number from the metric {name}, got "
             f"{type_name(value)}. Return one of those from its finish.",

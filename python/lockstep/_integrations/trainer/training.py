@@ -1,7 +1,5 @@
 """One run of a trainer's loop, whose steps have the gradient of the global batch."""
 
-# ruff: noqa: ANN401
-
 from __future__ import annotations
 
 import collections
@@ -14,13 +12,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from lockstep import _core, _generators
-from lockstep._data_parallel import DataParallel
-from lockstep._errors import refuse
-from lockstep._group import Group
+from lockstep import _core
+from lockstep._comm.group import Group
 from lockstep._integrations.trainer.batches import Batch, DealtBatches
 from lockstep._integrations.trainer.passes import Passes, light_graph
+from lockstep._support import generators
+from lockstep._support.errors import (
+    raise_locally,
+)
 from lockstep._support.replacing import replaced
+from lockstep._training.data_parallel import DataParallel
 
 
 class Epochs:
@@ -64,7 +65,7 @@ class Epochs:
 def _without_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Undoes what forward passes do to the generators and to buffers such as batch norm's."""
     buffers = [(buffer.data, buffer.detach().clone()) for buffer in model.buffers()]
-    with _generators.preserved(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with generators.preserved(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield
     for buffer, before in buffers:
         buffer.copy_(before)
@@ -212,8 +213,7 @@ class Steps:
             self._plain_backward(loss, **options)
             return
         if options:
-            refuse(
-                None,
+            raise_locally(
                 "Trainer",
                 f"expected a plain backward pass, got one with `{min(options)}`. Remove that "
                 "argument, or choose an optimizer that does not step within backward as LOMO does.",
@@ -227,8 +227,7 @@ class Steps:
 
 
 def _refuse_backward(found: str) -> NoReturn:
-    refuse(
-        None,
+    raise_locally(
         "Trainer",
         f"expected one call of self.accelerator.backward in training_step, got {found}. Add up the "
         "losses of a batch, and pass them to that call.",

@@ -1,0 +1,1 @@
+"""Jobs, groups and their collectives."""

@@ -1,0 +1,1 @@
+"""The back end of `init_process_group("lockstep")`."""

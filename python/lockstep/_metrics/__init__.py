@@ -1,0 +1,1 @@
+"""Metrics, and the loops that feed them."""

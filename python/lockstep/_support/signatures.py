@@ -1,0 +1,141 @@
+"""Reports the bad arguments of public functions.
+
+Note [Bad arguments]
+Code that finds a bad argument, in Python or in the bindings, raises an `ArgumentError` with the
+cause and the remedy. The decorator of the public function adds the operation and the rank. For a
+`collective` function, the decorator also takes the place of the rank's next collective call, so
+that every rank raises. Both decorators first check the arguments against the annotations.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import reprlib
+import typing
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from types import UnionType
+from typing import Any, TypeVar
+
+import numpy as np
+import typeguard
+from torch import Tensor
+
+from lockstep import _core
+from lockstep._support.errors import ArgumentError, raise_locally
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Item = TypeVar("Item")
+
+# What a name in an annotation stands for in the check. The code that converts a tensor, an array or
+# a model has a better remedy to offer than a check of the type could.
+_MEANINGS: dict[str, Any] = {
+    "bool": int | None,
+    "Sequence": list,
+    "Iterable": list[Item] | Iterator[Any],  # type: ignore[valid-type]
+    **dict.fromkeys(("Tensor", "Array", "Model", "Samples", "Value", "Output"), Any),
+    **dict.fromkeys(("Optimizer", "ParamsT", "Stateful", "StateDict"), Any),
+}
+# A label may be anything that prints, and the core lists the names that `op` may have.
+_UNCHECKED = {"label", "op", "options", "return"}
+
+
+def _as_builtin(value: Any) -> Any:
+    """NumPy's and PyTorch's numbers count as Python's, and any other collection as a list."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_as_builtin(key): _as_builtin(item) for key, item in value.items()}
+    is_listed = isinstance(value, Collection) and not isinstance(value, str | bytes)
+    return list(map(_as_builtin, value)) if is_listed else value
+
+
+@functools.cache
+def _checks_of(annotated: Any) -> dict[str, tuple[Any, tuple[type, ...]]]:
+    """Each hint that says something, with the classes that satisfy it without a closer look."""
+    checks = {}
+    for name, hint in typing.get_type_hints(annotated, localns=_MEANINGS).items():
+        parts = (
+            typing.get_args(hint)
+            if typing.get_origin(hint) in (typing.Union, UnionType)
+            else (hint,)
+        )
+        if name not in _UNCHECKED and not {Any, object, list[Any]} & set(parts):
+            checks[name] = hint, tuple(part for part in parts if isinstance(part, type))
+    return checks
+
+
+def require_types(annotated: Any, values: Iterable[tuple[str, object]]) -> None:
+    """Raises an `ArgumentError` unless the named values fit a function's or a class's hints."""
+    checks = _checks_of(annotated)
+    for name, value in values:
+        if name not in checks or isinstance(value, checks[name][1]):
+            continue
+        try:
+            every_item = typeguard.CollectionCheckStrategy.ALL_ITEMS
+            typeguard.check_type(
+                _as_builtin(value), checks[name][0], collection_check_strategy=every_item
+            )
+        except typeguard.TypeCheckError:
+            expected = inspect.formatannotation(typing.get_type_hints(annotated)[name])
+            expected = re.sub(r"\b[\w.]+\.(?=\w)", "", expected)
+            raise ArgumentError(
+                f"expected {expected} as {name}, got {reprlib.repr(value)}, of the type "
+                f"{type(value).__name__}. Convert it, or check the order of the arguments."
+            ) from None
+
+
+def _group_among(arguments: Mapping[str, object]) -> _core.Group | None:
+    for argument in arguments.get("group"), *arguments.values():
+        core = getattr(getattr(argument, "_group", argument), "_core", None)
+        if isinstance(core, _core.Group):
+            return core
+    return None
+
+
+def _problem_with_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Why the arguments do not fit the function's parameters; empty if they do."""
+    signature = inspect.signature(function)
+    names = [name for name in signature.parameters if name != "self"]
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        unknown = [name for name in kwargs if name not in names]
+        found = f"`{unknown[0]}`. Remove" if unknown else f"a call with a fault: {error}. Correct"
+        return f"expected arguments among {', '.join(names)}; got {found} it."
+    return ""
+
+
+def _reporting(function: Function, *, is_collective: bool) -> Function:
+    names = list(inspect.signature(function).parameters)
+    operation = function.__qualname__.removeprefix("Group.").removesuffix(".__init__").lstrip("_")
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if _checks_of(function):
+                require_types(function, [*zip(names, args, strict=False), *kwargs.items()])
+            return function(*args, **kwargs)
+        except ArgumentError as error:
+            cause = error.cause
+        except TypeError:
+            if not (cause := _problem_with_call(function, args, kwargs)):
+                raise
+        if is_collective and (
+            group := _group_among(dict(zip(names, args, strict=False), **kwargs))
+        ):
+            group.fail_all(operation, cause, "")
+        raise_locally(operation, cause)
+
+    return typing.cast(Function, call)
+
+
+def checked(function: Function) -> Function:
+    """For a call of this rank alone."""
+    return _reporting(function, is_collective=False)
+
+
+def collective(function: Function) -> Function:
+    """Raises on every rank of `group`, or else of the first argument that is or has a group."""
+    return _reporting(function, is_collective=True)

@@ -1,0 +1,1 @@
+"""`DataParallel`, and all that leads to it."""

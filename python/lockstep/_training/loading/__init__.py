@@ -1,0 +1,1 @@
+"""Gives each rank its part of each global batch."""

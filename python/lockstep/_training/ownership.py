@@ -1,0 +1,123 @@
+"""Which parameters the live `DataParallel` objects share, and checks of each optimizer by that."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lockstep._support.errors import (
+    raise_locally,
+)
+from lockstep._support.live_objects import instances_of
+
+
+@dataclass
+class _Checked:
+    """What is known of an optimizer while it has `size` parameters."""
+
+    size: int
+    # Maps each owner of the parameters to its count of steps, as of the optimizer's last step.
+    owners: weakref.WeakKeyDictionary[Any, int]
+    # The parameters that no `DataParallel` has. Any may be unfrozen later.
+    outsiders: list[Tensor]
+    is_of_pytorchs_wrapper: bool | None = None
+
+
+# Maps each `DataParallel`, an owner, to the ids of its parameters, which the core keeps alive.
+_shared: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakKeyDictionary[object, _Checked] = weakref.WeakKeyDictionary()
+
+uneven_loops: set[object] = set()
+"""The loops over a `Sampler` that are at a batch of which the ranks have unequal shares."""
+
+
+def register(owner: object, parameters: Iterable[Tensor]) -> None:
+    _shared[owner] = set(map(id, parameters))
+    _checked.clear()
+
+
+def owners_of(parameters: Iterable[Tensor]) -> list[Any]:
+    ids = set(map(id, parameters))
+    return [owner for owner, own in _shared.items() if own & ids]
+
+
+@functools.cache
+def check_optimizers() -> None:
+    """From now on, an optimizer may not step with gradients that are not the global batch's."""
+    register_optimizer_step_pre_hook(_check)
+
+
+def _check(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    size = sum(len(group["params"]) for group in optimizer.param_groups)
+    known = _checked.get(optimizer)
+    if known is None or known.size != size:
+        known = _checked[optimizer] = _Checked(size, *_examine(optimizer))
+    for parameter in known.outsiders:
+        if parameter.requires_grad:
+            _refuse_step(
+                optimizer,
+                f"expected only parameters of a DataParallel's model, got also one of the shape "
+                f"{list(parameter.shape)}, whose gradient is this rank's alone. Put it in the "
+                "model, or give it an optimizer of its own if the ranks are meant to differ in it.",
+            )
+    for owner, steps_before in known.owners.items():
+        steps, name = owner._core.find_local_gradient()
+        known.owners[owner] = steps
+        if name and steps == steps_before:
+            _refuse_step(
+                optimizer,
+                f"'{name}' has its gradient from a plain backward(), which no other rank sees. "
+                "Write parallel.backward(loss) in place of loss.backward().",
+            )
+    if uneven_loops and not known.owners:
+        if known.is_of_pytorchs_wrapper is None:
+            known.is_of_pytorchs_wrapper = _is_of_pytorchs_wrapper(_trained_by(optimizer))
+        if known.is_of_pytorchs_wrapper:
+            _refuse_step(
+                optimizer,
+                "the Sampler gave the ranks unequal shares of this batch, which DDP and FSDP2 "
+                "weigh alike. Use lockstep.DataParallel in their place, or give the Sampler "
+                "drop_last and a global_batch_size that the number of ranks divides.",
+            )
+
+
+def _refuse_step(optimizer: torch.optim.Optimizer, cause: str) -> None:
+    raise_locally(f"{type(optimizer).__name__}.step", cause)
+
+
+def _trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
+def _examine(
+    optimizer: torch.optim.Optimizer,
+) -> tuple[weakref.WeakKeyDictionary[Any, int], list[Tensor]]:
+    """Returns the owners that check their replicas, and the parameters that may not train."""
+    listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    owners = owners_of(listed)
+    for parameter in listed if any(owner._watch for owner in owners) else ():
+        # State that was made before `prepare` moved the model, as Adagrad's is, has to follow it.
+        state = optimizer.state.get(parameter, {})
+        for name, value in state.items():
+            if isinstance(value, Tensor) and name != "step" and value.shape == parameter.shape:
+                state[name] = value.to(parameter.device)
+    shared = set().union(*_shared.values())
+    is_checked = owners and any(owner._checks_replicas for owner in _shared)
+    outsiders = [parameter for parameter in listed if is_checked and id(parameter) not in shared]
+    checked = {owner: 0 for owner in owners if owner._checks_replicas}
+    return weakref.WeakKeyDictionary(checked), outsiders
+
+
+def _is_of_pytorchs_wrapper(parameters: list[Tensor]) -> bool:
+    wrappers = instances_of(nn.parallel.DistributedDataParallel)
+    wrapped = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
+    return any(id(each) in wrapped or hasattr(each, "device_mesh") for each in parameters)
