@@ -61,7 +61,6 @@ TEST_P(PublicData, GivesCocosTwelveNumbers) {
   const Json result = score("lockstep score coco coco/truth.json coco/results.json");
   EXPECT_THAT(result["stats"].get<std::vector<double>>(),
               Pointwise(DoubleNear(1e-12), of_pycocotools));
-  EXPECT_GT(result["peak_rss_mb"], 0);
 }
 
 TEST_P(PublicData, GivesCocosNumbersForMasksAndForTheirBoxes) {

@@ -152,14 +152,14 @@ TEST_F(RunState, TheUsersObjectsComeBackToTheirOwnRanks) {
   EXPECT_EQ(std::pair(own.position, shared.position), std::pair(10L + rank(), 7L));
 
   expect_notice([&] { checkpoints(world(), {{"own", &own}}).resume(); },
-                "'shared', which `.objects`");
+                "'shared', which `objects`");
   expect_notice([&] { checkpoints(world(), {{"new", &shared}}).resume(); }, "no state for 'new'");
   if (ranks() == 1) return;
   on_first_ranks(1, [&](const Group& group) {
     EXPECT_THAT(error_of([&] { checkpoints(group, {{"own", &own}}).resume(); }),
                 HasSubstr("each saved a state of their own for 'own', got 1"));
     expect_notice([&] { checkpoints(group, {{"shared", &shared}}).resume(); },
-                  "'own', which `.objects`");
+                  "'own', which `objects`");
   });
 }
 

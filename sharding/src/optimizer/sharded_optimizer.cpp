@@ -13,7 +13,7 @@ namespace {
 [[noreturn]] void refuse_archive(std::string_view operation) {
   detail::throw_locally(fmt::format("ShardedOptimizer::{}", operation),
                         "an archive holds one process's state, and this "
-                        "rank has only a part. Use Checkpoints.");
+                        "rank has only a part. Use lockstep::Checkpoints.");
 }
 
 }  // namespace

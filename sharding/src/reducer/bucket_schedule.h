@@ -9,9 +9,9 @@ namespace lockstep::detail {
 /// All ranks must send their buckets in one order, and at the same places among their other calls.
 /// The buckets are therefore the step's deferred work: see Note [Deferred work]. A *layer call* is
 /// an expected call that backward makes, for synchronised batch norm or a differentiable
-/// collective. A *regular* bucket is one that every rank's last pass is expected to fill.
+/// collective. A *regular* bucket is one that every rank's final pass is expected to fill.
 ///
-/// 1. No bucket leaves before the rank's last pass, or before some pass has had weight.
+/// 1. No bucket leaves before the rank's final pass of the step, or while the step's weight is 0.
 /// 2. If a step accumulates float16 gradients, all buckets wait for its end. The sums can be scaled
 ///    to the step's total weight only then, and could overflow otherwise.
 /// 3. While any rank expects a layer call, regular buckets leave only right after such a call, as

@@ -57,9 +57,9 @@ std::string ShardedParams::problem_with_gradient(std::size_t index) const {
   }
   return fmt::format(
       "expected the gradient of '{}' as DataParallel left it, got one that was changed since, "
-      "though each rank holds only a part of it. Clip with parallel.clip_grad_norm, or give "
+      "though each rank holds only a part of it. Clip with {}, or give "
       "the ShardedOptimizer `whole_gradients`.",
-      entry.parameter.name);
+      entry.parameter.name, spelled("DataParallel::clip_grad_norm"));
 }
 
 }  // namespace lockstep::detail

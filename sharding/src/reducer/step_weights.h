@@ -37,9 +37,10 @@ void check_weight(double weight, CollectiveCall& call);
 /// ranks. The scale has to stay at most 1, so that float16 cannot overflow.
 ///
 /// So each pass's loss is scaled by its weight over a common divisor, the *reference*. The step's
-/// first total weight above zero, the *unit*, is the first reference, and a heavier pass raises the
-/// reference. A gradient is multiplied by reference / unit as it is added to its bucket, and the
-/// sums by unit / Σ weight at the end. With one pass on each rank, both factors are 1.
+/// first total weight above zero, the *unit*, is the first reference. If later passes weigh more,
+/// their total becomes the reference. A gradient is multiplied by reference / unit as it is added
+/// to its bucket, and the sums by unit / Σ weight at the end. With one pass on each rank, both
+/// factors are 1.
 ///
 /// In a step without weights, `TermShares` scales each pass, and the passes just add up.
 class StepWeights {

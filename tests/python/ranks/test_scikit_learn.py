@@ -180,7 +180,8 @@ def test_bad_input_fails_on_every_rank(world, kind, options, predictions, labels
 
 @pytest.mark.parametrize("kind", [lockstep.MultiLabel, lockstep.ClassRanking])
 def test_probabilities_that_are_taken_for_logits_get_a_warning(world, kind):
-    metric = kind(num_classes=2)
-    metric.update([[0.1, 0.9]], [[0, 1]] if kind is lockstep.MultiLabel else [1])
+    """For several labels they may well be logits. For one label, they are refused."""
+    metric = kind(num_classes=2, **({} if kind is lockstep.MultiLabel else {"multi_label": True}))
+    metric.update([[0.1, 0.9]], [[0, 1]])
     with pytest.warns(lockstep.Warning, match="Set the option `probabilities`"):
         metric.compute(world)
