@@ -119,6 +119,9 @@ std::vector<std::uint64_t> checksums_of(std::span<const NamedTensor> tensors) {
     started.emplace_back(
         std::array{Bytes{values, {0, static_cast<std::int64_t>(values.nbytes())}}});
   }
+  // One wait for all copies, where each checksum would wait for its own.
+  const auto on_gpu = std::ranges::find_if_not(tensors, &at::Tensor::is_cpu, &NamedTensor::tensor);
+  if (on_gpu != tensors.end()) mark_stream(on_gpu->tensor.device())->synchronize();
   std::vector<std::uint64_t> checksums(started.size());
   std::ranges::transform(started, checksums.begin(), &Checksum::value);
   return checksums;

@@ -121,7 +121,7 @@ def test_conversion_after_synchronising(world):
     assert_same(model, train_alone(reference, sgd(reference.parameters()), BATCHES[:3]))
 
 
-def test_copies_and_pickles_are_plain_models(world):
+def test_pickles_and_desynchronized_copies_are_plain_models(world):
     model = mlp(nn.BatchNorm1d(6))
     parallel = assert_trains_as_one_process(model, world, batches=BATCHES[:3])
     pickled = pickle.dumps(model)
@@ -129,6 +129,7 @@ def test_copies_and_pickles_are_plain_models(world):
     before = copy.deepcopy(model)
     if world.rank == 0:
         twins = [copy.deepcopy(model), pickle.loads(pickled)]
+        lockstep.desynchronize_batch_norm(twins[0])
         assert_same(*(train_alone(twin, sgd(twin.parameters()), BATCHES[:2]) for twin in twins), 0)
         assert not twins[0][1].running_mean.equal(model[1].running_mean)
     assert_same(model, before, 0)
