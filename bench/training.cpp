@@ -10,6 +10,7 @@
 #include <lockstep/synchronize_batch_norm.h>
 
 #include "bench/contest.h"
+#include "comm/src/diagnostics/timeline.h"
 #include "examples/train_classifier/classifier.h"
 #include "sharding/src/reducer/drift.h"
 
@@ -132,7 +133,7 @@ void time_profile(const Contest& contest) {
 
 void check_drift(const Contest& contest) {
   const World& world = contest.world;
-  detail::GroupImpl& group = detail::GroupAccess::state(world);
+  detail::CheckedGroup& group = detail::CheckedGroup::of(world);
   const at::Tensor inputs = contest.load("inputs", {-1, kRows, 784}, at::kFloat)[world.rank()];
   const at::Tensor labels = contest.load("classes", {-1, kRows}, at::kLong)[world.rank()];
   // Alone, since its share of a step is less than the noise between two steps.

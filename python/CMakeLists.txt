@@ -11,7 +11,7 @@ target_link_libraries(python_core PRIVATE lockstep_internal ${TORCH_PYTHON_LIBRA
 target_compile_definitions(python_core PRIVATE AT_PER_OPERATOR_HEADERS)
 target_link_options(python_core PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(python_core PROPERTIES
-  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} UNITY_BUILD_BATCH_SIZE 6)
+  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 
 file(CONFIGURE OUTPUT ${package}/_built_for.py CONTENT [[
 VERSION = "${PROJECT_VERSION}"

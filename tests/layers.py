@@ -36,6 +36,7 @@ LAYERS = [
 ]
 # These are front ends of comm, or look at it from within. All other code uses comm/internal.
 INSIDERS = (
+    "bench/",
     "comm/src/",
     "launch/src/ranks/probe.cpp",
     "python/src/c10d/",

@@ -29,8 +29,10 @@ def precompile(build: Path, command: str, flags: list[str]) -> Path:
     header, output = build / "libraries.h", build / "libraries.pch"
     header.write_text("".join(f"#include <{name}>\n" for name in HEADERS))
     clang = TOOLS / "clang", "--driver-mode=g++", "--no-default-config", *toolchain
-    making = "-fpch-instantiate-templates", "-c", "-xc++-header", header, "-o", output
-    subprocess.run([*clang, *words, *flags, *making], check=True)
+    # The checks walk all that has been parsed, so the libraries' unused templates stay unparsed.
+    templates = "-fdelayed-template-parsing", "-fpch-instantiate-templates", "-w"
+    files = "-c", "-xc++-header", header, "-o", output
+    subprocess.run([*clang, *words, *flags, *templates, *files], check=True)
     return output
 
 

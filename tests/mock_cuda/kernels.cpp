@@ -48,7 +48,7 @@ void load_operators() {
 using mock::answer;
 
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
-// NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses)
+// NOLINTBEGIN(*-reserved-identifier,bugprone-macro-parentheses)
 
 // These ignore their arguments, so they are defined by their symbols alone.
 #define MOCK_RETURNS(name, result)             \
@@ -96,7 +96,7 @@ MOCK_SUCCEEDS(cublasGetMathMode)
 MOCK_SUCCEEDS(cublasSetPointerMode_v2)
 MOCK_SUCCEEDS(cublasGetPointerMode_v2)
 
-// NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses)
+// NOLINTEND(*-reserved-identifier,bugprone-macro-parentheses)
 
 extern "C" {
 

@@ -43,7 +43,7 @@ std::filesystem::path path_of(int descriptor) {
 }  // namespace
 
 // The linker sends the library's calls here.
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming,bugprone-macro-parentheses)
+// NOLINTBEGIN(*-reserved-identifier,readability-identifier-naming,bugprone-macro-parentheses)
 #define LOCKSTEP_WRAP(name, parameters, arguments, path) \
   extern "C" decltype(name) __real_##name;               \
   extern "C" auto __wrap_##name parameters {             \
@@ -60,7 +60,7 @@ extern "C" auto __wrap_pwrite(int file, const void* data, std::size_t count, off
   begin("write", path_of(file));
   return __real_pwrite(file, data, count, offset);
 }
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,bugprone-macro-parentheses)
+// NOLINTEND(*-reserved-identifier,readability-identifier-naming,bugprone-macro-parentheses)
 
 int main(int argc, char** argv) {
   const lockstep::World world({.timeout = std::chrono::seconds(60)});
