@@ -4,8 +4,8 @@
 //
 // A struct of options comes from Python as a dict, usually the `locals()` of the public function,
 // or as a dataclass. Each member that is listed here is read by its name. A missing name keeps the
-// member's default, and so does None unless the member is optional or a bool. A struct of results
-// goes back as a dict, which fills a dataclass.
+// member's default, and so does None unless the member is optional or a bool. An array stands for a
+// list. A struct of results goes back as a dict, which fills a dataclass.
 
 #include <lockstep/checkpoints.h>
 #include <lockstep/metrics.h>
@@ -19,6 +19,8 @@ namespace lockstep::python {
 
 template <class Member>
 void read_member(py::handle given, Member& member) {
+  if (!std::is_same_v<Member, at::Tensor> && py::hasattr(given, "tolist"))
+    return read_member(given.attr("tolist")(), member);
   if (std::is_same_v<Member, bool> || !given.is_none()) member = given.cast<Member>();
 }
 template <class Value>

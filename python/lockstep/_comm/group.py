@@ -100,6 +100,8 @@ class Group:
         return own.to(self._core.widest_type(name, own.dtype, label))
 
     def _in_place(self, name: str, value: Value, *arguments: Any) -> Value:
+        if isinstance(value, int) and arguments[0] == "sum" and abs(value) * self.size >= 2**63:
+            raise ArgumentError(f"expected a sum that fits 64 bits, got {value}. Pass a float.")
         tensor = self._tensor_of(name, value, arguments[-1])
         getattr(self._core, name)(tensor, *arguments)
         result: Value = value if tensor is value else tensor.item()

@@ -13,6 +13,7 @@ import functools
 import inspect
 import re
 import reprlib
+import traceback
 import typing
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import UnionType
@@ -24,6 +25,7 @@ from torch import Tensor
 
 from lockstep import _core
 from lockstep._support.errors import ArgumentError, raise_locally
+from lockstep._support.runtime import describe_file
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Item = TypeVar("Item")
@@ -94,17 +96,28 @@ def _group_among(arguments: Mapping[str, object]) -> _core.Group | None:
     return None
 
 
-def _problem_with_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """Why the arguments do not fit the function's parameters; empty if they do."""
-    signature = inspect.signature(function)
-    names = [name for name in signature.parameters if name != "self"]
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        unknown = [name for name in kwargs if name not in names]
-        found = f"`{unknown[0]}`. Remove" if unknown else f"a call with a fault: {error}. Correct"
-        return f"expected arguments among {', '.join(names)}; got {found} it."
-    return ""
+def _is_about_arguments(error: Exception) -> bool:
+    """Whether only our code and PyTorch's led to the error, and no other rank knows of it."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not hasattr(error, "__notes__") and not any(describe_file(path)[0] for path in files)
+
+
+def _explain(error: Exception, function: Any, arguments: dict[str, Any]) -> str:
+    """The cause and the remedy, where Python, PyTorch or a binding has rejected the arguments."""
+    parameters = inspect.signature(function).parameters
+    expected = (
+        f"expected arguments among {', '.join(name for name in parameters if name != 'self')}"
+    )
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    for name, value in arguments.items():
+        if name not in parameters and not takes_any:
+            return f"{expected}; got `{name}`. Correct its name, or remove it."
+        if type(value) is int and value.bit_length() > 63 and name != "seed":
+            return f"expected an integer of 64 bits as {name}, got a longer one. Correct it."
+    found = str(error).partition("\n")[0].rstrip(".")
+    return (
+        f'{expected}; got a call that failed with "{found}". Correct it, with options by keyword.'
+    )
 
 
 def _reporting(function: Function, *, is_collective: bool) -> Function:
@@ -119,12 +132,12 @@ def _reporting(function: Function, *, is_collective: bool) -> Function:
             return function(*args, **kwargs)
         except ArgumentError as error:
             cause = error.cause
-        except TypeError:
-            if not (cause := _problem_with_call(function, args, kwargs)):
+        except (TypeError, ValueError, OverflowError) as error:
+            if not _is_about_arguments(error):
                 raise
-        if is_collective and (
-            group := _group_among(dict(zip(names, args, strict=False), **kwargs))
-        ):
+            cause = _explain(error, function, dict(zip(names, args, strict=False), **kwargs))
+        group = _group_among(dict(zip(names, args, strict=False), **kwargs))
+        if is_collective and group is not None:
             group.fail_all(operation, cause, "")
         raise_locally(operation, cause)
 

@@ -26,6 +26,7 @@ from lockstep._support.errors import (
     ArgumentError,
     raise_locally,
 )
+from lockstep._support.live_objects import instances_of
 from lockstep._support.signatures import collective
 
 # The parameters of each function that a layer may call.
@@ -184,13 +185,23 @@ def _adopt(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     if module is None or parent not in _members:
         return
     group, path = _members[parent]
-    path = f"{path}.{name}".removeprefix(".")
+    _synchronize_at_first_use(module, group, f"{path}.{name}".removeprefix("."))
+
+
+def _synchronize_at_first_use(module: nn.Module, group: Group, path: str = "") -> None:
     _members.update({each: (group, own) for own, each in module.named_modules(prefix=path)})
     for own, layer in _layers_in(module, path).items():
         if _scripted_class(layer):
             _refuse_layer(own, "is in TorchScript")
         if not isinstance(vars(layer).get("forward"), _SynchronizedForward):
             layer.forward = _SynchronizedForward(own, layer, group)
+
+
+def synchronize_averages_of(model: nn.Module, group: Group) -> None:
+    """An `AveragedModel` copies its model, which a script may have it do before `prepare`."""
+    for average in instances_of(torch.optim.swa_utils.AveragedModel):
+        if average.module is not model and repr(average.module) == repr(model):
+            _synchronize_at_first_use(average.module, group)
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from lockstep._support.errors import (
 from lockstep._support.generators import seed_of
 from lockstep._support.signatures import collective
 from lockstep._training import fillers, ownership
-from lockstep._training.batch_norm import synchronize_batch_norm
+from lockstep._training.batch_norm import synchronize_averages_of, synchronize_batch_norm
 from lockstep._training.data_parallel import DataParallel
 from lockstep._training.loading import same_data
 from lockstep._training.loading.global_batches import GlobalBatches, Split, sampler_of
@@ -84,6 +84,8 @@ def prepare(
 
     model.to(world.device)
     layers = [weakref.ref(model.get_submodule(n)) for n in synchronize_batch_norm(model, world)]
+    if layers and world.size > 1:
+        synchronize_averages_of(model, world)
     parallel = DataParallel(model, world, **options)
     parallel._core.refuse_local_backward()
     parallel._watch = watch = fillers.Watch(model, has_loaders=bool(loaders) and world.size > 1)

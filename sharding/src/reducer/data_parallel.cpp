@@ -131,8 +131,9 @@ at::Tensor DataParallel::clip_grad_norm(double max_norm, CallSite site) {
     const at::Tensor square = norm.to(at::kDouble).square();
     call.op = Reduce::sum;
     detail::all_reduce(impl_->group(), std::move(call), square);
-    const bool has_double =
-        std::ranges::count(gradients, at::kDouble, &at::Tensor::scalar_type) > 0;
+    const bool has_double = std::ranges::any_of(gradients, [](const at::Tensor& gradient) {
+      return c10::toRealValueType(gradient.scalar_type()) == at::kDouble;
+    });
     norm = square.sqrt().to(has_double ? at::kDouble : at::kFloat);
   } else {
     // Ranks with different thread counts may round differently, and must not drift apart by it.

@@ -136,10 +136,10 @@ def saves_on_ctrl_c():
     world = lockstep.World()
     try:
         world.barrier()
-        print("up", flush=True)
+        os.write(1, b"up\n")
         time.sleep(600)
     except KeyboardInterrupt:
-        print("saved", flush=True)
+        os.write(1, b"saved\n")
 
 
 if __name__ == "__main__":

@@ -59,4 +59,4 @@ def test_the_sft_example_tunes_alike_on_any_ranks(tmp_path):
         differences = torch.cat([(other[name] - results[0][name]).flatten() for name in other])
         print(other["loss"].item(), (differences.norm() / change.norm()).item())
         assert differences.norm() < 1e-3 * change.norm()
-        assert other["loss"] == pytest.approx(results[0]["loss"], rel=1e-5)
+        torch.testing.assert_close(other["loss"], results[0]["loss"], rtol=1e-5, atol=0)

@@ -17,6 +17,12 @@ def scaled(world, interval):
     return parallel(world, loss_scaling=lockstep.LossScaling(growth_interval=interval))
 
 
+def sharded(world, rate):
+    weight = torch.ones(1, device=world.device, requires_grad=True)
+    owner = lockstep.DataParallel([weight], world)
+    return lockstep.ShardedOptimizer(owner, [weight], torch.optim.SGD, lr=rate)
+
+
 def evaluated(world, rows):
     return lockstep.evaluate(None, 3, world, len, print, max_rows=rows, show_progress=False)
 
@@ -34,6 +40,10 @@ def evaluated(world, rows):
         (lambda w, x: lockstep.compute_all(w, [x]), lockstep.Summary(), 0, "Metric.* as metrics"),
         (lambda w, x: parallel(w, report_loss=x), np.True_, "no", "bool as report_loss, got 'no'"),
         (scaled, 1000, 1e3, "DataParallel.* int as growth_interval, got 1000.0, of the type float"),
+        (lambda w, x: w.broadcast(1, x), 0, 2**70, "broadcast.* 64 bits as root"),
+        (lambda w, x: w.all_reduce(x), 2**40, 2**63, "all_reduce.* a sum that fits 64 bits"),
+        (lambda w, x: w.all_to_all_ragged(x or [torch.ones(1)] * w.size), 0, 3, "not iterable"),
+        (sharded, 1, -1, "ShardedOptimizer.*Invalid learning rate"),
         (evaluated, 2, 2.0, "evaluate.* int as max_rows"),
     ],
 )
@@ -67,8 +77,9 @@ def test_swapped_arguments_are_named(world):
         lockstep.gather_by_rank([1], world)
 
 
-def test_arrays_do_for_lists_and_numbers_for_labels(world, several):
-    shares = np.ones(world.size)
+@pytest.mark.parametrize("ones", [np.ones, torch.ones])
+def test_arrays_do_for_lists_and_numbers_for_labels(world, several, ones):
+    shares = ones(world.size)
     sampler = lockstep.Sampler(np.int64(9), world, global_batch_size=world.size, shares=shares)
     assert sampler.rows_per_rank == [1] * world.size
     with pytest.raises(lockstep.MismatchError, match='"41"'):

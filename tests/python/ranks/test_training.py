@@ -333,6 +333,8 @@ def test_complex_parameters_and_a_cleared_state(kind, options, world):
                 optimizer.state.clear()
         parallel.backward(torch.view_as_real(weight * (1 + 2j)).pow(4).sum(), 1)
         torch.view_as_real(expected * (1 + 2j)).pow(4).sum().backward()
+        norm = parallel.clip_grad_norm(50).cpu()
+        torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(expected, 50), rtol=1e-9, atol=0)
         sharded.step()
         plain.step()
     torch.testing.assert_close(weight.cpu(), expected, rtol=0, atol=1e-9)
