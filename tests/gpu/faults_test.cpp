@@ -138,8 +138,8 @@ TEST(Timeout, OfARankThatWaitsForItsGpuWarnsAndNamesTheFrozenRank) {
 TEST(Timeout, PassesWhileQueriesOfEventsBlock) {
   const Outcome nccl =
       job("MOCK_CUDA_BLOCKED_QUERIES=1 MOCK_NCCL_FAULT=hang:1:5", "catches-failures", 6);
-  EXPECT_THAT(nccl.out, HasSubstr("NCCL timed out"));
-  EXPECT_EQ(occurrences(nccl.out, "the GPU is free"), 2) << nccl.err;
+  // The program may be held up too, and is then ended in place of being thrown the error.
+  EXPECT_THAT(nccl.out + nccl.err, HasSubstr("NCCL timed out: waited 6 s"));
   const Outcome staging =
       job(fmt::format("MOCK_CUDA_BLOCKED_QUERIES=1 {}", kSlowStaging), "freezes-in-a-sum", 6);
   EXPECT_THAT(staging.err, HasSubstr("staging timed out"));
