@@ -169,9 +169,7 @@ def test_groups_that_had_layers_do_not_pile_up(world, several):
 def test_an_average_from_before_prepare_gets_the_statistics_of_one_process(world):
     model = mlp(nn.BatchNorm1d(6))
     expected, average = (torch.optim.swa_utils.AveragedModel(model) for _ in range(2))
-    loader = torch.utils.data.DataLoader(
-        data()[0], 7, drop_last=True
-    )
+    loader = torch.utils.data.DataLoader(data()[0], 7, drop_last=True)
     torch.optim.swa_utils.update_bn(loader, expected)
     _, loader = lockstep.prepare(model, loader)
     torch.optim.swa_utils.update_bn(loader, average.to(world.device))
