@@ -73,7 +73,7 @@ def main() -> None:
         for name, contest in contests(folder).items():
             # The peers' PyTorch can load the package of the cpu flavour only.
             is_default = (
-                name not in ("python", "prepare", "trainer", "backend")
+                name not in ("python", "prepare", "trainer", "offload", "backend")
                 or os.environ.get("LOCKSTEP_FLAVOR") == "cpu"
             )
             if name in options.contests or (is_default and not options.contests):

@@ -204,6 +204,7 @@ def contests(folder: str) -> dict[str, Contest]:
         ),
         "prepare": prepare(),
         "trainer": trainer(),
+        "offload": offload(folder),
         "backend": Contest(
             [
                 program(*TORCHRUN, HERE / "unedited.py", backend, folder)
@@ -277,6 +278,48 @@ def trainer() -> Contest:
             )
         ],
     )
+
+
+def offload(folder: str) -> Contest:
+    """The rows of the link need the mock's flavour."""
+    script = os.environ["LOCKSTEP_PYTHON"], HERE / "offloaded.py"
+    frugal = "env", "-u", "MALLOC_MMAP_MAX_", "-u", "MALLOC_TRIM_THRESHOLD_"
+    # The first run of `memory` only writes the weights.
+    contenders = [program("lockstep", "run", "-n", 2, *script, "steps")] + [
+        program(*frugal, "lockstep", "run", "-n", n, *script, "memory", folder)
+        for n in (1, 1, 2, 4)
+    ]
+    rows = [
+        Row("LoRA step, offloaded", "offloaded", "resident", "resident", 1 / 1.05, True, False),
+        Row("LoRA step, offloaded", "offloaded", "FSDP2 on Gloo", "fsdp", 2, True, False),
+    ] + [
+        Row(
+            f"host memory, {n} ranks",
+            f"host_{n}",
+            "the weights",
+            "frozen",
+            1 / 1.15,
+            False,
+            False,
+            "MiB",
+        )
+        for n in (1, 2, 4)
+    ]
+    if mock := os.environ.get("LOCKSTEP_MOCK"):
+        contenders.append(program("env", "-u", "CUDA_VISIBLE_DEVICES", mock, *script, "link"))
+        rows += [
+            Row(
+                f"mock step, {link} link",
+                link,
+                "compute or copies",
+                f"{link}_ideal",
+                1 / 1.2,
+                False,
+                False,
+            )
+            for link in ("fast", "even", "slow")
+        ]
+    return Contest(contenders, rows)
 
 
 def scaling() -> Contest:

@@ -21,6 +21,7 @@ LAYERS = [
     "comm/src/ordering/",
     "comm/src/collectives/",
     "comm/src/",
+    "sharding/src/offload/",
     "sharding/src/model/",
     "sharding/src/tensors/",
     "sharding/src/sampler/",

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -25,6 +26,9 @@ class ProfilerRange {
   std::unique_ptr<at::RecordFunction> record_;
 };
 
+/// Runs `fetch`, which waits for a weight that is to multiply `tokens` rows, and times it in
+/// Lockstep's own profile, if that is on.
+void profile_fetch(std::int64_t tokens, const std::function<void()>& fetch);
 /// Marks the end of a step in Lockstep's own profile, if that is on. `weight` is this rank's work.
 void end_profiled_step(double weight);
 /// These two turn the profile on. Neither waits for the GPU after that.

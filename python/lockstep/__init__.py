@@ -90,6 +90,7 @@ from lockstep._training.fillers import is_filler
 from lockstep._training.loading.data_loader import DataLoader, LoadedEpoch
 from lockstep._training.loading.prepared_loader import PreparedLoader
 from lockstep._training.loading.sampler import Epoch, Sampler
+from lockstep._training.offloading.offload import offload
 from lockstep._training.prepare import prepare
 from lockstep._training.sharded_optimizer import ShardedOptimizer
 
@@ -182,6 +183,7 @@ __all__ = [
     "is_filler",
     "load_weights",
     "mc_dropout",
+    "offload",
     "prepare",
     "rank_zero_first",
     "save_weights",

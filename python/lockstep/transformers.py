@@ -24,6 +24,7 @@ from lockstep._support.errors import (
     raise_locally,
 )
 from lockstep._support.replacing import replaced
+from lockstep._training.offloading.offload import Offload
 
 __all__ = ["Trainer", "wrap"]
 
@@ -44,6 +45,8 @@ class _Options:
         sync_batch_norm: True takes batch statistics over all ranks, "node" over each machine's,
             and False over each rank's own rows.
         check_data: Compares some samples between the ranks, and raises if they differ.
+        offload: True, or a dict of `lockstep.offload`'s options, keeps the model's frozen weights
+            on the host.
     """
 
     _lockstep: State
@@ -56,6 +59,7 @@ class _Options:
         per_class: bool = False,
         sync_batch_norm: bool | Literal["node"] = True,
         check_data: bool = True,
+        offload: Offload = False,
         **options: Any,
     ) -> None:
         require_hooks()
@@ -66,7 +70,7 @@ class _Options:
         stock = bases[bases.index(_Options) + 1]
         stock = transformers.Trainer if stock is Hooks else stock
         scores = Scores(metrics, metric_inputs, per_class)
-        self._lockstep = State(stock.__name__, scores, sync_batch_norm, check_data)
+        self._lockstep = State(stock.__name__, scores, sync_batch_norm, check_data, offload)
         with contextlib.ExitStack() as stack, replaced(self._lockstep, construction=stack):
             super().__init__(*arguments, **options)
         job.refuse_gpus_of_one_process(self.args)

@@ -40,6 +40,29 @@ def fsdp_module(is_users_file: Callable[[str], object]) -> str:
     return ""
 
 
+def before_fsdp_reduces(module: Any, hook: Callable[[Any, Any], None]) -> None:
+    """Calls `hook(shard, whole)` for each trainable parameter that FSDP2 is about to reduce.
+
+    FSDP2's own hooks come after the reduction. A later call replaces the hook.
+    """
+
+    def wrap(group: Any) -> None:
+        def post_backward(*arguments: object) -> None:
+            for each in group.fsdp_params:
+                # A module that has not run yet has no whole parameters.
+                whole = getattr(each, "_unsharded_param", None)
+                if whole is not None and whole.requires_grad:
+                    hook(each.sharded_param, whole)
+            type(group).post_backward(group, *arguments)
+
+        group.post_backward = post_backward
+
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+        wrap(group)
+
+
 def wrap_rendezvous(wrap: Wrap) -> None:
     """For "env://" and "tcp://". c10d refuses to register a second handler for a scheme."""
     handlers = getattr(sys.modules["torch.distributed.rendezvous"], "_rendezvous_handlers", {})

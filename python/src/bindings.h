@@ -28,6 +28,7 @@ void bind_training(py::module_& module);
 void bind_split_loss(py::module_& module);
 void bind_optimizers(py::module_& module);
 void bind_checkpoints(py::module_& module);
+void bind_weights(py::module_& module);
 void bind_batch_norm(py::module_& module);
 void bind_gather(py::module_& module);
 void bind_results(py::module_& module);

@@ -66,7 +66,7 @@ struct EnumCaster {
   }
 
 LOCKSTEP_BY_NAME(Reduce, "sum", "mean", "min", "max", "product");
-LOCKSTEP_BY_NAME(Bottleneck, "none", "slow_rank", "loader", "link", "uneven_steps");
+LOCKSTEP_BY_NAME(Bottleneck, "none", "slow_rank", "loader", "link", "uneven_steps", "weights");
 LOCKSTEP_BY_NAME(Buffers, "checked", "local", "broadcast", "average");
 LOCKSTEP_BY_NAME(Merge, "sum", "min", "max", "concatenate");
 LOCKSTEP_BY_NAME(BoxFormat, "xyxy", "xywh", "cxcywh");

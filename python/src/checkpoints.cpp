@@ -7,7 +7,6 @@
 #include "python/src/optimizers.h"
 #include "sharding/src/checkpoint/run.h"
 #include "sharding/src/checkpoint/schedulers.h"
-#include "sharding/src/weights/weights.h"
 
 namespace lockstep::python {
 namespace {
@@ -82,15 +81,6 @@ class PythonRun {
   std::optional<Run> run_;
 };
 
-template <class Options, void (*Transfer)(const std::filesystem::path&, const detail::ModelView&,
-                                          const Group&, const Options&, CallSite)>
-void transfer_weights(const std::filesystem::path& path, py::handle model, const Group& group,
-                      const Options& options, CallSite site) {
-  const detail::ModelView view = view_model(model, Transient::left_out);
-  const py::gil_scoped_release no_gil;
-  Transfer(path, view, group, options, std::move(site));
-}
-
 }  // namespace
 
 void bind_checkpoints(py::module_& module) {
@@ -102,8 +92,6 @@ void bind_checkpoints(py::module_& module) {
       .def("resume", &PythonRun::resume, WithoutGil())
       .def("wait", &PythonRun::wait, WithoutGil())
       .def("close", &PythonRun::close, WithoutGil());
-  module.def("load_weights", transfer_weights<LoadWeightsOptions, detail::load_weights>);
-  module.def("save_weights", transfer_weights<SaveWeightsOptions, detail::save_weights>);
 }
 
 }  // namespace lockstep::python

@@ -71,7 +71,7 @@ struct KeywordCaster {
   }
 
 LOCKSTEP_BY_KEYWORD(WorldOptions, threads, share_gpus, gpu);
-LOCKSTEP_BY_KEYWORD(RankProfile, compute, loading, waiting, communication, arrives_last);
+LOCKSTEP_BY_KEYWORD(RankProfile, compute, loading, waiting, communication, arrives_last, fetching);
 LOCKSTEP_BY_KEYWORD(Profile, steps, step_seconds, ranks, bytes_per_second, slowest_rank, bottleneck,
                     advice, table);
 LOCKSTEP_BY_KEYWORD(GatherOptions, root, to_host, pad_value, max_bytes, keep_first);
@@ -104,8 +104,9 @@ LOCKSTEP_BY_KEYWORD(SegmentationOptions, num_classes, ignore_index, reduce_label
                     label_map);
 LOCKSTEP_BY_KEYWORD(TaggingOptions, tags, strict, ignore_index);
 
-LOCKSTEP_BY_KEYWORD(EvaluateOptions, max_rows, balance, check_replicas);
-LOCKSTEP_BY_KEYWORD(McDropoutOptions, draws, max_rows, seed, probabilities, check_replicas);
+LOCKSTEP_BY_KEYWORD(EvaluateOptions, max_rows, balance, check_replicas, keep_step);
+LOCKSTEP_BY_KEYWORD(McDropoutOptions, draws, max_rows, seed, probabilities, check_replicas,
+                    keep_step);
 LOCKSTEP_BY_KEYWORD(LoopResult, largest_forward_rows, retries);
 LOCKSTEP_BY_KEYWORD(Uncertainty, mean, variance, entropy, bald, margin);
 LOCKSTEP_BY_KEYWORD(CollectorOptions, max_bytes, root, path);

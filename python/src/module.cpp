@@ -10,6 +10,7 @@ PYBIND11_MODULE(_core, module) {
   bind_split_loss(module);
   bind_optimizers(module);
   bind_checkpoints(module);
+  bind_weights(module);
   bind_batch_norm(module);
   bind_gather(module);
   bind_results(module);

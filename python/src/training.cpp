@@ -41,6 +41,16 @@ std::pair<std::int64_t, std::string> find_local_gradient(const DataParallel& par
   return {impl.steps_ended(), ""};
 }
 
+/// The running pass's factor, and whether its gradients count as zeros. Unset outside a pass.
+std::optional<std::pair<double, std::variant<bool, at::Tensor>>> pass_scale(
+    const DataParallel& parallel) {
+  const detail::PassScale* const scale = DataParallelAccess::impl(parallel)->pass_scale();
+  if (scale == nullptr) return std::nullopt;
+  if (scale->has_zero_weight_on_device.defined())
+    return {{scale->factor, scale->has_zero_weight_on_device}};
+  return {{scale->factor, scale->has_zero_weight}};
+}
+
 /// Collective. As before a checkpoint: throws if the replicas differ by more than rounding.
 void resolve_drift(const DataParallel& parallel, CallSite site) {
   detail::DataParallelImpl& impl = *DataParallelAccess::impl(parallel);
@@ -85,6 +95,11 @@ void bind_training(py::module_& module) {
       .def("run_pass", run_pass, WithoutGil())
       .def("clip_grad_norm", &DataParallel::clip_grad_norm, WithoutGil())
       .def("loss_scale", &DataParallel::loss_scale)
+      .def("pass_scale", pass_scale)
+      .def("final_factor",
+           [](const DataParallel& parallel) {
+             return DataParallelAccess::impl(parallel)->final_factor();
+           })
       .def("find_local_gradient", find_local_gradient)
       .def("resolve_drift", resolve_drift, WithoutGil())
       .def("refuse_local_backward",

@@ -17,13 +17,14 @@ PROGRAMS = ["bin/lockstep", "bin/resnet", "libexec/lockstep/bench", "libexec/loc
 SCRIPTS = [
     "bench/gpu_scores.py",
     "bench/gpu_steps.py",
+    "bench/offloaded.py",
     "bench/peer_resnet.py",
     "bench/protocol.py",
     "examples/python/train.py",
 ]
 REPORT_FLAGS = ("--gtest_output", "--junit-xml")
 # What the Python suite needs beside PyTorch. The machine's own come first.
-PYTHON_PACKAGES = ["numpy", "psutil", "pytest", "tqdm", "typeguard"]
+PYTHON_PACKAGES = ["cloudpickle", "numpy", "psutil", "pytest", "tqdm", "typeguard"]
 MPI_PROGRAMS = ["bin/mpirun", "bin/prte", "bin/prted", "bin/prterun"]
 MPI_FOLDERS = ["lib/pmix", "share/openmpi", "share/pmix", "share/prte"]
 

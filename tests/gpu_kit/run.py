@@ -156,6 +156,7 @@ def list_parts(gpus: int, is_mock: bool) -> dict[str, Callable[[Runner], str]]:
     shrink = ["4"] if is_mock else []
     for ranks in sorted({1, gpus}):
         parts[f"steps.{ranks}"] = partial(run_figures, "gpu_steps.py", ranks, shrink)
+    parts["offload"] = partial(run_figures, "offloaded.py", gpus, ["gpu", *shrink])
     if importlib.util.find_spec("torchmetrics"):
         parts["scores"] = partial(run_figures, "gpu_scores.py", 1, shrink)
     parts["routes"] = partial(run_routes, gpus, "8M" if is_mock else "256M")

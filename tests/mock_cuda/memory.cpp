@@ -229,6 +229,9 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (mock::is_dry_run() && device_of(to) < 0) throw mock::NeedsData{};
   const std::string direction = mock::direction_of(to, from);
   mock::count("copies", 1, std::to_string(bytes) + " B " + direction);
+  if (direction.ends_with("-host"))
+    mock::count(direction == "to-host" ? "bytes_to_host" : "bytes_from_host",
+                static_cast<std::int64_t>(bytes));
   if (mock::is_dry_run()) return cudaSuccess;
 
   char* const target = mock::reach(to);

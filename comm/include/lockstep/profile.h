@@ -7,9 +7,9 @@
 
 namespace lockstep {
 
-/// One rank's mean step, in seconds. The first four add up to the whole step.
+/// One rank's mean step, in seconds. The times add up to the whole step.
 struct RankProfile {
-  /// All that is none of the next three.
+  /// All that is none of the other times.
   double compute = 0;
   /// Waiting for the next batch of a data loader.
   double loading = 0;
@@ -19,6 +19,8 @@ struct RankProfile {
   double communication = 0;
   /// The fraction of the steps in which the other ranks waited for this one.
   double arrives_last = 0;
+  /// Waiting for offloaded weights to reach the GPU.
+  double fetching = 0;
 };
 
 enum class Bottleneck {
@@ -27,7 +29,9 @@ enum class Bottleneck {
   loader,
   link,
   /// Ranks wait for each other, but not for the same one.
-  uneven_steps
+  uneven_steps,
+  /// Copies of offloaded weights.
+  weights
 };
 
 /// Where a job's time goes. On a GPU these are the GPU's times, so a wait of the host counts only

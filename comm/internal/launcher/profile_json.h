@@ -6,7 +6,7 @@
 
 namespace lockstep::detail {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StepTimes, number, seconds, loading, waiting, blocked,
-                                   transferring, bytes, weight)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StepTimes, number, seconds, loading, fetching, waiting, blocked,
+                                   transferring, bytes, weight, tokens)
 
 }  // namespace lockstep::detail

@@ -18,8 +18,9 @@ struct StepTimes {
   /// Counted from 0.
   double number = 0;
   double seconds = 0;
-  /// Three disjoint parts of those. In the last, it may have waited for data or for a rank.
+  /// Four disjoint parts of those. In the last, it may have waited for data or for a rank.
   double loading = 0;
+  double fetching = 0;
   double waiting = 0;
   double blocked = 0;
   /// The time and the size of its transfers, hidden or not.
@@ -27,6 +28,8 @@ struct StepTimes {
   double bytes = 0;
   /// Of its own passes; 0 if the host does not know it.
   double weight = 0;
+  /// The most rows that were multiplied by an offloaded weight; 0 if that is unknown.
+  double tokens = 0;
 
   [[nodiscard]] double busy() const { return seconds - waiting - blocked; }
 };

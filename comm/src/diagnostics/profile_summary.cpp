@@ -48,8 +48,9 @@ std::vector<double> take_means(const std::vector<Step>& steps, Profile& profile)
     for (std::size_t rank = 0; rank < step.size(); ++rank) {
       const StepTimes& own = step[rank];
       RankProfile& mean = profile.ranks[rank];
-      mean.compute += weight * std::max(own.busy() - own.loading, 0.0);
+      mean.compute += weight * std::max(own.busy() - own.loading - own.fetching, 0.0);
       mean.loading += weight * own.loading;
+      mean.fetching += weight * own.fetching;
       mean.waiting += weight * (own.waiting + own.blocked - communication);
       mean.communication += weight * communication;
       profile.step_seconds += weight * own.seconds / static_cast<double>(step.size());
@@ -74,8 +75,9 @@ std::string duration(double seconds) {
 /// The candidates for the bottleneck, with the seconds that each costs a step.
 class Diagnosis {
  public:
-  Diagnosis(const Profile& profile, std::vector<double> blame)
+  Diagnosis(const Profile& profile, std::vector<double> blame, double tokens)
       : profile_(profile),
+        tokens_(tokens),
         blame_(std::move(blame)),
         last_(static_cast<int>(std::ranges::max_element(blame_) - blame_.begin())),
         late_(profile.ranks[last_]),
@@ -96,12 +98,13 @@ class Diagnosis {
 
   [[nodiscard]] Bottleneck bottleneck() const {
     const bool is_loading = late_.loading - least_loading_ > lead_ / 2;
-    const std::array<std::pair<double, Bottleneck>, 4> losses{
+    const std::array<std::pair<double, Bottleneck>, 5> losses{
         {{slow_ranks().empty() ? 0 : lead_,
           is_loading ? Bottleneck::loader : Bottleneck::slow_rank},
          {least_loading_, Bottleneck::loader},
          {late_.communication, Bottleneck::link},
-         {least_waiting_, Bottleneck::uneven_steps}}};
+         {least_waiting_, Bottleneck::uneven_steps},
+         {late_.fetching, Bottleneck::weights}}};
     const auto [seconds, cause] = std::ranges::max(losses);
     return is_notable(seconds) ? cause : Bottleneck::none;
   }
@@ -125,6 +128,8 @@ class Diagnosis {
             "Each rank waits for others for at least {}, but not for the same one. Make the ranks' "
             "batches alike, as with Sampler's `lengths`, and stop other work on the machine.",
             part_of_step(least_waiting_));
+      case Bottleneck::weights:
+        return weights_advice();
       case Bottleneck::none:
         break;
     }
@@ -181,7 +186,20 @@ class Diagnosis {
         efficiency(passes) * static_cast<double>(profile_.ranks.size()));
   }
 
+  /// The copies take as long for any number of tokens, and compute grows with the tokens.
+  [[nodiscard]] std::string weights_advice() const {
+    const double factor = 1 + late_.fetching / std::max(late_.compute, 1e-9);
+    return fmt::format(
+        "Waiting for offloaded weights takes {}, {}. Passes of {} would hide that; so would a "
+        "larger max_device_bytes.",
+        duration(late_.fetching), part_of_step(late_.fetching),
+        tokens_ > 0 ? fmt::format("about {:.0f} tokens on each rank, in place of {:.0f},",
+                                  factor * tokens_, tokens_)
+                    : fmt::format("{:.1f} times the tokens", factor));
+  }
+
   const Profile& profile_;
+  double tokens_;
   std::vector<double> blame_;
   /// The rank with the most blame, and by how much.
   int last_;
@@ -195,8 +213,13 @@ std::string table_of(const Profile& profile) {
   std::string text = profile.steps > 0 ? fmt::format("The mean of {} steps", profile.steps)
                                        : std::string("The whole run");
   text += fmt::format(" takes {}.\n", duration(profile.step_seconds));
-  constexpr std::string_view kRow = "{:>4}{:>11}{:>11}{:>11}{:>15}\n";
-  text += fmt::format(kRow, "rank", "compute", "loading", "waiting", "communication");
+  constexpr std::string_view kRow = "{:>4}{:>11}{:>11}{:>11}{:>15}{}\n";
+  const bool offloads = std::ranges::max(profile.ranks, {}, &RankProfile::fetching).fetching > 0;
+  const auto if_offloads = [&](std::string_view cell) {
+    return offloads ? fmt::format("{:>11}", cell) : "";
+  };
+  text += fmt::format(kRow, "rank", "compute", "loading", "waiting", "communication",
+                      if_offloads("fetching"));
   const auto cell = [&](double seconds) {
     return profile.step_seconds < 10 ? fmt::format("{:.2f} ms", seconds * 1e3)
                                      : fmt::format("{:.1f} s", seconds);
@@ -204,7 +227,7 @@ std::string table_of(const Profile& profile) {
   int number = 0;
   for (const RankProfile& rank : profile.ranks) {
     text += fmt::format(kRow, number++, cell(rank.compute), cell(rank.loading), cell(rank.waiting),
-                        cell(rank.communication));
+                        cell(rank.communication), if_offloads(cell(rank.fetching)));
   }
   return text + profile.advice + '\n';
 }
@@ -220,7 +243,9 @@ Profile summarize(const std::vector<RankTimes>& ranks) {
     steps.emplace_back();
     for (const RankTimes& rank : ranks) steps.front().push_back(rank.front());
   }
-  const Diagnosis diagnosis(profile, take_means(steps, profile));
+  double tokens = 0;
+  for (const Step& step : steps) tokens += step.front().tokens / static_cast<double>(steps.size());
+  const Diagnosis diagnosis(profile, take_means(steps, profile), tokens);
   if (const std::vector slow = diagnosis.slow_ranks(); slow.size() == 1)
     profile.slowest_rank = slow.front();
   profile.bottleneck = diagnosis.bottleneck();
@@ -230,7 +255,7 @@ Profile summarize(const std::vector<RankTimes>& ranks) {
 }
 
 std::string_view name_of(Bottleneck bottleneck) {
-  constexpr std::array kNames{"none", "slow_rank", "loader", "link", "uneven_steps"};
+  constexpr std::array kNames{"none", "slow_rank", "loader", "link", "uneven_steps", "weights"};
   return kNames.at(static_cast<std::size_t>(bottleneck));
 }
 

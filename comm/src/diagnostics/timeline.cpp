@@ -139,11 +139,19 @@ void Timeline::end_optimizer_step() {
   if (!has_explicit_steps_) mark_step(0);
 }
 
+void Timeline::time_fetch(std::int64_t tokens, const std::function<void()>& fetch) {
+  const Span span(Span::fetching, "a weight");
+  if (span.record_ != nullptr) span.record_->tokens = static_cast<double>(tokens);
+  fetch();
+}
+
 void Timeline::read_passed() {
   for (; !pending_.empty(); pending_.pop_front()) {
     Span::Record& span = pending_.front();
     if (!span.end || !has_passed(*span.end) || !has_passed(span.begin)) return;
     current_.weight += span.weight;
+    current_.tokens = std::max(current_.tokens, span.tokens);
+    whole_.tokens = std::max(whole_.tokens, span.tokens);
     const double begin = seconds_at(span.begin);
     account({span.kind, std::move(span.name), std::move(span.site), span.bytes, begin,
              seconds_at(*span.end)});
@@ -172,7 +180,8 @@ void Timeline::account(Interval interval) {
     interval.begin = std::max(interval.begin, accounted_);
     if (interval.end <= interval.begin) return;
     accounted_ = interval.end;
-    constexpr std::array kParts{&StepTimes::loading, &StepTimes::waiting, &StepTimes::blocked};
+    constexpr std::array kParts{&StepTimes::loading, &StepTimes::fetching, &StepTimes::waiting,
+                                &StepTimes::blocked};
     add(kParts.at(interval.kind), interval.end - interval.begin);
   }
   keep_newest(intervals_, std::move(interval), kMostIntervals);
@@ -189,6 +198,10 @@ RankTimes Timeline::times() const {
 std::deque<Timeline::Interval> Timeline::intervals() const {
   const std::scoped_lock lock(mutex_);
   return intervals_;
+}
+
+void profile_fetch(std::int64_t tokens, const std::function<void()>& fetch) {
+  Timeline::time_fetch(tokens, fetch);
 }
 
 void end_profiled_step(double weight) {

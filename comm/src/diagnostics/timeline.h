@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <optional>
 
@@ -23,8 +24,16 @@ inline std::atomic<Timeline*> timeline = nullptr;
 /// Puts its lifetime on the timeline, if there is one.
 class Span {
  public:
-  /// The first three are time that the program loses, so they count only on its own threads.
-  enum Kind { loading, waiting, blocked, transfer_on_host, transfer_on_device, end_of_step };
+  /// The first four are time that the program loses, so they count only on its own threads.
+  enum Kind {
+    loading,
+    fetching,
+    waiting,
+    blocked,
+    transfer_on_host,
+    transfer_on_device,
+    end_of_step
+  };
 
   Span(Kind kind, std::string_view name, const CallSite& site, std::int64_t bytes = 0) {
     if (timeline.load(std::memory_order_acquire) != nullptr) begin(kind, name, &site, bytes);
@@ -62,6 +71,7 @@ struct Span::Record {
   Moment begin;
   std::optional<Moment> end{};
   double weight = 0;
+  double tokens = 0;
 };
 
 /// Measures where a rank's time goes, in bounded memory. With a GPU, a span is the time between two
@@ -86,6 +96,8 @@ class Timeline {
   /// Once this has been called, an optimizer's step no longer counts as the end of a step.
   void end_step(double weight);
   void end_optimizer_step();
+  /// See `profile_fetch`.
+  static void time_fetch(std::int64_t tokens, const std::function<void()>& fetch);
 
   [[nodiscard]] std::int64_t steps_ended() const { return steps_ended_; }
   /// Reads the events that the GPU has passed. The next two give only what has been read, so that

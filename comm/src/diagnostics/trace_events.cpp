@@ -11,10 +11,11 @@ namespace lockstep::detail {
 
 nlohmann::json trace_events(Timeline& measured, int rank) {
   using Json = nlohmann::json;
-  constexpr std::array kCategories{"loading", "waiting", "blocked", "transfer", "transfer", "step"};
+  constexpr std::array kCategories{"loading",  "fetching", "waiting", "blocked",
+                                   "transfer", "transfer", "step"};
   constexpr std::array kTracks{"steps", "time lost", "transfers on the host",
                                "transfers on the GPU"};
-  constexpr std::array kTrackOfKind{1, 1, 1, 2, 3, 0};
+  constexpr std::array kTrackOfKind{1, 1, 1, 1, 2, 3, 0};
   Json events = Json::array();
   const auto name = [&](const char* what, int track, const std::string& text) {
     events.push_back(

@@ -27,6 +27,7 @@ std::string summary_json(const Profile& profile) {
                                 {"loading", rank.loading},
                                 {"waiting", rank.waiting},
                                 {"communication", rank.communication},
+                                {"fetching", rank.fetching},
                                 {"arrives_last", rank.arrives_last}});
   }
   return summary.dump(2) + '\n';

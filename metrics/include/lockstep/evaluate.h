@@ -50,6 +50,9 @@ struct EvaluateOptions {
   bool balance = true;
   /// First compares the ranks' parameters and buffers, and throws if they differ.
   bool check_replicas = true;
+  /// For a `forward` that makes collective calls. The ranks then call it equally often: a rank that
+  /// has finished repeats sample 0, and does not consume it. There is no balancing and no retry.
+  bool keep_step = false;
 };
 
 /// How a loop went on this rank.
@@ -73,10 +76,11 @@ LOCKSTEP_API LoopResult evaluate_rows(const ModelRef& model, std::int64_t num_sa
 /// the CPU, and never empty. `forward` may return any movable type.
 ///
 /// Both run without gradients and with the model in evaluation mode; each module's own mode is
-/// restored afterwards. Neither may make a collective call. If `forward` runs out of memory, or
-/// leaves a GPU too little for a metric's update, it is called again with half the rows, so it must
-/// have no effects but its result. Any other exception on one rank, or one row that does not fit,
-/// is thrown as an `Error` on all. So is a model that was traced in training mode.
+/// restored afterwards. Neither may make a collective call, but see `keep_step`. If `forward` runs
+/// out of memory, or leaves a GPU too little for a metric's update, it is called again with half
+/// the rows, so it must have no effects but its result. Any other exception on one rank, or one row
+/// that does not fit, is thrown as an `Error` on all. So is a model that was traced in training
+/// mode.
 template <class Forward, class Consume>
 LoopResult evaluate(const ModelRef& model, std::int64_t num_samples, const Group& group,
                     const EvaluateOptions& options, Forward forward, Consume consume,

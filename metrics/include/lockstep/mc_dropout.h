@@ -19,6 +19,7 @@ struct McDropoutOptions {
   bool show_progress = true;
   std::function<void(std::int64_t done)> on_progress{};
   bool check_replicas = true;
+  bool keep_step = false;
 };
 
 /// What the draws say of some samples, as baal defines it. The tensors are on the model's device.

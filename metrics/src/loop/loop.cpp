@@ -96,6 +96,11 @@ class Share {
         std::ignore = at::empty({kGpuScratchBytes}, at::device(device_).dtype(at::kByte));
     } catch (const std::exception& error) {
       if (!is_out_of_memory(error)) throw;
+      if (loop_.keep_step) {
+        throw Error(fmt::format(
+            "memory ran out on {} rows ({}), and the ranks have to keep step. Lower max_rows.",
+            count, summary_of(error)));
+      }
       if (pass_rows == 1) {
         throw Error(
             fmt::format("sample {} does not fit in memory even on its own ({}). Use a smaller "
@@ -110,6 +115,13 @@ class Share {
     report_.largest_forward_rows = std::max(report_.largest_forward_rows, pass_rows);
     next_ += count;
     done_ += count;
+  }
+
+  /// One call of `forward`, whether or not this rank has samples left.
+  void keep_step() {
+    if (!is_finished()) return advance();
+    const FillerMark counts_for_nothing(true);
+    loop_.forward(at::arange(1, at::kLong), limit_);
   }
 
   /// Collective. `busy` is the time that this rank has worked so far.
@@ -152,7 +164,8 @@ LoopResult run_loop(CheckedGroup& group, CollectiveCall call, const Loop& loop) 
   require_same(group, call,
                {fmt::format("{} samples", loop.num_samples), fmt::format("{} draws", loop.draws),
                 fmt::format("balance {}", loop.balance),
-                fmt::format("check_replicas {}", loop.check_replicas)},
+                fmt::format("check_replicas {}", loop.check_replicas),
+                fmt::format("keep_step {}", loop.keep_step)},
                "Give every rank the size of the whole data set, and the same options.");
   if (loop.check_replicas) require_one_model(group, call, loop.model);
 
@@ -165,6 +178,7 @@ LoopResult run_loop(CheckedGroup& group, CollectiveCall call, const Loop& loop) 
   for (std::int64_t done = 0; done < loop.num_samples; next_check = Clock::now() + kCheckInterval) {
     const auto start = Clock::now();
     call.attempt([&] {
+      if (loop.keep_step) return share.keep_step();
       while (!share.is_finished()) {
         share.advance();
         if (Clock::now() >= next_check) break;
@@ -172,7 +186,7 @@ LoopResult run_loop(CheckedGroup& group, CollectiveCall call, const Loop& loop) 
     });
     busy += Clock::now() - start;
     call.header = {.count = share.done()};
-    call.header.set(CheckHeader::any, loop.balance && share.is_finished());
+    call.header.set(CheckHeader::any, loop.balance && !loop.keep_step && share.is_finished());
     const CheckHeader outcome = group.check(call);
     done = outcome.count;
     if (outcome.has(CheckHeader::any) && done < loop.num_samples)
@@ -202,6 +216,7 @@ LoopResult evaluate_rows(const ModelRef& model, std::int64_t num_samples, const 
        .consume = consume,
        .balance = options.balance,
        .check_replicas = options.check_replicas,
+       .keep_step = options.keep_step,
        .model = modes.model()});
 }
 

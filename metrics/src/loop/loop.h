@@ -22,6 +22,7 @@ struct Loop {
   RowVisitor consume;
   bool balance = false;
   bool check_replicas = true;
+  bool keep_step = false;
   /// May be null.
   ModuleView::Ptr model{};
 };

@@ -145,7 +145,7 @@ LoopResult mc_dropout(
     batch = {};
     Fold fold;
     for (std::int64_t left = options.draws; left > 0;) {
-      const std::int64_t stacked = std::min(left, limit / rows.numel());
+      const std::int64_t stacked = options.keep_step ? 1 : std::min(left, limit / rows.numel());
       const at::Tensor indices = stacked == 1 ? rows : rows.repeat({stacked});
       fold.add(probabilities_of(forward(indices), indices.numel(), options.probabilities)
                    .unflatten(0, {stacked, rows.numel()}));
@@ -164,6 +164,7 @@ LoopResult mc_dropout(
        .forward = draw_batch,
        .consume = [&](const at::Tensor& rows) { consume(rows, std::exchange(batch, {})); },
        .check_replicas = options.check_replicas,
+       .keep_step = options.keep_step,
        .model = modes.model()});
 }
 

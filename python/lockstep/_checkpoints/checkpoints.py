@@ -25,7 +25,7 @@ from lockstep._checkpoints.saved_parts import (
 from lockstep._comm.group import Group
 from lockstep._metrics import torchmetrics
 from lockstep._support import runtime
-from lockstep._support.arguments import Model, as_model
+from lockstep._support.arguments import Model, as_model, unwrapped
 from lockstep._support.errors import (
     ArgumentError,
     type_name,
@@ -209,7 +209,7 @@ class Checkpoints:
 
     def _modules(self) -> dict[str, nn.Module]:
         named = self._model.named_modules() if isinstance(self._model, nn.Module) else ()
-        return {_unwrapped(name): module for name, module in named}
+        return {unwrapped(name): module for name, module in named}
 
     def _own_objects(self) -> dict[str, Stateful]:
         own: dict[str, Stateful] = {}
@@ -228,7 +228,7 @@ class Checkpoints:
         # FSDP2 may have replaced its tensors since, by ones that the core cannot read.
         model = as_model(self._model)
         named = model.named_parameters() if isinstance(model, nn.Module) else enumerate(model)
-        self._names.update({tensor: _unwrapped(str(name)) for name, tensor in named})
+        self._names.update({tensor: unwrapped(str(name)) for name, tensor in named})
         for optimizer in self._optimizers:
             optimizer.give_to_core(with_state=with_state)
 
@@ -266,7 +266,3 @@ class Checkpoints:
             return Progress(values=unflatten(fields.pop("values")), **fields)
         finally:
             self._release()
-
-
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _core.WRAPPERS)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import nn
 
 from lockstep import _core
 from lockstep._comm.group import Group
-from lockstep._support.arguments import as_model
+from lockstep._support.arguments import as_model, is_shard
+from lockstep._support.sharded_models import reshard
 from lockstep._support.signatures import collective
 
 
@@ -51,6 +53,8 @@ def save_weights(
 ) -> None:
     """Collective. Writes rank 0's tensors to a ".safetensors" file, or else to a folder.
 
+    Of a model that `fully_shard` has sharded, it gathers one tensor at a time.
+
     >>> lockstep.save_weights(folder / "model.safetensors", torch.nn.Linear(2, 1), world)
     >>> lockstep.load_weights(folder / "model.safetensors", torch.nn.Linear(2, 1), world)
 
@@ -59,4 +63,9 @@ def save_weights(
         config: A file to copy beside the weights, as config.json or adapter_config.json.
         adapter_only: Saves a LoRA adapter alone, as peft does. It needs `config` or `lora_alpha`.
     """
-    _core.save_weights(path, as_model(model), group._core, locals(), "")
+
+    def gather(tensor: Any) -> Any:
+        return tensor.detach().to(group.device).full_tensor() if is_shard(tensor) else tensor
+
+    reshard(model)
+    _core.save_weights(path, as_model(model, allows_shards=True), group._core, locals(), gather, "")

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-Bottleneck = Literal["none", "slow_rank", "loader", "link", "uneven_steps"]
+Bottleneck = Literal["none", "slow_rank", "loader", "link", "uneven_steps", "weights"]
 
 
 @dataclass(frozen=True)
 class RankProfile:
-    """One rank's mean step, in seconds. The first four add up to the whole step."""
+    """One rank's mean step, in seconds. The times add up to the whole step."""
 
     compute: float
-    """All that is none of the next three."""
+    """All that is none of the other times."""
     loading: float
     """Waiting for the next batch of a data loader."""
     waiting: float
@@ -22,6 +22,8 @@ class RankProfile:
     """Communication that compute did not hide."""
     arrives_last: float
     """The fraction of the steps in which the other ranks waited for this one."""
+    fetching: float = 0
+    """Waiting for offloaded weights to reach the GPU."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from lockstep import _core
 from lockstep._comm.group import Group
 from lockstep._support.arguments import as_seed
 from lockstep._support.rows import as_rows
+from lockstep._support.sharded_models import sharded_modules
 from lockstep._support.signatures import collective
 
 Output = TypeVar("Output")
@@ -64,6 +65,7 @@ def evaluate(
     max_rows: int = 256,
     balance: bool = True,
     check_replicas: bool = True,
+    keep_step: bool = False,
     show_progress: bool = True,
     label: str = "",
 ) -> LoopResult:
@@ -76,6 +78,10 @@ def evaluate(
     the loop on every rank. With `balance`, a rank that has finished takes over samples from one
     that is well behind. With `check_replicas`, ranks whose models differ are refused.
 
+    With `keep_step`, which is on for a model that FSDP2 has sharded, `forward` may make collective
+    calls. A rank that has finished then repeats sample 0 without consuming it, and nothing is tried
+    again.
+
     >>> model, inputs, labels = torch.nn.Identity(), torch.eye(3), torch.tensor([0, 1, 0])
     >>> scores = lockstep.Classification(num_classes=3)
     >>> lockstep.evaluate(
@@ -86,6 +92,7 @@ def evaluate(
     ... )
     LoopResult(largest_forward_rows=2, retries=0)
     """
+    keep_step = keep_step or bool(sharded_modules(model))
     outputs: list[Output] = []
 
     def run_forward(rows: Tensor) -> None:
@@ -115,6 +122,7 @@ def mc_dropout(
     seed: int = 0,
     probabilities: bool = False,
     check_replicas: bool = True,
+    keep_step: bool = False,
     show_progress: bool = True,
     label: str = "",
 ) -> LoopResult:
@@ -136,6 +144,7 @@ def mc_dropout(
     [0]
     """
     seed = as_seed(seed)
+    keep_step = keep_step or bool(sharded_modules(model))
 
     def run_consume(rows: Tensor, fields: dict[str, Tensor]) -> None:
         consume(as_rows(rows), Uncertainty(**fields))

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from lockstep import _core
 from lockstep._support.errors import (
     ArgumentError,
     type_name,
@@ -46,8 +47,20 @@ def as_seed(seed: int) -> int:
     return operator.index(seed) % 2**64
 
 
-def as_model(model: Model) -> nn.Module | list[Tensor]:
-    """A module or a list, whose tensors all have memory of their own."""
+def unwrapped(name: str) -> str:
+    """A name within a model, without what `torch.compile` and checkpointing add to it."""
+    return ".".join(part for part in name.split(".") if part not in _core.WRAPPERS)
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """Whether it is a `DTensor`, whose module takes a second to import."""
+    return hasattr(tensor, "device_mesh")
+
+
+def as_model(
+    model: Model, *, allows_meta: bool = False, allows_shards: bool = False
+) -> nn.Module | list[Tensor]:
+    """A module or a list, whose tensors by default all have memory of their own."""
     if isinstance(model, nn.Module):
         tensors = [*model.named_parameters(), *model.named_buffers()]
     elif isinstance(model, Iterable) and not isinstance(model, Tensor | str):
@@ -59,18 +72,25 @@ def as_model(model: Model) -> nn.Module | list[Tensor]:
             "Pass the model."
         )
     for name, tensor in tensors:
-        if problem := _problem_with(tensor):
+        if allows_shards and is_shard(tensor):
+            tensor = tensor.to_local()  # type: ignore[attr-defined]
+        if problem := _problem_with(tensor, allows_meta):
             raise ArgumentError(f"expected plain tensors with values, but '{name}' is {problem}")
     return model
 
 
-def _problem_with(tensor: object) -> str:
+def _problem_with(tensor: object, allows_meta: bool) -> str:
     if not isinstance(tensor, Tensor):
         return f"{type_name(tensor)}. Pass model.parameters(), or the model."
     if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
         return "of a lazy module that has not run yet. Run one batch through the model first."
-    if tensor.is_meta:
-        return "on the meta device. Load the model onto world.device."
+    if tensor.is_meta and not allows_meta:
+        return "on the meta device. Load the model, or fill it by offload with its `weights`."
+    if is_shard(tensor):
+        return (
+            "a DTensor. Load weights before fully_shard, and keep a sharded run with "
+            "torch.distributed.checkpoint: get_state_dict and save, then load and set_state_dict."
+        )
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return f"a {type(tensor).__name__}. Pass the model before it is sharded or quantised."
+        return f"a {type(tensor).__name__}. Pass the model before it is quantised."
     return ""

@@ -36,7 +36,7 @@ _MEANINGS: dict[str, Any] = {
     "bool": int | None,
     "Sequence": list,
     "Iterable": list[Item] | Iterator[Any],  # type: ignore[valid-type]
-    **dict.fromkeys(("Tensor", "Array", "Model", "Samples", "Value", "Output"), Any),
+    **dict.fromkeys(("Tensor", "Array", "Model", "Samples", "Value", "Output", "Module"), Any),
     **dict.fromkeys(("Optimizer", "ParamsT", "Stateful", "StateDict"), Any),
 }
 # A label may be anything that prints, and the core lists the names that `op` may have.

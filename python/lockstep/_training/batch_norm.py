@@ -240,7 +240,7 @@ def synchronize_batch_norm(model: nn.Module, group: Group, *, label: str = "") -
     >>> lockstep.synchronize_batch_norm(model, world)
     ['1']
     """
-    as_model(model)
+    as_model(model, allows_shards=True)
     layers = _layers_in(model)
     for name, module in layers.items():
         if _scripted_class(module):
@@ -276,6 +276,6 @@ def average_running_statistics(model: nn.Module, group: Group, *, label: str = "
 
     Call it before evaluating or saving a model whose batch norm spans less than `group`.
     """
-    as_model(model)
+    as_model(model, allows_shards=True)
     layers = _layers_in(model)
     _core.average_running_statistics(_describe(layers), group._core, label)

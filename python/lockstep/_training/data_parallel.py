@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from dataclasses import dataclass
 from enum import StrEnum
@@ -14,14 +15,18 @@ from lockstep._comm.group import Group
 from lockstep._support.arguments import Model, as_model
 from lockstep._support.errors import (
     ArgumentError,
+    raise_locally,
     type_name,
 )
 from lockstep._support.live_objects import instances_of
+from lockstep._support.sharded_models import sharded_modules
 from lockstep._support.signatures import collective, require_types
 from lockstep._training import ownership
 from lockstep._training.fillers import Watch
+from lockstep._training.sharded_gradients import ShardedGradients
 
 Weight = float | Tensor | None
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,8 @@ class DataParallel:
     tensor([1.])
 
     Args:
-        model: A module, or its parameters, which are then named by their positions.
+        model: A module, or its parameters, which are then named by their positions. With a module
+            that `fully_shard` has sharded, every rank needs the same number of passes.
         bucket_bytes: Gradients are summed in buckets of about this size, each once it is full.
         bfloat16_transfer: Sends gradients as bfloat16, which is exact to about two digits.
         check_replicas: Compares a slice of the replicas in each step, and raises if they differ.
@@ -121,8 +127,21 @@ class DataParallel:
             )
         if loss_scaling is not None:
             require_types(LossScaling, vars(loss_scaling).items())
-        model = as_model(model)
-        self._core = _core.DataParallel(model, group._core, locals(), "")
+        self._sharded: ShardedGradients | None = None
+        replicated = model = as_model(model, allows_shards=bool(sharded_modules(model)))
+        if isinstance(model, nn.Module) and sharded_modules(model):
+            if loss_scaling or bfloat16_transfer or buffers in (Buffers.broadcast, Buffers.average):
+                raise ArgumentError(
+                    "expected no loss_scaling, bfloat16_transfer or shared buffers with a sharded "
+                    "model. Leave them out, and give fully_shard a bfloat16 MixedPrecisionPolicy."
+                )
+            self._sharded = ShardedGradients(model, group)
+            replicated = self._sharded.replicated()
+        self._core = _core.DataParallel(replicated, group._core, locals(), "")
+        if isinstance(model, nn.Module) and self._sharded:
+            self._sharded.attach(self._core)
+            for name, buffer in model.named_buffers():
+                group.broadcast(buffer, label=name)
         self._scales_loss = loss_scaling is not None
         self._checks_replicas = group.size > 1 and check_replicas
         self._watch: Watch | None = None
@@ -166,6 +185,12 @@ class DataParallel:
 
     def idle(self, *, label: str = "") -> StepResult:
         """Collective. Ends the step on a rank without more data. Step the optimizer as usual."""
+        if self._sharded:
+            raise_locally(
+                "idle",
+                "expected a pass on every rank, since each rank holds shards that the others need. "
+                "Loop over a loader that prepare has returned, which gives this rank a filler.",
+            )
         if self._core.find_local_gradient()[0] == 0:
             # A GradScaler makes its state at its first loss, and cannot step without that.
             for scaler in instances_of(torch.amp.GradScaler):
@@ -175,6 +200,8 @@ class DataParallel:
     @collective
     def clip_grad_norm(self, max_norm: float, *, label: str = "") -> Tensor:
         """Collective. Scales the gradients to a 2-norm of at most that; returns the norm before."""
+        if self._sharded:
+            return self._sharded.clip_grad_norm(max_norm)
         return self._core.clip_grad_norm(max_norm, label)
 
     @collective
@@ -216,13 +243,14 @@ class DataParallel:
                 f"expected a tensor as the loss, got {type_name(loss)}. Pass the loss itself, or "
                 "call idle() on a rank that has no data."
             )
-        outcome = self._core.run_pass(
-            loss if isinstance(loss, Tensor) else None,
-            number,
-            weight if isinstance(weight, Tensor) else None,
-            is_summed,
-            is_last,
-            problem,
-            label,
-        )
+        with self._sharded.running(is_last) if self._sharded else _NOTHING:
+            outcome = self._core.run_pass(
+                loss if isinstance(loss, Tensor) else None,
+                number,
+                weight if isinstance(weight, Tensor) else None,
+                is_summed,
+                is_last,
+                problem,
+                label,
+            )
         return StepResult(*outcome)

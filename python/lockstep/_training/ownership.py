@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.arguments import is_shard
+from lockstep._support.errors import raise_locally
 from lockstep._support.live_objects import instances_of
 
 
@@ -27,6 +26,7 @@ class _Checked:
     owners: weakref.WeakKeyDictionary[Any, int]
     # The parameters that no `DataParallel` has. Any may be unfrozen later.
     outsiders: list[Tensor]
+    is_from_before_sharding: bool
     is_of_pytorchs_wrapper: bool | None = None
 
 
@@ -69,6 +69,12 @@ def _check(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
                 f"{list(parameter.shape)}, whose gradient is this rank's alone. Put it in the "
                 "model, or give it an optimizer of its own if the ranks are meant to differ in it.",
             )
+    if known.is_from_before_sharding and all(each.grad is None for each in _trained_by(optimizer)):
+        _refuse_step(
+            optimizer,
+            "expected the sharded model's parameters, got those from before fully_shard, which get "
+            "no gradient. Make the optimizer after fully_shard.",
+        )
     for owner, steps_before in known.owners.items():
         steps, name = owner._core.find_local_gradient()
         known.owners[owner] = steps
@@ -100,8 +106,8 @@ def _trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 def _examine(
     optimizer: torch.optim.Optimizer,
-) -> tuple[weakref.WeakKeyDictionary[Any, int], list[Tensor]]:
-    """Returns the owners that check their replicas, and the parameters that may not train."""
+) -> tuple[weakref.WeakKeyDictionary[Any, int], list[Tensor], bool]:
+    """Returns the fields of a `_Checked` after its size."""
     listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     owners = owners_of(listed)
     for parameter in listed if any(owner._watch for owner in owners) else ():
@@ -114,10 +120,12 @@ def _examine(
     is_checked = owners and any(owner._checks_replicas for owner in _shared)
     outsiders = [parameter for parameter in listed if is_checked and id(parameter) not in shared]
     checked = {owner: 0 for owner in owners if owner._checks_replicas}
-    return weakref.WeakKeyDictionary(checked), outsiders
+    shapes = {shard.shape for owner in _shared if owner._sharded for shard in owner._sharded.shards}
+    is_stale = not owners and all(not is_shard(each) and each.shape in shapes for each in listed)
+    return weakref.WeakKeyDictionary(checked), outsiders, is_stale
 
 
 def _is_of_pytorchs_wrapper(parameters: list[Tensor]) -> bool:
     wrappers = instances_of(nn.parallel.DistributedDataParallel)
     wrapped = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
-    return any(id(each) in wrapped or hasattr(each, "device_mesh") for each in parameters)
+    return any(id(each) in wrapped or is_shard(each) for each in parameters)

@@ -21,6 +21,7 @@ from lockstep._support.errors import (
     type_name,
 )
 from lockstep._support.generators import seed_of
+from lockstep._support.sharded_models import sharded_modules
 from lockstep._support.signatures import collective
 from lockstep._training import fillers, ownership
 from lockstep._training.batch_norm import synchronize_averages_of, synchronize_batch_norm
@@ -30,6 +31,7 @@ from lockstep._training.loading.global_batches import GlobalBatches, Split, samp
 from lockstep._training.loading.indexed_batches import IndexedBatches
 from lockstep._training.loading.prepared_loader import PreparedLoader
 from lockstep._training.loading.streamed_batches import StreamedBatches
+from lockstep._training.offloading.offload import Offload, offload_if
 
 
 def prepare(
@@ -39,6 +41,7 @@ def prepare(
     shares: Sequence[float] = (),
     keep_step: bool = False,
     check_data: bool = True,
+    offload: Offload = False,
     **options: Any,
 ) -> Any:
     """Collective. Returns a `DataParallel` for the model, and a `PreparedLoader` for each loader.
@@ -63,11 +66,12 @@ def prepare(
         keep_step: Gives a rank without rows a filler under `no_grad` too, for a loop that makes a
             collective call for each batch.
         check_data: Compares some samples between the ranks, and raises if they differ.
+        offload: True, or a dict of `offload`'s options, keeps the frozen weights on the host.
         options: Those of `DataParallel`.
     """
     world = current_world() if world is None else world
-    config_lines = _prepare(world, model, loaders, shares, options)
-    config_lines.append(f"check_data={check_data}")
+    config_lines = _prepare(world, model, loaders, shares, offload is not False, options)
+    config_lines.append(f"check_data={check_data} and offload={offload is not False}")
     own_seed = seed_of(generators.get_states([torch.default_generator]))
     seed = _require_same(world, config_lines, own_seed)
 
@@ -82,7 +86,10 @@ def prepare(
         if check_data and world.size > 1:
             same_data.require_same_samples(world, loader, "prepare")
 
-    model.to(world.device)
+    offload_if(model, world, offload)
+    # FSDP2 has placed its shards already, and may keep them on the host.
+    if not (is_sharded := bool(sharded_modules(model))):
+        model.to(world.device)
     layers = [weakref.ref(model.get_submodule(n)) for n in synchronize_batch_norm(model, world)]
     if layers and world.size > 1:
         synchronize_averages_of(model, world)
@@ -94,7 +101,9 @@ def prepare(
         world.seed_per_rank(seed)
 
     def needs_filler() -> bool:
-        return keep_step or any(getattr(layer(), "training", False) for layer in layers)
+        return (
+            keep_step or is_sharded or any(getattr(layer(), "training", False) for layer in layers)
+        )
 
     prepared = [PreparedLoader(source, watch, needs_filler) for source in sources]
     return (parallel, *prepared) if loaders else parallel
@@ -102,12 +111,17 @@ def prepare(
 
 @collective
 def _prepare(
-    world: World, model: nn.Module, loaders: Any, shares: Sequence[float], options: Any
+    world: World,
+    model: nn.Module,
+    loaders: Any,
+    shares: Sequence[float],
+    offloads: bool,
+    options: Any,
 ) -> list[str]:
     """Checks the arguments, now that the ranks are known. Returns what they must have in common."""
     if unknown := options.keys() - DataParallel.__init__.__annotations__.keys():
         raise ArgumentError(f"expected an option of DataParallel, got `{min(unknown)}`. Remove it.")
-    as_model(model)
+    as_model(model, allows_meta=offloads, allows_shards=True)
     own_shares = f"the shares {[float(share) for share in shares]}"
     return [own_shares, f"{len(loaders)} loaders", *map(_describe, loaders)]
 

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "sharding/src/checkpoint/staged_weights.h"
+#include "sharding/src/offload/frozen_storage.h"
 #include "sharding/src/reducer/drift.h"
 
 namespace lockstep::detail {
@@ -224,6 +225,7 @@ Commit ModelState::stage(RankFiles& files, const Manifest& saved, const CheckedG
 const NamedTensor* first_not_finite(std::span<const NamedTensor> tensors,
                                     const std::set<std::string>& buffers) {
   for (const NamedTensor& each : tensors) {
+    if (is_offloaded(each.tensor)) continue;
     const at::Tensor values = each.tensor.is_complex()
                                   ? at::view_as_real(each.tensor.detach().resolve_conj())
                                   : each.tensor.detach();

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "sharding/src/checkpoint/untrusted_json.h"
+#include "sharding/src/offload/frozen_storage.h"
 
 namespace lockstep::detail {
 namespace {
@@ -124,7 +125,8 @@ void require_tiling(const fs::path& path, const std::map<std::string, TensorFile
 }  // namespace
 
 Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
-                          const std::vector<JoinedTensor>& joined, bool replaces) {
+                          const std::vector<JoinedTensor>& joined, bool replaces,
+                          const GatherWhole& gather) {
   DraftFile file = replaces ? DraftFile::beside(path) : DraftFile(path);
   std::vector<JoinedTensor> all;
   all.reserve(tensors.size() + joined.size());
@@ -144,8 +146,10 @@ Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& 
   append({reinterpret_cast<const char*>(&length), kLengthBytes});
   append(header);
   for (const JoinedTensor& each : all) {
-    for (const at::Tensor& part : each.parts)
-      append(memory_of(part.detach().cpu().resolve_conj().resolve_neg().contiguous()));
+    for (const at::Tensor& part : each.parts) {
+      const at::Tensor whole = in_store(gather ? gather(part) : part);
+      append(memory_of(whole.detach().cpu().resolve_conj().resolve_neg().contiguous()));
+    }
   }
   file.publish(path);
   return written;
@@ -187,12 +191,17 @@ at::Tensor TensorFile::read(const Entry& entry) const {
 }
 
 at::Tensor TensorFile::read(const Entry& entry, std::int64_t first, std::int64_t count) const {
+  return read(entry, first, count, at::empty({count * width_of(entry.dtype)}, at::kByte));
+}
+
+at::Tensor TensorFile::read(const Entry& entry, std::int64_t first, std::int64_t count,
+                            const at::Tensor& bytes) const {
   const std::int64_t width = width_of(entry.dtype);
-  // By way of bytes, since a bool that is neither 0 nor 1 is undefined behaviour.
-  const at::Tensor values = at::empty({count}, entry.dtype == at::kBool ? at::kByte : entry.dtype);
+  const at::Tensor values = bytes.narrow(0, 0, count * width);
   ExistingFile(path_).read(data_start_ + entry.offset + first * width, count * width,
                            values.data_ptr());
-  return values.to(entry.dtype);
+  // A bool that is neither 0 nor 1 is undefined behaviour, so bools are converted.
+  return entry.dtype == at::kBool ? values.to(at::kBool) : values.view(entry.dtype);
 }
 
 }  // namespace lockstep::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -16,10 +17,14 @@ struct JoinedTensor {
   std::vector<std::int64_t> shape{0};
 };
 
-/// Writes a safetensors file and syncs it. Tensors come to the host one at a time. If it `replaces`
-/// a file, that happens in one step.
+/// Gives all of a tensor that may be sharded.
+using GatherWhole = std::function<at::Tensor(const at::Tensor&)>;
+
+/// Writes a safetensors file and syncs it. Tensors come to the host one at a time, the widest types
+/// first. If it `replaces` a file, that happens in one step.
 Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& tensors,
-                          const std::vector<JoinedTensor>& joined = {}, bool replaces = false);
+                          const std::vector<JoinedTensor>& joined = {}, bool replaces = false,
+                          const GatherWhole& gather = nullptr);
 
 /// The values of a contiguous host tensor.
 inline std::string_view memory_of(const at::Tensor& tensor) {
@@ -49,6 +54,9 @@ class TensorFile {
   [[nodiscard]] at::Tensor read(const Entry& entry) const;
   /// Some of its elements, as a vector.
   [[nodiscard]] at::Tensor read(const Entry& entry, std::int64_t first, std::int64_t count) const;
+  /// The same, into contiguous host memory. Returns a view of the start of `bytes`.
+  [[nodiscard]] at::Tensor read(const Entry& entry, std::int64_t first, std::int64_t count,
+                                const at::Tensor& bytes) const;
 
  private:
   fs::path path_;

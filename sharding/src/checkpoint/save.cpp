@@ -8,6 +8,7 @@
 #include "sharding/src/checkpoint/random_state.h"
 #include "sharding/src/checkpoint/run.h"
 #include "sharding/src/checkpoint/values.h"
+#include "sharding/src/offload/frozen_storage.h"
 
 namespace lockstep::detail {
 namespace {
@@ -157,7 +158,9 @@ void Run::save_async(const Progress& progress, CollectiveCall call) {
       }
       tensor = on_host;
     };
-    for (NamedTensor& each : snapshot.model) copy(each.tensor);
+    for (NamedTensor& each : snapshot.model) {
+      if (!is_offloaded(each.tensor)) copy(each.tensor);
+    }
     for (NamedTensor& each : snapshot.own.tensors) copy(each.tensor);
     for (JoinedTensor& each : snapshot.own.joined) std::ranges::for_each(each.parts, copy);
   });

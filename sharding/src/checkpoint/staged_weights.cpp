@@ -3,6 +3,8 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
+#include "sharding/src/offload/frozen_storage.h"
+
 namespace lockstep::detail {
 
 std::string misfit_of(const NamedTensor& target, const TensorFile::Entry& entry, bool may_convert) {
@@ -17,6 +19,14 @@ std::string misfit_of(const NamedTensor& target, const TensorFile::Entry& entry,
 std::string StagedWeights::add(const NamedTensor& target, const TensorFile& file,
                                const TensorFile::Entry& entry, bool replace) {
   const at::Tensor values = file.read(entry).to(target.tensor.scalar_type());
+  if (is_offloaded(target.tensor)) {
+    if (has_values(target.tensor, values)) return {};
+    throw Error(
+        fmt::format("expected the values that '{}' was offloaded with, since those are read-only, "
+                    "got others in "
+                    "'{}'. Pass that file to offload as its `weights`.",
+                    target.name, file.path().string()));
+  }
   const auto [place, is_new] = places_.emplace(target.tensor.unsafeGetTensorImpl(), values_.size());
   if (is_new) {
     values_.push_back({target.name, values});

@@ -15,7 +15,7 @@ std::string misfit_of(const NamedTensor& target, const TensorFile::Entry& entry,
 class StagedWeights {
  public:
   /// Reads an entry that fits. Returns a problem if a tensor that is tied to `target` has got other
-  /// values, unless these are to `replace` them.
+  /// values, unless these are to `replace` them. An offloaded target is only compared.
   std::string add(const NamedTensor& target, const TensorFile& file, const TensorFile::Entry& entry,
                   bool replace = false);
 

@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "comm/internal/consensus.h"
+#include "sharding/src/offload/frozen_storage.h"
 
 namespace lockstep::detail {
 namespace {
@@ -134,6 +135,7 @@ void ModelView::require_same_structure(CheckedGroup& group, CollectiveCall call)
 
 void ModelView::broadcast(CheckedGroup& group, const CollectiveCall& call) const {
   for (const auto& [name, tensor] : tensors()) {
+    if (is_offloaded(tensor)) continue;
     detail::broadcast(
         group, {.operation = call.operation, .site = labelled(call.site, name), .root = 0}, tensor);
   }

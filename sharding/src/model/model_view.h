@@ -48,7 +48,7 @@ struct ModelView {
   /// and has its parameters on one device that it may use.
   void require_same_structure(CheckedGroup& group, CollectiveCall call) const;
 
-  /// Collective. Takes rank 0's values.
+  /// Collective. Takes rank 0's values, which offloaded weights have already.
   void broadcast(CheckedGroup& group, const CollectiveCall& call) const;
 };
 

@@ -310,8 +310,9 @@ StepResult DataParallelImpl::finish_step(CollectiveCall call) {
   if (step_->accumulates) weights.add_up(*group_, call);
 
   StepResult result{.total_weight = weights.total()};
+  final_factor_ = weights.any() ? weights.final_factor() : 0;
   if (weights.any()) {
-    double factor = weights.final_factor();
+    double factor = final_factor_;
     if (reducer.schedule().waits_for_total()) reducer.buckets().scale(std::exchange(factor, 1));
     const std::vector<at::Tensor> sums = reducer.finish_sums(call, merged);
     if (scaler_.enabled()) {

@@ -43,6 +43,12 @@ class DataParallelImpl {
   [[nodiscard]] const CarriedGradients& carried() const { return carried_; }
   [[nodiscard]] std::int64_t steps_ended() const { return steps_ended_; }
   [[nodiscard]] ShardedParams& sharded_params() { return sharded_; }
+  /// These two are for gradients that another library sums, as FSDP2 does. See Note [Weights].
+  [[nodiscard]] const PassScale* pass_scale() const {
+    return reducer_ ? reducer_->pass_scale() : nullptr;
+  }
+  /// What the last step's sums were multiplied by; 0 if none of its passes had weight.
+  [[nodiscard]] double final_factor() const { return final_factor_; }
   /// Why the parameters' gradients are not those of a finished step; empty if they may be.
   [[nodiscard]] std::string problem_with_gradients() const;
   /// As `Buckets::coalesce`.
@@ -97,6 +103,7 @@ class DataParallelImpl {
   /// See `verify_terms`.
   std::unordered_set<std::uint64_t> verified_losses_;
   std::int64_t steps_ended_ = 0;
+  double final_factor_ = 0;
   bool has_begun_ = false;
   bool has_warned_of_scale_ = false;
   std::vector<UnusedParameter> unused_;

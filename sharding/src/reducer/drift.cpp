@@ -10,6 +10,7 @@
 
 #include "comm/internal/consensus.h"
 #include "comm/internal/tensors.h"
+#include "sharding/src/offload/frozen_storage.h"
 #include "sharding/src/tensors/gradient_math.h"
 
 namespace lockstep::detail {
@@ -36,8 +37,10 @@ LiveChecks& live_checks() {
   return *instance;
 }
 
+/// The bytes that could drift.
 std::int64_t bytes_in(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided ? static_cast<std::int64_t>(tensor.nbytes()) : 0;
+  const bool counts = tensor.layout() == at::kStrided && !is_offloaded(tensor);
+  return counts ? static_cast<std::int64_t>(tensor.nbytes()) : 0;
 }
 
 std::int64_t bytes_in(std::span<const NamedTensor> tensors) {
@@ -62,6 +65,7 @@ std::vector<NamedTensor> resync_if_close(CheckedGroup& group, const CollectiveCa
   const BelowAutograd guard;
   std::vector<NamedTensor> drifted;
   for (const NamedTensor& parameter : parameters) {
+    if (is_offloaded(parameter.tensor)) continue;
     const at::Tensor first = parameter.tensor.clone();
     broadcast(group, call.with_root(0), first);
     if (is_within_rounding(parameter.tensor, first)) {
@@ -71,6 +75,15 @@ std::vector<NamedTensor> resync_if_close(CheckedGroup& group, const CollectiveCa
     }
   }
   return drifted;
+}
+
+std::vector<NamedTensor> comparable(std::vector<NamedTensor> tensors) {
+  std::erase_if(tensors, [](const NamedTensor& each) {
+    const at::Tensor& tensor = each.tensor;
+    return tensor.is_meta() || tensor.layout() != at::kStrided || tensor.is_quantized() ||
+           tensor.key_set().has(c10::DispatchKey::Python);
+  });
+  return tensors;
 }
 
 std::vector<NamedTensor> find_drifted(CheckedGroup& group, CollectiveCall call,
@@ -136,14 +149,8 @@ void require_one_model(CheckedGroup& group, CollectiveCall call, const ModuleVie
   if (group.size() == 1) return;
   ModelView replica;
   if (model) call.attempt([&] { replica = ModelView::of(model); });
-  // FSDP's shards, and the like, have no plain values that could be compared.
-  for (auto* tensors : {&replica.parameters, &replica.buffers}) {
-    std::erase_if(*tensors, [](const NamedTensor& each) {
-      const at::Tensor& tensor = each.tensor;
-      return tensor.is_meta() || tensor.layout() != at::kStrided || tensor.is_quantized() ||
-             tensor.key_set().has(c10::DispatchKey::Python);
-    });
-  }
+  replica.parameters = comparable(replica.parameters);
+  replica.buffers = comparable(replica.buffers);
   const auto names =
       c10::fmap(replica.tensors(), [](const NamedTensor& each) { return "'" + each.name + "'"; });
   constexpr std::string_view kRemedy =

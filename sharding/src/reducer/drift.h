@@ -11,6 +11,9 @@
 
 namespace lockstep::detail {
 
+/// Without FSDP2's shards, and other tensors that have no plain values.
+std::vector<NamedTensor> comparable(std::vector<NamedTensor> tensors);
+
 /// Collective. This rank's tensors whose bits are not rank 0's. Waits for the device.
 std::vector<NamedTensor> find_drifted(CheckedGroup& group, CollectiveCall call,
                                       std::span<const NamedTensor> tensors);

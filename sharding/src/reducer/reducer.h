@@ -48,6 +48,9 @@ class Reducer {
 
   void run_pass(Backward backward, const at::Tensor& loss, PassScale scale, bool is_last);
 
+  /// Null outside a pass.
+  [[nodiscard]] const PassScale* pass_scale() const { return pass_ ? &pass_->scale : nullptr; }
+
   /// Collective. Completes the sums, and returns them in large pieces.
   std::vector<at::Tensor> finish_sums(const CollectiveCall& call,
                                       std::span<const GradStatus> merged);

@@ -8,6 +8,7 @@
 
 #include "comm/internal/consensus.h"
 #include "comm/internal/tensors.h"
+#include "sharding/src/offload/frozen_storage.h"
 #include "sharding/src/tensors/segments.h"
 
 namespace lockstep::detail {
@@ -109,16 +110,23 @@ std::uint64_t Checksum::value() const {
   return hash;
 }
 
+Checksum Checksum::of(const at::Tensor& tensor) {
+  if (is_offloaded(tensor)) {
+    // The weight never changes, and may take seconds to read.
+    std::optional<std::uint64_t>& known = FrozenStorage::of(tensor)->checksum;
+    if (!known) known = of(in_store(tensor)).value();
+    return Checksum(*known);
+  }
+  const at::Tensor values = tensor.layout() == at::kStrided && is_plain(tensor)
+                                ? tensor
+                                : tensor.to_dense().resolve_conj().resolve_neg().contiguous();
+  return Checksum(std::array{Bytes{values, {0, static_cast<std::int64_t>(values.nbytes())}}});
+}
+
 std::vector<std::uint64_t> checksums_of(std::span<const NamedTensor> tensors) {
   const BelowAutograd guard;
   std::vector<Checksum> started;
-  for (const auto& [name, tensor] : tensors) {
-    const at::Tensor values = tensor.layout() == at::kStrided && is_plain(tensor)
-                                  ? tensor
-                                  : tensor.to_dense().resolve_conj().resolve_neg().contiguous();
-    started.emplace_back(
-        std::array{Bytes{values, {0, static_cast<std::int64_t>(values.nbytes())}}});
-  }
+  for (const NamedTensor& each : tensors) started.push_back(Checksum::of(each.tensor));
   // One wait for all copies, where each checksum would wait for its own.
   const auto on_gpu = std::ranges::find_if_not(tensors, &at::Tensor::is_cpu, &NamedTensor::tensor);
   if (on_gpu != tensors.end()) mark_stream(on_gpu->tensor.device())->synchronize();

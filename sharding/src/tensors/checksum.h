@@ -22,12 +22,16 @@ class Checksum {
  public:
   /// Of the pieces, joined. Does not wait for the device.
   explicit Checksum(std::span<const Bytes> pieces);
+  /// Of a whole tensor's values in row-major order.
+  static Checksum of(const at::Tensor& tensor);
 
   [[nodiscard]] bool is_ready() const { return !row_sums_ || row_sums_->is_ready(); }
   /// Waits for the device, unless it is ready.
   [[nodiscard]] std::uint64_t value() const;
 
  private:
+  explicit Checksum(std::uint64_t value) : value_(value) {}
+
   /// The first is for bytes on the host, and the second for those on a GPU.
   std::uint64_t value_ = 0;
   std::optional<Readback> row_sums_;

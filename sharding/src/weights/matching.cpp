@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 #include <set>
+#include <tuple>
 
 #include <fmt/format.h>
 
@@ -151,11 +152,11 @@ class Matcher {
 
  private:
   /// Tells tied tensors, also where loading a trace has made them two.
-  using Memory = std::pair<const void*, std::int64_t>;
+  using Memory = std::tuple<const void*, std::int64_t, std::int64_t>;
   static Memory memory_of_target(const NamedTensor& target) {
     const at::Tensor& tensor = target.tensor;
-    if (tensor.numel() == 0 || !tensor.has_storage()) return {tensor.unsafeGetTensorImpl(), 0};
-    return {tensor.const_data_ptr(), tensor.numel()};
+    if (tensor.numel() == 0 || !tensor.has_storage()) return {tensor.unsafeGetTensorImpl(), 0, 0};
+    return {tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(), tensor.numel()};
   }
 
   /// Unset for a name outside the prefix.
@@ -211,6 +212,14 @@ class Matcher {
 };
 
 }  // namespace
+
+std::vector<std::string> Matching::misfits() const {
+  std::vector<std::string> all;
+  for (const Pair& pair : pairs) {
+    if (!pair.misfit.empty()) all.push_back(pair.misfit);
+  }
+  return all;
+}
 
 Matching match_names(const ModelView& model, const WeightFiles& files,
                      const LoadWeightsOptions& options) {

@@ -27,6 +27,8 @@ struct Matching {
   std::vector<std::string> notes{};
 
   [[nodiscard]] std::size_t count_differences() const { return missing.size() + leftover.size(); }
+  /// Those of the pairs that have one.
+  [[nodiscard]] std::vector<std::string> misfits() const;
 };
 
 /// By the names as they are if that leaves no difference, and else by the closest mapping of them.

@@ -84,8 +84,8 @@ std::string describe_adapter(const std::vector<NamedTensor>& tensors, double alp
   return config.dump(2) + '\n';
 }
 
-void write_weights(const fs::path& path, const ModelView& model,
-                   const SaveWeightsOptions& options) {
+/// In the order in which `write_tensors` takes them.
+std::vector<NamedTensor> choose_tensors(const ModelView& model, const SaveWeightsOptions& options) {
   std::vector<NamedTensor> tensors;
   for (const auto& [name, tensor] : model.state()) {
     if (name.starts_with(options.prefix))
@@ -97,6 +97,13 @@ void write_weights(const fs::path& path, const ModelView& model,
                     options.prefix));
   }
   if (options.adapter_only) tensors = adapter_among(tensors, options.adapter);
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const NamedTensor& each) { return each.tensor.element_size(); });
+  return tensors;
+}
+
+void write_weights(const fs::path& path, const std::vector<NamedTensor>& tensors,
+                   const SaveWeightsOptions& options, const GatherWhole& gather) {
   if (options.lora_alpha.has_value() != (options.adapter_only && options.config.empty())) {
     throw Error(
         "expected `adapter_only` with one of `config` and `lora_alpha`, since peft needs the "
@@ -112,7 +119,7 @@ void write_weights(const fs::path& path, const ModelView& model,
   const fs::path file = path.extension() == ".safetensors"
                             ? path
                             : path / (options.adapter_only ? kAdapterWeights : kModelWeights);
-  write_tensors(file, tensors, {}, /*replaces=*/true);
+  write_tensors(file, tensors, {}, /*replaces=*/true, gather);
   if (config.empty()) return;
   replace_file(file.parent_path() / (options.adapter_only ? "adapter_config.json" : "config.json"),
                config);
@@ -121,14 +128,27 @@ void write_weights(const fs::path& path, const ModelView& model,
 }  // namespace
 
 void detail::save_weights(const fs::path& path, const ModelView& model, const Group& ranks,
-                          const SaveWeightsOptions& options, CallSite site) {
+                          const SaveWeightsOptions& options, CallSite site,
+                          const GatherWhole& gather) {
   CheckedGroup& group = CheckedGroup::of(ranks);
   CollectiveCall call{.operation = "save_weights", .site = std::move(site)};
   // If the link has failed, the weights may be wrong: the next check must know of it.
   group.synchronize();
   if (path.empty()) call.set_error("expected a file or a folder, got an empty path. Name one.");
-  resolve_drift_to_save(group, call, model.parameters, find_drifted(group, call, model.parameters));
-  if (group.rank() == 0) call.attempt([&] { write_weights(path, model, options); });
+  std::vector<NamedTensor> tensors;
+  call.attempt([&] { tensors = choose_tensors(model, options); });
+  const std::vector<NamedTensor> replicated = comparable(model.parameters);
+  resolve_drift_to_save(group, call, replicated, find_drifted(group, call, replicated));
+  group.check(call);
+
+  std::size_t gathered = 0;
+  const auto gather_next = [&](const at::Tensor& tensor) {
+    ++gathered;
+    return gather ? gather(tensor) : tensor;
+  };
+  if (group.rank() == 0) call.attempt([&] { write_weights(path, tensors, options, gather_next); });
+  // On the other ranks, and on rank 0 if it could not write.
+  while (gathered < tensors.size()) gather_next(tensors[gathered].tensor);
   group.check(call);
 }
 

@@ -55,6 +55,11 @@ fully_shard(model)
 with Names():
     model(torch.ones(1))
 assert "block" in seen and internals.fsdp_module(lambda path: False) == ""
+
+pairs = []
+internals.before_fsdp_reduces(model.block, lambda shard, whole: pairs.append((shard, whole.grad)))
+model(torch.ones(1)).backward()
+assert pairs[1][0] is model.block.bias and pairs[1][1] == 1
 """,
 }
 

@@ -158,7 +158,9 @@ def test_checkpointing_that_the_model_turned_on(head, reentrant, arguments):
     check_training(trainer_of(case, arguments(gradient_accumulation_steps=2)), case)
 
 
-def test_lora_with_checkpointing_and_adamw(arguments):
+@pytest.mark.parametrize("offload", [False, {"max_device_bytes": 6000}])
+def test_lora_with_checkpointing_and_adamw(offload, arguments, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_DEBUG_OFFLOAD", "1")
     peft = pytest.importorskip("peft")
     case = case_of("causal", 13)
     lora = peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
@@ -169,12 +171,15 @@ def test_lora_with_checkpointing_and_adamw(arguments):
         optim="adamw_torch",
         learning_rate=0.01,
         max_grad_norm=0.1,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        load_best_model_at_end=True,
     )
+    trainer = trainer_of(case, args, eval_dataset=case.samples[:3], offload=offload)
     check_training(
-        trainer_of(case, args),
-        case,
-        optimizer=lambda each: torch.optim.AdamW(each, 0.01, weight_decay=0),
+        trainer, case, optimizer=lambda each: torch.optim.AdamW(each, 0.01, weight_decay=0)
     )
+    assert any(map(lockstep._core.is_offloaded, trainer.model.parameters())) == bool(offload)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

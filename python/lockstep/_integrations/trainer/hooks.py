@@ -30,6 +30,7 @@ from lockstep._support.errors import (
 from lockstep._support.replacing import replaced
 from lockstep._training.batch_norm import average_running_statistics
 from lockstep._training.data_parallel import DataParallel
+from lockstep._training.offloading.offload import Offload, offload_if
 
 _TESTED = "5.15 to 5.27"
 _DECISIONS = [
@@ -55,6 +56,7 @@ class State:
     scores: Scores
     sync_batch_norm: bool | Literal["node"]
     checks_data: bool
+    offload: Offload
     world: World = field(init=False)
     # Ends with the constructor, in which a subclass may already make collective calls.
     construction: contextlib.ExitStack | None = None
@@ -80,6 +82,13 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
             super().create_accelerator_and_postprocess()
         if self._lockstep.construction is not None:
             self._lockstep.construction.enter_context(job.on_our_back_end())
+            if self.model is not None:
+                offload_if(self.model, self._lockstep.world, self._lockstep.offload)
+
+    def call_model_init(self, *arguments: Any, **options: Any) -> Any:
+        model = super().call_model_init(*arguments, **options)
+        offload_if(model, self._lockstep.world, self._lockstep.offload)
+        return model
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
         state = self._lockstep
@@ -151,6 +160,14 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
         if has_callbacks:
             _share_decisions(self)
 
+    def _load_from_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        with _adapters_read_to_host(self.model):
+            super()._load_from_checkpoint(*arguments, **options)
+
+    def _load_best_model(self) -> None:
+        with _adapters_read_to_host(self.model):
+            super()._load_best_model()
+
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
         separate_random_streams(self._lockstep.world, self.state.global_step)
@@ -200,6 +217,14 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
             self.callback_handler.eval_dataloader = batches
             evaluation = Evaluation(self, state.world, state.scores, request, state.say_once)
             return evaluation.run(model, batches)
+
+
+def _adapters_read_to_host(model: Any) -> contextlib.AbstractContextManager[None]:
+    """peft would read them to the first GPU on every rank, and copy them between the GPUs."""
+    load = getattr(model, "load_adapter", None)
+    if load is None or "torch_device" not in inspect.signature(load).parameters:
+        return contextlib.nullcontext()
+    return replaced(model, load_adapter=functools.partial(load, torch_device="cpu"))
 
 
 def _share_decisions(trainer: Hooks) -> None:

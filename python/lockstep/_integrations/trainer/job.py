@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env, recursively_apply
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -71,8 +72,9 @@ def join(args: Any) -> World:
         args.use_cpu = True
         args._setup_devices = type(args)._setup_devices.func(args)
     if args.device.type == "cpu":
-        # accelerate says "cpu:0", to which transformers 5.15 fails to load a checkpoint.
-        args._setup_devices = torch.device("cpu")
+        # accelerate says "cpu:0", to which transformers 5.15 fails to load a checkpoint. A move
+        # there also copies each tensor, so an offloaded weight would leave the shared store.
+        args._setup_devices = PartialState().device = torch.device("cpu")
     if world.size != args.world_size:
         raise_locally(
             "Trainer",
