@@ -1,8 +1,10 @@
 # Finds what the library and the `lockstep` program are built on.
 
-if(SKBUILD)
-  include(${CMAKE_CURRENT_LIST_DIR}/SystemPackages.cmake)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "Expected GCC 11 or later, got ${CMAKE_CXX_COMPILER_VERSION}. Install g++-11 or a "
+    "later one, and name it in CXX.")
 endif()
+include(${CMAKE_CURRENT_LIST_DIR}/Libraries.cmake)
 if(LOCKSTEP_TORCH_WHEEL)
   include(${CMAKE_CURRENT_LIST_DIR}/TorchWheel.cmake)
 else()
@@ -18,12 +20,7 @@ if(LOCKSTEP_WITH_MPI)
 endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(hwy REQUIRED)
 find_package(Iconv REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(simdjson REQUIRED)
 
 # A PyTorch from pip brings the headers of another fmt, which come before the system's.
 # And a wheel must not need the system's library.

@@ -2,14 +2,14 @@
 channels:
   - conda-forge
 dependencies:
-  - libtorch=2.10.0=cuda130*
-  - cuda-version=13.*
+  - libtorch=2.10.0=cuda129*
+  - cuda-version=12.9
   - cuda-nvcc
   - cuda-nvml-dev
   - cuda-libraries-dev
   - nccl=2.*
   - openmpi=5.*
-  - cxx-compiler=2.0.0
+  - gxx=14.*
   - cmake=4.*
   - ninja=1.*
   - ccache=4.*
@@ -22,3 +22,9 @@ dependencies:
   - rapidcheck=2023.4.13
   - simdjson=4.*
   - zlib=1.*
+  - python=3.13
+  - pytorch=2.10.0=cuda129*
+  - numpy=2.*
+  - tqdm=4.*
+  - pytest=9.*
+  - pip

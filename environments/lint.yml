@@ -4,6 +4,7 @@ channels:
 dependencies:
   - clang-tools=22.1.0
   - clang=22.1.0
+  - actionlint=1.*
   - shellcheck=0.11.*
   - ruff=0.16.*
   - python=3.13

@@ -23,7 +23,7 @@ target_link_libraries(lockstep_score
   PRIVATE lockstep_base torch simdjson::simdjson Iconv::Iconv)
 target_compile_definitions(lockstep_score PRIVATE AT_PER_OPERATOR_HEADERS)
 # Command lines take longer to optimise than to parse.
-set_source_files_properties(src/score/commands.cpp src/ranks/score.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(src/main.cpp src/score/commands.cpp src/ranks/score.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # The programs that it starts as ranks.
 add_executable(launcher_score src/ranks/score.cpp)

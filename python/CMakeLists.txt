@@ -20,9 +20,8 @@ CUDA = "${cuda_major}"
 ]])
 get_filename_component(site_packages ${TORCH_INSTALL_PREFIX} DIRECTORY)
 add_custom_command(OUTPUT ${package}/_core.pyi DEPENDS python_core packaging/make_stub.py
-  COMMAND ${CMAKE_COMMAND} -E env --modify PYTHONPATH=path_list_append:${site_packages}
-    TORCH_DEVICE_BACKEND_AUTOLOAD=0 ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/packaging/make_stub.py
-    ${CMAKE_CURRENT_BINARY_DIR})
+  COMMAND ${CMAKE_COMMAND} -E env TORCH_DEVICE_BACKEND_AUTOLOAD=0 ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/packaging/make_stub.py
+    ${CMAKE_CURRENT_BINARY_DIR} ${site_packages})
 add_custom_target(python_stub ALL DEPENDS ${package}/_core.pyi)
 
 file(GLOB modules CONFIGURE_DEPENDS lockstep/*)

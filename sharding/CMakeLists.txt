@@ -1,3 +1,1 @@
-find_package(ZLIB REQUIRED)
-
 lockstep_component(sharding LIBRARIES lockstep_comm nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -70,6 +70,8 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
       "--mpirun,!--no-mpirun", [&options](std::int64_t count) { options.by_mpirun = count > 0; },
       "Start the ranks by mpirun; default: if the program links MPI");
   command->add_flag("--dry-run", options.dry_run, "Print the plan, and start nothing");
+  // For Python's `launch`. An empty group hides it from the help.
+  command->add_option("--ends-with", options.ends_with)->group("");
   // For the help alone: see program_index.
   command->add_option("PROGRAM", "The program, followed by its own arguments");
   return command;
@@ -87,6 +89,10 @@ CLI::App* add_doctor(CLI::App& app, DoctorOptions& options) {
       ->check(CLI::Range(1, 86'400, ""))
       ->option_text("SECONDS");
   command->add_flag("--json", options.json, "End the output with one line of JSON");
+  command
+      ->add_option("--report", options.report,
+                   "Also write a report for a bug, without your name or the host's")
+      ->option_text("FILE");
   return command;
 }
 
@@ -169,7 +175,9 @@ int run_command_line(int argc, char** argv) {
   const int own_words = is_run ? program_index(*run_command, argc, argv) : argc;
   CLI11_PARSE(app, own_words, argv);
 
-  if (*doctor_command) return doctor(doctor_options, {.probe = {helper_path("probe")}}, std::cout);
+  if (*doctor_command)
+    return doctor(doctor_options, {.probe = {helper_path("probe")}, .version = LOCKSTEP_VERSION},
+                  std::cout);
   if (!is_run) return bench(bench_options);
   if (own_words == argc)
     throw std::runtime_error("no program was given. Try: lockstep run -n 2 ./train");

@@ -97,8 +97,7 @@ pid_t start_child(int orphan_signal, const std::function<int()>& work) {
 
   int status = 1;
   try {
-    prctl(PR_SET_PDEATHSIG, orphan_signal);
-    if (getppid() == parent) status = work();
+    if (end_with(parent, orphan_signal)) status = work();
   } catch (const std::exception& error) {
     std::fprintf(stderr, "lockstep: %s\n", error.what());
   }
@@ -108,6 +107,11 @@ pid_t start_child(int orphan_signal, const std::function<int()>& work) {
 
 int exit_code_of(int wait_status) {
   return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+bool end_with(pid_t parent, int signal) {
+  prctl(PR_SET_PDEATHSIG, signal);
+  return getppid() == parent;
 }
 
 void adopt_orphans() {

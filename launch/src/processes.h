@@ -42,6 +42,9 @@ pid_t start_child(int orphan_signal, const std::function<int()>& work);
 /// A wait status as a shell reports it.
 int exit_code_of(int wait_status);
 
+/// Has this process get `signal` when `parent` dies. Returns false if it has died already.
+[[nodiscard]] bool end_with(pid_t parent, int signal);
+
 /// Makes orphans among this process's descendants its children, so that none can slip away.
 void adopt_orphans();
 

@@ -54,6 +54,7 @@ from lockstep._core import (
     Totals,
 )
 from lockstep._integrations import torchmetrics as _torchmetrics_integration
+from lockstep._integrations.notebooks.launch import launch
 from lockstep._metrics.detection import BoxFormat, Detection, IouType
 from lockstep._metrics.evaluation import LoopResult, Uncertainty, evaluate, mc_dropout
 from lockstep._metrics.library import (
@@ -181,6 +182,7 @@ __all__ = [
     "gather_by_rank",
     "gather_concatenated",
     "is_filler",
+    "launch",
     "load_weights",
     "mc_dropout",
     "offload",

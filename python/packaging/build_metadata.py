@@ -1,5 +1,6 @@
 """The package's version, and its dependency on the one PyTorch that it is built for."""
 
+import os
 import re
 from pathlib import Path
 
@@ -18,9 +19,20 @@ class Provider:
         )
         torch = None if self.is_sdist else find_torch()
         needed = f"torch=={torch.release}" if torch else "torch>=2.10"
+        # pip refuses an sdist whose wheel has another version, so only `./dev wheel` asks for this.
+        if torch and os.environ.get("LOCKSTEP_NAMES_TORCH") == "1":
+            build = f"cu{torch.cuda.partition('.')[0]}" if torch.cuda else "cpu"
+            version += f"+torch{torch.release}.{build}"
         return {
             "version": version,
-            "dependencies": [needed, "numpy>=1.23", "tqdm", "typeguard>=4.4"],
+            "dependencies": [
+                needed,
+                "cloudpickle>=3",
+                "numpy>=1.23",
+                "psutil",
+                "tqdm",
+                "typeguard>=4.4",
+            ],
         }
 
     def dynamic_wheel(self, settings: object) -> dict[str, bool]:

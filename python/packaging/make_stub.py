@@ -1,13 +1,17 @@
 """Writes _core.pyi from the signatures of the bindings.
 
-Usage: make_stub.py FOLDER   the one that holds the built package.
+Usage: make_stub.py FOLDER SITE   the folders that hold the built package, and PyTorch.
 """
 
+import importlib
 import sys
 from types import ModuleType
 
 import pybind11_stubgen
-import torch.distributed  # noqa: F401
+
+# pip's isolation of a build takes that folder off the path, even from PYTHONPATH.
+sys.path.append(sys.argv[2])
+importlib.import_module("torch.distributed")
 
 # The real package would move the core's public classes to its own name.
 package = sys.modules["lockstep"] = ModuleType("lockstep")

@@ -131,6 +131,14 @@ TEST_F(Plan, StagesWhereAnyRungWouldOverfillDevShm) {
   EXPECT_EQ(plan_for(data_centre).mode, LinkMode::staging);
 }
 
+TEST_F(Plan, T4sInAContainerDoNotCountOnPeerToPeer) {
+  Inventory inventory = machine("t4,t4");
+  inventory.has_numa_calls = false;
+  EXPECT_EQ(plan_for(inventory).mode, LinkMode::direct);
+  inventory.free_shm_bytes = 64 << 20;
+  EXPECT_EQ(plan_for(inventory).mode, LinkMode::staging);
+}
+
 TEST_F(Plan, HonoursCudaVisibleDevices) {
   const char* four = "4090,4090,4090,4090";
   EXPECT_THAT(visible(four, "3, 1"), ElementsAre("GPU-3abc", "GPU-1abc"));

@@ -167,6 +167,17 @@ TEST_F(Doctor, ASmallDevShmGetsItsOwnMessage) {
               AllOf(HasSubstr("/dev/shm has only 64 MB free"), HasSubstr("--shm-size=1g")));
 }
 
+TEST_F(Doctor, ItsReportForABugNamesNobody) {
+  const std::string report = home.path() + "/report.txt";
+  const std::string settings = "USER=ada HF_TOKEN=secret NCCL_DEBUG_FILE=$HOME/ada.$(uname -n).log";
+  EXPECT_EQ(examine("t4,t4", settings, "--report " + report).status, 0);
+  EXPECT_THAT(
+      run("cat " + report).out,
+      AllOf(ContainsRegex("^Lockstep [0-9]"), HasSubstr("Mock Tesla T4"),
+            HasSubstr("Multi-GPU works"), HasSubstr("NCCL_DEBUG_FILE=~/<user>.<host>.log"),
+            Not(HasSubstr("secret")), Not(HasSubstr(home.path())), Not(HasSubstr("GPU-0"))));
+}
+
 TEST_F(Doctor, StoresNoVerdictThatRestsOnTheUsersOwnSettings) {
   EXPECT_THAT(examine("4090-p2p,4090-p2p", "NCCL_P2P_DISABLE=1", "--try-p2p").out,
               HasSubstr("no verdict was stored"));

@@ -8,6 +8,7 @@
 namespace mock {
 
 std::vector<Card> cards() {
+  constexpr int kTesla = 2;
   constexpr int kGeForce = 5;
   constexpr int kWorkstation = 13;
   constexpr int kDataCentre = 14;
@@ -18,6 +19,7 @@ std::vector<Card> cards() {
       {"5090", {"Mock GeForce RTX 5090", kGeForce, 12}},
       {"6000-ada", {"Mock RTX 6000 Ada Generation", kWorkstation, 8, true}},
       {"pro-6000", {"Mock RTX PRO 6000 Blackwell Server Edition", kDataCentre, 12, true}},
+      {"t4", {"Mock Tesla T4", kTesla, 7, true}},
       {"l40s", {"Mock L40S", kDataCentre, 8, true}},
       {"h100", {"Mock H100 80GB HBM3", kDataCentre, 9, true, true}},
       {"wedged", {"Mock GeForce RTX 4090", kGeForce, 8, false, false, true}}};

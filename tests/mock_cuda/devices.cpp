@@ -31,15 +31,16 @@ std::vector<int> read_visible_gpus() {
   return gpus;
 }
 
-/// Whichever card NVML calls it, it computes as an RTX 4090 does.
+/// Whichever card NVML calls it, it computes as an RTX 4090 does. Only a T4 lacks bfloat16.
 cudaDeviceProp properties_of(int index) {
   cudaDeviceProp card{};
   cards().at(visible_gpus().at(index)).name.copy(card.name, sizeof(card.name) - 1);
   card.pciBusID = visible_gpus()[index];
   card.uuid.bytes[0] = static_cast<char>(card.pciBusID);
   card.totalGlobalMem = capacity();
-  card.major = 8;
-  card.minor = 9;
+  const bool is_t4 = std::string_view(card.name).ends_with("T4");
+  card.major = is_t4 ? 7 : 8;
+  card.minor = is_t4 ? 5 : 9;
   card.warpSize = 32;
   card.multiProcessorCount = 128;
   card.maxBlocksPerMultiProcessor = 24;

@@ -30,14 +30,14 @@ std::uint64_t shm_bytes_for(std::size_t ranks) {
   return ranks * (2 + ranks - 1) * kShmBytesPerConnection;
 }
 
-/// Whether NCCL goes through host memory between any two of these GPUs.
+/// Whether NCCL may go through host memory between any two of these GPUs. Only NVLink rules that
+/// out: NCCL does not use peer-to-peer across a host bridge, even where the driver offers it.
 bool has_host_path(const Inventory& inventory, LinkMode mode,
                    const std::vector<std::string>& uuids) {
   if (mode >= LinkMode::no_p2p) return mode < LinkMode::sockets;
-  const PeerPath least = mode == LinkMode::nvlink ? PeerPath::nvlink : PeerPath::p2p;
   for (const std::string& one : uuids) {
     for (const std::string& other : uuids) {
-      if (one != other && inventory.path(one, other) < least) return true;
+      if (one != other && inventory.path(one, other) < PeerPath::nvlink) return true;
     }
   }
   return false;

@@ -7,8 +7,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "comm/internal/files.h"
 #include "comm/internal/launcher/link_plan.h"
 #include "comm/internal/launcher/verdict.h"
+#include "launch/src/doctor/bug_report.h"
 #include "launch/src/doctor/report.h"
 #include "launch/src/doctor/survey.h"
 
@@ -62,6 +64,7 @@ class Diagnosis {
   }
 
   [[nodiscard]] const Findings& findings() const { return findings_; }
+  [[nodiscard]] const Placement& hosts() const { return placement_; }
 
  private:
   [[nodiscard]] const Inventory& inventory() const { return findings_.machine.inventory; }
@@ -262,6 +265,11 @@ int doctor(const DoctorOptions& options, const DoctorTarget& target, std::ostrea
   const Findings& findings = diagnosis.findings();
   out << report_text(findings);
   if (options.json) out << report_json(findings) << '\n';
+  if (!options.report.empty()) {
+    detail::replace_file(std::filesystem::absolute(options.report),
+                         bug_report(findings, target.version, diagnosis.hosts()));
+    fmt::print(stderr, "The report is in {}.\n", options.report);
+  }
   return findings.ok() ? 0 : findings.link ? 2 : 1;
 }
 

@@ -14,6 +14,8 @@ struct DoctorOptions {
   bool try_p2p = false;
   int deadline_seconds = 120;
   bool json = false;
+  /// Where to write a report for a bug; empty for none.
+  std::string report{};
 };
 
 /// What the doctor examines.
@@ -22,6 +24,7 @@ struct DoctorTarget {
   Arguments probe;
   /// The folder that holds `sys` and `dev`.
   std::filesystem::path root = "/";
+  std::string version = "unknown";
 };
 
 /// Tests the machine, writes a report and stores the verdict. Whatever touches a driver runs in a

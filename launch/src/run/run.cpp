@@ -138,6 +138,7 @@ void print_command(std::string_view start, const Arguments& command) {
 }  // namespace
 
 int run(const RunOptions& options) {
+  if (options.ends_with != 0 && !end_with(options.ends_with, SIGTERM)) return 1;
   forget_outer_launcher();
   const Arguments variables = export_variables(options.variables);
   const Inventory inventory = inventory_for_job(options.timeout_seconds);

@@ -18,6 +18,8 @@ struct RunOptions {
   std::string log_dir{};
   std::string profile_dir{};
   bool dry_run = false;
+  /// The launcher's parent, if the job is to stop when that process dies; else 0.
+  int ends_with = 0;
   /// Unset: by mpirun if there are other hosts, or if the program links MPI.
   std::optional<bool> by_mpirun{};
   Arguments program{};
