@@ -73,8 +73,9 @@ readelf -d wheel/lib/python*/site-packages/lockstep/libexec/lockstep/probe | gre
 (wheel/bin/lockstep run --hosts a:1,b:1 --dry-run true 2>&1 || true) | grep 'has no MPI' ||
   fail "several hosts are not refused for their cause"
 if [[ -n ${1:-} ]]; then
+  # The tests that are left out need MPI.
   LOCKSTEP_TEST_FIRST_PATH=$(echo "$PWD"/wheel/lib/python*/site-packages/lockstep/bin) "$1" --gtest_brief=1 \
-    --gtest_filter='-*Mpirun*:*OpenFiles*:*WithoutSlots*' ||
+    --gtest_filter='-*Mpirun*:*OpenFiles*:*WithoutSlots*:*AsNcclTests*:*ADryRunPrintsThePlan*' ||
     fail "its launcher fails the launcher's tests"
 fi
 wheel/bin/pip install expecttest
