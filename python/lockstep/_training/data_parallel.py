@@ -128,8 +128,9 @@ class DataParallel:
         if loss_scaling is not None:
             require_types(LossScaling, vars(loss_scaling).items())
         self._sharded: ShardedGradients | None = None
-        replicated = model = as_model(model, allows_shards=bool(sharded_modules(model)))
-        if isinstance(model, nn.Module) and sharded_modules(model):
+        is_sharded = bool(sharded_modules(model))
+        replicated = model = as_model(model, allows_shards=is_sharded)
+        if isinstance(model, nn.Module) and is_sharded:
             if loss_scaling or bfloat16_transfer or buffers in (Buffers.broadcast, Buffers.average):
                 raise ArgumentError(
                     "expected no loss_scaling, bfloat16_transfer or shared buffers with a sharded "

@@ -23,8 +23,7 @@ std::string StagedWeights::add(const NamedTensor& target, const TensorFile& file
     if (has_values(target.tensor, values)) return {};
     throw Error(
         fmt::format("expected the values that '{}' was offloaded with, since those are read-only, "
-                    "got others in "
-                    "'{}'. Pass that file to offload as its `weights`.",
+                    "got others in '{}'. Pass that file to offload as its `weights`.",
                     target.name, file.path().string()));
   }
   const auto [place, is_new] = places_.emplace(target.tensor.unsafeGetTensorImpl(), values_.size());

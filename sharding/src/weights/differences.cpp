@@ -7,6 +7,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "comm/internal/consensus.h"
+#include "comm/internal/errors.h"
 #include "sharding/src/weights/names.h"
 
 namespace lockstep::detail {
@@ -116,6 +118,21 @@ std::string explain_differences(const ModelView& model, const WeightFiles& files
   if (remedies.empty()) return text + '.';
   return text + fmt::format(", or pass `{}{}{}`. What is ignored keeps the values that it has.",
                             spelled("{", ""), fmt::join(remedies, ", "), spelled("}", ""));
+}
+
+void require_fitting_files(CheckedGroup& group, CollectiveCall& call,
+                           const std::function<std::string()>& compare) {
+  std::string differences;
+  call.attempt([&] {
+    try {
+      differences = compare();
+    } catch (const DamagedFile& error) {
+      call.set_error(fmt::format("{} Give every rank whole safetensors files.", error.what()));
+    }
+  });
+  // Not as the call's error, whose length is limited.
+  if (const auto first = first_text(group, call, differences))
+    throw_error({.ranks = {first->rank}, .call = call.describe(), .cause = first->text});
 }
 
 }  // namespace lockstep::detail

@@ -2,7 +2,6 @@
 #include <fmt/ranges.h>
 
 #include "comm/internal/consensus.h"
-#include "comm/internal/errors.h"
 #include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/reducer/drift.h"
 #include "sharding/src/weights/differences.h"
@@ -43,19 +42,9 @@ void detail::load_weights(const fs::path& path, const ModelView& model, const Gr
   CheckedGroup& group = CheckedGroup::of(ranks);
   CollectiveCall call{.operation = "load_weights", .site = std::move(site)};
   StagedWeights weights;
-  std::string differences;
   std::string note;
-  call.attempt([&] {
-    try {
-      differences = stage_files(path, model, options, weights, note);
-    } catch (const DamagedFile& error) {
-      call.set_error(fmt::format("{} Give every rank whole safetensors files.", error.what()));
-    }
-  });
-  // Not as the call's error, whose length is limited.
-  if (const auto first = first_text(group, call, differences)) {
-    throw_error({.ranks = {first->rank}, .call = call.describe(), .cause = first->text});
-  }
+  require_fitting_files(group, call,
+                        [&] { return stage_files(path, model, options, weights, note); });
   const std::string difference =
       describe_drift(group, "tensor", find_drifted(group, call, weights.values()));
   if (!have_same_hash(group, call, std::hash<std::string>{}(path.string()))) {

@@ -10,7 +10,6 @@
 #include <lockstep/long_wait.h>
 
 #include "comm/internal/consensus.h"
-#include "comm/internal/errors.h"
 #include "sharding/src/offload/frozen_storage.h"
 #include "sharding/src/offload/streaming.h"
 #include "sharding/src/weights/differences.h"
@@ -60,9 +59,8 @@ class OffloadPlan {
     if (store_bytes(frozen) > options_.free_host_bytes) {
       call.set_error(fmt::format(
           "expected {:.2f} GB of free host memory for the frozen weights, got {:.2f} GB. Free "
-          "some, "
-          "raise the container's limit, or pass a smaller `dtype`. A model that is built on the "
-          "meta device, with `weights`, needs no second copy while it is loaded.",
+          "some, raise the container's limit, or pass a smaller `dtype`. A model that is built on "
+          "the meta device, with `weights`, needs no second copy while it is loaded.",
           static_cast<double>(store_bytes(frozen)) / 1e9,
           static_cast<double>(options_.free_host_bytes) / 1e9));
     }
@@ -119,18 +117,10 @@ std::vector<at::Tensor> offload_model(const ModelView& model, CheckedGroup& grou
   const c10::NoGradGuard no_grad;
   CollectiveCall call{.operation = "offload", .site = std::move(site)};
   OffloadPlan plan(model, options);
-  std::string differences;
-  call.attempt([&] {
-    try {
-      if (options.weights) differences = plan.match_files(*options.weights, naming);
-    } catch (const DamagedFile& error) {
-      call.set_error(fmt::format("{} Give every rank whole safetensors files.", error.what()));
-    }
-    plan.sort_tensors();
+  require_fitting_files(group, call, [&] {
+    return options.weights ? plan.match_files(*options.weights, naming) : "";
   });
-  // Not as the call's error, whose length is limited.
-  if (const auto first = first_text(group, call, differences))
-    throw_error({.ranks = {first->rank}, .call = call.describe(), .cause = first->text});
+  call.attempt([&] { plan.sort_tensors(); });
   plan.require_room(call);
   require_same(group, call, plan.describe(),
                "Build, freeze and offload the model alike on every rank.");

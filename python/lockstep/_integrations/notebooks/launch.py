@@ -103,9 +103,8 @@ def _run(flags: list[str], files: list[str]) -> tuple[int, str]:
             _relay(job)
             raise
         finally:
-            # After a second interrupt; or if the notebook's output has failed.
-            if sys.exc_info()[1] is not None:
-                job.terminate()
+            # The job still runs only after a second interrupt, or if the cell's output has failed.
+            job.terminate()
     return job.returncode, "".join(re.findall("^lockstep: .*", errors, re.MULTILINE)[-1:])
 
 

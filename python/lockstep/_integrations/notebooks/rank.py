@@ -39,9 +39,8 @@ def _report(error: BaseException, sent: list[Any], path: str) -> None:
     with open(path, "ab", buffering=0) as file:
         file.write(pickle.dumps(Failure(is_consequence, rank, text, exception.getvalue())))
     if is_consequence:
-        time.sleep(
-            1
-        )  # This rank's exit ends the job, and the rank that failed may not have written.
+        # This rank's exit ends the job, and the rank that failed may not have written.
+        time.sleep(1)
 
 
 def _send_back(result: Any, sent: list[Any], path: str) -> None:

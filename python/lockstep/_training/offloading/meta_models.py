@@ -138,11 +138,12 @@ def _reset_adapters(model: nn.Module, is_unset: Any) -> None:
             own = (each for name, each in layer.named_parameters() if f".{adapter}." in f"{name}.")
             if hasattr(layer, "reset_lora_parameters") and any(map(is_unset, own)):
                 layer.reset_lora_parameters(adapter, style)  # type: ignore[operator]
-    for name, tensor in _tensors_of(model).items():
+    tensors = _tensors_of(model)
+    for name, tensor in tensors.items():
         # The copy of a module that an adapter trains whole starts as the original does.
         original = re.sub(r"\.modules_to_save\.[^.]+", ".original_module", name)
         if is_unset(tensor) and original != name:
-            tensor.copy_(_tensors_of(model)[original])
+            tensor.copy_(tensors[original])
         elif is_unset(tensor) and "lora_" in name:
             raise ArgumentError(
                 f"expected an adapter that can start without the model's values, got '{name}' on "
