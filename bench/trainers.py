@@ -82,6 +82,8 @@ if __name__ == "__main__":
             measure_memory(int(count))
         case "steps", "stock":
             time_steps("stock", transformers.Trainer)
+            # Gloo may otherwise abort the process at its exit.
+            torch.distributed.destroy_process_group()
         case _:
             from lockstep.transformers import Trainer
 
