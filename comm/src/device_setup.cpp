@@ -1,7 +1,6 @@
 #include "comm/src/device_setup.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <set>
 
 #include <fmt/format.h>
@@ -12,9 +11,8 @@
 namespace lockstep::detail {
 namespace {
 
-bool is_set(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr && *value != '\0' && std::string_view(value) != "0";
+bool is_set(const char* name) {
+  return !variable(name).empty() && variable(name) != "0";
 }
 
 /// Collective. The UUIDs of the GPUs that a node's ranks have taken.
@@ -99,9 +97,9 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   job.staging_from = all[node.members().front()].staging_from;
   if (!job.uses_nccl || world.size() == 1) return;
   const bool is_one_node = node.size() == world.size();
-  export_settings(without(settings_for(mode, has_infiniband), user_settings()));
+  export_settings(without_users(settings_for(mode, has_infiniband)));
   // NCCL's ranks find each other over sockets, which only other machines need to reach.
-  if (is_one_node) job.nccl_start = without({{"NCCL_SOCKET_IFNAME", "lo"}}, user_settings());
+  if (is_one_node) job.nccl_start = without_users({{"NCCL_SOCKET_IFNAME", "lo"}});
 }
 
 }  // namespace lockstep::detail

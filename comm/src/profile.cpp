@@ -1,7 +1,5 @@
 #include "comm/src/profile.h"
 
-#include <cstdlib>
-
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
@@ -10,7 +8,7 @@
 #include "comm/internal/errors.h"
 #include "comm/internal/files.h"
 #include "comm/internal/launcher/profile_json.h"
-#include "comm/src/bootstrap/launcher_info.h"
+#include "comm/internal/launcher/variables.h"
 #include "comm/src/collectives/collectives.h"
 #include "comm/src/diagnostics/timeline.h"
 #include "comm/src/diagnostics/trace_events.h"

@@ -19,6 +19,8 @@
 #include <sstream>
 #include <system_error>
 
+#include "comm/internal/launcher/variables.h"
+
 namespace lockstep::launch {
 namespace {
 
@@ -63,8 +65,7 @@ std::optional<std::string> find_program(const std::string& name) {
   if (name.find('/') != std::string::npos) {
     return is_executable(name) ? std::optional(name) : std::nullopt;
   }
-  const char* path = std::getenv("PATH");
-  std::istringstream folders(path != nullptr ? path : "");
+  std::istringstream folders(detail::variable("PATH"));
   for (std::string folder; std::getline(folders, folder, ':');) {
     fs::path candidate = fs::path(folder.empty() ? "." : folder) / name;
     if (is_executable(candidate)) return candidate;

@@ -35,7 +35,4 @@ std::string shared_memory_remedy(std::size_t ranks);
 /// the doctor's verdict, or else the cautious one. Throws if `LOCKSTEP_LINK` names none.
 LinkPlan plan_links(const Inventory& inventory, const std::vector<std::string>& uuids);
 
-/// The mode that `LOCKSTEP_LINK` names, if it is set. Throws if it names none.
-std::optional<LinkMode> forced_link_mode();
-
 }  // namespace lockstep::detail

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <cstdlib>
 
 #include <fmt/format.h>
 
 #include "comm/internal/errors.h"
 #include "comm/internal/launcher/agent_signals.h"
+#include "comm/internal/launcher/variables.h"
 
 namespace lockstep::detail {
 namespace {
@@ -88,11 +88,6 @@ LauncherInfo read(const Launcher& launcher) {
 }
 
 }  // namespace
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 std::string remedy_for_being_alone(std::string_view name, int size) {
   return fmt::format(

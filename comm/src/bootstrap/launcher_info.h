@@ -33,9 +33,6 @@ struct LauncherInfo {
   bool is_child_of_rank = false;
 };
 
-/// Empty if it is not set.
-std::string variable(const char* name);
-
 /// What to do about `name=size` in a process that is alone.
 std::string remedy_for_being_alone(std::string_view name, int size);
 

@@ -126,17 +126,32 @@ std::shared_ptr<C10dBackend> take_over(GroupImpl& group) {
                                                                                     : unused;
 }
 
+/// Overwrites environment variables for as long as the result lives.
+[[nodiscard]] auto export_for_now(const Settings& settings) {
+  Settings displaced;
+  for (const auto& [name, value] : settings) {
+    if (const char* before = std::getenv(name.c_str())) displaced[name] = before;
+  }
+  export_settings(settings, /*overwrite=*/true);
+  return c10::make_scope_exit([=] {
+    for (const auto& [name, value] : settings) {
+      if (!displaced.contains(name)) unsetenv(name.c_str());
+    }
+    export_settings(displaced, /*overwrite=*/true);
+  });
+}
+
 /// Collective. Null if NCCL does not work.
 std::shared_ptr<C10dBackend> start_nccl(GroupImpl& group) {
   Job& job = group.job();
   // By default c10d's watchdog kills the process on an error. With these, which its constructor
   // reads, it only records the error and leaves the rest to ours. See watchdog.h.
-  const TemporarySettings watchdog({{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"},
-                                    {"TORCH_NCCL_ENABLE_MONITORING", "0"},
-                                    {"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"},
-                                    {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
-                                    {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"}});
-  const TemporarySettings sockets(job.nccl_start);
+  const auto watchdog = export_for_now({{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"},
+                                        {"TORCH_NCCL_ENABLE_MONITORING", "0"},
+                                        {"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"},
+                                        {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
+                                        {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"}});
+  const auto sockets = export_for_now(job.nccl_start);
   const auto attempt = std::make_shared<Attempt>(group.bootstrap());
   const BackendSpec spec{job.device, group.rank(), group.members()};
   const std::shared_future<std::string> fault = run_detached(

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/internal/launcher/link_mode.h"
+#include "comm/internal/launcher/variables.h"
 #include "comm/src/backends/platform.h"
 #include "comm/src/ordering/join.h"
 #include "comm/src/ordering/work_queue.h"

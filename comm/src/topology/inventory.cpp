@@ -16,6 +16,7 @@
 
 #include <fmt/format.h>
 
+#include "comm/internal/launcher/variables.h"
 #include "comm/src/topology/nvml.h"
 
 namespace lockstep::detail {
@@ -47,14 +48,14 @@ class Library {
 };
 
 PeerPath path_between(const Library& library, nvml::Device from, nvml::Device to) {
-  const auto sharded_params = [&](int capability) {
+  const auto offers = [&](int capability) {
     int status = -1;
     return from != to && library.call("nvmlDeviceGetP2PStatus", from, to, capability, &status) &&
            status == nvml::kP2pOk;
   };
-  return sharded_params(nvml::kHasNvlink) ? PeerPath::nvlink
-         : sharded_params(nvml::kCanRead) ? PeerPath::p2p
-                                          : PeerPath::none;
+  return offers(nvml::kHasNvlink) ? PeerPath::nvlink
+         : offers(nvml::kCanRead) ? PeerPath::p2p
+                                  : PeerPath::none;
 }
 
 std::vector<int> cores_near(const Library& library, nvml::Device device) {
@@ -161,8 +162,7 @@ bool gpus_are_hidden() {
 }
 
 bool has_known_numbering(const Inventory& inventory) {
-  const char* order = std::getenv("CUDA_DEVICE_ORDER");
-  return (order != nullptr && std::string_view(order) == "PCI_BUS_ID") ||
+  return variable("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" ||
          std::ranges::all_of(inventory.gpus, [&](const Gpu& gpu) {
            return gpu.name == inventory.gpus.front().name;
          });

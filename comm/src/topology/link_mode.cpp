@@ -4,8 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <fstream>
+#include <ranges>
+#include <stdexcept>
+
+#include <fmt/ranges.h>
 
 namespace lockstep::detail {
 namespace {
@@ -37,6 +40,18 @@ void add_file(Settings& settings, const std::string& path) {
   for (std::string line; std::getline(file, line);) add_assignment(settings, line);
 }
 
+Settings user_settings() {
+  Settings settings;
+  for (char** entry = environ; *entry != nullptr; ++entry) add_assignment(settings, *entry);
+  if (const char* file = std::getenv("NCCL_CONF_FILE")) {
+    add_file(settings, file);
+  } else if (const char* home = std::getenv("HOME")) {
+    add_file(settings, std::string(home) + "/.nccl.conf");
+  }
+  add_file(settings, "/etc/nccl.conf");
+  return settings;
+}
+
 }  // namespace
 
 std::string_view name_of(LinkMode mode) {
@@ -53,11 +68,13 @@ std::optional<LinkMode> link_mode_named(std::string_view name) {
   return static_cast<LinkMode>(found - kLinkModes.begin());
 }
 
-std::string link_mode_names() {
-  std::string names;
-  for (const LinkModeText& mode : kLinkModes)
-    names.append(names.empty() ? "" : ", ").append(mode.name);
-  return names;
+std::optional<LinkMode> forced_link_mode() {
+  const std::string name = variable("LOCKSTEP_LINK");
+  const std::optional<LinkMode> mode = link_mode_named(name);
+  if (mode || name.empty()) return mode;
+  throw std::invalid_argument(
+      fmt::format("expected LOCKSTEP_LINK to be one of {}; got '{}'. Correct or unset it.",
+                  fmt::join(std::views::transform(kLinkModes, &LinkModeText::name), ", "), name));
 }
 
 Settings settings_for(LinkMode mode, bool has_infiniband) {
@@ -72,19 +89,8 @@ Settings settings_for(LinkMode mode, bool has_infiniband) {
   return settings;
 }
 
-Settings user_settings() {
-  Settings settings;
-  for (char** entry = environ; *entry != nullptr; ++entry) add_assignment(settings, *entry);
-  if (const char* file = std::getenv("NCCL_CONF_FILE")) {
-    add_file(settings, file);
-  } else if (const char* home = std::getenv("HOME")) {
-    add_file(settings, std::string(home) + "/.nccl.conf");
-  }
-  add_file(settings, "/etc/nccl.conf");
-  return settings;
-}
-
-Settings without(Settings wanted, const Settings& users) {
+Settings without_users(Settings wanted) {
+  const Settings users = user_settings();
   // The two decide one thing, and ours for the one would overrule the user's for the other.
   const bool decided_p2p = users.contains("NCCL_P2P_DISABLE") || users.contains("NCCL_P2P_LEVEL");
   std::erase_if(wanted, [&](const auto& setting) {
@@ -93,28 +99,11 @@ Settings without(Settings wanted, const Settings& users) {
   return wanted;
 }
 
-bool overrides_link_mode(const Settings& users) {
+bool user_overrides_link_mode() {
   Settings lowest = settings_for(LinkMode::sockets, /*has_infiniband=*/true);
   // A verdict is about one machine, where only the lowest mode could use InfiniBand.
   lowest.erase("NCCL_IB_DISABLE");
-  return without(lowest, users) != lowest;
-}
-
-void export_settings(const Settings& settings) {
-  for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), /*overwrite=*/0);
-}
-
-TemporarySettings::TemporarySettings(const Settings& settings) {
-  for (const auto& [name, value] : settings) {
-    std::optional<std::string>& before = displaced_[name];
-    if (const char* text = std::getenv(name.c_str())) before = text;
-    setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
-  }
-}
-
-TemporarySettings::~TemporarySettings() {
-  for (const auto& [name, value] : displaced_)
-    value ? setenv(name.c_str(), value->c_str(), /*overwrite=*/1) : unsetenv(name.c_str());
+  return without_users(lowest) != lowest;
 }
 
 }  // namespace lockstep::detail

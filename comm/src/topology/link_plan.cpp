@@ -1,8 +1,6 @@
 #include "comm/internal/launcher/link_plan.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <stdexcept>
 
 #include <fmt/format.h>
 
@@ -98,15 +96,6 @@ bool lacks_shared_memory(const Inventory& inventory, LinkMode mode,
 std::string shared_memory_remedy(std::size_t ranks) {
   return fmt::format("Give /dev/shm {0} GB; in Docker, pass --shm-size={0}g.",
                      ((shm_bytes_for(ranks) + ranks * kShmBytesPerProxy) >> 30) + 1);
-}
-
-std::optional<LinkMode> forced_link_mode() {
-  const char* name = std::getenv("LOCKSTEP_LINK");
-  if (name == nullptr || *name == '\0') return std::nullopt;
-  if (const auto mode = link_mode_named(name)) return mode;
-  throw std::invalid_argument(
-      fmt::format("expected LOCKSTEP_LINK to be one of {}; got '{}'. Correct or unset it.",
-                  link_mode_names(), name));
 }
 
 LinkPlan plan_links(const Inventory& inventory, const std::vector<std::string>& uuids) {

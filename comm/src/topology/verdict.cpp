@@ -1,7 +1,6 @@
 #include "comm/internal/launcher/verdict.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 
 #include <fmt/format.h>
@@ -17,10 +16,8 @@ constexpr int kFormat = 1;
 constexpr const char* kStagingFrom = "staging_from_bytes";
 
 fs::path cache_folder() {
-  const char* cache = std::getenv("XDG_CACHE_HOME");
-  if (cache != nullptr && *cache != '\0') return fs::path(cache) / "lockstep";
-  const char* home = std::getenv("HOME");
-  return fs::path(home != nullptr ? home : ".") / ".cache/lockstep";
+  const fs::path cache = variable("XDG_CACHE_HOME");
+  return (cache.empty() ? fs::path(variable("HOME")) / ".cache" : cache) / "lockstep";
 }
 
 /// Why the verdict does not apply; empty if it does. Throws if it is damaged.

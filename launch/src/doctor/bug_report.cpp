@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <cctype>
-#include <cstdlib>
 
 #include <fmt/format.h>
 
@@ -48,13 +47,9 @@ std::string bug_report(const Findings& findings, const std::string& version,
   uname(&system);
   std::string text = fmt::format("Lockstep {}, Linux {}, glibc {}\n\n{}{}", version, system.release,
                                  gnu_get_libc_version(), report_text(findings), settings_section());
-  const auto variable = [](const char* name) {
-    const char* const value = std::getenv(name);
-    return std::string_view(value != nullptr ? value : "");
-  };
   const passwd* const account = getpwuid(getuid());
-  for (const std::string_view home :
-       {variable("HOME"), {account != nullptr ? account->pw_dir : ""}}) {
+  for (const std::string& home :
+       {detail::variable("HOME"), std::string(account != nullptr ? account->pw_dir : "")}) {
     if (home.size() > 1) hide(text, home, "~");
   }
   std::vector<std::string> names{system.nodename};
@@ -64,8 +59,8 @@ std::string bug_report(const Findings& findings, const std::string& version,
     if (name.find_first_not_of("0123456789.") != name.npos)
       hide(text, name.substr(0, name.find('.')), "<host>");
   }
-  for (const std::string_view user :
-       {variable("USER"), {account != nullptr ? account->pw_name : ""}}) {
+  for (const std::string& user :
+       {detail::variable("USER"), std::string(account != nullptr ? account->pw_name : "")}) {
     if (user != "root") hide(text, user, "<user>");
   }
   for (const detail::Gpu& gpu : findings.machine.inventory.gpus) hide(text, gpu.uuid, "<id>");

@@ -224,13 +224,12 @@ class Diagnosis {
     if (link.mode == LinkMode::staging)
       findings_.notes.emplace_back("Programs that use NCCL directly will not work here.");
     else
-      link.settings =
-          without(settings_for(*link.mode, inventory().has_infiniband), user_settings());
+      link.settings = without_users(settings_for(*link.mode, inventory().has_infiniband));
   }
 
   void keep_verdict(LinkMode mode) {
     // What passed is then not the mode itself, which could be unsafe without those settings.
-    if (overrides_link_mode(user_settings())) {
+    if (user_overrides_link_mode()) {
       findings_.notes.emplace_back(
           "Your own NCCL settings applied to every link mode, so no verdict was "
           "stored. Unset them to let Lockstep choose.");

@@ -1,6 +1,6 @@
 #include "launch/src/doctor/probes.h"
 
-#include <cstdlib>
+#include <ranges>
 #include <sstream>
 
 #include <fmt/format.h>
@@ -23,10 +23,9 @@ std::string ProbeResult::failure() const {
 ProbeResult Probes::run(const std::string& task, const Placement& ranks,
                         const detail::Settings& environment) const {
   const auto start = [&] {
-    Arguments names;
-    for (const auto& [name, value] : environment) {
-      setenv(names.emplace_back(name).c_str(), value.c_str(), /*overwrite=*/1);
-    }
+    detail::export_settings(environment, /*overwrite=*/true);
+    const auto keys = std::views::keys(environment);
+    const Arguments names(keys.begin(), keys.end());
     // The deadline out here is the one that decides.
     setenv("LOCKSTEP_TIMEOUT", std::to_string(4 * deadline_.count()).c_str(), /*overwrite=*/1);
     setenv("LOCKSTEP_PLAN_EXPLAINED", "1", /*overwrite=*/1);

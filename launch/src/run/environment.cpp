@@ -64,7 +64,7 @@ Settings link_variables(const Inventory& inventory, int local_size, bool is_one_
   if (gpus.size() < (is_one_node ? 2 : 1)) return {};
   const LinkPlan plan = plan_links(inventory, gpus);
   if (explains && !plan.note.empty()) fmt::print(stderr, "lockstep: {}\n", plan.note);
-  Settings settings = without(settings_for(plan.mode, inventory.has_infiniband), user_settings());
+  Settings settings = without_users(settings_for(plan.mode, inventory.has_infiniband));
   settings["LOCKSTEP_PLAN_EXPLAINED"] = "1";
   return settings;
 }
@@ -126,9 +126,7 @@ int threads_for(const std::vector<int>& cores, const std::vector<int>& share,
 }
 
 void prepare_rank(const LaunchSpec& spec, const RankInfo& info) {
-  for (const auto& [name, value] : rank_variables(spec, info)) {
-    setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
-  }
+  export_settings(rank_variables(spec, info), /*overwrite=*/true);
   const Inventory inventory = inventory_for_job(0);
   if (!is_local(spec.placement)) {
     export_settings(link_variables(inventory, info.local_size, spec.placement.size() == 1,

@@ -73,10 +73,8 @@ std::string master_address(const Placement& placement) {
 
 /// The user's, or else one that is free on this machine.
 int master_port() {
-  const char* chosen = std::getenv("MASTER_PORT");
-  if (const long port = chosen != nullptr ? std::strtol(chosen, nullptr, 10) : 0; port > 0) {
-    return static_cast<int>(port);
-  }
+  const long port = std::strtol(variable("MASTER_PORT").c_str(), nullptr, 10);
+  if (port > 0) return static_cast<int>(port);
   const Descriptor probe =
       take_descriptor(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "find a free port");
   sockaddr_in address{};
@@ -155,7 +153,7 @@ int run(const RunOptions& options) {
   spec.program.front() = locate_program(spec.program.front());
   bool by_mpirun = needs_mpirun(options, spec);
   const Settings settings = job_variables(options, placement, inventory);
-  for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
+  export_settings(settings, /*overwrite=*/true);
   if (options.dry_run) {
     print_plan(spec, inventory, settings);
     if (!by_mpirun) print_command("each rank runs: ", spec.program);

@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "comm/internal/launcher/link_mode.h"
+#include "comm/internal/launcher/variables.h"
 #include "comm/internal/owner_process.h"
 #include "comm/src/bootstrap/mpi/mpi_mailbox.h"
 
@@ -32,9 +32,8 @@ void finalize() {
 /// Ranks on one machine need no network. Probing for one is most of MPI's start-up time, and tends
 /// to print errors that mean nothing.
 void skip_network_on_one_machine() {
-  const char* all = std::getenv("OMPI_COMM_WORLD_SIZE");
-  const char* local = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
-  if (all == nullptr || local == nullptr || std::string_view(all) != local) return;
+  const std::string all = variable("OMPI_COMM_WORLD_SIZE");
+  if (all.empty() || all != variable("OMPI_COMM_WORLD_LOCAL_SIZE")) return;
   export_settings({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}});
 }
 

@@ -13,6 +13,7 @@
 #include "comm/internal/files.h"
 #include "comm/internal/launcher/agent_signals.h"
 #include "comm/internal/launcher/cores.h"
+#include "comm/internal/launcher/variables.h"
 #include "comm/src/bootstrap/store/shm_mailbox.h"
 #include "comm/src/bootstrap/store/store_mailbox.h"
 
