@@ -55,7 +55,7 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
 
   // The platform has applied CUDA_VISIBLE_DEVICES. A scheduler may show each rank just its own GPU,
   // so only the UUIDs tell whether ranks would share one.
-  const std::vector<std::string> visible = job.platform->device_uuids();
+  const std::vector<std::string> visible = current_platform()->device_uuids();
   const int count = static_cast<int>(visible.size());
   int index = node.rank() % std::max(count, 1);
   if (options.gpu && (*options.gpu < 0 || *options.gpu >= count)) {
@@ -78,7 +78,7 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
                     "CUDA_VISIBLE_DEVICES set to nothing.",
                     taken.size(), distinct));
   }
-  if (taken.empty() && !gpus_are_hidden() && job.platform->supports_devices() &&
+  if (taken.empty() && !gpus_are_hidden() && current_platform()->supports_devices() &&
       world.rank() == 0 && !is_set("LOCKSTEP_PLAN_EXPLAINED")) {
     notify("found no GPU; running on the CPU.");
   }
@@ -92,7 +92,7 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   const bool has_infiniband = std::ranges::all_of(all, &NodePlan::has_infiniband);
   if (visible.empty()) return;
 
-  job.device = job.platform->activate(index);
+  job.device = current_platform()->activate(index);
   job.uses_nccl = mode != LinkMode::staging;
   job.staging_from = all[node.members().front()].staging_from;
   if (!job.uses_nccl || world.size() == 1) return;

@@ -136,8 +136,9 @@ std::shared_ptr<GroupImpl> make_world(const Bootstrap& ranks, bool by_mpi, milli
   share_fatal_errors(machine);
   const auto job = std::make_shared<Job>(ranks, machine);
   job->uses_mpi = by_mpi;
-  for (int rank = 0; rank < ranks.size(); ++rank) keys[rank] += job->platform->partition_of(rank);
-  job->network = {number_nodes(keys), job->platform->may_share_memory(), nullptr};
+  for (int rank = 0; rank < ranks.size(); ++rank)
+    keys[rank] += current_platform()->partition_of(rank);
+  job->network = {number_nodes(keys), current_platform()->may_share_memory(), nullptr};
   if (by_mpi) {
     job->network.between_nodes = mpi_connector();
   } else if (machine.size() < ranks.size()) {

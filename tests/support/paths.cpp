@@ -57,7 +57,7 @@ bool enter_test_path() {
   const std::string_view path = test_path();
   if (path == "cuda-staging" || path == "cuda-nccl") return enter_cuda(path == "cuda-nccl");
   if (path == "window" || path == "mpi" || path == "messages" || path == "nodes") {
-    detail::current_platform() = std::make_shared<HostPlatform>();
+    detail::current_platform() = new HostPlatform;
   } else {
     throw std::invalid_argument("unknown LOCKSTEP_TEST_PATH: " + std::string(path));
   }

@@ -9,8 +9,9 @@ bool is_capturing(c10::Device /*device*/) {
 
 void ignore_other_threads_captures() {}
 
-std::shared_ptr<Platform> native_platform() {
-  return std::make_shared<Platform>();
+Platform*& current_platform() {
+  static Platform* platform = new Platform;
+  return platform;
 }
 
 }  // namespace lockstep::detail

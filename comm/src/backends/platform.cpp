@@ -8,22 +8,14 @@
 
 namespace lockstep::detail {
 
-c10::Device Platform::activate(int /*index*/) {
-  return c10::kCPU;
-}
-
 c10::intrusive_ptr<c10d::Backend> Platform::connect(
-    const c10::intrusive_ptr<c10d::Store>& /*store*/, const BackendSpec& /*spec*/) {
+    const c10::intrusive_ptr<c10d::Store>& /*store*/, c10::Device /*device*/,
+    const Bootstrap& /*ranks*/) {
   throw Error("this build of LibTorch has no NCCL");
 }
 
 std::shared_ptr<std::byte> Platform::pin(std::span<std::byte> /*memory*/) const {
   throw Error("this build of LibTorch has no CUDA");
-}
-
-std::shared_ptr<Platform>& current_platform() {
-  static std::shared_ptr<Platform> platform = native_platform();
-  return platform;
 }
 
 std::string device_name(c10::Device device) {

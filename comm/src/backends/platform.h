@@ -17,12 +17,7 @@ class Store;
 
 namespace lockstep::detail {
 
-struct BackendSpec {
-  c10::Device device;
-  int rank;
-  /// The group's world ranks.
-  std::vector<int> members;
-};
+class Bootstrap;
 
 /// What Lockstep needs from the machine and from LibTorch's build. The base class is a build with
 /// no accelerator. CUDA overrides it, and so do the tests that pretend several nodes.
@@ -39,10 +34,10 @@ class Platform {
   /// The model of a device, such as "NVIDIA GeForce RTX 4090".
   [[nodiscard]] virtual std::string device_name(c10::Device /*device*/) const { return {}; }
   /// Makes a device the current one.
-  virtual c10::Device activate(int index);
+  virtual c10::Device activate(int /*index*/) { return c10::kCPU; }
   /// Collective. A connected back end for a group's device tensors.
   virtual c10::intrusive_ptr<c10d::Backend> connect(const c10::intrusive_ptr<c10d::Store>& store,
-                                                    const BackendSpec& spec);
+                                                    c10::Device device, const Bootstrap& ranks);
 
   /// Ranks on one machine count as one node if they have the same partition.
   [[nodiscard]] virtual int partition_of(int /*rank*/) const { return 0; }
@@ -61,10 +56,8 @@ class Platform {
                              std::uint32_t /*value*/) const {}
 };
 
-/// This build's platform.
-std::shared_ptr<Platform> native_platform();
-
-/// The platform of the next `World`: the native one, unless something else is assigned to it.
-std::shared_ptr<Platform>& current_platform();
+/// Starts as this build's platform, and a test may replace it before the first `World`. A platform
+/// is never destroyed, since back ends close during `exit`.
+Platform*& current_platform();
 
 }  // namespace lockstep::detail

@@ -30,15 +30,15 @@ class Attempt {
   explicit Attempt(const Bootstrap& ranks) : store(c10::make_intrusive<RelayedStore>(ranks)) {}
 
   /// Returns what went wrong; empty on success.
-  std::string run(Platform& platform, const BackendSpec& spec) {
+  std::string run(c10::Device device, const Bootstrap& ranks) {
     try {
       // A kernel that spins here must not hold up the program's own stream.
-      const c10::StreamGuard aside(stream_from_pool(spec.device));
-      const BackendPtr connected = platform.connect(store, spec);
+      const c10::StreamGuard aside(stream_from_pool(device));
+      const BackendPtr connected = current_platform()->connect(store, device, ranks);
       if (!keep(connected)) connected->abort();
       // Some links fail only from 512 KiB up.
       for (const std::int64_t count : {256, 1 << 20}) {
-        if (is_cancelled_ || !sums_correctly(*connected, count, spec.device))
+        if (is_cancelled_ || !sums_correctly(*connected, count, device))
           return "delivered wrong data";
       }
       return {};
@@ -153,14 +153,14 @@ std::shared_ptr<C10dBackend> start_nccl(GroupImpl& group) {
                                         {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"}});
   const auto sockets = export_for_now(job.nccl_start);
   const auto attempt = std::make_shared<Attempt>(group.bootstrap());
-  const BackendSpec spec{job.device, group.rank(), group.members()};
-  const std::shared_future<std::string> fault = run_detached(
-      job.device,
-      [attempt, platform = job.platform, spec] { return attempt->run(*platform, spec); });
+  const std::shared_future<std::string> fault =
+      run_detached(job.device, [attempt, device = job.device, ranks = group.bootstrap()] {
+        return attempt->run(device, ranks);
+      });
 
   const auto clean_up = c10::make_scope_exit([&] { cancel(*attempt, fault, job.device); });
   if (succeeds_everywhere(group, *attempt->store, fault)) {
-    auto nccl = std::make_shared<C10dBackend>(attempt->finish(), group.bootstrap(), *job.platform);
+    auto nccl = std::make_shared<C10dBackend>(attempt->finish(), group.bootstrap());
     job.add_backend(nccl);
     return nccl;
   }

@@ -25,7 +25,6 @@ struct Job {
   WorkQueue queue{diagnostics};
   JoinRegistry joins;
 
-  std::shared_ptr<Platform> platform = current_platform();
   c10::Device device = c10::kCPU;
   bool uses_nccl = false;
   /// NCCL's variables that hold only while one of this job's communicators starts.

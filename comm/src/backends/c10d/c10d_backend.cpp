@@ -44,9 +44,8 @@ std::vector<Tensors> as_part_list(const at::Tensor& parts, int size) {
 
 }  // namespace
 
-C10dBackend::C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Bootstrap ranks,
-                         const Platform& platform)
-    : DeviceBackend(std::move(ranks)), backend_(std::move(backend)), platform_(platform) {}
+C10dBackend::C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Bootstrap ranks)
+    : DeviceBackend(std::move(ranks)), backend_(std::move(backend)) {}
 
 C10dBackend::~C10dBackend() = default;
 
@@ -86,7 +85,7 @@ void C10dBackend::sum(const at::Tensor& data) {
 }
 
 void C10dBackend::sum_parts(const Tensors& tensors) {
-  platform_.launch_together([&] {
+  current_platform()->launch_together([&] {
     for (const at::Tensor& data : tensors) {
       at::Tensor parts = as_real(data).view(-1);
       at::Tensor own = parts.view({ranks().size(), -1})[ranks().rank()];

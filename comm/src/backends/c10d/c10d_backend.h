@@ -16,7 +16,7 @@ namespace lockstep::detail {
 /// Collectives through a c10d back end, which on CUDA is NCCL.
 class C10dBackend : public DeviceBackend {
  public:
-  C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Bootstrap ranks, const Platform& platform);
+  C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Bootstrap ranks);
   ~C10dBackend() override;
 
   [[nodiscard]] std::string_view name() const override { return "NCCL"; }
@@ -51,7 +51,6 @@ class C10dBackend : public DeviceBackend {
   }
 
   c10::intrusive_ptr<c10d::Backend> backend_;
-  const Platform& platform_;
   bool keeps_half_ = false;
   std::atomic<bool> is_closed_ = false;
 };

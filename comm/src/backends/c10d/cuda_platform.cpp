@@ -19,6 +19,8 @@
 using NcclBackend = c10d::ProcessGroupNCCL;
 #else
 #include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+
+#include "comm/src/bootstrap/bootstrap.h"
 using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
 #endif
 
@@ -90,15 +92,14 @@ class CudaPlatform final : public Platform {
   }
 
   c10::intrusive_ptr<c10d::Backend> connect(const c10::intrusive_ptr<c10d::Store>& store,
-                                            const BackendSpec& spec) override {
+                                            c10::Device device, const Bootstrap& ranks) override {
     auto options = NcclBackend::Options::create();
     options->timeout = std::chrono::years(1);  // The deadline is our watchdog's.
     options->config.blocking = 1;              // A call is on its stream when it returns.
-    options->global_ranks_in_group.assign(spec.members.begin(), spec.members.end());
-    auto backend = c10::make_intrusive<NcclBackend>(store, spec.rank,
-                                                    static_cast<int>(spec.members.size()), options);
-    backend->setBoundDeviceId(spec.device);
-    backend->eagerConnectSingleDevice(spec.device);
+    options->global_ranks_in_group.assign(ranks.members().begin(), ranks.members().end());
+    auto backend = c10::make_intrusive<NcclBackend>(store, ranks.rank(), ranks.size(), options);
+    backend->setBoundDeviceId(device);
+    backend->eagerConnectSingleDevice(device);
     return backend;
   }
 
@@ -149,8 +150,9 @@ void ignore_other_threads_captures() {
   C10_CUDA_CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
 }
 
-std::shared_ptr<Platform> native_platform() {
-  return std::make_shared<CudaPlatform>();
+Platform*& current_platform() {
+  static Platform* platform = new CudaPlatform;
+  return platform;
 }
 
 }  // namespace lockstep::detail

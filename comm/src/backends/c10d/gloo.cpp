@@ -82,7 +82,7 @@ class GlooControlChannel final : public ControlChannel {
 class GlooBackend final : public C10dBackend {
  public:
   GlooBackend(std::shared_ptr<GlooLink> link, const Bootstrap& ranks)
-      : C10dBackend(link->backend(), ranks, *current_platform()), link_(std::move(link)) {}
+      : C10dBackend(link->backend(), ranks), link_(std::move(link)) {}
 
   [[nodiscard]] std::string_view name() const override { return "Gloo"; }
 

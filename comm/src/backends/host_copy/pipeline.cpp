@@ -23,13 +23,11 @@ std::int64_t piece_width(std::int64_t longest, int lanes) {
 
 }  // namespace
 
-Pipeline::Pipeline(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks, at::Device device,
-                   const Platform& platform)
+Pipeline::Pipeline(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks, at::Device device)
     : memory_(std::move(memory)),
       rank_(ranks.rank()),
       size_(ranks.size()),
-      platform_(platform),
-      pinned_(platform.pin({memory_->share(0), memory_->share(size_)})),
+      pinned_(platform_.pin({memory_->share(0), memory_->share(size_)})),
       outgoing_(stream_from_pool(device)) {
   test_counters();
   end_ = std::make_shared<c10::Event>(device.type());

@@ -31,8 +31,7 @@ class Pipeline {
   static constexpr std::int64_t kShareBytes = kCountersBytes + kSlots * kSlotBytes;
 
   /// `memory` has `kShareBytes` for each of `ranks`. Throws if the device cannot use it.
-  Pipeline(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks, at::Device device,
-           const Platform& platform);
+  Pipeline(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks, at::Device device);
 
   /// Enqueues on the current stream. `sent` holds bytes for each rank, or one tensor for all; an
   /// undefined one is nothing. All ranks pass as many, and the `longest` of any rank's.
@@ -71,7 +70,7 @@ class Pipeline {
   std::shared_ptr<SharedMemory> memory_;
   int rank_;
   int size_;
-  const Platform& platform_;
+  const Platform& platform_ = *current_platform();
   /// The memory, at the device's address for it.
   std::shared_ptr<std::byte> pinned_;
   c10::Stream outgoing_;

@@ -39,9 +39,9 @@ void reduce_rows(at::Tensor result, const at::Tensor& rows, Reduce op) {
 }  // namespace
 
 StagingBackend::StagingBackend(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks,
-                               at::Device device, const Platform& platform)
+                               at::Device device)
     : DeviceBackend(ranks),
-      pipeline_(std::move(memory), ranks, device, platform),
+      pipeline_(std::move(memory), ranks, device),
       scratch_(at::empty({Pipeline::kSlotBytes / (ranks.size() - 1) * ranks.size()},
                          at::device(device).dtype(at::kByte))) {}
 

@@ -10,8 +10,7 @@ namespace lockstep::detail {
 class StagingBackend final : public DeviceBackend {
  public:
   /// As `Pipeline`.
-  StagingBackend(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks, at::Device device,
-                 const Platform& platform);
+  StagingBackend(std::shared_ptr<SharedMemory> memory, const Bootstrap& ranks, at::Device device);
 
   [[nodiscard]] std::string_view name() const override { return "staging"; }
 
