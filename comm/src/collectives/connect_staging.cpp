@@ -49,7 +49,7 @@ std::shared_ptr<DeviceBackend> connect_staging(GroupImpl& group) {
   std::shared_ptr<DeviceBackend> staging;
   at::Tensor data;
   const auto open = [&] {
-    staging = std::make_shared<StagingBackend>(memory, group.bootstrap(), job.device);
+    staging = make_staging_backend(memory, group.bootstrap(), job.device);
     data = known_values(group.rank() + 1, 1 << 17).to(job.device);
   };
   const auto test = [&] {

@@ -113,8 +113,7 @@ Rendezvous Rendezvous::of(const LauncherInfo& info) {
 
 Bootstrap join_by_store(const Rendezvous& rendezvous, int rank, int size,
                         const Bootstrap::Deadline& deadline, bool may_span_machines) {
-  Bootstrap by_store(rank, size,
-                     std::make_unique<StoreMailbox>(rendezvous.connect, rendezvous.prefix, rank));
+  Bootstrap by_store(rank, size, make_store_mailbox(rendezvous.connect, rendezvous.prefix, rank));
   by_store.set_deadline(deadline);
   if (std::ranges::count(by_store.all_gather(machine_key()), machine_key()) < size) {
     if (!may_span_machines) refuse_several_machines();
