@@ -40,8 +40,9 @@ class Route : public Places {
     const std::int64_t bytes = size_of(arguments...);
     if (link_ == nullptr) {
       const Waiter::Call& call = group_.waiter().call();
-      const Span blocked(Span::blocked, call.operation, call.site);
-      const Span transfer(Span::transfer_on_host, call.operation, call.site, bytes);
+      const Span blocked(Span::blocked, call.operation, &call.site);
+      const Span transfer(Span::transfer_on_host, call.operation, &call.site,
+                          static_cast<double>(bytes));
       return (group_.host().*collective)(arguments...);
     }
     DeviceBackend& backend = link_->for_size(bytes);

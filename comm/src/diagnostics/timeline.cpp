@@ -43,7 +43,8 @@ std::unique_ptr<at::ObserverContext> on_range_begin(const at::RecordFunction& ra
 
 void on_range_end(const at::RecordFunction& range, at::ObserverContext* context) {
   if (context != nullptr) static_cast<Observation*>(context)->loading.reset();
-  if (is_optimizer_step(range) && --optimizer_depth == 0) timeline.load()->end_optimizer_step();
+  if (is_optimizer_step(range) && --optimizer_depth == 0)
+    timeline.load()->end_step(/*weight=*/0, /*is_explicit=*/false);
 }
 
 bool has_passed(const Moment& moment) {
@@ -61,16 +62,16 @@ void keep_newest(std::deque<Item>& items, Item item, std::size_t most) {
 // Where the GPU has failed, the program's own next use of it is to say so.
 // NOLINTBEGIN(bugprone-empty-catch)
 
-void Span::begin(Kind kind, std::string_view name, const CallSite* site,
-                 std::int64_t bytes) noexcept {
+void Span::begin(Kind kind, std::string_view name, const CallSite* site, double amount) noexcept {
   Timeline& line = *timeline;
   if ((kind <= blocked && is_background_thread) || !line.process_.is_this_one()) return;
   const std::scoped_lock lock(line.mutex_);
   if (line.pending_.size() >= (kind == end_of_step ? 2 : 1) * kMostPending) return;
   try {
-    record_ = &line.pending_.emplace_back(kind, std::string(name),
-                                          site != nullptr ? std::optional(*site) : std::nullopt,
-                                          bytes, line.now(kind));
+    record_ = &line.pending_.emplace_back(
+        Interval{kind, std::string(name), site != nullptr ? std::optional(*site) : std::nullopt,
+                 amount},
+        line.now(kind));
   } catch (const c10::Error&) {
   }
 }
@@ -79,7 +80,7 @@ void Span::end() noexcept {
   Timeline& line = *timeline;
   try {
     const std::scoped_lock lock(line.mutex_);
-    record_->end = line.now(record_->kind);
+    record_->end = line.now(record_->interval.kind);
   } catch (const c10::Error&) {
   }
   line.catch_up();
@@ -124,37 +125,20 @@ double Timeline::seconds_at(const Moment& moment) const {
   return anchor_seconds_ + anchor_.on_device->elapsedTime(*moment.on_device) / 1e3;
 }
 
-void Timeline::mark_step(double weight) {
-  const Span span(Span::end_of_step, "step");
-  if (span.record_ != nullptr) span.record_->weight = weight;
+void Timeline::end_step(double weight, bool is_explicit) {
+  if (has_explicit_steps_ && !is_explicit) return;
+  if (is_explicit) has_explicit_steps_ = true;
+  const Span span(Span::end_of_step, "step", nullptr, weight);
   ++steps_ended_;
-}
-
-void Timeline::end_step(double weight) {
-  has_explicit_steps_ = true;
-  mark_step(weight);
-}
-
-void Timeline::end_optimizer_step() {
-  if (!has_explicit_steps_) mark_step(0);
-}
-
-void Timeline::time_fetch(std::int64_t tokens, const std::function<void()>& fetch) {
-  const Span span(Span::fetching, "a weight");
-  if (span.record_ != nullptr) span.record_->tokens = static_cast<double>(tokens);
-  fetch();
 }
 
 void Timeline::read_passed() {
   for (; !pending_.empty(); pending_.pop_front()) {
     Span::Record& span = pending_.front();
     if (!span.end || !has_passed(*span.end) || !has_passed(span.begin)) return;
-    current_.weight += span.weight;
-    current_.tokens = std::max(current_.tokens, span.tokens);
-    whole_.tokens = std::max(whole_.tokens, span.tokens);
-    const double begin = seconds_at(span.begin);
-    account({span.kind, std::move(span.name), std::move(span.site), span.bytes, begin,
-             seconds_at(*span.end)});
+    const double begin = span.interval.begin = seconds_at(span.begin);
+    span.interval.end = seconds_at(*span.end);
+    account(std::move(span.interval));
     if (span.begin.on_device && begin > anchor_seconds_ + kLongestAnchoring) {
       anchor_ = std::move(span.begin);
       anchor_seconds_ = begin;
@@ -171,12 +155,16 @@ void Timeline::account(Interval interval) {
     interval.end = accounted_ = std::max(accounted_, interval.end);
     interval.begin = std::exchange(step_start_, interval.end);
     current_.seconds = interval.end - interval.begin;
+    current_.weight = interval.amount;
     if (current_.number > 0) keep_newest(steps_, current_, kMostSteps);
     current_ = {.number = current_.number + 1};
   } else if (interval.kind > Span::blocked) {
     add(&StepTimes::transferring, interval.end - interval.begin);
-    add(&StepTimes::bytes, static_cast<double>(interval.bytes));
+    add(&StepTimes::bytes, interval.amount);
   } else {
+    // Of these spans, only a fetch has an amount.
+    current_.tokens = std::max(current_.tokens, interval.amount);
+    whole_.tokens = std::max(whole_.tokens, interval.amount);
     interval.begin = std::max(interval.begin, accounted_);
     if (interval.end <= interval.begin) return;
     accounted_ = interval.end;
@@ -195,17 +183,18 @@ RankTimes Timeline::times() const {
   return times;
 }
 
-std::deque<Timeline::Interval> Timeline::intervals() const {
+std::deque<Interval> Timeline::intervals() const {
   const std::scoped_lock lock(mutex_);
   return intervals_;
 }
 
 void profile_fetch(std::int64_t tokens, const std::function<void()>& fetch) {
-  Timeline::time_fetch(tokens, fetch);
+  const Span span(Span::fetching, "a weight", nullptr, static_cast<double>(tokens));
+  fetch();
 }
 
 void end_profiled_step(double weight) {
-  if (Timeline* const measured = timeline) measured->end_step(weight);
+  if (Timeline* const measured = timeline) measured->end_step(weight, /*is_explicit=*/true);
 }
 
 std::int64_t count_profiled_steps(c10::Device device) {

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <deque>
-#include <functional>
 #include <mutex>
 #include <optional>
 
@@ -35,11 +34,9 @@ class Span {
     end_of_step
   };
 
-  Span(Kind kind, std::string_view name, const CallSite& site, std::int64_t bytes = 0) {
-    if (timeline.load(std::memory_order_acquire) != nullptr) begin(kind, name, &site, bytes);
-  }
-  Span(Kind kind, std::string_view name) {
-    if (timeline.load(std::memory_order_acquire) != nullptr) begin(kind, name, nullptr, 0);
+  /// `amount` is a transfer's bytes, a fetch's tokens, or a step's weight.
+  Span(Kind kind, std::string_view name, const CallSite* site = nullptr, double amount = 0) {
+    if (timeline.load(std::memory_order_acquire) != nullptr) begin(kind, name, site, amount);
   }
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;
@@ -47,11 +44,11 @@ class Span {
     if (record_ != nullptr) end();
   }
 
- private:
-  friend class Timeline;
+  /// What the timeline keeps of a span until it has read the moments.
   struct Record;
 
-  void begin(Kind kind, std::string_view name, const CallSite* site, std::int64_t bytes) noexcept;
+ private:
+  void begin(Kind kind, std::string_view name, const CallSite* site, double amount) noexcept;
   void end() noexcept;
 
   Record* record_ = nullptr;
@@ -63,15 +60,21 @@ struct Moment {
   std::optional<c10::Event> on_device{};
 };
 
-struct Span::Record {
-  Kind kind;
+/// A span as the profile shows it.
+struct Interval {
+  Span::Kind kind;
   std::string name;
   std::optional<CallSite> site;
-  std::int64_t bytes;
+  double amount;
+  /// In seconds from the timeline's origin, once the span's moments have been read.
+  double begin = 0;
+  double end = 0;
+};
+
+struct Span::Record {
+  Interval interval;
   Moment begin;
   std::optional<Moment> end{};
-  double weight = 0;
-  double tokens = 0;
 };
 
 /// Measures where a rank's time goes, in bounded memory. With a GPU, a span is the time between two
@@ -80,24 +83,11 @@ class Timeline {
  public:
   using Clock = std::chrono::steady_clock;
 
-  /// A finished span, in seconds from the origin.
-  struct Interval {
-    Span::Kind kind;
-    std::string name;
-    std::optional<CallSite> site;
-    std::int64_t bytes;
-    double begin;
-    double end;
-  };
-
   /// Returns this process's, which it starts if there is none. That waits for the device once.
   static Timeline& start(c10::Device device, Clock::time_point origin = Clock::now());
 
-  /// Once this has been called, an optimizer's step no longer counts as the end of a step.
-  void end_step(double weight);
-  void end_optimizer_step();
-  /// See `profile_fetch`.
-  static void time_fetch(std::int64_t tokens, const std::function<void()>& fetch);
+  /// After the first end that `is_explicit`, an optimizer's step no longer counts as an end.
+  void end_step(double weight, bool is_explicit);
 
   [[nodiscard]] std::int64_t steps_ended() const { return steps_ended_; }
   /// Reads the events that the GPU has passed. The next two give only what has been read, so that
@@ -114,7 +104,6 @@ class Timeline {
 
   [[nodiscard]] Moment now(Span::Kind kind) const;
   [[nodiscard]] double seconds_at(const Moment& moment) const;
-  void mark_step(double weight);
   /// Need the mutex.
   void read_passed();
   void account(Interval interval);

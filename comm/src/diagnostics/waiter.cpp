@@ -58,7 +58,7 @@ void Waiter::wait(For what, const std::function<bool()>& ready, const Absent& ab
     relax();
   }
   std::optional<Span> span;
-  if (what != For::data) span.emplace(Span::waiting, call_.operation, call_.site);
+  if (what != For::data) span.emplace(Span::waiting, call_.operation, &call_.site);
   std::optional<HangDetector::ActiveWait> active;
   Duration untimed{};
   const auto on_long_wait = [&](Duration waited) {

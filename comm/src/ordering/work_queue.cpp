@@ -91,7 +91,8 @@ Work WorkQueue::launch(const DeviceBackend& backend, const Waiter::Call& call, s
       const c10::StreamGuard guard(stream);
       wait_for_stream(caller);
       const BelowAutograd below_autograd;
-      const Span span(Span::transfer_on_device, call.operation, call.site, bytes);
+      const Span span(Span::transfer_on_device, call.operation, &call.site,
+                      static_cast<double>(bytes));
       enqueue();
       return mark_stream(stream.device());
     });
