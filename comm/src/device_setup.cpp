@@ -1,5 +1,3 @@
-#include "comm/src/device_setup.h"
-
 #include <algorithm>
 #include <set>
 
@@ -7,6 +5,7 @@
 
 #include "comm/internal/launcher/link_plan.h"
 #include "comm/internal/text.h"
+#include "comm/src/world_start.h"
 
 namespace lockstep::detail {
 namespace {

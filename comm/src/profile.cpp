@@ -1,5 +1,3 @@
-#include "comm/src/profile.h"
-
 #include <array>
 #include <cmath>
 
@@ -15,6 +13,7 @@
 #include "comm/internal/text.h"
 #include "comm/src/collectives/collectives.h"
 #include "comm/src/diagnostics/timeline.h"
+#include "comm/src/world_start.h"
 
 namespace lockstep {
 namespace detail {

@@ -11,13 +11,10 @@
 #include "comm/internal/launcher/cores.h"
 #include "comm/internal/text.h"
 #include "comm/src/backends/c10d/gloo.h"
-#include "comm/src/backends/mpi/connect.h"
 #include "comm/src/bootstrap/mpi/session.h"
 #include "comm/src/bootstrap/store/stores.h"
-#include "comm/src/device_setup.h"
 #include "comm/src/diagnostics/fatal_error.h"
 #include "comm/src/diagnostics/startup_timer.h"
-#include "comm/src/profile.h"
 
 namespace lockstep::detail {
 namespace {

@@ -9,7 +9,7 @@
 #include <fmt/format.h>
 
 #include "launch/src/doctor/doctor.h"
-#include "launch/src/mpi/mpirun_job.h"
+#include "launch/src/mpi/mpirun.h"
 #include "launch/src/processes.h"
 #include "launch/src/run/run.h"
 

@@ -1,6 +1,5 @@
 #include "comm/src/backends/host_backends.h"
 
-#include "comm/src/backends/messages/connect.h"
 #include "comm/src/backends/shm/shm_backend.h"
 
 namespace lockstep::detail {

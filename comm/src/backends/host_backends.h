@@ -35,4 +35,12 @@ struct HostNetwork {
   [[nodiscard]] HostBackends connect(const Bootstrap& ranks, Waiter& waiter) const;
 };
 
+/// Checks and collectives made of the bootstrap's messages, each to every other rank. That is slow,
+/// but needs no setting up, so it does not communicate here.
+HostBackends connect_by_messages(const Bootstrap& ranks, Waiter& waiter);
+
+/// For a job that MPI has started. A build without MPI has mpi/stub.cpp in place of the other
+/// sources of that folder.
+HostNetwork::Connector mpi_connector();
+
 }  // namespace lockstep::detail

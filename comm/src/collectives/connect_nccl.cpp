@@ -12,7 +12,6 @@
 #include "comm/src/backends/run_detached.h"
 #include "comm/src/collectives/connect.h"
 #include "comm/src/collectives/group_impl.h"
-#include "comm/src/collectives/known_values.h"
 
 namespace lockstep::detail {
 namespace {

@@ -6,7 +6,6 @@
 #include "comm/src/backends/host_copy/staging_backend.h"
 #include "comm/src/collectives/connect.h"
 #include "comm/src/collectives/group_impl.h"
-#include "comm/src/collectives/known_values.h"
 
 namespace lockstep::detail {
 namespace {

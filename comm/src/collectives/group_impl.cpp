@@ -1,6 +1,5 @@
 #include "comm/src/collectives/group_impl.h"
 
-#include "comm/src/collectives/connect.h"
 #include "comm/src/collectives/differentiable_calls.h"
 
 namespace lockstep::detail {

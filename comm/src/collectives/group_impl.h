@@ -6,7 +6,7 @@
 
 #include <lockstep/group.h>
 
-#include "comm/src/collectives/device_link.h"
+#include "comm/src/collectives/connect.h"
 #include "comm/src/collectives/job.h"
 
 namespace lockstep::detail {

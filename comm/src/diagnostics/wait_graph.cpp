@@ -23,6 +23,19 @@ bool never_comes(const RankReport& stuck, GroupId group) {
   });
 }
 
+/// The ranks that are known to be absent from `wait`, which is one of `report`.
+std::vector<int> absent_from(const Wait& wait, const RankReport& report, const RankReports& all) {
+  std::vector<int> absent;
+  if (!wait.is_check) return absent;
+  const std::uint64_t check = report.checks.at(wait.group);
+  for (const auto& [rank, other] : all) {
+    const auto entered = other.checks.find(wait.group);
+    if (entered != other.checks.end() ? entered->second < check : rank == wait.peer)
+      absent.push_back(rank);
+  }
+  return absent;
+}
+
 /// The ranks that wait in one call of one group.
 struct WaitingRanks {
   std::vector<int> ranks;
@@ -47,18 +60,6 @@ std::vector<WaitingRanks> group_by_call(const RankReports& waiting, const RankRe
 }
 
 }  // namespace
-
-std::vector<int> absent_from(const Wait& wait, const RankReport& report, const RankReports& all) {
-  std::vector<int> absent;
-  if (!wait.is_check) return absent;
-  const std::uint64_t check = report.checks.at(wait.group);
-  for (const auto& [rank, other] : all) {
-    const auto entered = other.checks.find(wait.group);
-    if (entered != other.checks.end() ? entered->second < check : rank == wait.peer)
-      absent.push_back(rank);
-  }
-  return absent;
-}
 
 RankReports deadlocked(const RankReports& all) {
   // Start from every wait, and strike out those that no remaining one holds up.

@@ -40,9 +40,6 @@ struct RankReport {
 
 using RankReports = std::map<int, RankReport>;
 
-/// The ranks that are known to be absent from `wait`, which is one of `report`.
-std::vector<int> absent_from(const Wait& wait, const RankReport& report, const RankReports& all);
-
 /// The reports, cut down to the waits that can never end. This is a proof, not a guess, and it
 /// holds even if the reports are from different moments: for the first of these waits to end, a
 /// rank would have had to leave another of them before.

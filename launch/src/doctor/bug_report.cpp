@@ -1,5 +1,3 @@
-#include "launch/src/doctor/bug_report.h"
-
 #include <gnu/libc-version.h>
 #include <pwd.h>
 #include <sys/utsname.h>

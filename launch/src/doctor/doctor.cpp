@@ -10,7 +10,6 @@
 #include "comm/internal/files.h"
 #include "comm/internal/launcher/link_plan.h"
 #include "comm/internal/launcher/verdict.h"
-#include "launch/src/doctor/bug_report.h"
 #include "launch/src/doctor/report.h"
 #include "launch/src/doctor/survey.h"
 

@@ -1,5 +1,3 @@
-#include "launch/src/mpi/mpirun_job.h"
-
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <unistd.h>

@@ -16,7 +16,6 @@
 #include "comm/internal/launcher/agent_signals.h"
 #include "comm/internal/text.h"
 #include "launch/src/mpi/mpirun.h"
-#include "launch/src/mpi/mpirun_job.h"
 #include "launch/src/run/environment.h"
 #include "launch/src/run/profile.h"
 #include "launch/src/run/program_file.h"

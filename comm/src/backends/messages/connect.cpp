@@ -1,7 +1,6 @@
-#include "comm/src/backends/messages/connect.h"
-
 #include <cstring>
 
+#include "comm/src/backends/host_backends.h"
 #include "comm/src/backends/reduction.h"
 
 namespace lockstep::detail {

@@ -1,4 +1,4 @@
-#include "comm/src/backends/mpi/connect.h"
+#include "comm/src/backends/host_backends.h"
 
 namespace lockstep::detail {
 
