@@ -21,8 +21,6 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr milliseconds kDefaultTimeout = std::chrono::minutes(10);
-
 /// LibTorch cannot say whether its thread count was chosen, so note it before `main` can.
 const int threads_at_load = at::get_num_threads();
 
@@ -78,14 +76,11 @@ std::vector<int> number_nodes(const std::vector<std::uint64_t>& keys) {
 std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
                                       std::optional<milliseconds> timeout, const CallSite& site) {
   using enum LauncherInfo::Kind;
-  const Bootstrap::Deadline deadline = startup_deadline(timeout.value_or(kDefaultTimeout), site);
   const auto join = [&](const Rendezvous& rendezvous, int rank, int size,
-                        bool was_started_by_launcher, const std::string& remedy) {
+                        const std::string& remedy_if_alone) {
     return std::pair(
-        join_by_store(
-            rendezvous, rank, size,
-            was_started_by_launcher ? deadline : deadline_without_launcher(timeout, site, remedy),
-            /*may_span_machines=*/make_gloo != nullptr),
+        join_by_store(rendezvous, rank, size, startup_deadline(timeout, site, remedy_if_alone),
+                      /*may_span_machines=*/make_gloo != nullptr),
         false);
   };
   if (given) {
@@ -99,13 +94,15 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
     // torchrun's store outlives a restart.
     const std::string prefix = "given" + variable("TORCHELASTIC_RESTART_COUNT");
     return join({[store = given->store] { return store; }, prefix}, given->rank, given->size,
-                LauncherInfo::was_started_by_launcher(given->size),
-                "Start every rank that was announced.");
+                LauncherInfo::was_started_by_launcher(given->size)
+                    ? ""
+                    : "Start every rank that was announced.");
   }
   const LauncherInfo launcher = LauncherInfo::claim();
   if (launcher.is_child_of_rank) return {Bootstrap(), false};
   signal_agent(kJoiningSignal);
   if (launcher.kind == mpi || mpi_world_size() > (launcher.kind == none ? 0 : 1)) {
+    const Bootstrap::Deadline deadline = startup_deadline(timeout, site);
     std::jthread timer = enforce_on_thread(deadline);
     const Bootstrap ranks = join_by_mpi();
     timer = {};
@@ -121,8 +118,8 @@ std::pair<Bootstrap, bool> find_ranks(const std::optional<GivenStore>& given,
                     "calls, start it with `lockstep run --mpirun`.",
                     launcher.size));
   }
-  return join(Rendezvous::of(launcher), launcher.rank, launcher.size, launcher.kind != by_hand,
-              remedy_for_being_alone("WORLD_SIZE", launcher.size));
+  return join(Rendezvous::of(launcher), launcher.rank, launcher.size,
+              launcher.kind != by_hand ? "" : remedy_for_being_alone("WORLD_SIZE", launcher.size));
 }
 
 std::shared_ptr<GroupImpl> make_world(const Bootstrap& ranks, bool by_mpi, milliseconds timeout,

@@ -12,13 +12,21 @@ namespace lockstep::detail {
 
 using namespace std::chrono_literals;
 
-namespace {
-
-/// A short timeout is meant for calls. Loading LibTorch alone can take some seconds.
-constexpr Duration kShortestStart = 10s;
-
-Bootstrap::Deadline deadline_with_warning(Duration overdue, const std::string& hint, Duration limit,
-                                          const std::string& remedy, const CallSite& site) {
+Bootstrap::Deadline startup_deadline(std::optional<std::chrono::milliseconds> timeout,
+                                     const CallSite& site, const std::string& remedy_if_alone) {
+  // A short timeout is meant for calls. Loading LibTorch alone can take some seconds.
+  constexpr Duration kShortestStart = 10s;
+  const bool may_be_alone = !remedy_if_alone.empty();
+  const Duration limit =
+      std::max<Duration>(timeout.value_or(may_be_alone ? 45s : kDefaultTimeout), kShortestStart);
+  const Duration overdue = may_be_alone ? 2s : std::min<Duration>(limit / 2, 30s);
+  const std::string remedy =
+      may_be_alone ? fmt::format(
+                         " No launcher has started this process, so it may be alone. {} If the "
+                         "others are only slow to start, set LOCKSTEP_TIMEOUT.",
+                         remedy_if_alone)
+                   : " Make the World first thing in main, on every rank, and check that the hosts "
+                     "can reach each other.";
   return [=, has_warned = false](Duration waited) mutable {
     const auto complaint = [&](Duration time, std::string_view advice) {
       return Error::Details{Error::Kind::timeout,
@@ -28,29 +36,9 @@ Bootstrap::Deadline deadline_with_warning(Duration overdue, const std::string& h
                                         seconds_in(time), advice)};
     };
     if (waited >= overdue && !std::exchange(has_warned, true))
-      notify(summary_of(complaint(overdue, hint)));
+      notify(summary_of(complaint(overdue, may_be_alone ? remedy : "")));
     if (waited >= limit) throw_error<CommunicationError>(complaint(limit, remedy));
   };
-}
-
-}  // namespace
-
-Bootstrap::Deadline startup_deadline(std::chrono::milliseconds timeout, const CallSite& site) {
-  const Duration limit = std::max<Duration>(timeout, kShortestStart);
-  return deadline_with_warning(std::min<Duration>(limit / 2, 30s), "", limit,
-                               " Make the World first thing in main, on every rank, and check that "
-                               "the hosts can reach each other.",
-                               site);
-}
-
-Bootstrap::Deadline deadline_without_launcher(std::optional<std::chrono::milliseconds> timeout,
-                                              const CallSite& site, const std::string& remedy) {
-  const std::string advice = fmt::format(
-      " No launcher has started this process, so it may be alone. {} If the others are only slow "
-      "to start, set LOCKSTEP_TIMEOUT.",
-      remedy);
-  return deadline_with_warning(
-      2s, advice, std::max<Duration>(timeout.value_or(45s), kShortestStart), advice, site);
 }
 
 std::jthread enforce_on_thread(Bootstrap::Deadline deadline) {

@@ -8,13 +8,13 @@
 
 namespace lockstep::detail {
 
-/// A deadline for the other ranks to make their `World`, with one warning before it.
-Bootstrap::Deadline startup_deadline(std::chrono::milliseconds timeout, const CallSite& site);
+inline constexpr std::chrono::minutes kDefaultTimeout(10);
 
-/// The same where no launcher vouches that they exist, and so much shorter, unless the user has
-/// chosen a `timeout`. `remedy` ends the warning and the error.
-Bootstrap::Deadline deadline_without_launcher(std::optional<std::chrono::milliseconds> timeout,
-                                              const CallSite& site, const std::string& remedy);
+/// A deadline for the other ranks to make their `World`, with one warning before it. Where no
+/// launcher vouches that they exist, `remedy_if_alone` is not empty, and ends the warning and the
+/// error. The deadline is then much shorter, unless the user has chosen a `timeout`.
+Bootstrap::Deadline startup_deadline(std::optional<std::chrono::milliseconds> timeout,
+                                     const CallSite& site, const std::string& remedy_if_alone = "");
 
 /// For a start that blocks and cannot be left, as MPI's does. Unless the thread is destroyed in
 /// time, it ends the process with the deadline's error.

@@ -20,15 +20,11 @@
 namespace lockstep::detail {
 namespace {
 
-constexpr std::string_view kRemedyWithMpi =
-    "Start it with `lockstep run --hosts`, `mpirun` or `srun --mpi=pmix`, in a build that has MPI.";
-
 [[noreturn]] void refuse_several_machines() {
   throw_locally(
       "World",
-      fmt::format(
-          "expected all ranks on one machine, since MPI did not start them, got several. {}",
-          kRemedyWithMpi));
+      "expected all ranks on one machine, since MPI did not start them, got several. Start it with "
+      "`lockstep run --hosts`, `mpirun` or `srun --mpi=pmix`, in a build that has MPI.");
 }
 
 [[noreturn]] void refuse_separate_memory() {
@@ -77,8 +73,8 @@ Rendezvous by_tcp(int rank) {
   return {connect, variable("TORCHELASTIC_RESTART_COUNT")};
 }
 
-Rendezvous by_file(const std::string& path) {
-  return {[path] { return lasting_store<c10d::FileStore>(path, /*numWorkers=*/-1); }};
+std::function<Store()> by_file(const std::string& path) {
+  return [path] { return lasting_store<c10d::FileStore>(path, /*numWorkers=*/-1); };
 }
 
 /// `srun` offers no store, but a step's tasks on one node can agree on the name of a file.
@@ -97,7 +93,7 @@ Rendezvous by_slurm_step() {
   const std::string file =
       folder / fmt::format("step-{}.{}-{}", variable("SLURM_JOB_ID"), variable("SLURM_STEP_ID"),
                            variable("SLURM_SRUN_COMM_PORT"));
-  return {.connect = by_file(file).connect, .scratch_file = file};
+  return {.connect = by_file(file), .scratch_file = file};
 }
 
 }  // namespace
@@ -108,7 +104,7 @@ Rendezvous Rendezvous::of(const LauncherInfo& info) {
   const std::string offer = variable(kStoreVariable);
   const std::string file = offer.substr(offer.find(' ') + 1);
   if (access(file.c_str(), R_OK | W_OK) != 0) refuse_separate_memory();
-  return {.connect = by_file(file).connect, .is_launchers = true};
+  return {.connect = by_file(file), .is_launchers = true};
 }
 
 Bootstrap join_by_store(const Rendezvous& rendezvous, int rank, int size,
