@@ -89,7 +89,7 @@ DifferentiableResult exchange(GroupImpl& group, Step step, const CallSite& site,
   if (step.is_backward) group.deferred().before_expected_call(announcement.header);
   const CheckHeader outcome = group.check(announcement);
   if (group.differentiable_calls == 0 && group.size() > 1)
-    group.add_join_handler(kBuiltInHandler, group.built_in_handler);
+    group.add_join_handler(kBuiltInHandler, {.is_alive = [] { return true; }, .join = nullptr});
   if (step.is_backward) {
     group.awaiting_gradient.erase(step.number);
   } else {
@@ -111,24 +111,17 @@ DifferentiableResult exchange(GroupImpl& group, Step step, const CallSite& site,
   return result;
 }
 
-void add_differentiable_calls(GroupImpl& group) {
-  group.built_in_handler = {
-      .is_alive = [] { return true; },
-      .join =
-          [&group](std::uint32_t argument, bool has_failed) {
-            const auto step = std::bit_cast<Step>(argument);
-            // The others' losses depend on this rank's tensor, and only this rank's backward could
-            // carry that gradient on to the parameters.
-            const bool is_needed =
-                step.is_backward && !has_failed && group.awaiting_gradient.erase(step.number) > 0;
-            const CallSite site = group.waiter().call().site;
-            exchange(
-                group, step, site, std::nullopt,
-                is_needed
-                    ? "this rank's tensor went into the call, but its loss does not depend on the "
-                      "result. Use the result in every rank's loss, if only with a factor of 0."
-                    : "");
-          }};
+void GroupImpl::join_built_in(std::uint32_t argument, bool has_failed) {
+  const auto step = std::bit_cast<Step>(argument);
+  // The others' losses depend on this rank's tensor, and only this rank's backward could carry that
+  // gradient on to the parameters.
+  const bool is_needed =
+      step.is_backward && !has_failed && awaiting_gradient.erase(step.number) > 0;
+  const CallSite site = waiter().call().site;
+  exchange(*this, step, site, std::nullopt,
+           is_needed ? "this rank's tensor went into the call, but its loss does not depend on the "
+                       "result. Use the result in every rank's loss, if only with a factor of 0."
+                     : "");
 }
 
 }  // namespace lockstep::detail

@@ -30,7 +30,4 @@ struct DifferentiableResult {
 DifferentiableResult exchange(GroupImpl& group, DifferentiableCall step, const CallSite& site,
                               const std::optional<at::Tensor>& tensor, std::string error = {});
 
-/// Lets the group's idle ranks join such calls.
-void add_differentiable_calls(GroupImpl& group);
-
 }  // namespace lockstep::detail

@@ -1,7 +1,5 @@
 #include "comm/src/collectives/group_impl.h"
 
-#include "comm/src/collectives/differentiable_calls.h"
-
 namespace lockstep::detail {
 namespace {
 
@@ -12,7 +10,6 @@ std::shared_ptr<GroupImpl> add_group(const std::shared_ptr<Job>& job, Bootstrap 
                                    [process = OwnerProcess()](GroupImpl* own) {
                                      if (process.is_this_one()) delete own;
                                    });
-  add_differentiable_calls(*group);
   const std::scoped_lock lock(job->groups_mutex);
   std::erase_if(job->groups, [](const auto& known) { return known.expired(); });
   job->groups.push_back(group);

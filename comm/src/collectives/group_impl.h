@@ -66,6 +66,8 @@ class GroupImpl final : private JobOwner, public HostGroup {
   void add_join_handler(std::uint32_t id, JoinHandler handler) override {
     job_->joins.add(share(), id, std::move(handler));
   }
+  /// Joins a differentiable call.
+  void join_built_in(std::uint32_t argument, bool has_failed) override;
   void join_calls(CollectiveCall& self, std::function<void()> when_clear) override {
     job_->joins.join(*this, self, std::move(when_clear));
   }
@@ -74,7 +76,7 @@ class GroupImpl final : private JobOwner, public HostGroup {
   }
   void defer(DeferredWork* work) override { queue().defer(work); }
   [[nodiscard]] DeferredWork& deferred() const override { return queue().deferred(); }
-  [[nodiscard]] ExpectedCalls& expected_calls() const override { return queue().expected_calls(); }
+  [[nodiscard]] ExpectedCalls& expected_calls() const override { return job_->expected_calls; }
   void synchronize() override { queue().synchronize(); }
 
   /// For the groups of torch.distributed. See `WireFormat`.

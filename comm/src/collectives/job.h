@@ -24,6 +24,7 @@ struct Job {
   HostNetwork network;
   WorkQueue queue{diagnostics};
   JoinRegistry joins;
+  ExpectedCalls expected_calls;
 
   c10::Device device = c10::kCPU;
   bool uses_nccl = false;

@@ -67,7 +67,7 @@ class HostGroup : public CheckedGroup {
 
   std::unordered_map<std::uint32_t, JoinHandler> handlers;
   /// Serves `kBuiltInHandler`. An idle rank may have to join such a call before it has made one.
-  JoinHandler built_in_handler;
+  virtual void join_built_in(std::uint32_t argument, bool has_failed) = 0;
 
  private:
   Bootstrap ranks_;

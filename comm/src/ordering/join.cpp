@@ -19,7 +19,7 @@ void join_call(HostGroup& group, const CheckHeader& announcement, const Collecti
   CollectiveCall own{.operation = self.operation, .site = self.site};
   group.checker().throw_if_failed(announcement, own);
   if (announcement.join_tag.handler == kBuiltInHandler)
-    return group.built_in_handler.join(announcement.join_tag.argument, !self.error.empty());
+    return group.join_built_in(announcement.join_tag.argument, !self.error.empty());
   const auto handler = group.handlers.find(announcement.join_tag.handler);
   if (handler != group.handlers.end() && handler->second.is_alive())
     return handler->second.join(announcement.join_tag.argument, !self.error.empty());

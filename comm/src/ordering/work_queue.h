@@ -39,7 +39,6 @@ class WorkQueue {
   /// See `CheckedGroup::defer`.
   void defer(DeferredWork* work);
   [[nodiscard]] DeferredWork& deferred() const;
-  [[nodiscard]] ExpectedCalls& expected_calls() { return expected_calls_; }
 
   /// A back end must be added before its first launch.
   void add(std::shared_ptr<DeviceBackend> backend, at::Device device);
@@ -68,7 +67,6 @@ class WorkQueue {
   /// The submitted work that has a loan.
   std::vector<Work> borrowers_;
   DeferredWork* deferred_ = nullptr;
-  ExpectedCalls expected_calls_;
   /// The first back end that is added makes these two.
   std::optional<BackendSet> backends_;
   std::optional<Watchdog> watchdog_;
