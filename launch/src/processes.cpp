@@ -92,7 +92,12 @@ void replace_process(const Arguments& command) {
 pid_t start_child(int orphan_signal, const std::function<int()>& work) {
   const pid_t parent = getpid();
   std::fflush(nullptr);
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  sigprocmask(SIG_SETMASK, &all, &before);
   const pid_t child = fork();
+  if (child != 0) sigprocmask(SIG_SETMASK, &before, nullptr);
   if (child < 0) fail_to("start a process");
   if (child > 0) return child;
 
@@ -148,11 +153,6 @@ void block_signals(const std::vector<int>& signals) {
   sigprocmask(SIG_SETMASK, &set, nullptr);
 }
 
-SignalBlock::SignalBlock(const std::vector<int>& signals) {
-  const sigset_t set = set_of(signals);
-  sigprocmask(SIG_BLOCK, &set, &before_);
-}
-
 Descriptor take_descriptor(int number, const std::string& purpose) {
   if (number < 0) fail_to(purpose);
   return Descriptor(number);
@@ -194,20 +194,15 @@ Channel make_pipe() {
 
 Channel make_terminal() {
   constexpr int kFlags = O_RDWR | O_NOCTTY | O_CLOEXEC;
-  try {
-    Descriptor reader = take_descriptor(posix_openpt(kFlags), "open a terminal");
-    unlockpt(reader.get());
-    const char* name = ptsname(reader.get());
-    Descriptor writer =
-        take_descriptor(name != nullptr ? open(name, kFlags) : -1, "open a terminal");
-    termios settings{};
-    tcgetattr(writer.get(), &settings);
-    cfmakeraw(&settings);
-    tcsetattr(writer.get(), TCSANOW, &settings);
-    return {std::move(reader), std::move(writer)};
-  } catch (const std::system_error&) {
-    return make_pipe();  // Some containers have no terminals.
-  }
+  Descriptor reader(posix_openpt(kFlags));
+  const char* name = unlockpt(reader.get()) == 0 ? ptsname(reader.get()) : nullptr;
+  Descriptor writer(name != nullptr ? open(name, kFlags) : -1);
+  if (writer.get() < 0) return make_pipe();  // Some containers have no terminals.
+  termios settings{};
+  tcgetattr(writer.get(), &settings);
+  cfmakeraw(&settings);
+  tcsetattr(writer.get(), TCSANOW, &settings);
+  return {std::move(reader), std::move(writer)};
 }
 
 Signals::Signals(const std::vector<int>& signals) {

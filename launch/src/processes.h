@@ -6,7 +6,6 @@
 #include <chrono>
 #include <csignal>
 #include <functional>
-#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -36,7 +35,8 @@ std::string helper_path(const std::string& name);
 [[noreturn]] void replace_process(const Arguments& command);
 
 /// Runs `work` in a child process, which exits with what it returns, and gets `orphan_signal` if
-/// this process dies first.
+/// this process dies first. The child starts with all signals blocked, so that none finds it
+/// unprepared; `work` must choose its own mask.
 pid_t start_child(int orphan_signal, const std::function<int()>& work);
 
 /// A wait status as a shell reports it.
@@ -57,18 +57,6 @@ bool is_ignored(int signal);
 
 /// Blocks exactly these signals.
 void block_signals(const std::vector<int>& signals);
-
-/// Blocks these signals too, for as long as it lives.
-class SignalBlock {
- public:
-  explicit SignalBlock(const std::vector<int>& signals);
-  SignalBlock(const SignalBlock&) = delete;
-  SignalBlock& operator=(const SignalBlock&) = delete;
-  ~SignalBlock() { sigprocmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
 
 /// Takes a new descriptor. For a negative one it throws, where `purpose` completes "cannot ...".
 Descriptor take_descriptor(int number, const std::string& purpose);

@@ -18,21 +18,17 @@ namespace {
 using namespace std::chrono_literals;
 
 /// Output goes to a file in memory and not to a pipe, which a stuck process could hold open.
-class Capture {
- public:
-  Capture() { fcntl(file_.get(), F_SETFL, O_APPEND); }
+Descriptor make_capture() {
+  Descriptor file = take_descriptor(memfd_create("output", MFD_CLOEXEC), "capture output");
+  fcntl(file.get(), F_SETFL, O_APPEND);
+  return file;
+}
 
-  void redirect(int descriptor) const { dup2(file_.get(), descriptor); }
-
-  [[nodiscard]] std::string text() const {
-    std::string all(lseek(file_.get(), 0, SEEK_END), '\0');
-    all.resize(std::max<ssize_t>(pread(file_.get(), all.data(), all.size(), 0), 0));
-    return all;
-  }
-
- private:
-  Descriptor file_ = take_descriptor(memfd_create("output", MFD_CLOEXEC), "capture output");
-};
+std::string text_of(const Descriptor& capture) {
+  std::string all(lseek(capture.get(), 0, SEEK_END), '\0');
+  all.resize(std::max<ssize_t>(pread(capture.get(), all.data(), all.size(), 0), 0));
+  return all;
+}
 
 std::optional<int> wait_for(pid_t child, std::chrono::seconds limit) {
   const auto deadline = std::chrono::steady_clock::now() + limit;
@@ -47,13 +43,14 @@ std::optional<int> wait_for(pid_t child, std::chrono::seconds limit) {
 }  // namespace
 
 ChildResult run_child(const std::function<int()>& work, std::chrono::seconds deadline) {
-  const Capture out;
-  const Capture err;
+  const Descriptor out = make_capture();
+  const Descriptor err = make_capture();
   adopt_orphans();
   const pid_t child = start_child(SIGTERM, [&] {
+    block_signals({});
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    out.redirect(STDOUT_FILENO);
-    err.redirect(STDERR_FILENO);
+    dup2(out.get(), STDOUT_FILENO);
+    dup2(err.get(), STDERR_FILENO);
     return work();
   });
 
@@ -65,7 +62,7 @@ ChildResult run_child(const std::function<int()>& work, std::chrono::seconds dea
     signal_descendants(SIGKILL);
     if (!has_ended) wait_for(child, 1s);
   }
-  return {.timed_out = !status, .succeeded = status == 0, .out = out.text(), .err = err.text()};
+  return {.timed_out = !status, .succeeded = status == 0, .out = text_of(out), .err = text_of(err)};
 }
 
 }  // namespace lockstep::launch

@@ -19,8 +19,6 @@ class DirectJob final : public JobProcesses {
     spec_.store_file = fmt::format("/proc/{}/fd/{}", getpid(), store_.get());
     Channel notices = make_pipe();
     for (int rank = 0; rank < count_ranks(spec_.placement); ++rank) {
-      // From the start, so that none finds the new agent unprepared.
-      const SignalBlock blocked(agent_signals());
       const pid_t agent = start_child(SIGTERM, [&] {
         // Out of the terminal's job control, which would signal the ranks and keep them from
         // reading.

@@ -127,8 +127,7 @@ class RankAgent {
   void pump() {
     for (Relay& relay : relays_) {
       if (is_paused()) return;
-      relay.pump();
-      unread_bytes_ += relay.take_count();
+      unread_bytes_ += relay.pump();
       if (is_paused())
         write_all(relay.stream(), encode({.kind = Notice::Kind::paused}, spec_.token));
     }

@@ -18,10 +18,9 @@ void Relay::pass_on(int descriptor, std::string_view text) {
   if (const int error = write_all(descriptor, text); error_ == 0) error_ = error;
 }
 
-bool Relay::pump() {
+std::size_t Relay::pump() {
   constexpr std::size_t kLongestLine = 1 << 16;
   const std::string piece = read_some(channel_.reader);
-  count_ += piece.size();
   if (log_ >= 0) pass_on(log_, piece);
   if (tag_.empty()) {
     // Whole lines, so that the ranks' do not mix; but a prompt or a progress bar is not held back.
@@ -30,7 +29,7 @@ bool Relay::pump() {
     const std::size_t length = has_more ? unfinished_.rfind('\n') + 1 : unfinished_.size();
     pass_on(stream_, std::string_view(unfinished_).substr(0, length));
     unfinished_.erase(0, length);
-    return !piece.empty();
+    return piece.size();
   }
   // One write for each line, so that the ranks' lines do not mix. A progress bar's end in '\r'.
   char previous = unfinished_.empty() ? '\0' : unfinished_.back();
@@ -41,12 +40,12 @@ bool Relay::pump() {
     unfinished_ += previous = letter;
     if (letter == '\n') pass_on(stream_, tag_ + std::exchange(unfinished_, {}));
   }
-  return !piece.empty();
+  return piece.size();
 }
 
 void Relay::flush() {
   // Bounded, since a child of the program may still be writing.
-  for (int pieces = 0; pieces < 64 && pump();) ++pieces;
+  for (int pieces = 0; pieces < 64 && pump() > 0;) ++pieces;
   if (!unfinished_.empty())
     pass_on(stream_, tag_ + std::exchange(unfinished_, {}) + (tag_.empty() ? "" : "\n"));
 }

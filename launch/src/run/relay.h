@@ -19,13 +19,11 @@ class Relay {
 
   [[nodiscard]] int reader() const { return channel_.reader.get(); }
 
-  /// Passes on some of what has come. Returns false if nothing had.
-  bool pump();
+  /// Passes on some of what has come. Returns how many bytes had.
+  std::size_t pump();
   /// Passes on all that has come, even an unfinished line.
   void flush();
 
-  /// How many bytes it has passed on since the last call.
-  std::size_t take_count() { return std::exchange(count_, 0); }
   [[nodiscard]] int stream() const { return stream_; }
 
   /// The `errno` of the first write that has failed, or 0.
@@ -39,7 +37,6 @@ class Relay {
   int log_;
   Channel channel_;
   std::string unfinished_;
-  std::size_t count_ = 0;
   int error_ = 0;
 };
 
