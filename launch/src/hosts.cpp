@@ -13,8 +13,6 @@
 namespace lockstep::launch {
 namespace {
 
-constexpr int kMostRanks = 1 << 20;
-
 bool is_this_machine(const std::string& name) {
   return name == "localhost" || name == "127.0.0.1" || name == own_host_name();
 }

@@ -9,6 +9,8 @@ namespace lockstep::launch {
 
 using detail::own_host_name;
 
+inline constexpr int kMostRanks = 1 << 20;
+
 /// Where a job's ranks go, as the command line says it. A count of 0 is one that was not given.
 struct PlacementOptions {
   int ranks = 0;

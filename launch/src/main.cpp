@@ -16,17 +16,20 @@
 namespace lockstep::launch {
 namespace {
 
-const CLI::Range rank_count(1, 1 << 20, "");
+/// An option whose value is from `least` to `most`, and is called `placeholder` in the help.
+template <class Number>
+void add_number(CLI::App& command, const char* name, const char* placeholder, Number& value,
+                Number least, Number most, const char* help) {
+  command.add_option(name, value, help)
+      ->check(CLI::Range(least, most, ""))
+      ->option_text(placeholder);
+}
 
 void add_placement(CLI::App& command, PlacementOptions& options) {
-  command.add_option("-n", options.ranks, "How many ranks in all; default: one for each GPU")
-      ->check(rank_count)
-      ->option_text("N");
-  command
-      .add_option("--nproc-per-node,--nproc_per_node", options.ranks_per_host,
-                  "How many ranks on each host")
-      ->check(rank_count)
-      ->option_text("N");
+  add_number(command, "-n", "N", options.ranks, 1, kMostRanks,
+             "How many ranks in all; default: one for each GPU");
+  add_number(command, "--nproc-per-node,--nproc_per_node", "N", options.ranks_per_host, 1,
+             kMostRanks, "How many ranks on each host");
   CLI::Option* hosts =
       command.add_option("--hosts", options.hosts, "Where to start them, as in a:2,b:2")
           ->option_text("LIST");
@@ -44,19 +47,12 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
   command->add_option("-x", options.variables, "Pass a variable to every rank")
       ->option_text("NAME[=VALUE]")
       ->allow_extra_args(false);
-  command
-      ->add_option("--timeout", options.timeout_seconds,
-                   "How long a rank waits for others; default: 600")
-      ->check(CLI::Range(0.001, 1e9, ""))
-      ->option_text("SECONDS");
-  command->add_option("--grace", options.grace_seconds, "Time from SIGTERM to SIGKILL; default: 3")
-      ->check(CLI::Range(0.0, 1e6, ""))
-      ->option_text("SECONDS");
-  command
-      ->add_option("--max-restarts", options.max_restarts,
-                   "Start a failed job again, up to K times")
-      ->check(CLI::Range(0, 1 << 30, ""))
-      ->option_text("K");
+  add_number(*command, "--timeout", "SECONDS", options.timeout_seconds, 0.001, 1e9,
+             "How long a rank waits for others; default: 600");
+  add_number(*command, "--grace", "SECONDS", options.grace_seconds, 0.0, 1e6,
+             "Time from SIGTERM to SIGKILL; default: 3");
+  add_number(*command, "--max-restarts", "K", options.max_restarts, 0, 1 << 30,
+             "Start a failed job again, up to K times");
   command->add_flag("--share-gpus", options.share_gpus, "Allow more ranks than GPUs");
   command->add_flag("--tag-output", options.tag_output, "Start each line with its rank");
   command->add_option("--log-dir", options.log_dir, "Also keep each rank's output in a file there")
@@ -83,11 +79,8 @@ CLI::App* add_doctor(CLI::App& app, DoctorOptions& options) {
   add_placement(*command, options.placement);
   command->add_flag("--try-p2p", options.try_p2p,
                     "Also try peer-to-peer; if it hangs, a GPU may need a reset");
-  command
-      ->add_option("--deadline", options.deadline_seconds,
-                   "When a test counts as hung; default: 120")
-      ->check(CLI::Range(1, 86'400, ""))
-      ->option_text("SECONDS");
+  add_number(*command, "--deadline", "SECONDS", options.deadline_seconds, 1, 86'400,
+             "When a test counts as hung; default: 120");
   command->add_flag("--json", options.json, "End the output with one line of JSON");
   command
       ->add_option("--report", options.report,
@@ -106,9 +99,7 @@ struct BenchOptions {
 
 CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
   CLI::App* command = app.add_subcommand("bench", "Time the collectives, beside plain MPI");
-  command->add_option("-n", options.ranks, "How many ranks; default: 2")
-      ->check(CLI::Range(2, 1 << 20, ""))
-      ->option_text("N");
+  add_number(*command, "-n", "N", options.ranks, 2, kMostRanks, "How many ranks; default: 2");
   command->add_option("--op", options.op, "Which collective")
       ->check(CLI::IsMember({"all", "all_reduce", "all_gather", "reduce_scatter", "broadcast"}));
   const CLI::Validator size = CLI::AsSizeValue(/*kb_is_1000=*/false).description("");

@@ -34,7 +34,7 @@ std::string remedy_for(LinkMode mode) {
 class Diagnosis {
  public:
   Diagnosis(const DoctorOptions& options, const DoctorTarget& target)
-      : options_(options), probes_(target.probe, std::chrono::seconds(options.deadline_seconds)) {
+      : options_(options), probes_{target.probe, std::chrono::seconds(options.deadline_seconds)} {
     const Placement asked = place_ranks(options.placement, /*usual_ranks=*/1);
     if (!survey(probes_, target.root, findings_)) return;
     if (!is_local(asked)) {

@@ -27,9 +27,9 @@ ProbeResult Probes::run(const std::string& task, const Placement& ranks,
     const auto keys = std::views::keys(environment);
     const Arguments names(keys.begin(), keys.end());
     // The deadline out here is the one that decides.
-    setenv("LOCKSTEP_TIMEOUT", std::to_string(4 * deadline_.count()).c_str(), /*overwrite=*/1);
+    setenv("LOCKSTEP_TIMEOUT", std::to_string(4 * deadline.count()).c_str(), /*overwrite=*/1);
     setenv("LOCKSTEP_PLAN_EXPLAINED", "1", /*overwrite=*/1);
-    Arguments command = program_;
+    Arguments command = program;
     command.push_back(task);
     forget_outer_launcher();
     if (ranks.empty() || !is_local(ranks))
@@ -40,7 +40,7 @@ ProbeResult Probes::run(const std::string& task, const Placement& ranks,
                           .program = command};
     return supervise(spec, [&] { return start_directly(spec); }).status;
   };
-  ProbeResult result{.child = run_child(start, deadline_)};
+  ProbeResult result{.child = run_child(start, deadline)};
   std::istringstream lines(result.child.out);
   for (std::string line; std::getline(lines, line);) {
     // NCCL's own log may be among the lines.

@@ -22,20 +22,13 @@ struct ProbeResult {
 };
 
 /// Starts the probe program, anew for each question: NCCL reads its settings once a process.
-class Probes {
- public:
-  Probes(Arguments program, std::chrono::seconds deadline)
-      : program_(std::move(program)), deadline_(deadline) {}
+struct Probes {
+  Arguments program;
+  std::chrono::seconds deadline;
 
   /// Runs a task of ranks/probe.cpp on these ranks; for none, alone.
   [[nodiscard]] ProbeResult run(const std::string& task, const Placement& ranks = {},
                                 const detail::Settings& environment = {}) const;
-
-  [[nodiscard]] std::chrono::seconds deadline() const { return deadline_; }
-
- private:
-  Arguments program_;
-  std::chrono::seconds deadline_;
 };
 
 }  // namespace lockstep::launch

@@ -79,10 +79,10 @@ bool survey(const Probes& probes, const fs::path& root, Findings& findings) {
 
   // Even NVML hangs on a wedged card. The child's deadline is the one that decides.
   const auto describe = [&] {
-    std::puts(nlohmann::json(detail::take_inventory(root, 2 * probes.deadline())).dump().c_str());
+    std::puts(nlohmann::json(detail::take_inventory(root, 2 * probes.deadline)).dump().c_str());
     return 0;
   };
-  const ChildResult driver = run_child(describe, probes.deadline());
+  const ChildResult driver = run_child(describe, probes.deadline);
   if (!driver.succeeded) {
     findings.checks.push_back(
         {.name = "driver",

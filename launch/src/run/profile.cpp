@@ -48,16 +48,7 @@ ProfileFolder::~ProfileFolder() {
   fs::remove_all(parts_, ignored);
 }
 
-void ProfileFolder::report(int ranks) const {
-  try {
-    write(ranks);
-  } catch (const std::exception& error) {
-    // The exit status is the job's.
-    notify(fmt::format("the profile could not be written: {}", error.what()));
-  }
-}
-
-void ProfileFolder::write(int ranks) const {
+void ProfileFolder::report(int ranks) const try {
   const auto part_of = [&](int rank) { return parts_ / fmt::format("{}.json", rank); };
   std::vector<int> missing;
   for (int rank = 0; rank < ranks; ++rank) {
@@ -85,6 +76,9 @@ void ProfileFolder::write(int ranks) const {
   const Profile profile = summarize(times);
   replace_file(folder_ / "summary.json", summary_json(profile));
   fmt::print(stderr, "lockstep: the profile is in {}. {}", folder_.string(), profile.table);
+} catch (const std::exception& error) {
+  // The exit status is the job's.
+  notify(fmt::format("the profile could not be written: {}", error.what()));
 }
 
 }  // namespace lockstep::launch

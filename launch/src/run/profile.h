@@ -18,8 +18,6 @@ class ProfileFolder {
   void report(int ranks) const;
 
  private:
-  void write(int ranks) const;
-
   std::filesystem::path folder_;
   std::filesystem::path parts_;
 };
