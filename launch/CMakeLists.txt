@@ -14,7 +14,7 @@ if(LOCKSTEP_HAS_CUDA)
   set_target_properties(launcher PROPERTIES BUILD_RPATH ${NCCL_FOLDER} INSTALL_RPATH ${NCCL_FOLDER})
 endif()
 
-# The commands of `lockstep score`. A program that links this also links one form of the library.
+# The readers of `lockstep score`. A program that links this also links one form of the library.
 file(GLOB sources CONFIGURE_DEPENDS src/score/*.cpp)
 add_library(lockstep_score STATIC ${sources})
 target_include_directories(lockstep_score PRIVATE $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>)
@@ -23,7 +23,7 @@ target_link_libraries(lockstep_score
   PRIVATE lockstep_base torch simdjson::simdjson Iconv::Iconv)
 target_compile_definitions(lockstep_score PRIVATE AT_PER_OPERATOR_HEADERS)
 # Command lines take longer to optimise than to parse.
-set_source_files_properties(src/main.cpp src/score/commands.cpp src/ranks/score.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(src/main.cpp src/ranks/score.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # The programs that it starts as ranks.
 add_executable(launcher_score src/ranks/score.cpp)
