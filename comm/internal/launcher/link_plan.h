@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,8 +20,8 @@ struct LinkPlan {
   std::optional<std::int64_t> staging_from{};
 };
 
-/// The best path that the driver claims between any pair of these GPUs.
-PeerPath best_path(const Inventory& inventory, const std::vector<std::string>& uuids);
+/// The kinds of path that the driver claims between any two of these GPUs.
+std::set<PeerPath> paths_among(const Inventory& inventory, const std::vector<std::string>& uuids);
 
 /// The fastest mode that is safe to try on these GPUs with nothing proved. A peer-to-peer hang can
 /// wedge a card until it is reset, so only links with a good record are trusted.

@@ -33,34 +33,30 @@ std::uint64_t shm_bytes_for(std::size_t ranks) {
 bool has_host_path(const Inventory& inventory, LinkMode mode,
                    const std::vector<std::string>& uuids) {
   if (mode >= LinkMode::no_p2p) return mode < LinkMode::sockets;
-  for (const std::string& one : uuids) {
-    for (const std::string& other : uuids) {
-      if (one != other && inventory.path(one, other) < PeerPath::nvlink) return true;
-    }
-  }
-  return false;
+  const std::set paths = paths_among(inventory, uuids);
+  return paths.contains(PeerPath::none) || paths.contains(PeerPath::p2p);
 }
 
 }  // namespace
 
-PeerPath best_path(const Inventory& inventory, const std::vector<std::string>& uuids) {
-  PeerPath best = PeerPath::none;
+std::set<PeerPath> paths_among(const Inventory& inventory, const std::vector<std::string>& uuids) {
+  std::set<PeerPath> paths;
   for (const std::string& one : uuids) {
-    for (const std::string& other : uuids) best = std::max(best, inventory.path(one, other));
+    for (const std::string& other : uuids) {
+      if (one != other) paths.insert(inventory.path(one, other));
+    }
   }
-  return best;
+  return paths;
 }
 
 LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string>& uuids) {
-  std::vector<int> chosen;
-  chosen.reserve(uuids.size());
-  for (const std::string& uuid : uuids) chosen.push_back(inventory.find(uuid));
-  if (std::ranges::count(chosen, -1) > 0) {
+  if (std::ranges::any_of(uuids, [&](const auto& uuid) { return inventory.find(uuid) < 0; })) {
     return {LinkMode::no_p2p,
             "the driver does not describe these GPUs, so peer-to-peer is not trusted"};
   }
   const auto any_gpu = [&](auto holds) {
-    return std::ranges::any_of(chosen, [&](int index) { return holds(inventory.gpus[index]); });
+    return std::ranges::any_of(
+        uuids, [&](const auto& uuid) { return holds(inventory.gpus[inventory.find(uuid)]); });
   };
 
   if (inventory.nccl != 0 && inventory.nccl < kFirstNcclForBlackwell &&
@@ -69,12 +65,12 @@ LinkPlan cautious_plan(const Inventory& inventory, const std::vector<std::string
             fmt::format("NCCL {} fails on these cards; {} is the first that works",
                         describe_nccl(inventory.nccl), describe_nccl(kFirstNcclForBlackwell))};
   }
-  if (chosen.size() < 2)
+  if (uuids.size() < 2)
     return {LinkMode::direct, "with one GPU there is no peer-to-peer link to distrust"};
   if (!any_gpu([](const Gpu& gpu) { return !gpu.is_data_centre; })) {
     return {LinkMode::direct, "these are data-centre GPUs"};
   }
-  if (best_path(inventory, uuids) == PeerPath::nvlink)
+  if (paths_among(inventory, uuids).contains(PeerPath::nvlink))
     return {LinkMode::nvlink,
             "NVLink is trusted, and peer-to-peer over PCIe is not until it is proved"};
   return {LinkMode::no_p2p,

@@ -151,20 +151,10 @@ class Diagnosis {
                                          ranks_, gpus_.size(), gpus_.size() == 1 ? "" : "s");
   }
 
-  /// Whether a direct copy would use a path that `mode` does not trust, which can wedge a card.
-  [[nodiscard]] bool copies_are_risky(LinkMode mode) const {
-    const std::vector<std::string>& uuids = findings_.machine.uuids;
-    const auto has_p2p_peer = [&](const std::string& from) {
-      return std::ranges::any_of(uuids, [&](const std::string& to) {
-        return inventory().path(from, to) == PeerPath::p2p;
-      });
-    };
-    return !options_.try_p2p && mode != LinkMode::direct &&
-           std::ranges::any_of(uuids, has_p2p_peer);
-  }
-
   void check_copies(LinkMode mode) {
-    if (copies_are_risky(mode)) {
+    // A direct copy over a path that `mode` does not trust can wedge a card.
+    if (!options_.try_p2p && mode != LinkMode::direct &&
+        paths_among(inventory(), findings_.machine.uuids).contains(PeerPath::p2p)) {
       findings_.notes.emplace_back(
           "Direct copies between the GPUs were not tested, since they use peer-to-peer. --try-p2p "
           "tests both.");
@@ -195,14 +185,16 @@ class Diagnosis {
       findings_.notes.emplace_back("An earlier verdict was stale or damaged, and was ignored.");
     if (earlier.mode && *earlier.mode < plan.mode)
       plan = {*earlier.mode, "an earlier run proved it"};
-    if (options_.try_p2p && best_path(inventory(), gpus_) != PeerPath::none)
+    const std::set paths = paths_among(inventory(), gpus_);
+    if (options_.try_p2p && (paths.contains(PeerPath::p2p) || paths.contains(PeerPath::nvlink)))
       plan = {LinkMode::direct, "peer-to-peer has been proved"};
     return plan;
   }
 
   /// Whether there is any point in trying a mode.
   bool applies(LinkMode mode) {
-    if (mode == LinkMode::nvlink && best_path(inventory(), gpus_) != PeerPath::nvlink) return false;
+    if (mode == LinkMode::nvlink && !paths_among(inventory(), gpus_).contains(PeerPath::nvlink))
+      return false;
     if (!lacks_shared_memory(inventory(), mode, gpus_)) return true;
     findings_.checks.push_back({.name = std::string(name_of(mode)),
                                 .detail = fmt::format("not tried: /dev/shm has only {} MB free",
