@@ -2,6 +2,10 @@
 
 #include <pthread.h>
 
+#include <cstdlib>
+#include <functional>
+#include <memory>
+
 namespace lockstep::detail {
 
 /// Remembers the process that made an object. A forked child has a copy of the object, but none of
@@ -21,5 +25,15 @@ class OwnerProcess {
 
   int forks_ = forks();
 };
+
+/// Has `exit` call `hook` with the exit status, but not in a forked child.
+inline void at_own_exit(std::function<void(int status)> hook) {
+  using Hook = std::pair<OwnerProcess, std::function<void(int)>>;
+  const auto call = [](int status, void* argument) {
+    const std::unique_ptr<Hook> own(static_cast<Hook*>(argument));
+    if (own->first.is_this_one()) own->second(status);
+  };
+  on_exit(call, new Hook({}, std::move(hook)));
+}
 
 }  // namespace lockstep::detail

@@ -58,26 +58,17 @@ nlohmann::json trace_events(Timeline& measured, int rank) {
   return events;
 }
 
-struct ProfileFile {
-  fs::path folder;
-  int rank;
-  OwnerProcess process{};
-
-  static void save_at_exit(int /*status*/, void* argument) {
-    const std::unique_ptr<ProfileFile> file(static_cast<ProfileFile*>(argument));
-    if (!file->process.is_this_one()) return;
-    Timeline& measured = *timeline.load();
-    const nlohmann::json content{{"times", measured.times()},
-                                 {"events", trace_events(measured, file->rank)}};
-    try {
-      replace_file(file->folder / fmt::format("{}.json", file->rank),
-                   content.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
-    } catch (const std::exception& error) {
-      fmt::print(stderr, "lockstep: rank {} could not save its profile: {}\n", file->rank,
-                 error.what());
-    }
+void save_profile(const fs::path& folder, int rank) {
+  Timeline& measured = *timeline.load();
+  const nlohmann::json content{{"times", measured.times()},
+                               {"events", trace_events(measured, rank)}};
+  try {
+    replace_file(folder / fmt::format("{}.json", rank),
+                 content.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "lockstep: rank {} could not save its profile: {}\n", rank, error.what());
   }
-};
+}
 
 }  // namespace
 
@@ -90,7 +81,7 @@ void start_profile_if_asked(GroupImpl& world) {
   std::ignore = world.bootstrap().all_gather(0);
   const auto origin = world.node()->bootstrap().all_gather(Timeline::Clock::now()).front();
   Timeline::start(world.device(), origin);
-  on_exit(ProfileFile::save_at_exit, new ProfileFile{folder, world.rank()});
+  at_own_exit([folder, rank = world.rank()](int /*status*/) { save_profile(folder, rank); });
 }
 
 }  // namespace detail

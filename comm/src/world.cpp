@@ -82,18 +82,11 @@ void end_world(GroupImpl& world, bool (*finish)(GroupImpl&)) {
 
 /// `exit(0)` destroys no `World`, but means what returning from `main` does.
 void end_at_exit(const std::weak_ptr<GroupImpl>& world) {
-  struct Hook {
-    std::weak_ptr<GroupImpl> world;
-    OwnerProcess process{};
-  };
-  const auto on_exit_with = [](int status, void* argument) {
-    const std::unique_ptr<Hook> hook(static_cast<Hook*>(argument));
-    if (!hook->process.is_this_one()) return;
-    if (const auto open = hook->world.lock())
+  at_own_exit([world](int status) {
+    if (const auto open = world.lock())
       status == 0 ? end_world(*open, finish_on_another_thread)
                   : open->queue().close(/*together=*/false);
-  };
-  on_exit(on_exit_with, new Hook{world});
+  });
 }
 
 }  // namespace

@@ -42,12 +42,11 @@ void throw_locally(std::string_view call, std::string cause) {
 }
 
 void fail_at_exit() {
-  const auto hook = [](int status, void* process) {
-    if (status != 0 || !static_cast<OwnerProcess*>(process)->is_this_one()) return;
+  at_own_exit([](int status) {
+    if (status != 0) return;
     std::fflush(nullptr);
     std::_Exit(1);
-  };
-  on_exit(hook, new OwnerProcess);
+  });
 }
 
 Error::Details explain_early_exit(const std::vector<int>& finished, std::span<const int> waiting,

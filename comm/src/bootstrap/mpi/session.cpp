@@ -1,6 +1,6 @@
 #include "comm/src/bootstrap/mpi/session.h"
 
-#include <cstdlib>
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -15,7 +15,6 @@ namespace {
 
 int open_worlds = 0;
 bool has_left_together = false;
-OwnerProcess mpi_process;
 
 bool is_finalized() {
   int finalized = 0;
@@ -24,9 +23,8 @@ bool is_finalized() {
 }
 
 /// At exit rather than with the World, since MPI cannot start twice and a program may make another.
-void finalize() {
-  if (open_worlds == 0 && has_left_together && mpi_process.is_this_one() && !is_finalized())
-    MPI_Finalize();
+void finalize(int /*status*/) {
+  if (open_worlds == 0 && has_left_together && !is_finalized()) MPI_Finalize();
 }
 
 /// Ranks on one machine need no network. Probing for one is most of MPI's start-up time, and tends
@@ -76,8 +74,7 @@ Bootstrap join_by_mpi() {
     skip_network_on_one_machine();
     int provided = 0;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
-    mpi_process = {};
-    std::atexit(finalize);
+    at_own_exit(finalize);
   }
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
