@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <fmt/format.h>
+
 #include "comm/src/backends/backend.h"
 #include "comm/src/bootstrap/bootstrap.h"
 
@@ -36,10 +38,8 @@ class DeviceBackend : public Backend, public std::enable_shared_from_this<Device
 
   /// The message for an error, with the remedy.
   [[nodiscard]] std::string describe_failure(std::string_view cause) const {
-    return std::string(name())
-        .append(" failed: ")
-        .append(cause)
-        .append("\nRun `lockstep doctor` to test the GPUs' link.");
+    return fmt::format("{} failed: {}\nRun `lockstep doctor` to test the GPUs' link.", name(),
+                       cause);
   }
 
  protected:

@@ -1,5 +1,6 @@
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include <lockstep/filler.h>
@@ -7,43 +8,32 @@
 namespace lockstep {
 namespace {
 
-/// The live marks, with the one that counts last. Loops over two loaders need not nest.
-class Marks {
- public:
-  /// Never destroyed, since a static loader's mark may outlast any other static object.
-  static Marks& of_process() {
-    static Marks& marks = *new Marks;
-    return marks;
-  }
+std::atomic<bool> last_mark_says_filler = false;
 
-  [[nodiscard]] bool says_filler() const { return says_filler_; }
-
-  /// Removes `mark`, and puts it back as the last if it has a `value`.
-  void update(const FillerMark* mark, const bool* value) {
-    const std::scoped_lock lock(mutex_);
-    std::erase_if(live_, [&](const auto& entry) { return entry.first == mark; });
-    if (value != nullptr) live_.emplace_back(mark, *value);
-    says_filler_ = !live_.empty() && live_.back().second;
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<std::pair<const FillerMark*, bool>> live_;
-  std::atomic<bool> says_filler_ = false;
-};
+/// Removes `mark` from the live marks, and puts it back as the last if it has a `value`. The last
+/// mark counts, since loops over two loaders need not nest.
+void update_marks(const FillerMark* mark, std::optional<bool> value) {
+  // Never destroyed, since a static loader's mark may outlast any other static object.
+  static auto& mutex = *new std::mutex;
+  static auto& live = *new std::vector<std::pair<const FillerMark*, bool>>;
+  const std::scoped_lock lock(mutex);
+  std::erase_if(live, [&](const auto& entry) { return entry.first == mark; });
+  if (value) live.emplace_back(mark, *value);
+  last_mark_says_filler = !live.empty() && live.back().second;
+}
 
 }  // namespace
 
 bool is_filler() {
-  return Marks::of_process().says_filler();
+  return last_mark_says_filler;
 }
 
 FillerMark::~FillerMark() {
-  Marks::of_process().update(this, nullptr);
+  update_marks(this, std::nullopt);
 }
 
 void FillerMark::set(bool is_filler) {
-  Marks::of_process().update(this, &is_filler);
+  update_marks(this, is_filler);
 }
 
 }  // namespace lockstep

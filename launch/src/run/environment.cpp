@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <ranges>
+#include <set>
 #include <tuple>
 
 #include <fmt/format.h>
@@ -104,17 +106,13 @@ std::vector<int> cores_in_order() {
     return value;
   };
   const cpu_set_t allowed = allowed_cores();
-  std::vector<std::tuple<int, int, int>> places;
+  std::set<std::tuple<int, int, int>> places;
   for (int core = 0; core < CPU_SETSIZE; ++core) {
     if (!CPU_ISSET(core, &allowed)) continue;
-    places.emplace_back(read(core, "physical_package_id"), read(core, "thread_siblings_list"),
-                        core);
+    places.emplace(read(core, "physical_package_id"), read(core, "thread_siblings_list"), core);
   }
-  std::ranges::sort(places);
-  std::vector<int> cores;
-  cores.reserve(places.size());
-  for (const auto& place : places) cores.push_back(std::get<2>(place));
-  return cores;
+  const auto cores = std::views::elements<2>(places);
+  return {cores.begin(), cores.end()};
 }
 
 int threads_for(const std::vector<int>& cores, const std::vector<int>& share,
