@@ -18,16 +18,14 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS src/score/*.cpp)
 add_library(lockstep_score STATIC ${sources})
 target_include_directories(lockstep_score PRIVATE $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>)
-target_link_libraries(lockstep_score
-  PUBLIC CLI11::CLI11 nlohmann_json::nlohmann_json
-  PRIVATE lockstep_base torch simdjson::simdjson Iconv::Iconv)
+target_link_libraries(lockstep_score PRIVATE lockstep_base torch simdjson::simdjson Iconv::Iconv)
 target_compile_definitions(lockstep_score PRIVATE AT_PER_OPERATOR_HEADERS)
 # Command lines take longer to optimise than to parse.
 set_source_files_properties(src/main.cpp src/ranks/score.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # The programs that it starts as ranks.
 add_executable(launcher_score src/ranks/score.cpp)
-target_link_libraries(launcher_score PRIVATE lockstep_score lockstep lockstep_settings)
+target_link_libraries(launcher_score PRIVATE lockstep_score lockstep lockstep_settings CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 add_executable(launcher_probe src/ranks/probe.cpp)
 target_link_libraries(launcher_probe PRIVATE lockstep_internal nlohmann_json::nlohmann_json)
