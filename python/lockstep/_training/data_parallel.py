@@ -202,7 +202,7 @@ class DataParallel:
     def clip_grad_norm(self, max_norm: float, *, label: str = "") -> Tensor:
         """Collective. Scales the gradients to a 2-norm of at most that; returns the norm before."""
         if self._sharded:
-            return self._sharded.clip_grad_norm(max_norm)
+            return self._sharded.clip_grad_norm(max_norm, label)
         return self._core.clip_grad_norm(max_norm, label)
 
     @collective

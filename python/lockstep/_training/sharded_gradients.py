@@ -112,8 +112,12 @@ class ShardedGradients:
                 local_part(shard.grad).add_(local_part(earlier))
 
     @torch.no_grad()
-    def clip_grad_norm(self, max_norm: float) -> Tensor:
-        """Collective."""
+    def clip_grad_norm(self, max_norm: float, label: str) -> Tensor:
+        """Collective. Refuses what the core's function of this name refuses."""
+        if not max_norm >= 0:
+            raise ArgumentError("expected a limit of 0 or more. Correct it.")
+        if self._carried is not None:
+            raise ArgumentError("the step is still open. Call backward() first.")
         gradients: list[Any] = [each.grad for each in self._parameters if each.grad is not None]
         square = torch.zeros((), dtype=torch.float64, device=self._group.device)
         for gradient in gradients:
@@ -124,7 +128,9 @@ class ShardedGradients:
             part = local_part(gradient)
             precision = torch.promote_types(part.dtype, torch.float32)
             square += torch.linalg.vector_norm(part, dtype=precision).square() / copies
-        norm = self._group.all_reduce(square).sqrt()
+        # The ranks compare labels, and so their limits.
+        label = f"clip_grad_norm({float(max_norm)}) {label}".rstrip()
+        norm = self._group.all_reduce(square, label=label).sqrt()
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
         for part in map(local_part, gradients):
             part.mul_(factor.to(part.device))

@@ -162,6 +162,24 @@ def test_saving(world, folder):
     assert_weights(other, alone)
 
 
+def test_clipping_checks_its_limit_and_its_moment(world):
+    model = shard(Model(), world)
+    parallel = lockstep.DataParallel(model, world)
+    batch = [each.to(world.device) for each in data(2)]
+    parallel.accumulate(loss_of(model, *batch))
+    with pytest.raises(lockstep.Error, match="the step is still open"):
+        parallel.clip_grad_norm(1)
+    parallel.backward(loss_of(model, *batch))
+    norm = parallel.clip_grad_norm(torch.inf)
+    for limit in -1, torch.nan:
+        with pytest.raises(lockstep.Error, match=r"rank 0.*a limit of 0 or more"):
+            parallel.clip_grad_norm(1 if world.rank else limit)
+    if world.size > 1:
+        with pytest.raises(lockstep.MismatchError, match=r"clip_grad_norm\(2.0\)"):
+            parallel.clip_grad_norm(1 + world.rank)
+    assert parallel.clip_grad_norm(torch.inf).item() == norm.item()
+
+
 def test_what_would_be_wrong_is_refused(world):
     model = Model()
     too_early = adamw(model)
