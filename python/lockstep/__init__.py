@@ -53,7 +53,7 @@ from lockstep._core import (
     TaggingResult,
     Totals,
 )
-from lockstep._integrations import torchmetrics as _torchmetrics_integration
+from lockstep._integrations import torchmetrics as _torchmetrics_integration  # noqa: F401
 from lockstep._integrations.notebooks.launch import launch
 from lockstep._metrics.detection import BoxFormat, Detection, IouType
 from lockstep._metrics.evaluation import LoopResult, Uncertainty, evaluate, mc_dropout
@@ -191,8 +191,6 @@ __all__ = [
     "save_weights",
     "synchronize_batch_norm",
 ]
-
-_torchmetrics_integration.install()
 
 # Tracebacks and pickles then have the names that users write.
 for _class in map(globals().get, __all__):

@@ -8,22 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
+from lockstep import _core
 from lockstep._comm import jobs
 from lockstep._comm.group import Group
 from lockstep._metrics import torchmetrics
 from lockstep_backend.imports import when_imported
 
 
-@contextlib.contextmanager
-def _all_ranks() -> Iterator[Group | None]:
-    """None where Lockstep has no job."""
-    job = jobs.of_worlds[-1].share() if jobs.of_worlds else None
-    job = job or jobs.of_process_groups()
-    with contextlib.closing(job) if job else contextlib.nullcontext():
-        yield Group(job.group()) if job else None
+def _share_job() -> _core.World | None:
+    """A new owner of the job that spans the world; None where Lockstep has no such job."""
+    return jobs.of_worlds[-1].share() if jobs.of_worlds else jobs.of_process_groups()
 
 
 def _adapt(module: Any) -> None:
@@ -42,9 +38,9 @@ def _adapt(module: Any) -> None:
             and metric.process_group is None
             and metric.distributed_available_fn is module.jit_distributed_available
         )
-        if should_sync and is_default and not metric._is_synced:
-            with _all_ranks() as group:
-                if group is not None and group.size > 1:
+        if should_sync and is_default and not metric._is_synced and (job := _share_job()):
+            with contextlib.closing(job):
+                if (group := Group(job.group())).size > 1:
                     torchmetrics.synchronize(metric, group)
                     return
         plain(metric, dist_sync_fn, process_group, should_sync, distributed_available)
@@ -52,5 +48,4 @@ def _adapt(module: Any) -> None:
     module.Metric.sync = sync
 
 
-def install() -> None:
-    when_imported("torchmetrics.metric", _adapt)
+when_imported("torchmetrics.metric", _adapt)

@@ -10,7 +10,7 @@ import contextlib
 import copy
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from lockstep._support.errors import (
 )
 from lockstep._support.live_objects import instances_of
 from lockstep._support.nested import tensors_in, to_device
+from lockstep._support.replacing import replaced
 
 # The values of one metric's states, by their names.
 States = dict[str, Any]
@@ -110,10 +111,12 @@ def _merged(
     return merged
 
 
-def _assign(metric: Any, states: States) -> None:
-    for name, value in states.items():
-        is_single = _is_stacked(metric, name) and len(value) == 1
-        setattr(metric, name, value[0] if is_single else value)
+def _as_attributes(metric: Any, states: States) -> States:
+    """A stack of one rank's value becomes that value, as in one process."""
+    return {
+        name: value[0] if _is_stacked(metric, name) and len(value) == 1 else value
+        for name, value in states.items()
+    }
 
 
 def synchronize(metric: Any, group: Group) -> None:
@@ -125,19 +128,9 @@ def synchronize(metric: Any, group: Group) -> None:
         raise_locally(f"{type(metric).__name__}.compute", error.cause)
     merged.pop(_UPDATES, None)
     metric._cache, metric._is_synced = metric._copy_state_dict(), True
-    _assign(metric, merged if metric.device.type == "cpu" else to_device(merged, metric.device))
-
-
-@contextlib.contextmanager
-def _holding(metric: Any, states: States) -> Iterator[None]:
-    states = states | {"_to_sync": False, "_computed": None}
-    own = {name: getattr(metric, name) for name in states}
-    _assign(metric, states)
-    try:
-        yield
-    finally:
-        for name, value in own.items():
-            setattr(metric, name, value)
+    merged = merged if metric.device.type == "cpu" else to_device(merged, metric.device)
+    for name, value in _as_attributes(metric, merged).items():
+        setattr(metric, name, value)
 
 
 def compute(root: Any, group: Group, label: str) -> Any:
@@ -146,7 +139,8 @@ def compute(root: Any, group: Group, label: str) -> Any:
     merged = _merged(metrics, group, label)
     with contextlib.ExitStack() as stack:
         for path, metric in metrics.items():
-            stack.enter_context(_holding(metric, merged.get(path, {})))
+            states = _as_attributes(metric, merged.get(path, {}))
+            stack.enter_context(replaced(metric, **states, _to_sync=False, _computed=None))
         return root.compute()
 
 
@@ -193,7 +187,6 @@ class _Muted:
 
     def __init__(self, metric: Any, name: str) -> None:
         self.metric, self.name = metric, name
-        self.replaced = vars(metric).get(name)
         self.plain = getattr(metric, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -210,23 +203,11 @@ class _Muted:
         # This runs before the copy has its attributes, and so finds the method of its class.
         return getattr, (self.metric, self.name)
 
-    def remove(self) -> None:
-        if self.replaced is None:
-            delattr(self.metric, self.name)
-        else:
-            setattr(self.metric, self.name, self.replaced)
-
 
 def mute_for_fillers() -> Callable[[], None]:
     """Has every live metric ignore fillers. Returns the function that undoes it."""
-    muted = []
+    muted = contextlib.ExitStack()
     for metric, name in itertools.product(instances_of(*_classes()), ("update", "forward")):
         if not isinstance(vars(metric).get(name), _Muted):
-            muted.append(_Muted(metric, name))
-            setattr(metric, name, muted[-1])
-
-    def undo() -> None:
-        for each in muted:
-            each.remove()
-
-    return undo
+            muted.enter_context(replaced(metric, **{name: _Muted(metric, name)}))
+    return muted.close
