@@ -191,6 +191,17 @@ def current_world(**options: Any) -> World:
 
 
 @contextlib.contextmanager
+def failing_together(group: Group, operation: str) -> Iterator[None]:
+    """The other ranks learn of an exception in the block in their next collective call."""
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(Error):
+            group._core.fail_all(operation, runtime.summarize(error), "")
+        raise
+
+
+@contextlib.contextmanager
 @checked
 def rank_zero_first(group: Group | None = None) -> Iterator[None]:
     """Collective. Rank 0 runs the block, and then the others do, for as long as that takes.
@@ -206,12 +217,8 @@ def rank_zero_first(group: Group | None = None) -> Iterator[None]:
     with LongWait(group, math.inf):
         if group.rank != 0:
             group.barrier(label="rank_zero_first")
-        try:
+        with failing_together(group, "rank_zero_first"):
             yield
-        except Exception as error:
-            with contextlib.suppress(Error):
-                group._core.fail_all("rank_zero_first", runtime.summarize(error), "")
-            raise
         if group.rank == 0:
             group.barrier(label="rank_zero_first")
         group.barrier(label="rank_zero_first")

@@ -16,16 +16,13 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify
 from lockstep import _core
 from lockstep._comm.gather import gather_by_rank
 from lockstep._comm.group import Group
+from lockstep._comm.world import failing_together
 from lockstep._integrations.trainer.batches import Batch, DealtBatches
 from lockstep._integrations.trainer.metric_inputs import Outputs
 from lockstep._integrations.trainer.passes import Passes, light_graph
 from lockstep._integrations.trainer.predictions import InFile, InMemory, unpacked
 from lockstep._integrations.trainer.scores import Scores
-from lockstep._support import runtime
-from lockstep._support.errors import (
-    Error,
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 from lockstep._support.replacing import replaced
 
 
@@ -152,7 +149,7 @@ class Evaluation:
 
     def _consume(self, batch: Batch, loss: Tensor | None, logits: Any, labels: Any) -> None:
         trainer = self._trainer
-        with self._failing_together():
+        with failing_together(self._group, "evaluate"):
             preprocess = trainer.preprocess_logits_for_metrics
             kept = logits if preprocess is None else preprocess(logits, labels)
             first = kept[0] if preprocess is None and isinstance(kept, tuple) else kept
@@ -180,16 +177,6 @@ class Evaluation:
     @property
     def _has_scores(self) -> bool:
         return bool(self._scores.metrics or self._trainer.compute_metrics)
-
-    @contextlib.contextmanager
-    def _failing_together(self) -> Iterator[None]:
-        """The other ranks learn of an exception in their next collective call."""
-        try:
-            yield
-        except Exception as error:
-            with contextlib.suppress(Error):
-                self._group._core.fail_all("evaluate", runtime.summarize(error), "")
-            raise
 
     def _update_metrics(self, outputs: Outputs, logits: Any) -> None:
         make = self._scores.inputs
