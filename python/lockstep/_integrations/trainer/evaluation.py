@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -36,32 +35,20 @@ class Request:
     path: str | os.PathLike[str] | None
 
 
-@contextlib.contextmanager
-def _with_a_graph(model: nn.Module) -> Iterator[None]:
+def _give_a_graph(model: nn.Module, cleanup: contextlib.ExitStack) -> None:
     """A model that is frozen throughout would give its loss no graph to read."""
-    is_frozen = not any(each.requires_grad for each in model.parameters())
-    # Autocast keeps a copy of each trainable parameter, so the small ones have to do.
-    thawed = [p for p in model.parameters() if is_frozen and p.dim() < 2 and p.is_floating_point()]
-    for parameter in thawed:
-        parameter.requires_grad_(True)
-    try:
-        yield
-    finally:
-        for parameter in thawed:
-            parameter.requires_grad_(False)
+    if any(each.requires_grad for each in model.parameters()):
+        return
+    for parameter in model.parameters():
+        # Autocast keeps a copy of each trainable parameter, so the small ones have to do.
+        if parameter.dim() < 2 and parameter.is_floating_point():
+            parameter.requires_grad_(True)
+            cleanup.callback(parameter.requires_grad_, False)
 
 
 class Evaluation:
-    def __init__(
-        self,
-        trainer: Any,
-        group: Group,
-        scores: Scores,
-        request: Request,
-        say_once: Callable[[str], None],
-    ) -> None:
-        self._trainer, self._group, self._scores = trainer, group, scores
-        self._request, self._say_once = request, say_once
+    def __init__(self, trainer: Any, group: Group, scores: Scores, request: Request) -> None:
+        self._trainer, self._group, self._scores, self._request = trainer, group, scores, request
         self._passes = Passes(trainer, group)
         self._compute_loss = trainer.compute_loss
         self._is_generated = getattr(trainer.args, "predict_with_generate", False)
@@ -70,7 +57,6 @@ class Evaluation:
         self._file: InFile | None = None
         # With `batch_eval_metrics`: the batch that may yet turn out to be the last.
         self._held: EvalPrediction | None = None
-        self._last_outputs: Outputs | None = None
         # This rank's samples, those of them with a loss and with labels, and their targets.
         self._counts = [0, 0, 0]
         self._targets = torch.zeros((), dtype=torch.int64, device=trainer.args.device)
@@ -91,8 +77,8 @@ class Evaluation:
                     contextlib.closing(InFile(self._group, request.path))
                 )
             elif not request.is_loss_only and (request.is_prediction or not self._scores_by_batch):
-                self._memory = InMemory(self._group, batches.num_samples, self._remedy_for_memory)
-            stack.enter_context(_with_a_graph(model))
+                self._memory = InMemory(self._group, batches.num_samples)
+            _give_a_graph(model, stack)
             for (batch,) in batches.steps():
                 self._run_batch(model, batch)
                 trainer.control = trainer.callback_handler.on_prediction_step(
@@ -170,9 +156,8 @@ class Evaluation:
             self._score_batches(None if batch.is_filler else (kept, labels, inputs, losses))
         if self._memory is not None:
             main_input = inputs and inputs[getattr(trainer.model, "main_input_name", "input_ids")]
-            self._last_outputs = outputs
-            self._memory.add(batch, unpacked((kept, labels, main_input, losses), batch))
-            self._last_outputs = None
+            values = unpacked((kept, labels, main_input, losses), batch)
+            self._memory.add(batch, values, self._remedy_for_memory(outputs))
 
     @property
     def _has_scores(self) -> bool:
@@ -191,12 +176,11 @@ class Evaluation:
                 self._trainer.compute_metrics(self._held, compute_result=False)
             self._held = EvalPrediction(*values)
 
-    def _remedy_for_memory(self) -> str:
+    def _remedy_for_memory(self, outputs: Outputs) -> str:
         if self._request.is_prediction:
             return 'Stream them to a file with predict(data, path="predictions.npy").'
-        assert self._last_outputs is not None
         return (
-            f"In place of compute_metrics, pass metrics=[{self._last_outputs.suggest_metric()}], "
+            f"In place of compute_metrics, pass metrics=[{outputs.suggest_metric()}], "
             "which keeps only counts."
         )
 
@@ -234,8 +218,8 @@ class Evaluation:
             loss, is_exact = self._tally.compute(self._group._core, trainer.args.device, "")
             scores["loss"] = loss.item()
             # With generation, transformers calls the model itself, whose loss is over tokens.
-            if not is_exact and self._passes.reads_losses and not self._is_generated:
-                self._say_once(self._passes.describe_fallback())
+            if not is_exact and not self._is_generated:
+                self._passes.warn_of_fallback()
         if with_labels and self._scores.metrics:
             scores |= self._scores.compute(self._group, scores)
         values: list[Any] = [None] * 4

@@ -49,10 +49,3 @@ class Head:
         return (
             sum(map(len, classes)) if is_detection and all(map(torch.is_tensor, classes)) else None
         )
-
-    def count_targets(self, inputs: Any) -> Tensor | None:
-        """The count that transformers takes. None for a batch without a tensor of labels."""
-        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
-        if not torch.is_tensor(labels):
-            return None
-        return self.targets_of(labels, inputs).ne(IGNORED).sum()

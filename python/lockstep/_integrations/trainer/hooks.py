@@ -23,29 +23,17 @@ from lockstep._integrations.trainer.order import Accelerator
 from lockstep._integrations.trainer.replicas import replicated, separate_random_streams
 from lockstep._integrations.trainer.scores import Scores
 from lockstep._integrations.trainer.training import Epochs, Steps
-from lockstep._support import runtime
 from lockstep._support.errors import (
     raise_locally,
 )
 from lockstep._support.replacing import replaced
 from lockstep._training.batch_norm import average_running_statistics
-from lockstep._training.data_parallel import DataParallel
 from lockstep._training.offloading.offload import Offload, offload_if
 
 _TESTED = "5.15 to 5.27"
 _DECISIONS = [
     f"should_{each}" for each in ("log", "evaluate", "save", "epoch_stop", "training_stop")
 ]
-
-
-@dataclass
-class Run:
-    """One call of `train`."""
-
-    cleanup: contextlib.ExitStack
-    epochs: Epochs | None = None
-    parallel: DataParallel | None = None
-    steps: Steps | None = None
 
 
 @dataclass
@@ -60,14 +48,12 @@ class State:
     world: World = field(init=False)
     # Ends with the constructor, in which a subclass may already make collective calls.
     construction: contextlib.ExitStack | None = None
-    run: Run | None = None
+    # These three are set only within a call of `train`.
+    cleanup: contextlib.ExitStack | None = None
+    epochs: Epochs | None = None
+    steps: Steps | None = None
     path: str | os.PathLike[str] | None = None
     has_advised: bool = False
-
-    def say_once(self, text: str) -> None:
-        if not self.has_advised and self.world.rank == 0:
-            runtime.advise(text)
-        self.has_advised = True
 
 
 class Hooks(transformers.Trainer):  # type: ignore[misc]
@@ -93,7 +79,7 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
         state = self._lockstep
         with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(replaced(state, run=Run(cleanup)))
+            cleanup.enter_context(replaced(state, cleanup=cleanup, epochs=None, steps=None))
             cleanup.enter_context(job.on_our_back_end())
             cleanup.enter_context(replaced(transformers.trainer, skip_first_batches=Epochs.skip))
             output = super()._inner_training_loop(*arguments, **options)
@@ -107,15 +93,15 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
             dataloader, state.world, args, is_training=True, checks_data=state.checks_data
         )
         epochs = Epochs(batches)
-        if state.run is not None:
-            state.run.epochs = epochs
+        if state.cleanup is not None:
+            state.epochs = epochs
         return super().set_initial_training_values(args, epochs)
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> Any:
-        state, args, run = self._lockstep, self.args, self._lockstep.run
-        assert run is not None and run.epochs is not None
+        state, args = self._lockstep, self.args
+        assert state.cleanup is not None and state.epochs is not None
         if resume_from_checkpoint is not None and not args.ignore_data_skip:
             rows = self.get_total_train_batch_size(args)
             resuming.require_global_batch(resume_from_checkpoint, rows, state.world.size)
@@ -125,13 +111,13 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
             model, _ = super()._prepare_for_training(
                 max_steps, train_dataloader, resume_from_checkpoint
             )
-        run.parallel = run.cleanup.enter_context(
+        parallel = state.cleanup.enter_context(
             replicated(self.model, state.world, args, state.sync_batch_norm)
         )
-        run.steps = Steps(self, state.world, run.epochs, run.parallel, state.say_once)
-        run.cleanup.enter_context(replaced(self, training_step=run.steps.training_step))
+        state.steps = Steps(self, state.world, state.epochs, parallel)
+        state.cleanup.enter_context(replaced(self, training_step=state.steps.training_step))
         separate_random_streams(state.world, self.state.global_step)
-        return model, run.epochs
+        return model, state.epochs
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
@@ -141,12 +127,12 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
             return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def floating_point_ops(self, inputs: Any) -> Any:
-        steps = self._lockstep.run and self._lockstep.run.steps
+        steps = self._lockstep.steps
         is_real = not steps or (steps.batch is not None and not steps.batch.is_filler)
         return super().floating_point_ops(inputs) if is_real else 0
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
-        steps = self._lockstep.run and self._lockstep.run.steps
+        steps = self._lockstep.steps
         if steps and steps.batch is not None and self.args.include_num_input_tokens_seen != "no":
             with steps.passes.running(steps.batch, steps.passes.count_of(steps.batch)):
                 super()._track_num_input_tokens(inputs)
@@ -184,7 +170,7 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
         self._lockstep.world.barrier()
 
     def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
-        if steps := self._lockstep.run and self._lockstep.run.steps:
+        if steps := self._lockstep.steps:
             steps.abandon_step()
         _settle_replicas(self)
         return super()._finalize_training(*arguments, **options)
@@ -215,7 +201,7 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
                 dataloader, state.world, args, is_training=False, checks_data=state.checks_data
             )
             self.callback_handler.eval_dataloader = batches
-            evaluation = Evaluation(self, state.world, state.scores, request, state.say_once)
+            evaluation = Evaluation(self, state.world, state.scores, request)
             return evaluation.run(model, batches)
 
 
@@ -244,7 +230,7 @@ def _share_statistics(trainer: Hooks) -> None:
 def _settle_replicas(trainer: Hooks) -> None:
     """Collective. Before rank 0's replica comes to stand for all."""
     _share_statistics(trainer)
-    if parallel := trainer._lockstep.run and trainer._lockstep.run.parallel:
+    if parallel := trainer._lockstep.steps and trainer._lockstep.steps.parallel:
         parallel._core.resolve_drift("")
 
 
@@ -252,7 +238,7 @@ def _prepare_for_evaluation(trainer: Hooks) -> nn.Module:
     """Collective."""
     state, args = trainer._lockstep, trainer.args
     model: nn.Module = trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
-    if state.run is not None:
+    if state.cleanup is not None:
         _share_statistics(trainer)
     else:
         if args.fp16_full_eval or args.bf16_full_eval:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from transformers.trainer_utils import unwrap_peft_model
 from lockstep import _core
 from lockstep._comm.group import Group
 from lockstep._integrations.trainer.batches import Batch
-from lockstep._integrations.trainer.heads import Head
+from lockstep._integrations.trainer.heads import IGNORED, Head
 from lockstep._integrations.trainer.job import gather_real_rows
+from lockstep._support import runtime
 from lockstep._support.replacing import replaced
 
 # A loss's masks and weights are among the last tensors that its graph saves.
@@ -68,10 +69,11 @@ class Passes:
         self._known_counts: list[int] = []
 
     def count_of(self, batch: Batch) -> Tensor:
-        """The batch's default count: that of its targets, or else of its rows."""
-        targets = self.head.count_targets(batch.inputs)
-        device = self._trainer.args.device
-        return torch.full((), batch.rows, device=device) if targets is None else targets
+        """The batch's default count: that of its targets, as in transformers, or else its rows."""
+        labels = batch.inputs.get("labels") if isinstance(batch.inputs, Mapping) else None
+        if not torch.is_tensor(labels):
+            return torch.full((), batch.rows, device=self._trainer.args.device)
+        return self.head.targets_of(labels, batch.inputs).ne(IGNORED).sum()
 
     @contextlib.contextmanager
     def running(self, batch: Batch, count: Tensor) -> Iterator[Any]:
@@ -124,9 +126,14 @@ class Passes:
             self._may_have_several_terms = part.terms > 1
         return part
 
-    def describe_fallback(self) -> str:
+    def warn_of_fallback(self) -> None:
+        """Says, once for each trainer, that a loss could not be read."""
+        state = self._trainer._lockstep
+        if not self.reads_losses or state.has_advised or self._group.rank != 0:
+            return
+        state.has_advised = True
         found = self._reader.problem or "one without a graph, or with other terms in other batches"
-        return (
+        runtime.advise(
             f"expected a loss that adds up means or sums over the batch, got {found}. So each "
             "device batch weighs as many as its labels other than -100, or else its rows. That is "
             "exact if the loss is one mean over those, and otherwise depends on how the batch is "

@@ -6,7 +6,7 @@ import itertools
 import operator
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -81,24 +81,25 @@ def _concatenate(pieces: list[Any], places: NDArray[np.int64] | None) -> Any:
 class InMemory:
     """Gives every rank what one process's `compute_metrics` or `predict` would get."""
 
-    def __init__(self, group: Group, num_samples: int | None, remedy: Callable[[], str]) -> None:
-        self._group, self._num_samples, self._remedy = group, num_samples, remedy
+    def __init__(self, group: Group, num_samples: int | None) -> None:
+        self._group, self._num_samples = group, num_samples
         self._free = group.all_reduce(free_bytes() // group.node.size, "min")
         self._pieces: list[Any] = []
         self._indices: list[int] = []
         self._rows = 0
         self._bytes_per_row = 0.0
 
-    def add(self, batch: Batch, values: tuple[Any, ...]) -> None:
-        """Collective."""
+    def add(self, batch: Batch, values: tuple[Any, ...], remedy: str) -> None:
+        """Collective. The `remedy` ends the error if the predictions will not fit in memory."""
         size = sum(each.numel() * _stored_size(each) for each in tensors_in(values))
-        self._require_room(gather_by_rank(self._group, (batch.rows * (not batch.is_filler), size)))
+        rows = 0 if batch.is_filler else batch.rows
+        self._require_room(gather_by_rank(self._group, (rows, size)), remedy)
         own = None if batch.is_filler else (_integer_indices(batch), values)
         for each in filter(None, gather_by_rank(self._group, own, to_host=True, max_bytes=2**62)):
             self._indices += each[0] or ()
             self._pieces.append([None if v is None else nested_numpify(v) for v in each[1]])
 
-    def _require_room(self, rows_and_bytes: list[tuple[int, int]]) -> None:
+    def _require_room(self, rows_and_bytes: list[tuple[int, int]], remedy: str) -> None:
         for rows, size in rows_and_bytes:
             self._rows += rows
             self._bytes_per_row = max(self._bytes_per_row, size / rows if rows else 0)
@@ -109,7 +110,7 @@ class InMemory:
                 "Trainer",
                 f"the predictions for {samples} samples would take {needed / 1e9:.3g} GB on each "
                 f"rank, judging by the first {self._rows}, and {self._free / 1e9:.3g} GB are "
-                f"free. {self._remedy()}",
+                f"free. {remedy}",
             )
 
     def finish(self, *, concatenates: bool) -> list[Any]:

@@ -75,17 +75,12 @@ class Steps:
     """Stands for the trainer's `training_step`, `compute_loss` and `accelerator.backward`."""
 
     def __init__(
-        self,
-        trainer: Any,
-        group: Group,
-        epochs: Epochs,
-        parallel: DataParallel | None,
-        say_once: Callable[[str], None],
+        self, trainer: Any, group: Group, epochs: Epochs, parallel: DataParallel | None
     ) -> None:
         self.batch: Batch | None = None
         self.passes = Passes(trainer, group)
         self._trainer, self._group, self._epochs = trainer, group, epochs
-        self._parallel, self._say_once = parallel, say_once
+        self.parallel = parallel
         self._training_step = trainer.training_step
         self._compute_loss = trainer.compute_loss
         self._plain_backward = trainer.accelerator.backward
@@ -114,8 +109,8 @@ class Steps:
 
     def abandon_step(self) -> None:
         """A callback may stop an epoch in the middle of a step."""
-        if self._step is not None and self._parallel is not None:
-            self._parallel.idle()
+        if self._step is not None and self.parallel is not None:
+            self.parallel.idle()
         if self._step is not None:
             self._trainer.model.zero_grad()
         self._step = None
@@ -186,13 +181,8 @@ class Steps:
         loss, is_exact = step.finish(gradients if self._accumulation > 1 else [])
         self._loss = loss if self._loss is None else self._loss
         is_split = self._group.size * self._accumulation > 1
-        if (
-            was_read
-            and is_split
-            and self.passes.reads_losses
-            and not (is_exact or step.is_constant)
-        ):
-            self._say_once(self.passes.describe_fallback())
+        if was_read and is_split and not (is_exact or step.is_constant):
+            self.passes.warn_of_fallback()
 
     def _plan(self, model: nn.Module, first: _core.LossPart, later: list[Batch]) -> _core.SplitStep:
         step = _core.SplitStep(self._group._core, first, "")
@@ -209,7 +199,7 @@ class Steps:
         return step
 
     def _run_backward(self, loss: Tensor, is_last: bool, options: dict[str, Any]) -> None:
-        if self._parallel is None:
+        if self.parallel is None:
             self._plain_backward(loss, **options)
             return
         if options:
@@ -221,9 +211,9 @@ class Steps:
         if (scaler := self._trainer.accelerator.scaler) is not None:
             loss = scaler.scale(loss)
         if is_last:
-            self._parallel.backward_sum(loss)
+            self.parallel.backward_sum(loss)
         else:
-            self._parallel.accumulate_sum(loss)
+            self.parallel.accumulate_sum(loss)
 
 
 def _refuse_backward(found: str) -> NoReturn:
