@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,17 +16,25 @@ from lockstep._support.errors import raise_locally
 from lockstep._support.live_objects import instances_of
 
 
-@dataclass
 class _Checked:
     """What is known of an optimizer while it has `size` parameters."""
 
-    size: int
-    # Maps each owner of the parameters to its count of steps, as of the optimizer's last step.
-    owners: weakref.WeakKeyDictionary[Any, int]
-    # The parameters that no `DataParallel` has. Any may be unfrozen later.
-    outsiders: list[Tensor]
-    is_from_before_sharding: bool
-    is_of_pytorchs_wrapper: bool | None = None
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.size = len(listed)
+        owners = owners_of(listed)
+        if any(owner._watch for owner in owners):
+            _move_state(optimizer, listed)
+        # Maps each owner of the parameters to its count of steps, as of the optimizer's last step.
+        self.owners = weakref.WeakKeyDictionary({o: 0 for o in owners if o._checks_replicas})
+        shared = set().union(*_shared.values())
+        is_checked = owners and any(owner._checks_replicas for owner in _shared)
+        # The parameters that no `DataParallel` has. Any may be unfrozen later.
+        self.outsiders = [each for each in listed if is_checked and id(each) not in shared]
+        shapes = {shard.shape for o in _shared if o._sharded for shard in o._sharded.shards}
+        is_unsharded = all(not is_shard(each) and each.shape in shapes for each in listed)
+        self.is_from_before_sharding = is_unsharded and not owners
+        self.is_of_pytorchs_wrapper: bool | None = None
 
 
 # Maps each `DataParallel`, an owner, to the ids of its parameters, which the core keeps alive.
@@ -60,7 +67,7 @@ def _check(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
     size = sum(len(group["params"]) for group in optimizer.param_groups)
     known = _checked.get(optimizer)
     if known is None or known.size != size:
-        known = _checked[optimizer] = _Checked(size, *_examine(optimizer))
+        known = _checked[optimizer] = _Checked(optimizer)
     for parameter in known.outsiders:
         if parameter.requires_grad:
             _refuse_step(
@@ -104,25 +111,13 @@ def _trained_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
 
-def _examine(
-    optimizer: torch.optim.Optimizer,
-) -> tuple[weakref.WeakKeyDictionary[Any, int], list[Tensor], bool]:
-    """Returns the fields of a `_Checked` after its size."""
-    listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    owners = owners_of(listed)
-    for parameter in listed if any(owner._watch for owner in owners) else ():
-        # State that was made before `prepare` moved the model, as Adagrad's is, has to follow it.
+def _move_state(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
+    """State that was made before `prepare` moved the model, as Adagrad's is, has to follow it."""
+    for parameter in parameters:
         state = optimizer.state.get(parameter, {})
         for name, value in state.items():
             if isinstance(value, Tensor) and name != "step" and value.shape == parameter.shape:
                 state[name] = value.to(parameter.device)
-    shared = set().union(*_shared.values())
-    is_checked = owners and any(owner._checks_replicas for owner in _shared)
-    outsiders = [parameter for parameter in listed if is_checked and id(parameter) not in shared]
-    checked = {owner: 0 for owner in owners if owner._checks_replicas}
-    shapes = {shard.shape for owner in _shared if owner._sharded for shard in owner._sharded.shards}
-    is_stale = not owners and all(not is_shard(each) and each.shape in shapes for each in listed)
-    return weakref.WeakKeyDictionary(checked), outsiders, is_stale
 
 
 def _is_of_pytorchs_wrapper(parameters: list[Tensor]) -> bool:
