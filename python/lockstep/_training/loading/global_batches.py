@@ -7,6 +7,7 @@ from rank 0's generators just as it would in one process, so a seed gives the sa
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -22,7 +23,7 @@ from lockstep._support.errors import (
 )
 from lockstep._support.generators import States
 from lockstep._support.state import flatten, unflatten
-from lockstep._training.loading.worker_batches import PackingCollator
+from lockstep._training.loading.worker_batches import PackedBatch
 
 # This rank's collated part of each global batch, and whether it is a filler.
 Batches = Iterator[tuple[Any, bool]]
@@ -91,7 +92,7 @@ class GlobalBatches(abc.ABC):
     def copy_of_loader(self, **options: Any) -> DataLoader[Any]:
         options |= {name: getattr(self.loader, name) for name in _WORKER_OPTIONS}
         if self.loader.num_workers > 0:
-            options["collate_fn"] = PackingCollator(options["collate_fn"])
+            options["collate_fn"] = functools.partial(PackedBatch, options["collate_fn"])
             options["pin_memory"] = self.split.group.device.type == "cuda"
         return DataLoader(self.loader.dataset, **options)
 

@@ -41,19 +41,11 @@ class _Pickler(ForkingPickler):
         return _rebuild, (data, value.dtype, tuple(value.shape))
 
 
-class _Packed:
-    """Unpickles as the batch itself."""
+class PackedBatch:
+    """Collates the samples, and unpickles as the batch itself."""
 
-    def __init__(self, batch: Any) -> None:
-        self.data = bytes(_Pickler.dumps(batch))
+    def __init__(self, collate: Callable[[Any], Any], samples: Any) -> None:
+        self.data = bytes(_Pickler.dumps(collate(samples)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self.data,)
-
-
-class PackingCollator:
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self.collate = collate
-
-    def __call__(self, samples: Any) -> _Packed:
-        return _Packed(self.collate(samples))

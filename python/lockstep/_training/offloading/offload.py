@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -75,8 +75,12 @@ def offload(
     if weights is not None:
         meta_models.tie_weights(model)
         naming = meta_models.add_renamings(model, weights, **naming)
-    with _frozen_if_nothing_is(model):
+    with contextlib.ExitStack() as on_error:
+        if all(parameter.requires_grad for parameter in model.parameters()):
+            model.requires_grad_(False)
+            on_error.callback(model.requires_grad_, True)
         stored = _core.offload_model(model, group._core, options, naming, "")
+        on_error.pop_all()
     meta_models.initialize_rest(model)
     if weights is not None and was_empty:
         meta_models.finish_loading(model, weights)
@@ -160,18 +164,6 @@ def _exclusions(model: nn.Module, exclude: str | Iterable[str]) -> set[str]:
     for layer in model.modules():
         excluded.update(map(id, layer.parameters() if isinstance(layer, nn.RNNBase) else ()))
     return {unwrapped(name) for name, each in named if id(each) in excluded}
-
-
-@contextlib.contextmanager
-def _frozen_if_nothing_is(model: nn.Module) -> Iterator[None]:
-    """An error leaves the model trainable."""
-    freezes = all(parameter.requires_grad for parameter in model.parameters())
-    with contextlib.ExitStack() as on_error:
-        if freezes:
-            model.requires_grad_(False)
-            on_error.callback(model.requires_grad_, True)
-        yield
-        on_error.pop_all()
 
 
 def _spare_bytes(model: nn.Module, stored: list[Tensor], device: torch.device) -> int:
