@@ -1,7 +1,7 @@
 """Walks a batch or a sample: tensors and other values in lists, tuples, mappings and dataclasses.
 
-PyTorch's `pytree` takes a mapping or a dataclass that nobody has registered for a leaf, and is
-several times slower than this on the path of each batch.
+PyTorch's `pytree` takes a mapping or a dataclass that nobody has registered, such as Hugging Face's
+`BatchEncoding`, for a leaf. It also takes about twice as long for a small batch.
 """
 
 from __future__ import annotations
