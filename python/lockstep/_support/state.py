@@ -24,9 +24,9 @@ StateDict = dict[str, int | float | str | Tensor]
 
 _JSON = "python/"
 _TENSORS = "python-tensor/"
-_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 # The more special first.
-_MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 
 
 def flatten(state: Mapping[str, Any]) -> StateDict:
@@ -50,13 +50,11 @@ def flatten(state: Mapping[str, Any]) -> StateDict:
             return {"bytes": value.hex()}
         for tag, kind in _SEQUENCES.items():
             if isinstance(value, kind):
-                items: Any = value
-                return {tag: [encode(item, f"{path}[{i}]") for i, item in enumerate(items)]}
+                return {tag: [encode(item, f"{path}[{i}]") for i, item in enumerate(value)]}
         for tag, kind in _MAPPINGS.items():
             if isinstance(value, kind):
-                pairs: Any = value
                 return {
-                    tag: [[encode(k, path), encode(v, f"{path}[{k!r}]")] for k, v in pairs.items()]
+                    tag: [[encode(k, path), encode(v, f"{path}[{k!r}]")] for k, v in value.items()]
                 }
         raise ArgumentError(
             f"expected numbers, text, tensors, arrays and containers of them, got "
