@@ -15,7 +15,7 @@ namespace {
 struct IndexRow {
   /// -1 where the algorithm does not count, or the parameter has no state.
   std::int64_t step;
-  /// A bit for each of `packed_quantities` that it has.
+  /// A bit for each of `saved_quantities` that it has.
   std::int64_t quantities;
   std::int64_t turn;
 };
@@ -38,7 +38,7 @@ std::string packed_key(std::size_t number, std::string_view quantity, at::Scalar
 }
 
 /// In alphabetical order.
-std::vector<std::string> packed_quantities(const Algorithm& algorithm) {
+std::vector<std::string> saved_quantities(const Algorithm& algorithm) {
   std::vector<std::string> names = algorithm.quantities;
   names.emplace_back("master");
   std::ranges::sort(names);
@@ -60,7 +60,7 @@ void add_by_parameter(RankContents& contents, std::size_t number, const Optimize
 
 /// Returns this rank's view of the index, which lacks the parameters that it has no part of.
 at::Tensor add_packed(RankContents& contents, std::size_t number, const OptimizerAdapter& adapter) {
-  const std::vector<std::string> quantities = packed_quantities(*adapter.algorithm);
+  const std::vector<std::string> quantities = saved_quantities(*adapter.algorithm);
   at::Tensor index = at::empty({std::ssize(adapter.members), kIndexColumns}, at::kLong);
   auto* row = static_cast<IndexRow*>(index.data_ptr());
   std::map<std::pair<std::size_t, at::ScalarType>, JoinedTensor> vectors;
@@ -95,146 +95,128 @@ void read_overlap(const at::Tensor& values, Range range, Range part, const Tenso
       .copy_(file.read(entry, offset + saved.begin, saved.size()));
 }
 
-at::Tensor empty_range(const OptimizerAdapter::Member& member, at::ScalarType dtype) {
-  return at::empty({member.range.size()}, member.parameter.options().dtype(dtype));
+/// Memory for the member's range of a quantity; undefined if the member has no use for it.
+at::Tensor empty_range(const OptimizerAdapter::Member& member, std::string_view quantity) {
+  if (member.range.size() == 0 || (quantity == "master" && member.master == nullptr)) return {};
+  const at::TensorOptions options = member.parameter.options();
+  return at::empty({member.range.size()},
+                   member.master != nullptr ? options.dtype(at::kFloat) : options);
 }
 
-/// A key for each quantity of each parameter, whose parts make the whole in the order of ranks.
-class SavedByParameter final : public SavedOptimizer {
- public:
-  SavedByParameter(RankFiles& files, int ranks, std::size_t number)
-      : files_(files), ranks_(ranks), number_(number) {}
+std::int64_t read_step(const TensorFile& file, const TensorFile::Entry& entry,
+                       std::string_view key) {
+  const std::int64_t step =
+      entry.dtype == at::kLong && entry.numel == 1 ? file.read(entry).item<std::int64_t>() : -1;
+  if (step < 0 || step == INT64_MAX)
+    throw DamagedFile(file.path(), fmt::format("'{}' is not a count", key));
+  return step;
+}
 
-  at::Tensor read(const std::string& quantity, const OptimizerAdapter::Member& member,
-                  at::ScalarType dtype) override {
-    const std::string key = key_of(number_, quantity, member.name);
+/// A key for each quantity of each parameter, whose parts make the whole in the order of `ranks`.
+SavedMoments read_by_parameter(RankFiles& files, int ranks, std::size_t number,
+                               const OptimizerAdapter& adapter) {
+  SavedMoments all;
+  for (const OptimizerAdapter::Member& member : adapter.members) {
+    Moments& moments = all[member.name];
+    const std::string step_key = key_of(number, "step", member.name);
+    for (int rank = 0; rank < ranks && !moments.step; ++rank) {
+      if (const TensorFile::Entry* entry = files[rank].find(step_key))
+        moments.step = read_step(files[rank], *entry, step_key);
+    }
+    for (const std::string& quantity : saved_quantities(*adapter.algorithm)) {
+      const std::string key = key_of(number, quantity, member.name);
+      at::Tensor values;
+      std::int64_t position = 0;
+      for (int rank = 0; rank < ranks; ++rank) {
+        const TensorFile::Entry* entry = files[rank].find(key);
+        if (entry == nullptr) continue;
+        if (!values.defined()) values = empty_range(member, quantity);
+        if (!values.defined()) break;
+        const Range part{position, position + entry->numel};
+        read_overlap(values, member.range, part, files[rank], *entry, 0);
+        position = part.end;
+      }
+      if (!values.defined()) continue;
+      if (position != member.parameter.numel()) {
+        throw DamagedFile(files.checkpoint(), fmt::format("expected {} elements of '{}', got {}",
+                                                          member.parameter.numel(), key, position));
+      }
+      moments.tensors[quantity] = values;
+    }
+  }
+  return all;
+}
+
+/// One rank's vector of a quantity and a dtype, and the parts of it that this rank needs.
+struct SavedVector {
+  struct Part {
+    /// The member's range of the quantity, which the part overlaps.
     at::Tensor values;
-    std::int64_t position = 0;
-    for (int rank = 0; rank < ranks_; ++rank) {
-      const TensorFile::Entry* entry = files_[rank].find(key);
-      if (entry == nullptr) continue;
-      if (!values.defined()) values = empty_range(member, dtype);
-      read_overlap(values, member.range, {position, position + entry->numel}, files_[rank], *entry,
-                   0);
-      position += entry->numel;
-    }
-    if (values.defined() && position != member.parameter.numel()) {
-      throw DamagedFile(files_.checkpoint(), fmt::format("expected {} elements of '{}', got {}",
-                                                         member.parameter.numel(), key, position));
-    }
-    return values;
-  }
-
-  std::optional<std::int64_t> step_of(const OptimizerAdapter::Member& member) override {
-    const std::string key = key_of(number_, "step", member.name);
-    for (int rank = 0; rank < ranks_; ++rank) {
-      const TensorFile& file = files_[rank];
-      const TensorFile::Entry* entry = file.find(key);
-      if (entry == nullptr) continue;
-      const std::int64_t step = entry->dtype == at::kLong && entry->numel == 1
-                                    ? file.read(*entry).item<std::int64_t>()
-                                    : -1;
-      if (step < 0 || step == INT64_MAX)
-        throw DamagedFile(file.path(), fmt::format("'{}' is not a count", key));
-      return step;
-    }
-    return std::nullopt;
-  }
-
- private:
-  RankFiles& files_;
-  int ranks_;
-  std::size_t number_;
+    Range range;
+    /// The part's place in its parameter, and its start in the vector.
+    Range saved;
+    std::int64_t offset;
+  };
+  std::int64_t length = 0;
+  std::vector<Part> needed;
 };
 
 /// A vector for each rank, quantity and dtype, and one index that says where the parts are.
-class SavedPacked final : public SavedOptimizer {
- public:
-  SavedPacked(RankFiles& files, const Manifest::Optimizer& saved, std::size_t number,
-              const OptimizerAdapter& adapter)
-      : files_(files), number_(number), quantities_(packed_quantities(*adapter.algorithm)) {
-    std::map<std::string_view, const OptimizerAdapter::Member*> members;
-    for (const OptimizerAdapter::Member& member : adapter.members) members[member.name] = &member;
-    const TensorFile::Entry* entry = files[0].find(index_key(number));
-    const auto refuse = [&] {
-      throw DamagedFile(files[0].path(), fmt::format("it has no sound '{}'", index_key(number)));
-    };
-    if (entry == nullptr || entry->dtype != at::kLong ||
-        entry->shape != std::vector<std::int64_t>{std::ssize(members), kIndexColumns}) {
-      refuse();
-    }
-    const at::Tensor index = files[0].read(*entry);
-    for (const Manifest::ParameterGroup& group : saved.groups) {
-      for (const std::string& name : group.parameters) {
-        if (!places_.emplace(name, rows_.size()).second) refuse();
-        const IndexRow row = static_cast<const IndexRow*>(index.const_data_ptr())[rows_.size()];
-        if (row.step == INT64_MAX || row.turn < 0 || row.turn >= files.size()) refuse();
-        const OptimizerAdapter::Member& member = *members.at(name);
-        rows_.push_back(
-            {row, packed_dtype(member), {member.parameter.numel(), files.size(), row.turn}});
+SavedMoments read_packed(RankFiles& files, const Manifest::Optimizer& saved, std::size_t number,
+                         const OptimizerAdapter& adapter) {
+  std::map<std::string_view, const OptimizerAdapter::Member*> members;
+  for (const OptimizerAdapter::Member& member : adapter.members) members[member.name] = &member;
+  const auto refuse = [&] {
+    throw DamagedFile(files[0].path(), fmt::format("it has no sound '{}'", index_key(number)));
+  };
+  const TensorFile::Entry* entry = files[0].find(index_key(number));
+  if (entry == nullptr || entry->dtype != at::kLong ||
+      entry->shape != std::vector<std::int64_t>{std::ssize(members), kIndexColumns}) {
+    refuse();
+  }
+  const at::Tensor index = files[0].read(*entry);
+  const std::vector<std::string> quantities = saved_quantities(*adapter.algorithm);
+
+  SavedMoments all;
+  std::map<std::tuple<int, std::size_t, at::ScalarType>, SavedVector> vectors;
+  for (const Manifest::ParameterGroup& group : saved.groups) {
+    for (const std::string& name : group.parameters) {
+      if (all.contains(name)) refuse();
+      const IndexRow row = static_cast<const IndexRow*>(index.const_data_ptr())[all.size()];
+      if (row.step == INT64_MAX || row.turn < 0 || row.turn >= files.size()) refuse();
+      const OptimizerAdapter::Member& member = *members.at(name);
+      const Partition partition(member.parameter.numel(), files.size(), row.turn);
+      Moments& moments = all[name];
+      if (row.step >= 0) moments.step = row.step;
+      for (std::size_t bit = 0; bit < quantities.size(); ++bit) {
+        if ((row.quantities >> bit & 1) == 0) continue;
+        const at::Tensor values = empty_range(member, quantities[bit]);
+        if (values.defined()) moments.tensors[quantities[bit]] = values;
+        for (int rank = 0; rank < files.size(); ++rank) {
+          SavedVector& vector = vectors[{rank, bit, packed_dtype(member)}];
+          const Range part = partition.of(rank);
+          if (values.defined() && member.range.within(part).size() > 0)
+            vector.needed.push_back({values, member.range, part, vector.length});
+          vector.length += part.size();
+        }
       }
     }
   }
 
-  at::Tensor read(const std::string& quantity, const OptimizerAdapter::Member& member,
-                  at::ScalarType dtype) override {
-    const std::size_t place = places_.at(member.name);
-    const Row& row = rows_[place];
-    const auto bit =
-        static_cast<int>(std::ranges::find(quantities_, quantity) - quantities_.begin());
-    if (!row.has(bit)) return {};
-    at::Tensor values = empty_range(member, dtype);
-    for (int rank = 0; rank < files_.size(); ++rank) {
-      const Range part = row.partition.of(rank);
-      if (member.range.within(part).size() <= 0) continue;
-      const Vector& vector = vector_of(rank, bit, row.dtype);
-      read_overlap(values, member.range, part, files_[rank], *vector.entry, vector.offsets[place]);
+  for (const auto& [kind, vector] : vectors) {
+    if (vector.needed.empty()) continue;
+    const auto [rank, bit, dtype] = kind;
+    const std::string key = packed_key(number, quantities[bit], dtype);
+    entry = files[rank].find(key);
+    if (entry == nullptr || entry->numel != vector.length || entry->dtype != dtype) {
+      throw DamagedFile(files[rank].path(),
+                        fmt::format("expected {} elements in '{}'", vector.length, key));
     }
-    return values;
+    for (const SavedVector::Part& part : vector.needed)
+      read_overlap(part.values, part.range, part.saved, files[rank], *entry, part.offset);
   }
-
-  std::optional<std::int64_t> step_of(const OptimizerAdapter::Member& member) override {
-    const std::int64_t step = rows_[places_.at(member.name)].index.step;
-    return step < 0 ? std::nullopt : std::optional(step);
-  }
-
- private:
-  struct Row {
-    [[nodiscard]] bool has(int bit) const { return (index.quantities >> bit & 1) != 0; }
-
-    IndexRow index;
-    at::ScalarType dtype;
-    Partition partition;
-  };
-  struct Vector {
-    const TensorFile::Entry* entry = nullptr;
-    /// Of each row's part.
-    std::vector<std::int64_t> offsets{};
-  };
-
-  const Vector& vector_of(int rank, int bit, at::ScalarType dtype) {
-    Vector& vector = vectors_[{rank, bit, dtype}];
-    if (vector.entry != nullptr) return vector;
-    std::int64_t length = 0;
-    for (const Row& row : rows_) {
-      vector.offsets.push_back(length);
-      if (row.has(bit) && row.dtype == dtype) length += row.partition.of(rank).size();
-    }
-    const std::string key = packed_key(number_, quantities_[bit], dtype);
-    vector.entry = files_[rank].find(key);
-    if (vector.entry != nullptr && vector.entry->numel == length && vector.entry->dtype == dtype)
-      return vector;
-    throw DamagedFile(files_[rank].path(),
-                      fmt::format("expected {} elements in '{}'", length, key));
-  }
-
-  RankFiles& files_;
-  std::size_t number_;
-  std::vector<std::string> quantities_;
-  std::vector<Row> rows_;
-  std::map<std::string, std::size_t> places_;
-  std::map<std::tuple<int, int, at::ScalarType>, Vector> vectors_;
-};
+  return all;
+}
 
 }  // namespace
 
@@ -252,13 +234,12 @@ void add_optimizer_state(RankContents& contents, std::size_t number,
   if (group.rank() == 0) contents.tensors.push_back({index_key(number), index});
 }
 
-std::unique_ptr<SavedOptimizer> open_optimizer(RankFiles& files, const Manifest& manifest,
-                                               std::size_t number,
-                                               const OptimizerAdapter& adapter) {
+SavedMoments read_optimizer_state(RankFiles& files, const Manifest& manifest, std::size_t number,
+                                  const OptimizerAdapter& adapter) {
   const Manifest::Optimizer& saved = manifest.optimizers[number];
-  if (saved.is_packed) return std::make_unique<SavedPacked>(files, saved, number, adapter);
+  if (saved.is_packed) return read_packed(files, saved, number, adapter);
   // Format 1 had a sharded optimizer's parts under these keys too.
-  return std::make_unique<SavedByParameter>(files, manifest.version < 2 ? files.size() : 1, number);
+  return read_by_parameter(files, manifest.version < 2 ? files.size() : 1, number, adapter);
 }
 
 }  // namespace lockstep::detail

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "sharding/src/checkpoint/optimizer_adapter.h"
 #include "sharding/src/checkpoint/rank_files.h"
 
@@ -15,19 +13,12 @@ namespace lockstep::detail {
 void add_optimizer_state(RankContents& contents, std::size_t number,
                          const OptimizerAdapter& adapter, CheckedGroup& group, CollectiveCall call);
 
-/// The saved state of one optimizer, whatever its layout and its number of ranks.
-class SavedOptimizer {
- public:
-  virtual ~SavedOptimizer() = default;
+/// By the name of a parameter. Master weights are among the tensors, as "master".
+using SavedMoments = std::map<std::string, Moments>;
 
-  /// The member's range of a quantity, on its device; undefined if that was not saved.
-  virtual at::Tensor read(const std::string& quantity, const OptimizerAdapter::Member& member,
-                          at::ScalarType dtype) = 0;
-  virtual std::optional<std::int64_t> step_of(const OptimizerAdapter::Member& member) = 0;
-};
-
-/// `adapter` has the parameters that the manifest lists. The arguments must outlive the result.
-std::unique_ptr<SavedOptimizer> open_optimizer(RankFiles& files, const Manifest& manifest,
-                                               std::size_t number, const OptimizerAdapter& adapter);
+/// Reads each member's range of its saved state, as vectors on its device, whatever the layout and
+/// the number of ranks that saved. `adapter` has the parameters that the manifest lists.
+SavedMoments read_optimizer_state(RankFiles& files, const Manifest& manifest, std::size_t number,
+                                  const OptimizerAdapter& adapter);
 
 }  // namespace lockstep::detail

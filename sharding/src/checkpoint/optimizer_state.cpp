@@ -59,28 +59,6 @@ ShardedOptimizerImpl::Groups added_groups(optim::Optimizer& optimizer,
   return added;
 }
 
-/// Without tensors if the parameter had no state.
-Moments read_moments(SavedOptimizer& saved, const OptimizerAdapter& adapter,
-                     const OptimizerAdapter::Member& member, const fs::path& checkpoint) {
-  const at::Tensor& parameter = member.parameter;
-  const at::ScalarType dtype = member.master != nullptr ? at::kFloat : parameter.scalar_type();
-  Moments moments{.step = saved.step_of(member)};
-  for (const std::string& quantity : adapter.algorithm->quantities) {
-    const at::Tensor values = saved.read(quantity, member, dtype);
-    if (!values.defined()) continue;
-    // A LibTorch optimizer's state has the strides of its parameter.
-    moments.tensors[quantity] =
-        adapter.shard != nullptr
-            ? values
-            : at::empty_like(parameter.detach()).copy_(values.view(parameter.sizes()));
-  }
-  if ((moments.step || !moments.tensors.empty()) && !adapter.algorithm->is_complete(moments)) {
-    throw DamagedFile(
-        checkpoint, fmt::format("it has only some of the optimizer's state for '{}'", member.name));
-  }
-  return moments;
-}
-
 }  // namespace
 
 Manifest::Optimizer describe_optimizer(optim::Optimizer& optimizer, const ModelView& model,
@@ -103,13 +81,24 @@ Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::si
   const ShardedOptimizerImpl::Groups added = added_groups(optimizer, saved, model);
   const OptimizerAdapter adapter(optimizer, model, group, added);
   require_same_optimizer(adapter.description, saved, files.checkpoint() / Manifest::kFile);
-  const std::unique_ptr<SavedOptimizer> state = open_optimizer(files, manifest, number, adapter);
+  SavedMoments moments = read_optimizer_state(files, manifest, number, adapter);
   std::vector<PartState> staged;
   for (const OptimizerAdapter::Member& member : adapter.members) {
     PartState& part = staged.emplace_back();
     if (member.range.size() == 0) continue;
-    part.moments = read_moments(*state, adapter, member, files.checkpoint());
-    if (member.master != nullptr) part.master = state->read("master", member, at::kFloat);
+    part.moments = std::move(moments.at(member.name));
+    auto& [step, tensors] = part.moments;
+    if (const auto master = tensors.extract("master")) part.master = master.mapped();
+    if ((step || !tensors.empty()) && !adapter.algorithm->is_complete(part.moments)) {
+      throw DamagedFile(
+          files.checkpoint(),
+          fmt::format("it has only some of the optimizer's state for '{}'", member.name));
+    }
+    if (adapter.shard != nullptr) continue;
+    // A LibTorch optimizer's state has the strides of its parameter.
+    for (auto& [quantity, values] : tensors)
+      values =
+          at::empty_like(member.parameter.detach()).copy_(values.view(member.parameter.sizes()));
   }
 
   return [adapter, saved, added, staged, &optimizer] {
