@@ -40,82 +40,51 @@ at::Tensor operand_of(const at::Tensor& vector) {
 }
 
 /// Parts of one dtype that are at the same step, for one application of the rule.
-class Batch {
- public:
-  Batch(const UpdateRule& rule, const Hyperparameters& options,
-        const UpdateRule::InitialState& state, std::int64_t step)
-      : rule_(rule), options_(options), state_(state), step_(step) {}
+struct Batch {
+  /// The first has the packed parts, and each of the others one large part.
+  std::vector<Run> runs{1};
+  std::int64_t cost = 0;
+};
 
-  void add(const OwnPart& part) {
-    const Limits limits = part.weights.is_cpu() ? kCpuLimits : kGpuLimits;
-    const bool is_packed = part.range.size() < limits.in_place || part.state->master.defined();
-    const std::int64_t cost = part.range.size() * (is_packed ? kPackedCost : 1);
-    if (cost_ + cost > limits.batch) flush();
-    cost_ += cost;
-    (is_packed ? runs_.front() : runs_.emplace_back()).push_back(&part);
-  }
-
-  void flush() {
-    if (cost_ == 0) return;
-    Operands operands{.step = step_};
-    for (const Run& run : runs_) {
-      if (!run.empty()) load(run, operands);
-    }
-    rule_.apply(options_, operands);
-    for (const auto& [vector, segments] : loaded_)
-      unpack(vector.to(segments.front().tensor->scalar_type()), segments);
-    for (const Run& run : runs_) {
-      for (const OwnPart* part : run) {
-        if (rule_.counts_steps) part->state->moments.step = step_;
-      }
-    }
-    loaded_.clear();
-    runs_.assign(1, {});
-    cost_ = 0;
-  }
-
- private:
-  /// Packs segments that the rule changes.
-  at::Tensor borrow(std::vector<Segment> segments) {
-    at::Tensor vector = pack(segments);
-    loaded_.emplace_back(vector, std::move(segments));
-    return vector;
-  }
-
-  void load(const Run& run, Operands& operands) {
+void update_batch(const UpdateRule& rule, const Hyperparameters& options,
+                  const UpdateRule::InitialState& needed, std::int64_t step, const Batch& batch) {
+  Operands operands{.step = step};
+  // The vectors that the rule changes, and where to write them back.
+  std::vector<std::pair<at::Tensor, std::vector<Segment>>> borrowed;
+  for (const Run& run : batch.runs) {
+    if (run.empty()) continue;
+    const auto borrow_state = [&](const auto& tensor_of) {
+      std::vector<Segment> segments = segments_of(run, tensor_of, /*is_whole=*/false);
+      const at::Tensor vector = pack(segments);
+      return borrowed.emplace_back(vector, std::move(segments)).first;
+    };
     std::vector<Segment> own = segments_of(run, std::mem_fn(&OwnPart::weights), /*is_whole=*/true);
     at::Tensor weights = pack(own);
     if (run.front()->state->master.defined()) {
-      const auto master_of = [](const OwnPart& part) -> auto& { return part.state->master; };
-      const at::Tensor master = borrow(segments_of(run, master_of, /*is_whole=*/false));
+      const at::Tensor master =
+          borrow_state([](const OwnPart& part) -> auto& { return part.state->master; });
       // A weight that no longer is its master's rounding was set by the user, and that must hold.
       weights =
           master.copy_(at::where(master.to(weights.scalar_type()).eq(weights), master, weights));
     }
-    loaded_.emplace_back(weights, std::move(own));
+    borrowed.emplace_back(weights, std::move(own));
     operands.weights.push_back(operand_of(weights));
     operands.gradients.push_back(
         operand_of(pack(segments_of(run, std::mem_fn(&OwnPart::gradient), /*is_whole=*/true))
                        .to(weights.scalar_type())));
-    for (const auto& [name, start] : state_) {
-      const auto state_of = [&](const OwnPart& part) -> auto& {
-        return part.state->moments.tensors.at(name);
-      };
-      operands.state[name].push_back(
-          operand_of(borrow(segments_of(run, state_of, /*is_whole=*/false))));
+    for (const auto& [name, start] : needed) {
+      operands.state[name].push_back(operand_of(borrow_state(
+          [&](const OwnPart& part) -> auto& { return part.state->moments.tensors.at(name); })));
     }
   }
-
-  const UpdateRule& rule_;
-  const Hyperparameters& options_;
-  const UpdateRule::InitialState& state_;
-  std::int64_t step_;
-  /// The first has the packed parts, and each of the others one large part.
-  std::vector<Run> runs_{1};
-  std::int64_t cost_ = 0;
-  /// The vectors to write back, and where to.
-  std::vector<std::pair<at::Tensor, std::vector<Segment>>> loaded_;
-};
+  rule.apply(options, operands);
+  for (const auto& [vector, segments] : borrowed)
+    unpack(vector.to(segments.front().tensor->scalar_type()), segments);
+  if (!rule.counts_steps) return;
+  for (const Run& run : batch.runs) {
+    for (const OwnPart* part : run) part->state->moments.step = step;
+  }
+}
 
 /// Makes the state that a part lacks, and converts the rest if the parameter was converted.
 void complete_state(const OwnPart& part, const UpdateRule::InitialState& needed) {
@@ -144,10 +113,16 @@ void update_parts(const UpdateRule& rule, const Hyperparameters& options,
     const Moments& moments = part.state->moments;
     const std::int64_t step = moments.step.value_or(moments.tensors.empty() ? 0 : 1) + 1;
     complete_state(part, needed);
-    batches.try_emplace({part.weights.scalar_type(), step}, rule, options, needed, step)
-        .first->second.add(part);
+    const Limits limits = part.weights.is_cpu() ? kCpuLimits : kGpuLimits;
+    const bool is_packed = part.range.size() < limits.in_place || part.state->master.defined();
+    const std::int64_t cost = part.range.size() * (is_packed ? kPackedCost : 1);
+    Batch& batch = batches[{part.weights.scalar_type(), step}];
+    if (batch.cost > 0 && batch.cost + cost > limits.batch)
+      update_batch(rule, options, needed, step, std::exchange(batch, {}));
+    batch.cost += cost;
+    (is_packed ? batch.runs.front() : batch.runs.emplace_back()).push_back(&part);
   }
-  for (auto& [kind, rest] : batches) rest.flush();
+  for (const auto& [kind, rest] : batches) update_batch(rule, options, needed, kind.second, rest);
 }
 
 }  // namespace lockstep::detail

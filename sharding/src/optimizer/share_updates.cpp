@@ -16,70 +16,58 @@ constexpr std::int64_t kGpuRoundBytes = 128 << 20;
 /// NCCL cannot use vector instructions for a rank's share that is not aligned.
 constexpr std::int64_t kShareAlignment = 8;
 
-/// Packs parts of one dtype side by side, and all-gathers them whenever a round is full.
-class Rounds {
- public:
-  Rounds(CheckedGroup& group, const CollectiveCall& call, std::int64_t bytes,
-         const at::Tensor& like)
-      : group_(group),
-        call_(call),
-        options_(like.options()),
-        capacity_(std::max<std::int64_t>(bytes / group.size() / like.element_size(), 1)),
-        shares_(group.size()) {}
-
-  void add(const Update& update) {
-    for (std::int64_t done = 0; done < update.partition.widest();) {
-      const std::int64_t width = std::min(update.partition.widest() - done, capacity_ - filled_);
-      for (int rank = 0; rank < group_.size(); ++rank) {
-        const Range part = update.partition.of(rank);
-        const Range strip{part.begin + done, std::min(part.end, part.begin + done + width)};
-        if (strip.size() > 0) shares_[rank].push_back({&update.weights, strip});
-      }
-      done += width;
-      filled_ += width;
-      if (filled_ == capacity_) flush();
-    }
-  }
-
-  void flush() {
-    if (filled_ == 0) return;
-    const std::int64_t width = (filled_ + kShareAlignment - 1) / kShareAlignment * kShareAlignment;
-    const at::Tensor sent = at::empty({width}, options_);
-    pack_into(sent, shares_[group_.rank()]);
-    std::vector<Segment> all;
-    for (std::vector<Segment>& share : shares_) {
-      std::int64_t padding = width;
-      for (const Segment& segment : std::exchange(share, {}))
-        padding -= all.emplace_back(segment).range.size();
-      all.push_back({nullptr, {0, padding}});
-    }
-    unpack(gather(group_, call_, sent).parts.view(-1), all);
-    filled_ = 0;
-  }
-
- private:
-  CheckedGroup& group_;
-  const CollectiveCall& call_;
-  at::TensorOptions options_;
-  /// Of one rank's share of a round.
-  std::int64_t capacity_;
-  std::int64_t filled_ = 0;
-  /// What each rank sends in this round.
-  std::vector<std::vector<Segment>> shares_;
+/// Parts of one dtype, side by side, for one all-gather.
+struct Exchange {
+  at::TensorOptions options;
+  /// What each rank sends.
+  std::vector<std::vector<Segment>> shares;
+  /// The elements that are set aside in each rank's share.
+  std::int64_t filled = 0;
 };
+
+/// Collective. Leaves the exchange empty.
+void send_shares(CheckedGroup& group, const CollectiveCall& call, Exchange& exchange) {
+  if (exchange.filled == 0) return;
+  const std::int64_t width =
+      (exchange.filled + kShareAlignment - 1) / kShareAlignment * kShareAlignment;
+  const at::Tensor sent = at::empty({width}, exchange.options);
+  pack_into(sent, exchange.shares[group.rank()]);
+  std::vector<Segment> all;
+  for (std::vector<Segment>& share : exchange.shares) {
+    std::int64_t padding = width;
+    for (const Segment& segment : std::exchange(share, {}))
+      padding -= all.emplace_back(segment).range.size();
+    all.push_back({nullptr, {0, padding}});
+  }
+  unpack(gather(group, call, sent).parts.view(-1), all);
+  exchange.filled = 0;
+}
 
 }  // namespace
 
 void share_updates(CheckedGroup& group, const CollectiveCall& call, std::span<const Update> updates,
                    bool on_host) {
   if (group.size() == 1) return;
-  const std::int64_t bytes = on_host ? kHostRoundBytes : kGpuRoundBytes;
-  std::map<at::ScalarType, Rounds> rounds;
-  for (const Update& update : updates) {
-    rounds.try_emplace(update.weights.scalar_type(), group, call, bytes, update.weights)
-        .first->second.add(update);
+  const std::int64_t bytes = (on_host ? kHostRoundBytes : kGpuRoundBytes) / group.size();
+  std::map<at::ScalarType, Exchange> exchanges;
+  for (const auto& [parameter, weights, partition] : updates) {
+    Exchange& exchange = exchanges[weights.scalar_type()];
+    exchange.options = weights.options();
+    exchange.shares.resize(group.size());
+    const std::int64_t capacity = std::max<std::int64_t>(bytes / weights.element_size(), 1);
+    for (std::int64_t done = 0; done < partition.widest();) {
+      const std::int64_t width = std::min(partition.widest() - done, capacity - exchange.filled);
+      for (int rank = 0; rank < group.size(); ++rank) {
+        const Range part = partition.of(rank);
+        const Range strip{part.begin + done, std::min(part.end, part.begin + done + width)};
+        if (strip.size() > 0) exchange.shares[rank].push_back({&weights, strip});
+      }
+      done += width;
+      exchange.filled += width;
+      if (exchange.filled == capacity) send_shares(group, call, exchange);
+    }
   }
-  for (auto& [dtype, rest] : rounds) rest.flush();
+  for (auto& [dtype, rest] : exchanges) send_shares(group, call, rest);
 }
 
 }  // namespace lockstep::detail
