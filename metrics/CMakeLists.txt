@@ -1,6 +1,6 @@
 lockstep_component(metrics LIBRARIES lockstep_comm lockstep_sharding nlohmann_json::nlohmann_json)
 set_source_files_properties(src/report.cpp src/coco/curves.cpp src/coco/masks.cpp src/coco/matching.cpp
-  src/coco/overlap.cpp src/coco/polygons.cpp src/kernels/upsample_strip.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  src/coco/polygons.cpp src/kernels/upsample_strip.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(src/kernels/candidates.cpp src/kernels/scan_row.cpp src/kernels/upsample_tile.cpp
   PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(src/kernels/threads.cpp PROPERTIES

@@ -7,7 +7,7 @@
 
 #include <lockstep/detection.h>
 
-#include "metrics/src/coco/instance.h"
+#include "metrics/src/coco/matching.h"
 
 namespace lockstep::detail::coco {
 
