@@ -5,6 +5,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include <fmt/format.h>
+
+#include "comm/internal/errors.h"
 #include "metrics/src/kernels/threads.h"
 #include "metrics/src/radix_sort.h"
 #include "metrics/src/scoring.h"
@@ -167,16 +170,18 @@ Evaluation evaluate(std::span<const ImageRecord> images,
     objects = objects.subspan(image.objects);
   }
   std::ranges::sort(by_id, {}, &Image::id);
-  Evaluation evaluation;
   const auto clash = std::ranges::adjacent_find(by_id, [](const Image& a, const Image& b) {
     return a.id == b.id && a.fingerprint != b.fingerprint;
   });
   if (clash != by_id.end()) {
-    evaluation.ambiguous_id = clash->id;
-    return evaluation;
+    throw_locally(
+        "Detection::compute",
+        fmt::format("expected each image once, got the id {} twice, with different contents. "
+                    "Use ids that are unique over all ranks, and one update an image.",
+                    clash->id));
   }
   by_id.erase(std::ranges::unique(by_id, {}, &Image::id).begin(), by_id.end());
-  evaluation.images = std::ssize(by_id);
+  Evaluation evaluation{.images = std::ssize(by_id)};
 
   std::unordered_map<std::int64_t, Category> categories;
   for (const Image& image : by_id) {

@@ -3,7 +3,6 @@
 #include <array>
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -28,13 +27,11 @@ struct CategoryScores {
 
 struct Evaluation {
   std::int64_t images = 0;
-  std::map<std::int64_t, CategoryScores> per_category;
-  /// An id that two different images have. If there is one, the rest is not filled in.
-  std::optional<std::int64_t> ambiguous_id;
+  std::map<std::int64_t, CategoryScores> per_category{};
 };
 
 /// Ranks each category's detections over all images, and reads off precision and recall. The result
-/// does not depend on the order of the images.
+/// does not depend on the order of the images. Throws if two different images have one id.
 Evaluation evaluate(std::span<const ImageRecord> images,
                     std::span<const DetectionRecord> detections,
                     std::span<const ObjectRecord> objects);

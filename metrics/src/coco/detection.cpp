@@ -115,14 +115,6 @@ DetectionResult Detection::finish(const Totals& totals) const {
   const Evaluation evaluation = evaluate(as_records<ImageRecord>(totals.at("images")),
                                          as_records<DetectionRecord>(totals.at("detections")),
                                          as_records<ObjectRecord>(totals.at("objects")));
-  if (evaluation.ambiguous_id) {
-    throw_locally(
-        "Detection::compute",
-        fmt::format("expected each image once, got the id {} twice, with different contents. "
-                    "Use ids that are unique over all ranks, and one update an image.",
-                    *evaluation.ambiguous_id));
-  }
-
   DetectionResult result;
   result.images = evaluation.images;
   std::vector<std::string> labels;

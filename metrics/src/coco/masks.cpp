@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <optional>
 
 #include <fmt/format.h>
 
@@ -15,39 +16,26 @@ namespace {
 
 constexpr std::string_view kFromRle = "Mask::from_rle";
 
-/// Turns the lengths of runs into edges.
-class RunReader {
- public:
-  RunReader(std::int64_t height, std::int64_t width, std::size_t most_runs)
-      : height_(height), width_(width) {
-    require_mask_size(kFromRle, height, width);
-    edges_.reserve(most_runs + 1);
-  }
-
-  void add(std::int64_t length) {
-    if (length < 0) fail(fmt::format("a run of {}", length));
-    if (length > height_ * width_ - place_) fail("more");
-    toggle(edges_, place_ += length);
-  }
-
-  Edges finish() && {
-    if (place_ != height_ * width_) fail(fmt::to_string(place_));
-    if (edges_.size() % 2 != 0) toggle(edges_, place_);
-    return std::move(edges_);
-  }
-
- private:
-  [[noreturn]] void fail(const std::string& got) const {
+/// `next_run` is called with 0, 1 and so on. It gives that run's length, or nothing at the end.
+Edges edges_of_runs(std::int64_t height, std::int64_t width, std::size_t most_runs, auto next_run) {
+  require_mask_size(kFromRle, height, width);
+  const auto fail = [&](const std::string& got) {
     throw_locally(kFromRle, fmt::format("expected runs that add up to {} x {} pixels, got {}. "
                                         "Check the mask's size, and that its counts are whole.",
-                                        height_, width_, got));
+                                        height, width, got));
+  };
+  Edges edges;
+  edges.reserve(most_runs + 1);
+  std::int64_t place = 0;
+  for (std::size_t run = 0; const std::optional<std::int64_t> length = next_run(run); ++run) {
+    if (*length < 0) fail(fmt::format("a run of {}", *length));
+    if (*length > height * width - place) fail("more");
+    toggle(edges, place += *length);
   }
-
-  std::int64_t height_;
-  std::int64_t width_;
-  std::int64_t place_ = 0;
-  Edges edges_;
-};
+  if (place != height * width) fail(fmt::to_string(place));
+  if (edges.size() % 2 != 0) toggle(edges, place);
+  return edges;
+}
 
 /// Takes a signed number from the front of `text`. Each character from '0' on holds five of its
 /// bits, the lowest first, and a sixth that says whether more follow.
@@ -127,22 +115,20 @@ Mask::Mask(std::vector<std::uint32_t> edges, std::int64_t height, std::int64_t w
 }
 
 Mask Mask::from_rle(std::span<const std::int64_t> counts, std::int64_t height, std::int64_t width) {
-  detail::RunReader runs(height, width, counts.size());
-  for (const std::int64_t length : counts) runs.add(length);
-  return {std::move(runs).finish(), height, width};
+  const auto next_run = [&](std::size_t run) {
+    return run < counts.size() ? std::optional(counts[run]) : std::nullopt;
+  };
+  return {detail::edges_of_runs(height, width, counts.size(), next_run), height, width};
 }
 
 Mask Mask::from_rle(std::string_view counts, std::int64_t height, std::int64_t width) {
-  detail::RunReader runs(height, width, counts.size());
-  // From the fourth on, a number is the difference from the run before the last.
-  std::int64_t last = 0;
-  std::int64_t before_last = 0;
-  for (std::size_t run = 0; !counts.empty(); ++run) {
-    const std::int64_t length = detail::take_number(counts) + (run > 2 ? before_last : 0);
-    runs.add(length);
-    before_last = std::exchange(last, length);
-  }
-  return {std::move(runs).finish(), height, width};
+  std::array<std::int64_t, 2> last_two{};
+  const auto next_run = [&](std::size_t run) -> std::optional<std::int64_t> {
+    if (counts.empty()) return std::nullopt;
+    // From the fourth on, a number is the difference from the run before the last.
+    return last_two[run % 2] = detail::take_number(counts) + (run > 2 ? last_two[run % 2] : 0);
+  };
+  return {detail::edges_of_runs(height, width, counts.size(), next_run), height, width};
 }
 
 std::array<double, 4> Mask::box() const {
