@@ -14,17 +14,15 @@
 #include "comm/internal/consensus.h"
 #include "comm/internal/errors.h"
 #include "metrics/src/inputs.h"
-#include "metrics/src/loop/modes.h"
 #include "sharding/src/reducer/drift.h"
 
 namespace lockstep::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-/// The time between two checks, in which ranks exchange their progress and any error.
 using Seconds = std::chrono::duration<double>;
 
+/// The time between two checks, in which ranks exchange their progress and any error.
 constexpr auto kCheckInterval = std::chrono::milliseconds(500);
 
 bool is_out_of_memory(const std::exception& error) {
@@ -71,7 +69,7 @@ void share_out(std::span<Backlog> ranks) {
 class Share {
  public:
   Share(const CheckedGroup& group, const Loop& loop)
-      : loop_(loop), device_(group.device()), limit_(loop.max_rows) {
+      : loop_(loop), device_(group.device()), limit_(loop.options.max_rows) {
     const auto start_of = [&](std::int64_t rank) {
       return rank * (loop.num_samples / group.size()) +
              std::min(rank, loop.num_samples % group.size());
@@ -96,7 +94,7 @@ class Share {
         std::ignore = at::empty({kGpuScratchBytes}, at::device(device_).dtype(at::kByte));
     } catch (const std::exception& error) {
       if (!is_out_of_memory(error)) throw;
-      if (loop_.keep_step) {
+      if (loop_.options.keep_step) {
         throw Error(fmt::format(
             "memory ran out on {} rows ({}), and the ranks have to keep step. Lower max_rows.",
             count, summary_of(error)));
@@ -157,28 +155,31 @@ class Share {
 
 }  // namespace
 
-LoopResult run_loop(CheckedGroup& group, CollectiveCall call, const Loop& loop) {
+LoopResult run_loop(CheckedGroup& group, CollectiveCall call, const ModeGuard& modes,
+                    const Loop& loop) {
+  const EvaluateOptions& options = loop.options;
+  modes.check_trace(group, call);
   call.require_at_least("num_samples", loop.num_samples, 0);
-  call.require_at_least("max_rows", loop.max_rows, 1);
+  call.require_at_least("max_rows", options.max_rows, 1);
   call.require_at_least("draws", loop.draws, 1);
   require_same(group, call,
                {fmt::format("{} samples", loop.num_samples), fmt::format("{} draws", loop.draws),
-                fmt::format("balance {}", loop.balance),
-                fmt::format("check_replicas {}", loop.check_replicas),
-                fmt::format("keep_step {}", loop.keep_step)},
+                fmt::format("balance {}", options.balance),
+                fmt::format("check_replicas {}", options.check_replicas),
+                fmt::format("keep_step {}", options.keep_step)},
                "Give every rank the size of the whole data set, and the same options.");
-  if (loop.check_replicas) require_one_model(group, call, loop.model);
+  if (options.check_replicas) require_one_model(group, call, modes.model());
 
   const c10::NoGradGuard no_grad;
   Share share(group, loop);
-  ProgressBar bar("evaluating", loop.num_samples, loop.show_progress && group.rank() == 0);
+  ProgressBar bar("evaluating", loop.num_samples, options.show_progress && group.rank() == 0);
   // The first check comes after one batch, so that a mistake shows on all ranks at once.
   auto next_check = Clock::now();
   Seconds busy{};
   for (std::int64_t done = 0; done < loop.num_samples; next_check = Clock::now() + kCheckInterval) {
     const auto start = Clock::now();
     call.attempt([&] {
-      if (loop.keep_step) return share.keep_step();
+      if (options.keep_step) return share.keep_step();
       while (!share.is_finished()) {
         share.advance();
         if (Clock::now() >= next_check) break;
@@ -186,13 +187,13 @@ LoopResult run_loop(CheckedGroup& group, CollectiveCall call, const Loop& loop) 
     });
     busy += Clock::now() - start;
     call.header = {.count = share.done()};
-    call.header.set(CheckHeader::any, loop.balance && !loop.keep_step && share.is_finished());
+    call.header.set(CheckHeader::any, options.balance && !options.keep_step && share.is_finished());
     const CheckHeader outcome = group.check(call);
     done = outcome.count;
     if (outcome.has(CheckHeader::any) && done < loop.num_samples)
       share.rebalance(group, call, busy);
     bar.show(done);
-    if (loop.on_progress) call.attempt([&] { loop.on_progress(done); });
+    if (options.on_progress) call.attempt([&] { options.on_progress(done); });
   }
   // For what the last `on_progress` threw.
   group.check(call);
@@ -202,22 +203,13 @@ LoopResult run_loop(CheckedGroup& group, CollectiveCall call, const Loop& loop) 
 LoopResult evaluate_rows(const ModelRef& model, std::int64_t num_samples, const Group& group,
                          const EvaluateOptions& options, const RowVisitor& forward,
                          const RowVisitor& consume, CallSite site) {
-  const ModeGuard modes(model, ModeGuard::Mode::evaluation);
-  CollectiveCall call{.operation = "evaluate", .site = std::move(site)};
-  modes.check_trace(CheckedGroup::of(group), call);
   return run_loop(
-      CheckedGroup::of(group), std::move(call),
+      CheckedGroup::of(group), {.operation = "evaluate", .site = std::move(site)},
+      ModeGuard(model, ModeGuard::Mode::evaluation),
       {.num_samples = num_samples,
-       .max_rows = options.max_rows,
-       .draws = 1,
-       .show_progress = options.show_progress,
-       .on_progress = options.on_progress,
+       .options = options,
        .forward = [&](const at::Tensor& rows, std::int64_t /*limit*/) { forward(rows); },
-       .consume = consume,
-       .balance = options.balance,
-       .check_replicas = options.check_replicas,
-       .keep_step = options.keep_step,
-       .model = modes.model()});
+       .consume = consume});
 }
 
 }  // namespace lockstep::detail

@@ -10,7 +10,6 @@
 #include "comm/internal/text.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/loop/loop.h"
-#include "metrics/src/loop/modes.h"
 
 namespace lockstep {
 namespace {
@@ -122,8 +121,7 @@ LoopResult mc_dropout(
   RandomStream stream(group.device(),
                       scramble(options.seed) + kGoldenStep * (ranks.world_rank() + 1));
 
-  CollectiveCall call{.operation = "mc_dropout", .site = std::move(site)};
-  modes.check_trace(ranks, call);
+  const CollectiveCall call{.operation = "mc_dropout", .site = std::move(site)};
   const auto require_randomness = [&] {
     if (stream.has_advanced()) return;
     if (const FixedMode* fixed = modes.dropout_fixed_off()) {
@@ -155,17 +153,17 @@ LoopResult mc_dropout(
     batch = fold.finish();
   };
   return run_loop(
-      ranks, call,
+      ranks, call, modes,
       {.num_samples = num_samples,
-       .max_rows = options.max_rows,
+       .options = {.max_rows = options.max_rows,
+                   .show_progress = options.show_progress,
+                   .on_progress = options.on_progress,
+                   .balance = false,
+                   .check_replicas = options.check_replicas,
+                   .keep_step = options.keep_step},
        .draws = options.draws,
-       .show_progress = options.show_progress,
-       .on_progress = options.on_progress,
        .forward = draw_batch,
-       .consume = [&](const at::Tensor& rows) { consume(rows, std::exchange(batch, {})); },
-       .check_replicas = options.check_replicas,
-       .keep_step = options.keep_step,
-       .model = modes.model()});
+       .consume = [&](const at::Tensor& rows) { consume(rows, std::exchange(batch, {})); }});
 }
 
 }  // namespace lockstep
