@@ -1,13 +1,11 @@
 #include "sharding/src/loss/loss_part.h"
 
-#include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <lockstep/filler.h>
 
 #include "comm/internal/consensus.h"
-#include "sharding/src/loss/verify_terms.h"
 
 namespace lockstep::detail {
 namespace {
@@ -16,14 +14,6 @@ constexpr LossForm kUnread{.is_unread = 1};
 
 at::Tensor as_double(const at::Tensor& number) {
   return number.detach().reshape({}).to(at::kDouble);
-}
-
-/// A sum, or a term of the parameters, counts once for each part.
-at::Tensor count_of(const LossTerm& term, const at::TensorOptions& doubles) {
-  if (term.kind != LossTerm::Kind::mean) return at::full({}, 1, doubles);
-  const Amount& count = term.reduction.count;
-  return count.on_device.defined() ? count.on_device.to(doubles)
-                                   : at::full({}, count.on_host, doubles);
 }
 
 /// What a term adds to the loss. Undefined if its reduction was not recorded.
@@ -99,7 +89,9 @@ LossPart LossReader::read(const at::Tensor& loss, const at::Tensor& default_coun
   std::vector counts{as_double(default_count)};
   std::vector term_values{whole};
   for (const LossTerm& term : part.terms.all()) {
-    counts.push_back(count_of(term, whole.options()));
+    // A sum, or a term of the parameters, counts once for each part.
+    const Amount count = term.kind == LossTerm::Kind::mean ? term.reduction.count : Amount{1};
+    counts.push_back(count.as_double_on(whole.device()));
     term_values.push_back(!has_several        ? whole
                           : values != nullptr ? value_of(term, counts.back(), *values)
                                               : at::Tensor());

@@ -87,6 +87,11 @@ Amount Amount::of(const at::Tensor& tensor) {
   return tensor.is_cpu() ? Amount{tensor.item<double>()} : Amount{0, tensor.detach().reshape({})};
 }
 
+at::Tensor Amount::as_double_on(at::Device device) const {
+  const at::TensorOptions doubles = at::device(device).dtype(at::kDouble);
+  return on_device.defined() ? on_device.to(doubles) : at::scalar_tensor(on_host, doubles);
+}
+
 std::optional<Reduction> reduction_of(const Node& node) {
   const std::string name = operator_of(node);
   if (name == "Mean" || name == "Sum") return over_elements(node, name == "Mean");

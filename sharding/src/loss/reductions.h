@@ -17,6 +17,7 @@ struct Amount {
   [[nodiscard]] double read() const {
     return on_device.defined() ? on_device.item<double>() : on_host;
   }
+  [[nodiscard]] at::Tensor as_double_on(at::Device device) const;
 
   double on_host = 0;
   at::Tensor on_device{};

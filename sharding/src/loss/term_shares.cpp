@@ -2,16 +2,14 @@
 
 #include <cmath>
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
-
-#include "sharding/src/loss/verify_terms.h"
 
 namespace lockstep::detail {
 namespace {
@@ -46,14 +44,9 @@ std::vector<Amount> share_on_host(CheckedGroup& group, const CollectiveCall& cal
 std::vector<Amount> share_on_device(CheckedGroup& group, const CollectiveCall& call,
                                     std::vector<Amount> counts, std::int64_t length,
                                     at::Device device) {
-  const at::TensorOptions doubles = at::device(device).dtype(at::kDouble);
-  std::vector<at::Tensor> parts;
-  parts.reserve(counts.size());
-  for (const Amount& count : counts) {
-    parts.push_back(count.on_device.defined() ? count.on_device.to(at::kDouble)
-                                              : at::full({}, count.on_host, doubles));
-  }
-  const at::Tensor own = parts.empty()       ? at::zeros({length}, doubles)
+  const std::vector<at::Tensor> parts =
+      c10::fmap(counts, [&](const Amount& count) { return count.as_double_on(device); });
+  const at::Tensor own = parts.empty() ? at::zeros({length}, at::device(device).dtype(at::kDouble))
                          : parts.size() == 1 ? parts.front().view({1})
                                              : at::stack(parts);
   const at::Tensor sums = own.clone();

@@ -1,10 +1,10 @@
-#include "sharding/src/loss/verify_terms.h"
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
 #include <fmt/format.h>
+
+#include "sharding/src/loss/terms.h"
 
 namespace lockstep::detail {
 namespace {
