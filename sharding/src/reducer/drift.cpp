@@ -1,11 +1,11 @@
 #include "sharding/src/reducer/drift.h"
 
-#include <mutex>
 #include <set>
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <ATen/core/functional.h>
+#include <c10/util/Synchronized.h>
 #include <fmt/format.h>
 
 #include "comm/internal/consensus.h"
@@ -26,14 +26,9 @@ constexpr std::string_view kDriftRemedy =
     "one rank's own. Nothing else may change a parameter on some ranks only, as Embedding's "
     "max_norm does. If they are meant to differ, turn off `check_replicas`.";
 
-struct LiveChecks {
-  std::mutex mutex;
-  std::set<const DriftCheck*> checks;
-};
-
-LiveChecks& live_checks() {
+c10::Synchronized<std::set<const DriftCheck*>>& live_checks() {
   // Never destroyed, since a static DataParallel could outlive it.
-  static auto* const instance = new LiveChecks;
+  static auto* const instance = new c10::Synchronized<std::set<const DriftCheck*>>;
   return *instance;
 }
 
@@ -49,12 +44,40 @@ std::int64_t bytes_in(std::span<const NamedTensor> tensors) {
   return total;
 }
 
+/// Sets an error if any tensors have drifted.
+void refuse_drift(const CheckedGroup& group, CollectiveCall& call, std::string_view kind,
+                  std::span<const NamedTensor> drifted, std::string_view remedy) {
+  if (!drifted.empty())
+    call.set_error(fmt::format("{} {}", describe_drift(group, kind, drifted), remedy));
+}
+
 /// Collective. Whether the same operator gives the same bits on every rank.
 bool compute_alike(CheckedGroup& group, const CollectiveCall& call, at::Device device) {
   const std::string arithmetic =
       device.is_cpu() ? fmt::format("{} {}", at::get_cpu_capability(), at::get_num_threads())
                       : device_name(device);
   return have_same_hash(group, call, std::hash<std::string>{}(arithmetic));
+}
+
+/// Collective. Throws on every rank if any has `drifted` parameters, with one exception. Ranks that
+/// differ in hardware or in threads may round differently: where that is all, they take rank 0's
+/// `parameters`, and it returns true.
+bool resolve_drift(CheckedGroup& group, CollectiveCall call,
+                   std::span<const NamedTensor> parameters, std::span<const NamedTensor> drifted,
+                   std::string_view remedy = kDriftRemedy) {
+  call.header.count = std::ssize(drifted);
+  if (group.check(call).count == 0) return false;
+  std::vector<NamedTensor> beyond_rounding(drifted.begin(), drifted.end());
+  if (!compute_alike(group, call,
+                     parameters.empty() ? at::kCPU : parameters.front().tensor.device())) {
+    const std::vector<NamedTensor> far = resync_if_close(group, call, parameters);
+    std::erase_if(beyond_rounding, [&](const NamedTensor& parameter) {
+      return std::ranges::count(far, parameter.name, &NamedTensor::name) == 0;
+    });
+  }
+  refuse_drift(group, call, "parameter", beyond_rounding, remedy);
+  group.check(call);
+  return true;
 }
 
 }  // namespace
@@ -104,34 +127,6 @@ std::string describe_drift(const CheckedGroup& group, std::string_view kind,
                      group.members().front(), kind, quote_names(drifted));
 }
 
-namespace {
-
-/// Collective. Throws on every rank if any has `drifted` parameters, with one exception. Ranks that
-/// differ in hardware or in threads may round differently: where that is all, they take rank 0's
-/// `parameters`, and it returns true.
-bool resolve_drift(CheckedGroup& group, CollectiveCall call,
-                   std::span<const NamedTensor> parameters, std::span<const NamedTensor> drifted,
-                   std::string_view remedy = kDriftRemedy) {
-  call.header.count = std::ssize(drifted);
-  if (group.check(call).count == 0) return false;
-  std::vector<NamedTensor> beyond_rounding(drifted.begin(), drifted.end());
-  if (!compute_alike(group, call,
-                     parameters.empty() ? at::kCPU : parameters.front().tensor.device())) {
-    const std::vector<NamedTensor> far = resync_if_close(group, call, parameters);
-    std::erase_if(beyond_rounding, [&](const NamedTensor& parameter) {
-      return std::ranges::count(far, parameter.name, &NamedTensor::name) == 0;
-    });
-  }
-  if (!beyond_rounding.empty()) {
-    call.set_error(
-        fmt::format("{} {}", describe_drift(group, "parameter", beyond_rounding), remedy));
-  }
-  group.check(call);
-  return true;
-}
-
-}  // namespace
-
 void resolve_drift_to_save(CheckedGroup& group, const CollectiveCall& call,
                            std::span<const NamedTensor> parameters,
                            std::span<const NamedTensor> drifted) {
@@ -159,12 +154,9 @@ void require_one_model(CheckedGroup& group, CollectiveCall call, const ModuleVie
   require_same(group, call, names, kRemedy);
   resolve_drift(group, call, replica.parameters, find_drifted(group, call, replica.parameters),
                 kRemedy);
-  const std::vector<NamedTensor> buffers = find_drifted(group, call, replica.buffers);
-  if (!buffers.empty()) {
-    call.set_error(
-        fmt::format("{} {} For batch norm's statistics, call average_running_statistics.",
-                    describe_drift(group, "buffer", buffers), kRemedy));
-  }
+  refuse_drift(
+      group, call, "buffer", find_drifted(group, call, replica.buffers),
+      fmt::format("{} For batch norm's statistics, call average_running_statistics.", kRemedy));
   group.check(call);
 }
 
@@ -172,14 +164,10 @@ void require_same_values(const ModelView& replica, CheckedGroup& group, CheckedG
                          CollectiveCall call) {
   const std::vector<NamedTensor> parameters = find_drifted(group, call, replica.parameters);
   const std::vector<NamedTensor> buffers = find_drifted(buffer_group, call, replica.buffers);
-  if (!parameters.empty())
-    call.set_error(
-        fmt::format("{} {}", describe_drift(group, "parameter", parameters), kDriftRemedy));
-  if (!buffers.empty()) {
-    call.set_error(describe_drift(buffer_group, "buffer", buffers) +
-                   " The replicas have drifted. For batch norm's statistics, call "
-                   "synchronize_batch_norm, and pass its group to verify_replicas.");
-  }
+  refuse_drift(group, call, "parameter", parameters, kDriftRemedy);
+  refuse_drift(buffer_group, call, "buffer", buffers,
+               "The replicas have drifted. For batch norm's statistics, call "
+               "synchronize_batch_norm, and pass its group to verify_replicas.");
   group.check(call);
 }
 
@@ -198,24 +186,23 @@ DriftCheck::DriftCheck(CheckedGroup& group, const CollectiveCall& call, const Mo
     slices_ = std::clamp<std::int64_t>(bytes >> 23, 1, kCheckPeriod / 8);
     steps_a_slice_ = kCheckPeriod / slices_;
   }
-  const std::scoped_lock lock(live_checks().mutex);
-  live_checks().checks.insert(this);
+  live_checks().withLock([this](auto& checks) { checks.insert(this); });
 }
 
 DriftCheck::~DriftCheck() {
-  const std::scoped_lock lock(live_checks().mutex);
-  live_checks().checks.erase(this);
+  live_checks().withLock([this](auto& checks) { checks.erase(this); });
 }
 
 std::vector<NamedTensor> DriftCheck::guarded(std::span<const NamedTensor> parameters,
                                              const CheckedGroup& group) {
   std::set<const c10::TensorImpl*> checked;
-  const std::scoped_lock lock(live_checks().mutex);
-  for (const DriftCheck* check : live_checks().checks) {
-    if (!std::ranges::includes(check->group_.members(), group.members())) continue;
-    for (const NamedTensor& parameter : check->replica_.parameters)
-      checked.insert(parameter.tensor.unsafeGetTensorImpl());
-  }
+  live_checks().withLock([&](const auto& checks) {
+    for (const DriftCheck* check : checks) {
+      if (!std::ranges::includes(check->group_.members(), group.members())) continue;
+      for (const NamedTensor& parameter : check->replica_.parameters)
+        checked.insert(parameter.tensor.unsafeGetTensorImpl());
+    }
+  });
   std::vector<NamedTensor> result;
   std::ranges::copy_if(parameters, std::back_inserter(result), [&](const NamedTensor& parameter) {
     return checked.contains(parameter.tensor.unsafeGetTensorImpl());
