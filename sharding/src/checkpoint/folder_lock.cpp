@@ -15,6 +15,8 @@ namespace lockstep::detail {
 namespace {
 
 constexpr std::string_view kLockFile = ".lockstep-lock";
+constexpr struct flock kWholeFile{
+    .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = 0, .l_len = 0, .l_pid = 0};
 
 /// By device and inode. Closing any descriptor of a file ends the process's lock on it, so each is
 /// opened once.
@@ -34,13 +36,6 @@ HeldLocks& held_locks() {
   // Never destroyed, since a save may end in the background as the process does.
   static auto* const instance = new HeldLocks;
   return *instance;
-}
-
-struct flock whole_file() {
-  struct flock request{};
-  request.l_type = F_WRLCK;
-  request.l_whence = SEEK_SET;
-  return request;
 }
 
 }  // namespace
@@ -63,7 +58,7 @@ std::shared_ptr<FolderLock> FolderLock::take(const fs::path& folder) {
     held_locks().by_file[{status.st_dev, status.st_ino}] = lock;
   }
   // Each time, since the program may have ended it by copying the folder.
-  struct flock request = whole_file();
+  struct flock request = kWholeFile;
   if (fcntl(lock->descriptor_.get(), F_SETLK, &request) == 0) return lock;
   if (errno == EACCES || errno == EAGAIN) {
     fcntl(lock->descriptor_.get(), F_GETLK, &request);
@@ -84,7 +79,7 @@ bool FolderLock::is_taken_by_another(const fs::path& folder) {
   const std::scoped_lock guard(held_locks().mutex);
   if (held_locks().find(file)) return false;
   const Descriptor descriptor(open(file.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
-  struct flock request = whole_file();
+  struct flock request = kWholeFile;
   return fcntl(descriptor.get(), F_GETLK, &request) == 0 && request.l_type != F_UNLCK;
 }
 

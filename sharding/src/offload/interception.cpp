@@ -163,13 +163,9 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Sta
 }  // namespace
 
 void intercept_operators() {
-  static const auto* const registered = [] {
-    auto* const library =
-        new torch::Library(torch::Library::IMPL, "_", kFrozenKey, __FILE__, __LINE__);
-    library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
-    return library;
-  }();
-  std::ignore = registered;
+  [[maybe_unused]] static const torch::Library& registered =
+      (new torch::Library(torch::Library::IMPL, "_", kFrozenKey, __FILE__, __LINE__))
+          ->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
 }
 
 }  // namespace lockstep::detail

@@ -9,7 +9,6 @@
 
 #include "comm/internal/streams.h"
 #include "comm/internal/tensors.h"
-#include "sharding/src/reducer/watched_tensor.h"
 
 namespace lockstep::detail {
 namespace {
@@ -18,6 +17,26 @@ namespace {
 std::int64_t aligned(std::int64_t offset) {
   constexpr std::int64_t kElements = 8;
   return (offset + kElements - 1) / kElements * kElements;
+}
+
+/// A tensor over the memory of `tensor` whose version counts the edits made through it alone, and
+/// also those made through its `data()`, as LibTorch's `clip_grad_norm_` makes them.
+at::Tensor watched_alias(const at::Tensor& tensor) {
+  struct Watched final : c10::TensorImpl {
+    explicit Watched(const at::Tensor& like)
+        : TensorImpl(c10::Storage(like.storage()), like.key_set(), like.dtype()) {
+      set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+    }
+    c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& /*fresh*/,
+                                                           bool may_reshape) const override {
+      return TensorImpl::shallow_copy_and_detach(version_counter(), may_reshape);
+    }
+    c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& /*fresh*/,
+                                                           bool may_reshape) const override {
+      return TensorImpl::shallow_copy_and_detach(version_counter(), may_reshape);
+    }
+  };
+  return at::detail::make_tensor<Watched>(tensor);
 }
 
 }  // namespace

@@ -272,7 +272,7 @@ void DataParallelImpl::run_pass(const PassRequest& request, CollectiveCall& call
   } catch (...) {
     call.set_error_from_exception();
   }
-  if (group_->checks_made() == checks || exchanges || !weights.is_heavy(request) ||
+  if (group_->checks_made() == checks || exchanges || weights.excess(request.weight) == 0 ||
       group_->size() == 1 || std::exchange(has_warned_of_scale_, true)) {
     return;
   }
@@ -310,7 +310,7 @@ StepResult DataParallelImpl::finish_step(CollectiveCall call) {
   if (step_->accumulates) weights.add_up(*group_, call);
 
   StepResult result{.total_weight = weights.total()};
-  final_factor_ = weights.any() ? weights.final_factor() : 0;
+  final_factor_ = weights.final_factor();
   if (weights.any()) {
     double factor = final_factor_;
     if (reducer.schedule().waits_for_total()) reducer.buckets().scale(std::exchange(factor, 1));

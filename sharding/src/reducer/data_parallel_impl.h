@@ -40,7 +40,6 @@ class DataParallelImpl {
   [[nodiscard]] const std::vector<UnusedParameter>& unused() const { return unused_; }
   [[nodiscard]] LossScaler& scaler() { return scaler_; }
   [[nodiscard]] CarriedGradients& carried() { return carried_; }
-  [[nodiscard]] const CarriedGradients& carried() const { return carried_; }
   [[nodiscard]] std::int64_t steps_ended() const { return steps_ended_; }
   [[nodiscard]] ShardedParams& sharded_params() { return sharded_; }
   /// These two are for gradients that another library sums, as FSDP2 does. See Note [Weights].

@@ -1,7 +1,5 @@
 #include "sharding/src/reducer/sharded_params.h"
 
-#include <algorithm>
-
 #include <fmt/format.h>
 
 #include "comm/internal/consensus.h"
@@ -35,7 +33,6 @@ void ShardedParams::apply_changes(CheckedGroup& group, const CollectiveCall& cal
   }
   require_same(group, call, config_lines, "Keep the same ShardedOptimizer alive on every rank.");
   for (Entry& entry : entries_) entry.is_sharded = entry.optimizers > 0;
-  any_ = !config_lines.empty();
 }
 
 void ShardedParams::record_gradients() {

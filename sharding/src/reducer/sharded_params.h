@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <vector>
@@ -30,7 +31,7 @@ class ShardedParams {
   [[nodiscard]] bool is_updated_in_parts(std::size_t index) const {
     return entries_[index].is_sharded || entries_[index].whole > 0;
   }
-  [[nodiscard]] bool any() const { return any_; }
+  [[nodiscard]] bool any() const { return std::ranges::any_of(entries_, &Entry::is_sharded); }
 
   /// Records the gradients as Lockstep leaves them.
   void record_gradients();
@@ -50,7 +51,6 @@ class ShardedParams {
   };
 
   std::vector<Entry> entries_;
-  bool any_ = false;
 };
 
 }  // namespace lockstep::detail

@@ -59,10 +59,6 @@ class StepWeights {
 
   /// Whether some pass may have had weight.
   [[nodiscard]] bool any() const { return unit_ > 0; }
-  /// Whether the pass would be scaled up, if it kept to the other ranks' reference.
-  [[nodiscard]] bool is_heavy(const PassRequest& request) const {
-    return request.weight > reference_;
-  }
 
   /// Counts a pass, which has a loss. A pass that `exchanges` gradients with other ranks uses their
   /// reference, and keeps the gradients that they send even if its own weight is 0.
@@ -73,10 +69,10 @@ class StepWeights {
   void add_up(CheckedGroup& group, const CollectiveCall& call);
   /// Σ weight; NaN if only the device knows it, or without weights.
   [[nodiscard]] double total() const;
-  /// What the sums have yet to be multiplied by.
-  [[nodiscard]] double final_factor() const { return any() ? unit_ / total_ : 1; }
+  /// What the sums have yet to be multiplied by; 0 if no pass had weight.
+  [[nodiscard]] double final_factor() const { return any() ? unit_ / total_ : 0; }
   /// This rank's weight; 0 if only the device knows it.
-  [[nodiscard]] double own() const { return own_on_device_.defined() ? 0 : own_; }
+  [[nodiscard]] double own() const { return own_; }
   /// This rank's part of Σ weight, as a tensor.
   [[nodiscard]] at::Tensor own_share() const;
   /// Collective. Σ weight·loss / Σ weight, over the passes that `add_loss` saw.
