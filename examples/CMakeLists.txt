@@ -13,16 +13,13 @@ function(lockstep_example name)
   target_link_libraries(${name} PRIVATE example_support)
 endfunction()
 
-# The tests train these models too.
+# The tests train on these images too.
 add_library(example_images STATIC train_classifier/images.cpp)
 target_link_libraries(example_images PUBLIC lockstep_settings torch PRIVATE ZLIB::ZLIB)
-add_library(example_tagger STATIC train_multimodal/tagger.cpp)
-target_link_libraries(example_tagger PUBLIC lockstep_settings torch)
 
 lockstep_example(train_classifier train_classifier/main.cpp)
 target_link_libraries(train_classifier PRIVATE example_images)
 lockstep_example(train_contrastive train_contrastive/main.cpp)
 lockstep_example(train_multimodal train_multimodal/main.cpp)
-target_link_libraries(train_multimodal PRIVATE example_tagger)
 
 add_subdirectory(evaluation)
