@@ -54,13 +54,9 @@ int main(int argc, char** argv) {
   examples::Program program("Accuracy, macro F1 and perplexity of generated sentences");
   std::int64_t sentences = 4057;
   std::int64_t max_rows = 8;
-  program.command_line()
-      .add_option("--sentences", sentences, "How many")
-      ->check(CLI::NonNegativeNumber);
-  program.command_line()
-      .add_option("--max-rows", max_rows, "Sentences a batch")
-      ->check(CLI::PositiveNumber);
-  program.parse(argc, argv);
+  program.add_option("--sentences", sentences, "How many")->check(CLI::NonNegativeNumber);
+  program.add_option("--max-rows", max_rows, "Sentences a batch")->check(CLI::PositiveNumber);
+  program.parse_or_exit(argc, argv);
 
   const lockstep::World world;
   const at::Tensor table = make_table().to(world.device());

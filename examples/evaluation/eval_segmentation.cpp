@@ -53,11 +53,9 @@ int main(int argc, char** argv) {
   examples::Program program("Mean IoU of generated images, from low-resolution logits");
   std::int64_t images = 2000;
   std::int64_t max_rows = 4;
-  program.command_line().add_option("--images", images, "How many")->check(CLI::NonNegativeNumber);
-  program.command_line()
-      .add_option("--max-rows", max_rows, "Images a batch")
-      ->check(CLI::PositiveNumber);
-  program.parse(argc, argv);
+  program.add_option("--images", images, "How many")->check(CLI::NonNegativeNumber);
+  program.add_option("--max-rows", max_rows, "Images a batch")->check(CLI::PositiveNumber);
+  program.parse_or_exit(argc, argv);
 
   // Left to itself, glibc keeps freed tensors of a few MB, and peak memory varies by chance.
   mallopt(M_MMAP_THRESHOLD, 1 << 20);

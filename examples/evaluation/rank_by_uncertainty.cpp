@@ -42,14 +42,13 @@ int main(int argc, char** argv) {
   std::int64_t count = 1'000'000;
   std::int64_t top = 10;
   lockstep::McDropoutOptions options;
-  CLI::App& flags = program.command_line();
-  flags.add_option("--examples", count, "How many")->check(CLI::NonNegativeNumber);
-  flags.add_option("--draws", options.draws, "Forward passes an example")
+  program.add_option("--examples", count, "How many")->check(CLI::NonNegativeNumber);
+  program.add_option("--draws", options.draws, "Forward passes an example")
       ->check(CLI::PositiveNumber);
-  flags.add_option("--max-rows", options.max_rows, "The most rows in one pass")
+  program.add_option("--max-rows", options.max_rows, "The most rows in one pass")
       ->check(CLI::PositiveNumber);
-  flags.add_option("--top", top, "How many examples to report")->check(CLI::PositiveNumber);
-  program.parse(argc, argv);
+  program.add_option("--top", top, "How many examples to report")->check(CLI::PositiveNumber);
+  program.parse_or_exit(argc, argv);
 
   const lockstep::World world;
   at::manual_seed(1);  // The same weights on every rank.

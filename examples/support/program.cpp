@@ -9,19 +9,19 @@
 
 namespace examples {
 
-Program::Program(const std::string& description) : app_(description) {
-  app_.option_defaults()->always_capture_default();
-  app_.add_flag("--json", json_, "End the output with one line of JSON");
+Program::Program(const std::string& description) : CLI::App(description) {
+  option_defaults()->always_capture_default();
+  add_flag("--json", json_, "End the output with one line of JSON");
 }
 
-void Program::parse(int argc, char** argv) {
+void Program::parse_or_exit(int argc, char** argv) {
   try {
-    app_.parse(argc, argv);
+    parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     // The first rank's status is the job's. Another that failed first would cut its message short.
     const char* rank = std::getenv("RANK");
     if (rank == nullptr) rank = std::getenv("OMPI_COMM_WORLD_RANK");
-    std::exit(rank == nullptr || std::string_view(rank) == "0" ? app_.exit(error) : 0);
+    std::exit(rank == nullptr || std::string_view(rank) == "0" ? App::exit(error) : 0);
   }
 }
 

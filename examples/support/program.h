@@ -9,22 +9,18 @@
 
 namespace examples {
 
-class Program {
+class Program : public CLI::App {
  public:
   explicit Program(const std::string& description);
 
-  /// Add options to this before `parse`.
-  CLI::App& command_line() { return app_; }
-
   /// For `--help` or a mistake, only the first rank prints, and all exit.
-  void parse(int argc, char** argv);
+  void parse_or_exit(int argc, char** argv);
 
   /// Collective. Adds `peak_rss_mb`, the largest over ranks, and prints `results` once: as one line
   /// of JSON with `--json`, and else one key a line.
   void report(const lockstep::Group& group, nlohmann::ordered_json results) const;
 
  private:
-  CLI::App app_;
   bool json_ = false;
 };
 

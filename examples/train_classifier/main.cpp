@@ -149,8 +149,8 @@ int main(int argc, char** argv) {
   using namespace examples;
   Flags flags;
   Program program("Trains a small CNN, and reports its accuracy on the test images.");
-  add_flags(program.command_line(), flags);
-  program.parse(argc, argv);
+  add_flags(program, flags);
+  program.parse_or_exit(argc, argv);
 
   const lockstep::World world;
   if (flags.data.empty() && world.rank() == 0) {

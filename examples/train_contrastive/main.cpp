@@ -31,7 +31,7 @@ at::Tensor contrastive_loss(const at::Tensor& queries, const at::Tensor& keys,
 
 int main(int argc, char** argv) {
   examples::Program program("Trains with a contrastive loss over the global batch.");
-  program.parse(argc, argv);
+  program.parse_or_exit(argc, argv);
   const lockstep::World world;
 
   // The last batch of an epoch has two samples, so a third rank is idle there.

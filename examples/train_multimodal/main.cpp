@@ -47,8 +47,8 @@ int main(int argc, char** argv) {
   using namespace examples;
   Flags flags;
   Program program("Trains a small document tagger on generated data.");
-  add_flags(program.command_line(), flags);
-  program.parse(argc, argv);
+  add_flags(program, flags);
+  program.parse_or_exit(argc, argv);
 
   const lockstep::World world;
   const Documents documents = Documents::generate(kDocuments);
