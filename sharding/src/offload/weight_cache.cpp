@@ -96,12 +96,6 @@ void* WeightCache::fetch(int weight, std::int64_t tokens) {
                     : own.overflow.data_ptr();
 }
 
-auto WeightCache::occupants_of(std::int64_t offset, std::int64_t bytes) const
-    -> std::pair<Occupants::const_iterator, Occupants::const_iterator> {
-  // Every place that `find_room` tries starts between two occupants.
-  return {occupants_.lower_bound(offset), occupants_.lower_bound(offset + bytes)};
-}
-
 std::optional<std::int64_t> WeightCache::find_room(std::int64_t bytes, Time time) const {
   std::optional<std::int64_t> best;
   // The first use of any occupant of a place, and then the fewest bytes that leave.
@@ -109,8 +103,9 @@ std::optional<std::int64_t> WeightCache::find_room(std::int64_t bytes, Time time
   const auto consider = [&](std::int64_t offset) {
     if (offset + bytes > window_.numel()) return;
     std::pair<Time, std::int64_t> merit{UseHistory::kNever, 0};
-    for (auto [each, end] = occupants_of(offset, bytes); each != end && merit > best_merit;
-         ++each) {
+    // Every place that is considered starts between two occupants.
+    const auto end = occupants_.lower_bound(offset + bytes);
+    for (auto each = occupants_.lower_bound(offset); each != end && merit > best_merit; ++each) {
       const Weight& occupant = weights_[each->second];
       if (occupant.is_held) return;
       merit = {std::min(merit.first, history_.next_use(each->second)),
@@ -134,13 +129,12 @@ bool WeightCache::load(int weight, Time time) {
   const OutOfSight unseen;
   const c10::OptionalStreamGuard on_copy_stream(copy_stream_);
   for (const c10::Stream reader : readers_) wait_for_stream(reader);
-  const auto [first, end] = occupants_of(*offset, own.host.numel());
-  for (auto each = first; each != end; ++each) {
+  const auto end = occupants_.lower_bound(*offset + own.host.numel());
+  for (auto each = occupants_.lower_bound(*offset); each != end; each = occupants_.erase(each)) {
     Weight& occupant = weights_[each->second];
     occupant.offset.reset();
     if (poisons_) window_.narrow(0, each->first, occupant.host.numel()).fill_(0xff);
   }
-  occupants_.erase(first, end);
   window_.narrow(0, *offset, own.host.numel()).copy_(own.host, /*non_blocking=*/true);
   own.arrival = mark_stream(window_.device());
   own.offset = offset;

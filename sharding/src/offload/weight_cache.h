@@ -47,13 +47,8 @@ class WeightCache {
     /// Memory outside the window, for an operator whose weights do not fit in the window together.
     at::Tensor overflow{};
   };
-  /// Maps offsets in the window to weights.
-  using Occupants = std::map<std::int64_t, int>;
 
   void pin_all();
-  /// The occupants that overlap a range of the window.
-  [[nodiscard]] std::pair<Occupants::const_iterator, Occupants::const_iterator> occupants_of(
-      std::int64_t offset, std::int64_t bytes) const;
   /// The place for `bytes` whose occupants are needed last; unset if all have one needed by `time`.
   [[nodiscard]] std::optional<std::int64_t> find_room(std::int64_t bytes, Time time) const;
   /// Starts the copy of a weight that is needed at `time`, if there is room.
@@ -63,7 +58,8 @@ class WeightCache {
   std::vector<Weight> weights_;
   at::Tensor window_;
   bool poisons_;
-  Occupants occupants_;
+  /// Maps offsets in the window to weights.
+  std::map<std::int64_t, int> occupants_;
   UseHistory history_;
   /// Unset on the CPU.
   std::optional<c10::Stream> copy_stream_;
