@@ -40,23 +40,21 @@ void for_each_setting(Options& options, Visit visit) {
   }
 }
 
-enum class Need { always, by_option };
-
 template <class State, class Visit>
 void for_each_tensor(State& state, Visit visit) {
   using Plain = std::remove_const_t<State>;
   if constexpr (std::is_same_v<Plain, optim::SGDParamState>) {
-    visit("momentum_buffer", state.momentum_buffer(), Need::always);
+    visit("momentum_buffer", state.momentum_buffer());
   } else if constexpr (std::is_same_v<Plain, optim::RMSpropParamState>) {
-    visit("square_avg", state.square_avg(), Need::always);
-    visit("momentum_buffer", state.momentum_buffer(), Need::by_option);
-    visit("grad_avg", state.grad_avg(), Need::by_option);
+    visit("square_avg", state.square_avg());
+    visit("momentum_buffer", state.momentum_buffer());
+    visit("grad_avg", state.grad_avg());
   } else if constexpr (std::is_same_v<Plain, optim::AdagradParamState>) {
-    visit("sum", state.sum(), Need::always);
+    visit("sum", state.sum());
   } else {
-    visit("exp_avg", state.exp_avg(), Need::always);
-    visit("exp_avg_sq", state.exp_avg_sq(), Need::always);
-    visit("max_exp_avg_sq", state.max_exp_avg_sq(), Need::by_option);
+    visit("exp_avg", state.exp_avg());
+    visit("exp_avg_sq", state.exp_avg_sq());
+    visit("max_exp_avg_sq", state.max_exp_avg_sq());
   }
 }
 
@@ -67,7 +65,7 @@ class LibTorchAlgorithm final : public Algorithm {
  public:
   LibTorchAlgorithm(std::string_view title, const UpdateRule& update) : Algorithm(title, update) {
     const State blank;
-    for_each_tensor(blank, [&](const char* quantity, const at::Tensor& /*none*/, Need /*need*/) {
+    for_each_tensor(blank, [&](const char* quantity, const at::Tensor& /*none*/) {
       quantities.emplace_back(quantity);
     });
   }
@@ -99,19 +97,19 @@ class LibTorchAlgorithm final : public Algorithm {
   }
 
   [[nodiscard]] bool is_complete(const Moments& moments) const override {
-    bool complete = moments.step.has_value() == kCountsSteps;
-    const State blank;
-    for_each_tensor(blank, [&](const char* name, const at::Tensor& /*none*/, Need need) {
-      complete = complete && (need == Need::by_option || moments.tensors.contains(name));
-    });
-    return complete;
+    // Options only add to the state that the default options need.
+    const Hyperparameters defaults = settings_of(*default_options());
+    for (const auto& [quantity, start] : rule.initial_state(defaults, defaults)) {
+      if (!moments.tensors.contains(quantity)) return false;
+    }
+    return moments.step.has_value() == rule.counts_steps;
   }
 
   [[nodiscard]] Moments moments_of(const optim::OptimizerParamState& any) const override {
     const auto& state = dynamic_cast<const State&>(any);
     Moments moments;
     if constexpr (kCountsSteps) moments.step = state.step();
-    for_each_tensor(state, [&](const char* name, const at::Tensor& tensor, Need /*need*/) {
+    for_each_tensor(state, [&](const char* name, const at::Tensor& tensor) {
       if (tensor.defined()) moments.tensors[name] = tensor;
     });
     return moments;
@@ -121,7 +119,7 @@ class LibTorchAlgorithm final : public Algorithm {
       const Moments& moments) const override {
     auto state = std::make_unique<State>();
     if constexpr (kCountsSteps) state->step(moments.step.value());
-    for_each_tensor(*state, [&](const char* name, at::Tensor& tensor, Need /*need*/) {
+    for_each_tensor(*state, [&](const char* name, at::Tensor& tensor) {
       if (moments.tensors.contains(name)) tensor = moments.tensors.at(name);
     });
     return state;
