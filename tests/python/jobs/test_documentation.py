@@ -24,12 +24,13 @@ MODULES = [
 ]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FOR_TRAINER = ROOT / "docs/trainer.md"
-FOR_BACK_END = ROOT / "docs/from-pytorch.md"
+WHOLE_PROGRAM = "# A whole program"
+# What docs/install.md says that fragments assume.
 ASSUMED = """
 import torch
+import lockstep
 torch.manual_seed(0)
 inputs, labels = torch.randn(300, 4), torch.randint(10, (300,))
-dataset = torch.utils.data.TensorDataset(inputs, labels)
 model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.Linear(4, 10))
 """
 TINY_CLASSIFIER = """
@@ -66,16 +67,22 @@ def samples_of(page, language="python"):
     return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("language", ["python", "cpp"])
-def test_the_manuals_samples_run_in_their_order(language, tmp_path):
-    programs = [
-        ASSUMED + samples_of(page) for page in PAGES if page not in (FOR_TRAINER, FOR_BACK_END)
-    ]
-    programs.append(samples_of(FOR_BACK_END))
-    in_python = sys.executable, "-c", f"for program in {programs!r}: exec(program, {{}})"
-    out, _ = run(
-        *on_ranks(2), *(in_python if language == "python" else ["manual_test"]), cwd=tmp_path
-    )
+def test_each_pages_python_samples_run_in_processes_of_their_own(tmp_path):
+    for page in PAGES:
+        if page != FOR_TRAINER and (samples := samples_of(page)):
+            assert WHOLE_PROGRAM not in samples[1:], "Only a page's first sample can be whole."
+            folder = tmp_path / page.stem
+            folder.mkdir()
+            start = "" if samples.startswith(WHOLE_PROGRAM) else ASSUMED
+            (folder / "samples.py").write_text(start + samples)
+    programs = sorted(tmp_path.glob("*/samples.py"))
+    out, _ = run(sys.executable, ROOT / "tests/docs/run_on_two_ranks.py", *programs)
+    assert re.search(r"^samples +300$", out, re.M)
+    assert (tmp_path / "checkpoints/run/step-00000006").is_dir()
+
+
+def test_the_cpp_samples_run_in_their_order(tmp_path):
+    out, _ = run(*on_ranks(2), "manual_test", cwd=tmp_path)
     assert re.search(r"^samples +300$", out, re.M)
     assert (tmp_path / "run/step-00000006").is_dir()
 
@@ -116,7 +123,9 @@ def test_the_manuals_commands_run(command, tmp_path):
     assert len(re.findall(r"\btokens\b|^images|^Checks", out, re.M)) == 1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / name if name else page
