@@ -6,8 +6,6 @@
 
 #include <ATen/ops/from_blob.h>
 
-#include "comm/src/backends/reduction.h"
-
 namespace lockstep::detail {
 namespace {
 
@@ -34,16 +32,6 @@ void for_each_chunk(std::size_t bytes, std::size_t chunk_bytes, Visit visit) {
 }
 
 }  // namespace
-
-void ShmBackend::broadcast(const at::Tensor& data, int root) {
-  std::byte* const bytes = bytes_of(data);
-  for_each_chunk(data.nbytes(), ShmChannel::kOutboxBytes,
-                 [&](std::size_t offset, std::size_t count) {
-                   if (rank_ == root) std::memcpy(channel_->outbox(), bytes + offset, count);
-                   channel_->exchange();
-                   if (rank_ != root) std::memcpy(bytes + offset, channel_->inbox(root), count);
-                 });
-}
 
 void ShmBackend::all_reduce(const at::Tensor& data, Reduce op) {
   if (const auto memory = common_allocation(data)) return reduce_in_place(*memory, data, op);
@@ -114,65 +102,21 @@ void ShmBackend::reduce_in_place(const SharedMemory& memory, const at::Tensor& d
   channel_->exchange();
 }
 
-template <class Receive>
-void ShmBackend::distribute(const std::byte* parts, std::size_t part_bytes, Receive receive) {
-  const std::size_t pitch = ShmChannel::kOutboxBytes / (kCacheLine * size_) * kCacheLine;
+void ShmBackend::stream(const Parts& sent, std::size_t longest, Receive receive) {
+  const int count = static_cast<int>(sent.size());
+  const std::size_t pitch = ShmChannel::kOutboxBytes / (kCacheLine * count) * kCacheLine;
   Sources sources(size_);
-  for_each_chunk(part_bytes, pitch, [&](std::size_t offset, std::size_t count) {
-    for (int rank = 0; parts != nullptr && rank < size_; ++rank) {
-      const std::byte* chunk = parts + rank * part_bytes + offset;
-      if (rank == rank_) {
-        sources[rank] = chunk;
-      } else {
-        std::memcpy(channel_->outbox() + rank * pitch, chunk, count);
-      }
+  for_each_chunk(longest, pitch, [&](std::size_t offset, std::size_t bytes) {
+    for (int to = 0; to < count; ++to) {
+      if (to != rank_ || count == 1)
+        std::ranges::copy(chunk_of(sent[to], offset, bytes), channel_->outbox() + to * pitch);
     }
     channel_->exchange();
-    for (int rank = 0; rank < size_; ++rank) {
-      if (rank != rank_) sources[rank] = channel_->inbox(rank) + rank_ * pitch;
-    }
-    receive(offset, count, sources);
+    for (int from = 0; from < size_; ++from)
+      sources[from] = channel_->inbox(from) + (count > 1 ? rank_ * pitch : 0);
+    sources[rank_] = chunk_of(part_for(rank_, sent), offset, bytes).data();
+    receive(offset, bytes, sources);
   });
-}
-
-void ShmBackend::reduce_scatter(const at::Tensor& part, const at::Tensor& parts, Reduce op) {
-  distribute(bytes_of(parts), part.nbytes(),
-             [&](std::size_t offset, std::size_t count, Sources& from) {
-               reduce_buffers({bytes_of(part) + offset}, from, count, part.scalar_type(), op);
-             });
-}
-
-void ShmBackend::scatter(const at::Tensor& part, const at::Tensor& parts, int root) {
-  distribute(bytes_of(parts), part.nbytes(),
-             [&](std::size_t offset, std::size_t count, Sources& from) {
-               std::memcpy(bytes_of(part) + offset, from[root], count);
-             });
-}
-
-void ShmBackend::all_to_all(const at::Tensor& received, const at::Tensor& sent) {
-  const std::size_t part_bytes = sent.nbytes() / size_;
-  distribute(bytes_of(sent), part_bytes, [&](std::size_t offset, std::size_t count, Sources& from) {
-    for (int rank = 0; rank < size_; ++rank) {
-      std::memcpy(bytes_of(received) + rank * part_bytes + offset, from[rank], count);
-    }
-  });
-}
-
-void ShmBackend::all_gather(const at::Tensor& parts, const at::Tensor& part) {
-  const std::size_t part_bytes = part.nbytes();
-  for_each_chunk(part_bytes, ShmChannel::kOutboxBytes, [&](std::size_t offset, std::size_t count) {
-    const std::byte* const chunk = bytes_of(part) + offset;
-    std::memcpy(channel_->outbox(), chunk, count);
-    channel_->exchange();
-    for (int rank = 0; parts.defined() && rank < size_; ++rank) {
-      std::memcpy(bytes_of(parts) + rank * part_bytes + offset,
-                  rank == rank_ ? chunk : channel_->inbox(rank), count);
-    }
-  });
-}
-
-void ShmBackend::gather(const at::Tensor& parts, const at::Tensor& part, int /*root*/) {
-  all_gather(parts, part);  // The ranks that have no `parts` only send.
 }
 
 at::Tensor ShmBackend::allocate_shared(std::int64_t numel, at::ScalarType dtype) {
