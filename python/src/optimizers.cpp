@@ -17,41 +17,6 @@ using Groups = std::vector<std::pair<std::vector<at::Tensor>, Hyperparameters>>;
 using State =
     std::tuple<at::Tensor, std::optional<std::int64_t>, std::map<std::string, at::Tensor>>;
 
-/// The name of an algorithm, and nothing of its options or state, which Python saves by itself.
-class OpaqueAlgorithm final : public Algorithm {
- public:
-  explicit OpaqueAlgorithm(std::string title) : Algorithm({}, kNoRule), title_(std::move(title)) {
-    name = title_;
-  }
-
-  bool has_type(const std::type_info& /*type*/) const override { return false; }
-  std::unique_ptr<optim::OptimizerOptions> default_options() const override {
-    return std::make_unique<NoOptions>();
-  }
-  void validate(const optim::OptimizerOptions& /*defaults*/) const override {}
-  Hyperparameters settings_of(const optim::OptimizerOptions& /*options*/) const override {
-    return {};
-  }
-  void apply(const Hyperparameters& /*settings*/,
-             optim::OptimizerOptions& /*options*/) const override {}
-  bool is_complete(const Moments& /*moments*/) const override { return false; }
-  Moments moments_of(const optim::OptimizerParamState& /*state*/) const override { return {}; }
-  std::unique_ptr<optim::OptimizerParamState> state_of(const Moments& /*moments*/) const override {
-    return nullptr;
-  }
-  void admit(optim::Optimizer& /*optimizer*/, const at::Tensor& /*parameter*/) const override {}
-
- private:
-  struct NoOptions final : optim::OptimizerOptions {
-    [[nodiscard]] std::unique_ptr<optim::OptimizerOptions> clone() const override {
-      return std::make_unique<NoOptions>();
-    }
-  };
-  static constexpr detail::UpdateRule kNoRule{};
-
-  std::string title_;
-};
-
 std::unique_ptr<optim::OptimizerOptions> options_of(const Algorithm& algorithm,
                                                     const Hyperparameters& settings) {
   auto options = algorithm.default_options();
@@ -79,7 +44,7 @@ OptimizerHandle make_sharded(DataParallel& parallel, const std::string& name, co
 OptimizerHandle make_external(const std::string& name) {
   OptimizerHandle handle{.algorithm = Algorithm::named(name)};
   if (handle.algorithm == nullptr) {
-    handle.opaque = std::make_unique<OpaqueAlgorithm>(name);
+    handle.opaque = std::make_unique<Algorithm>(name);
     handle.algorithm = handle.opaque.get();
   }
   handle.optimizer = std::make_unique<detail::ExternalOptimizer>(*handle.algorithm);
