@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include <c10/util/FunctionRef.h>
 
@@ -11,10 +12,15 @@ namespace lockstep::detail {
 
 using Memory = std::span<std::byte>;
 /// One for each rank; empty where there is nothing to send or to receive.
-using Parts = c10::SmallVector<Memory, 8>;
+using Parts = std::vector<Memory>;
 
 inline Memory host_memory_of(const at::Tensor& tensor) {
   return tensor.defined() ? Memory(bytes_of(tensor), tensor.nbytes()) : Memory();
+}
+
+/// What goes to `rank`, of one part for each rank or of one for all.
+inline Memory part_for(int rank, const Parts& sent) {
+  return sent[sent.size() > 1 ? rank : 0];
 }
 
 /// Builds every collective among two or more ranks from one step, in which each rank streams bytes
@@ -47,7 +53,6 @@ class ChunkedBackend : public Backend {
   /// Collective. `sent` and `longest` are as in `move`.
   virtual void stream(const Parts& sent, std::size_t longest, Receive receive) = 0;
 
-  static Memory part_for(int rank, const Parts& sent) { return sent[sent.size() > 1 ? rank : 0]; }
   /// As much of this chunk as `part` has.
   static Memory chunk_of(Memory part, std::size_t offset, std::size_t count) {
     return offset < part.size() ? part.subspan(offset, std::min(count, part.size() - offset))

@@ -97,12 +97,15 @@ void reduce_scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor
   write_back(part, result);
 }
 
-at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& parts) {
+at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& parts,
+                      const at::Tensor& room) {
   const CallScope scope(call);
   if (take_parts(call, parts, group.size())) Route::propose(group, call, parts.device());
   const CheckHeader outcome = group.check(call);
   const Route route = Route::point_to_point(group, outcome, parts.device(), std::nullopt);
-  const at::Tensor received = route.output(parts.sizes(), parts.scalar_type());
+  const at::Tensor received = room.defined() && !room.is_alias_of(parts)
+                                  ? route.output(room)
+                                  : route.output(parts.sizes(), parts.scalar_type());
   if (received.numel() > 0) route.run(&Backend::all_to_all, received, route.input(parts));
   return route.deliver(received);
 }
@@ -142,10 +145,8 @@ void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& pa
   const Route route = check_and_route(group, call, tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor result = route.output(parts);
-  // MPI does not allow its input to lie in its output. The GPUs' link does, in the rank's own
-  // place.
   const bool is_in_place =
-      route.link() != nullptr &&
+      route.gathers_in_place() &&
       tensor.const_data_ptr() == bytes_of(result) + group.rank() * tensor.nbytes();
   const bool overlaps = tensor.is_alias_of(result) && !is_in_place;
   route.run(&Backend::all_gather, result, route.input(overlaps ? tensor.clone() : tensor));
@@ -181,20 +182,6 @@ at::Tensor scatter(GroupImpl& group, CollectiveCall call, const at::Tensor& part
     route.run(&Backend::scatter, part, is_root ? route.input(parts) : at::Tensor(), *call.root);
   }
   return route.deliver(part);
-}
-
-void scatter_into(GroupImpl& group, CollectiveCall call, const at::Tensor& part,
-                  const at::Tensor& parts) {
-  const CallScope scope(call);
-  const bool is_root = group.rank() == call.root;
-  if (is_root) take_part(call, part, parts, group.size());
-  if (take_in_place(call, part, group.size())) Route::propose(group, call, part.device());
-  const CheckHeader outcome = group.check(call);
-  const Route route = Route::point_to_point(group, outcome, part.device(), call.root);
-  if (part.numel() == 0) return;
-  const at::Tensor result = route.output(part);
-  route.run(&Backend::scatter, result, is_root ? route.input(parts) : at::Tensor(), *call.root);
-  write_back(part, result);
 }
 
 Work start(GroupImpl& group, at::Device device, const std::vector<at::Tensor>& tensors,

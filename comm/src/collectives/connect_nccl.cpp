@@ -144,7 +144,8 @@ std::shared_ptr<C10dBackend> take_over(GroupImpl& group) {
 std::shared_ptr<C10dBackend> start_nccl(GroupImpl& group) {
   Job& job = group.job();
   // By default c10d's watchdog kills the process on an error. With these, which its constructor
-  // reads, it only records the error and leaves the rest to ours. See watchdog.h.
+  // reads, it only records the error and leaves the rest to ours. See watchdog.h. They are
+  // set only meanwhile, so the program's own "nccl" groups keep their watchdog.
   const auto watchdog = export_for_now({{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"},
                                         {"TORCH_NCCL_ENABLE_MONITORING", "0"},
                                         {"TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"},

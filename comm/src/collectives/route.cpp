@@ -33,6 +33,30 @@ Route Route::point_to_point(GroupImpl& group, const CheckHeader& outcome, at::De
   return route;
 }
 
+bool Route::try_move(at::TensorList received, at::TensorList sent, std::int64_t longest,
+                     std::optional<int> root) const {
+  ChunkedBackend* const backend = chunked();
+  if (backend == nullptr) return false;
+  Parts places(group_.size());
+  Parts parts(sent.size());
+  std::ranges::transform(received, places.begin(), host_memory_of);
+  std::ranges::transform(sent, parts.begin(), host_memory_of);
+  if (root) parts = backend->only(*root, parts.front());
+  run_on_host(longest * group_.size(), [&] { backend->move(places, parts, longest); });
+  return true;
+}
+
+ChunkedBackend* Route::chunked() const {
+  return link_ == nullptr ? dynamic_cast<ChunkedBackend*>(&group_.host()) : nullptr;
+}
+
+void Route::run_on_host(std::int64_t bytes, c10::function_ref<void()> transfer) const {
+  const Waiter::Call& call = group_.waiter().call();
+  const Span blocked(Span::blocked, call.operation, &call.site);
+  const Span moving(Span::transfer_on_host, call.operation, &call.site, static_cast<double>(bytes));
+  transfer();
+}
+
 void Route::take(const DeviceLink& link) {
   link_ = link.exists() ? &link : nullptr;
   place = link.exists() ? origin : at::kCPU;

@@ -2,6 +2,7 @@
 
 #include "comm/internal/profiling.h"
 #include "comm/internal/tensors.h"
+#include "comm/src/backends/chunked_backend.h"
 #include "comm/src/collectives/group_impl.h"
 #include "comm/src/diagnostics/timeline.h"
 
@@ -38,18 +39,20 @@ class Route : public Places {
   template <class Method, class... Arguments>
   void run(Method collective, const Arguments&... arguments) const {
     const std::int64_t bytes = size_of(arguments...);
-    if (link_ == nullptr) {
-      const Waiter::Call& call = group_.waiter().call();
-      const Span blocked(Span::blocked, call.operation, &call.site);
-      const Span transfer(Span::transfer_on_host, call.operation, &call.site,
-                          static_cast<double>(bytes));
-      return (group_.host().*collective)(arguments...);
-    }
+    if (link_ == nullptr)
+      return run_on_host(bytes, [&] { (group_.host().*collective)(arguments...); });
     DeviceBackend& backend = link_->for_size(bytes);
     group_.queue()
         .launch(backend, call_, bytes, [&] { (backend.*collective)(arguments...); })
         .wait();
   }
+
+  /// Moves plain tensors between their own places, as `ChunkedBackend::move` does; the one `sent`
+  /// goes to `root` alone if that is set. Returns false, on every rank, if the back end cannot.
+  [[nodiscard]] bool try_move(at::TensorList received, at::TensorList sent, std::int64_t longest,
+                              std::optional<int> root = {}) const;
+  /// Whether a rank's input of a gather may be its own place in the result. MPI does not allow it.
+  [[nodiscard]] bool gathers_in_place() const { return link_ != nullptr || chunked() != nullptr; }
 
   /// Null on a route through the host.
   [[nodiscard]] const DeviceLink* link() const { return link_; }
@@ -67,7 +70,10 @@ class Route : public Places {
     return size_of(one.defined() ? one : other) * group_.size();
   }
 
+  void run_on_host(std::int64_t bytes, c10::function_ref<void()> transfer) const;
   void take(const DeviceLink& link);
+  /// Null unless the route leads through such a back end.
+  [[nodiscard]] ChunkedBackend* chunked() const;
 
   GroupImpl& group_;
   const DeviceLink* link_ = nullptr;

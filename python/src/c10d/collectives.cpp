@@ -17,7 +17,7 @@ at::Tensor unversioned(const at::Tensor& tensor) {
 }
 
 void copy_values(const at::Tensor& to, const at::Tensor& from) {
-  to.copy_(from.reshape(to.sizes()));
+  if (!to.is_same(from)) to.copy_(from.reshape(to.sizes()));
 }
 
 bool is_like(const at::Tensor& tensor, const at::Tensor& other) {
@@ -108,18 +108,11 @@ void Collectives::require_parts(const Call& call, const Tensors& parts,
   }
 }
 
-at::Tensor Collectives::stack(const Call& call, const Tensors& parts,
-                              const at::Tensor& like) const {
-  require_parts(call, parts, like);
+Tensors Collectives::in_core_order(const Tensors& parts) const {
   Tensors ordered(parts.size());
-  for (int rank = 0; rank < group_.size(); ++rank)
-    ordered[order_.in_core(rank)] = parts[rank].reshape(like.sizes()).to(like.device());
-  return at::stack(ordered);
-}
-
-void Collectives::unstack(const Tensors& outputs, const at::Tensor& parts) const {
-  for (int rank = 0; rank < group_.size(); ++rank)
-    copy_values(outputs[rank], parts[order_.in_core(rank)]);
+  for (int rank = 0; rank < std::ssize(parts); ++rank)
+    ordered[order_.in_core(rank)] = unversioned(parts[rank]);
+  return ordered;
 }
 
 at::Tensor Collectives::as_parts(const Call& call, const at::Tensor& whole,
@@ -132,7 +125,7 @@ at::Tensor Collectives::as_parts(const Call& call, const at::Tensor& whole,
   at::DimVector shape{group_.size()};
   shape.append(like.sizes().begin(), like.sizes().end());
   const at::Tensor parts = whole.reshape(shape);
-  return order_.is_ascending() ? parts : stack(call, parts.unbind(), like);
+  return order_.is_ascending() ? parts : at::stack(in_core_order(parts.unbind()));
 }
 
 void Collectives::fill(const Call& call, const at::Tensor& whole, const at::Tensor& like,
@@ -141,7 +134,8 @@ void Collectives::fill(const Call& call, const at::Tensor& whole, const at::Tens
   produce(parts);
   if (parts.is_alias_of(whole)) return;
   const at::Tensor in_order = at::empty_like(parts);
-  unstack(in_order.unbind(), parts);
+  for (int rank = 0; rank < group_.size(); ++rank)
+    in_order[rank].copy_(parts[order_.in_core(rank)]);
   copy_values(whole, in_order);
 }
 
@@ -252,7 +246,7 @@ void Collectives::all_gather(const Tensors& outputs, const at::Tensor& input) co
     const bool are_alike = std::ranges::all_of(
         outputs, [&](const at::Tensor& output) { return output.sizes() == input.sizes(); });
     const Call gather = are_alike ? call_on(input, "all_gather") : call("all_gather");
-    return unstack(outputs, detail::gather(group_, gather, input).parts);
+    return detail::gather_into(group_, gather, in_core_order(outputs), input);
   }
   const std::string name = fmt::format("all_gather(sizes {})", fmt::join(counts_of(outputs), ", "));
   if (!is_like(outputs[rank()], input)) {
@@ -273,23 +267,24 @@ void Collectives::all_gather(const at::Tensor& output, const at::Tensor& input) 
 
 void Collectives::gather(const Tensors& outputs, const at::Tensor& input, std::int64_t root) const {
   if (rank() == root) require_parts(call("gather", root), outputs, input);
-  const at::Tensor parts = detail::gather(group_, call("gather", root), input).parts;
-  if (rank() == root) unstack(outputs, parts);
+  detail::gather_into(group_, call("gather", root),
+                      rank() == root ? in_core_order(outputs) : Tensors(), input);
 }
 
 void Collectives::gather(const at::Tensor& output, const at::Tensor& input,
                          std::int64_t root) const {
   if (rank() != root) return gather(Tensors(), input, root);
   fill(call("gather", root), output, input, [&](const at::Tensor& parts) {
-    parts.copy_(detail::gather(group_, call("gather", root), input).parts);
+    detail::gather_into(group_, call("gather", root), parts.unbind(), input);
   });
 }
 
 void Collectives::scatter(const at::Tensor& output, const Tensors& inputs,
                           std::int64_t root) const {
   const Call scatter = call("scatter", root);
+  if (rank() == root) require_parts(scatter, inputs, output);
   detail::scatter_into(group_, scatter, unversioned(output),
-                       rank() == root ? stack(scatter, inputs, output) : at::Tensor());
+                       rank() == root ? in_core_order(inputs) : Tensors());
 }
 
 void Collectives::reduce_scatter(const at::Tensor& output, const at::Tensor& input,
@@ -324,10 +319,10 @@ void Collectives::reduce_scatter(const at::Tensor& output, const Tensors& inputs
 void Collectives::all_to_all(const Tensors& outputs, const Tensors& inputs) const {
   require_count(inputs.size(), group_.size());
   require_count(outputs.size(), group_.size());
-  Tensors sent(inputs.size());
-  for (int rank = 0; rank < group_.size(); ++rank)
-    sent[order_.in_core(rank)] = inputs[rank].reshape(-1);
-  const Tensors received = detail::all_to_all_ragged(group_, call("all_to_all"), sent);
+  Tensors sent = in_core_order(inputs);
+  for (at::Tensor& part : sent) part = part.reshape(-1);
+  const Tensors room = in_core_order(outputs);
+  const Tensors received = detail::all_to_all_ragged(group_, call("all_to_all"), sent, room);
 
   Call verdict = call("all_to_all");
   for (int rank = 0; rank < group_.size(); ++rank) {
@@ -339,8 +334,7 @@ void Collectives::all_to_all(const Tensors& outputs, const Tensors& inputs) cons
                                   detail::describe_tensor(part)));
   }
   group_.check(verdict);
-  for (int rank = 0; rank < group_.size(); ++rank)
-    copy_values(outputs[rank], received[order_.in_core(rank)]);
+  for (int rank = 0; rank < group_.size(); ++rank) copy_values(room[rank], received[rank]);
 }
 
 void Collectives::all_to_all(const at::Tensor& output, const at::Tensor& input,
@@ -353,7 +347,10 @@ void Collectives::all_to_all(const at::Tensor& output, const at::Tensor& input,
                      are_uneven(outputs) || are_uneven(inputs) || !is_like(output, input));
   if (group_.check(opening).has(detail::CheckHeader::any)) return all_to_all(outputs, inputs);
   const Call exchange = call("all_to_all_single");
-  unstack(outputs, detail::all_to_all(group_, exchange, as_parts(exchange, input, inputs.front())));
+  const at::Tensor sent = as_parts(exchange, input, inputs.front());
+  fill(exchange, output, inputs.front(), [&](const at::Tensor& parts) {
+    copy_values(parts, detail::all_to_all(group_, exchange, sent, parts));
+  });
 }
 
 }  // namespace lockstep::python

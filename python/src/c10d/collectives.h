@@ -64,10 +64,9 @@ class Collectives {
   /// Refuses `call` unless there is a tensor for each rank, of the dtype and size of `like`.
   void require_parts(const Call& call, const Tensors& parts, const at::Tensor& like) const;
 
-  /// These convert c10d's lists or whole tensors to and from the core's `[size, ...]`.
-  [[nodiscard]] at::Tensor stack(const Call& call, const Tensors& parts,
-                                 const at::Tensor& like) const;
-  void unstack(const Tensors& outputs, const at::Tensor& parts) const;
+  /// The tensors of one of c10d's lists, by the core's ranks.
+  [[nodiscard]] Tensors in_core_order(const Tensors& parts) const;
+  /// These convert c10d's whole tensors to and from the core's `[size, ...]`.
   [[nodiscard]] at::Tensor as_parts(const Call& call, const at::Tensor& whole,
                                     const at::Tensor& like) const;
   void fill(const Call& call, const at::Tensor& whole, const at::Tensor& like,

@@ -1,8 +1,12 @@
 import copy
+import ctypes
 import inspect
 import pickle
+import platform
+import struct
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -185,3 +189,45 @@ def test_a_shared_tensor_is_reduced_like_any_other(world):
 def test_ints_and_floats_mix(world):
     assert world.all_reduce(0.5 if world.rank == 0 else 1) == world.size - 0.5
     assert world.all_gather(True if world.rank else 2**60) == [2**60] + [1] * (world.size - 1)
+
+
+def forbid_reading_other_processes():
+    """Has the kernel refuse this thread's process_vm_readv, as a container's filter may."""
+    number = {"x86_64": 310, "aarch64": 270}[platform.machine()]
+    load_call, jump_if_equal, finish, not_permitted, allow = 0x20, 0x15, 0x06, 0x50001, 0x7FFF0000
+    steps = [
+        (load_call, 0, 0, 0),
+        (jump_if_equal, 0, 1, number),
+        (finish, 0, 0, not_permitted),
+        (finish, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    no_new_privileges, set_seccomp, by_filter = 38, 22, 2
+    prctl = ctypes.CDLL(None).prctl
+    assert prctl(no_new_privileges, *map(ctypes.c_long, (1, 0, 0, 0))) == 0
+    assert prctl(set_seccomp, by_filter, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+
+
+@pytest.mark.parametrize("is_forbidden", [False, True])
+def test_large_host_tensors_arrive_with_one_copy_or_two(world, is_forbidden):
+    group, size = world.split(0), world.size
+
+    def sent(rank, to, turn):
+        return values(100 * rank + 10 * to + turn, 20_011 * ((rank + 2 * to) % 3))
+
+    def work():
+        if is_forbidden and world.rank == size - 1:
+            forbid_reading_other_processes()
+        # The first calls of each kind try both ways.
+        for turn in range(4):
+            parts = torch.stack([values(rank + turn, 30_011) for rank in range(size)])
+            equal(group.all_gather(parts[group.rank]), parts)
+            equal(group.scatter(parts), parts[group.rank])
+            equal(group.broadcast(parts[group.rank].clone(), size - 1), parts[-1])
+            equal(
+                group.all_to_all_ragged([sent(group.rank, to, turn) for to in range(size)]),
+                [sent(rank, group.rank, turn) for rank in range(size)],
+            )
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work).result()

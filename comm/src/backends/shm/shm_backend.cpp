@@ -105,15 +105,15 @@ void ShmBackend::reduce_in_place(const SharedMemory& memory, const at::Tensor& d
 void ShmBackend::stream(const Parts& sent, std::size_t longest, Receive receive) {
   const int count = static_cast<int>(sent.size());
   const std::size_t pitch = ShmChannel::kOutboxBytes / (kCacheLine * count) * kCacheLine;
-  Sources sources(size_);
   for_each_chunk(longest, pitch, [&](std::size_t offset, std::size_t bytes) {
     for (int to = 0; to < count; ++to) {
       if (to != rank_ || count == 1)
         std::ranges::copy(chunk_of(sent[to], offset, bytes), channel_->outbox() + to * pitch);
     }
     channel_->exchange();
+    Sources sources;
     for (int from = 0; from < size_; ++from)
-      sources[from] = channel_->inbox(from) + (count > 1 ? rank_ * pitch : 0);
+      sources.push_back(channel_->inbox(from) + (count > 1 ? rank_ * pitch : 0));
     sources[rank_] = chunk_of(part_for(rank_, sent), offset, bytes).data();
     receive(offset, bytes, sources);
   });

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "comm/src/backends/chunked_backend.h"
-#include "comm/src/backends/shm/shm_channel.h"
+#include "comm/src/backends/shm/direct_reads.h"
 
 namespace lockstep::detail {
 
@@ -16,10 +16,15 @@ class ShmBackend final : public ChunkedBackend {
   ShmBackend(std::shared_ptr<ShmChannel> channel, const Bootstrap& machine)
       : ChunkedBackend(machine.rank(), machine.size()),
         channel_(std::move(channel)),
-        machine_(machine) {}
+        machine_(machine),
+        direct_reads_(*channel_, rank_) {}
 
   [[nodiscard]] std::string_view name() const override { return "shared window"; }
 
+  void move(const Parts& received, const Parts& sent, std::size_t longest) override {
+    direct_reads_.move(received, sent, longest,
+                       [&] { ChunkedBackend::move(received, sent, longest); });
+  }
   void all_reduce(const at::Tensor& data, Reduce op) override;
   void reduce(const at::Tensor& data, Reduce op, int root) override;
   at::Tensor allocate_shared(std::int64_t numel, at::ScalarType dtype) override;
@@ -35,6 +40,7 @@ class ShmBackend final : public ChunkedBackend {
 
   std::shared_ptr<ShmChannel> channel_;
   Bootstrap machine_;
+  DirectReads direct_reads_;
   /// By their number from 1, which is the same on all ranks.
   std::map<std::int64_t, std::weak_ptr<SharedMemory>> allocations_;
   std::int64_t allocations_made_ = 0;
