@@ -6,6 +6,7 @@
 #include <lockstep/gather.h>
 
 #include "python/src/bindings.h"
+#include "python/src/plain_lists.h"
 
 namespace lockstep::python {
 namespace {
@@ -14,7 +15,7 @@ using detail::Value;
 using Kind = Value::Kind;
 
 /// The `width` of a plain value.
-enum PlainType : std::uint8_t { kText, kBytes, kBool, kInteger, kReal };
+enum PlainType : std::uint8_t { kText, kBytes, kBool, kInteger, kReal, kPackedList };
 
 /// The core sorts a map by the text of its keys. Its `bytes` have one of these for each entry, in
 /// the dict's own order.
@@ -43,10 +44,13 @@ py::object nested(const char* name) {
 
 class Encoder {
  public:
+  /// A gather by id needs each item of a list on its own.
+  explicit Encoder(bool packs_lists) : packs_lists_(packs_lists) {}
+
   Value encode(py::handle object) {
     PyObject* const raw = object.ptr();
     if (PyDict_CheckExact(raw)) return encode_dict(py::reinterpret_borrow<py::dict>(object));
-    if (PyList_CheckExact(raw)) return encode_items(Kind::list, object);
+    if (PyList_CheckExact(raw)) return encode_list(object);
     if (PyTuple_CheckExact(raw)) return encode_items(Kind::fields, object);
     if (object.is_none()) return {.kind = Kind::optional};
     if (PyBool_Check(raw)) return plain(kBool, raw == Py_True);
@@ -91,6 +95,17 @@ class Encoder {
     if (overflow != 0)
       refuse("expected an integer of at most 64 bits, got a longer one. Pass it as text.");
     return plain(kInteger, value);
+  }
+
+  /// A packed list has two children: its first item, which the core compares with the other ranks'
+  /// items on behalf of all, and then the bytes of the whole list.
+  Value encode_list(py::handle list) {
+    if (!packs_lists_ || !is_worth_packing(list, kMostDepth - path_.size()))
+      return encode_items(Kind::list, list);
+    Value value{.kind = Kind::list};
+    value.children.push_back(encode_within(PyList_GET_ITEM(list.ptr(), 0), {}, 0));
+    value.children.push_back({.width = kPackedList, .bytes = pack_list(list)});
+    return value;
   }
 
   Value encode_items(Kind kind, py::handle items) {
@@ -139,6 +154,7 @@ class Encoder {
     return value;
   }
 
+  bool packs_lists_;
   std::vector<py::object> integer_keys_;
   /// The key of each step, or else its index.
   std::vector<std::pair<py::handle, std::size_t>> path_;
@@ -174,11 +190,15 @@ class Decoder {
   }
 
   py::list decode_items(Value& value) {
-    py::list items(value.children.size());
-    for (std::size_t i = 0; i < value.children.size(); ++i) {
+    py::list items;
+    for (Value& each : value.children) {
       // Freed while it is in the cache, and so that the next objects can have its memory.
-      Value child = std::move(value.children[i]);
-      PyList_SET_ITEM(items.ptr(), i, decode(child).release().ptr());
+      Value child = std::move(each);
+      if (child.kind == Kind::plain && child.width == kPackedList) {
+        replace_last_item(items, child.bytes);
+      } else {
+        items.append(decode(child));
+      }
     }
     return items;
   }
@@ -205,7 +225,7 @@ py::object gather(const Group& group, py::handle object, bool concatenates,
                   const std::optional<at::Tensor>& ids, const GatherOptions& options,
                   CallSite site) {
   using enum detail::Arrangement;
-  Value value = Encoder().encode(object);
+  Value value = Encoder(/*packs_lists=*/!ids).encode(object);
   const bool is_whole = !ids && !concatenates;
   if (is_whole) {
     // The ranks' lists need not agree in what they hold.

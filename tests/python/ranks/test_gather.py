@@ -109,3 +109,44 @@ def test_what_one_rank_cannot_send_raises_on_all(world, bad, cause):
 def test_structures_that_differ_are_named(world, several, first, other, cause):
     with pytest.raises(lockstep.Error, match=cause):
         lockstep.gather_concatenated(world, {"x": first if world.rank == 0 else other})
+
+
+LONG_LISTS = {
+    "numbers": lambda i: i * (-1) ** i if i % 3 else i / 7,
+    "text": lambda i: ["é\udcff" * (i % 3), None, b"\0", True][i % 4],
+    "records": lambda i: {"id": i, "pair": (i, [0.5] * (i % 11)), "more": {"a": None}},
+    "records in any order": lambda i: {"a": i, "b": [i]} if i % 2 else {"b": [i], "a": i},
+    "other types": lambda i: [Split.test, Pair(i, i), {7: i}][i % 3] if i > 50 else i,
+}
+
+
+@pytest.mark.parametrize("kind", LONG_LISTS)
+def test_long_lists_of_plain_values(world, kind):
+    # Some ranks' lists are too short to be packed.
+    lists = [
+        [LONG_LISTS[kind](100 * rank + i) for i in range([61, 2, 0, 9][rank % 4])]
+        for rank in range(world.size)
+    ]
+    own = {"items": lists[world.rank], "scores": torch.ones(1)}
+    gathered = lockstep.gather_concatenated(world, own)["items"]
+    assert repr(gathered) == repr([item for items in lists for item in items])
+    assert repr(lockstep.gather_by_rank(world, lists[world.rank])) == repr(lists)
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ({"id": 1, "label": 2}, "label is present"),
+        ({"id": 2**64}, "at most 64 bits"),
+        ({"id": {1, 2}}, "set"),
+    ],
+)
+def test_a_long_list_is_checked_to_its_end(world, last, message):
+    own = [{"id": i} for i in range(30)] + [last] * (world.rank == world.size - 1)
+    with pytest.raises(lockstep.Error, match=message):
+        lockstep.gather_concatenated(world, own)
+
+
+def test_long_lists_must_agree_between_ranks(world, several):
+    with pytest.raises(lockstep.Error, match="key0 is missing on rank 1"):
+        lockstep.gather_concatenated(world, [{f"key{world.rank}": i} for i in range(30)])
