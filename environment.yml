@@ -11,6 +11,7 @@ dependencies:
   - cli11=2.*
   - fmt=12.*
   - gtest=1.*
+  - libdeflate=1.*
   - libhwy=1.*
   - libiconv=1.*
   - nlohmann_json=3.*

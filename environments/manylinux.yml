@@ -7,8 +7,8 @@ dependencies:
   - sysroot_linux-64=2.34
   - cli11=2.*
   - fmt=11.*
+  - libdeflate=1.*
   - nlohmann_json=3.*
   - simdjson=3.10.1
-  - zlib=1.*
   - auditwheel=6.*
   - patchelf=0.*

@@ -1,1 +1,1 @@
-lockstep_component(sharding LIBRARIES lockstep_comm nlohmann_json::nlohmann_json ZLIB::ZLIB)
+lockstep_component(sharding LIBRARIES lockstep_comm nlohmann_json::nlohmann_json lockstep_deflate)

@@ -15,6 +15,8 @@
 namespace lockstep::detail {
 namespace {
 
+constexpr std::int64_t kWritebackBytes = 8 << 20;
+
 void sync_folder(const fs::path& folder) {
   const Descriptor descriptor(
       open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -64,7 +66,11 @@ DraftFile::~DraftFile() {
 
 void DraftFile::append(std::string_view data) {
   write(appended_, data.data(), std::ssize(data));
+  const std::int64_t unsent = appended_ / kWritebackBytes * kWritebackBytes;
   appended_ += std::ssize(data);
+  const std::int64_t ready = appended_ / kWritebackBytes * kWritebackBytes - unsent;
+  // The disk then works while the rest is written. The final sync reports any error.
+  if (ready > 0) sync_file_range(descriptor_.get(), unsent, ready, SYNC_FILE_RANGE_WRITE);
 }
 
 void DraftFile::write(std::int64_t offset, const void* data, std::int64_t bytes) const {

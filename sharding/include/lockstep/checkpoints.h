@@ -47,7 +47,7 @@ struct Progress {
 ///     Group&);
 ///
 /// The second `state_dict` may be collective. If ranks give different states, each gets its own
-/// back; on another number of ranks, all get rank 0's, with a warning.
+/// back, and another number of ranks cannot resume them.
 struct LOCKSTEP_API Stateful {
   // NOLINTBEGIN(google-explicit-constructor): a pointer stands for a reference to its object.
   Stateful(torch::optim::ReduceLROnPlateauScheduler* scheduler);
@@ -104,6 +104,7 @@ struct CheckpointOptions {
   std::map<std::string, Stateful> objects{};
   /// Leaves out the frozen parameters and the buffers that are as they were when this object was
   /// made or resumed, such as the base of a LoRA model. `resume` checks that the model has those.
+  /// Batch norm's running statistics are always saved.
   bool trainable_only = false;
 };
 

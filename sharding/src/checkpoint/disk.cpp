@@ -9,14 +9,13 @@
 #include <system_error>
 
 #include <fmt/format.h>
-#include <zlib.h>
+#include <libdeflate.h>
 
+#include "comm/internal/hash.h"
 #include "comm/internal/text.h"
 
 namespace lockstep::detail {
 namespace {
-
-constexpr std::int64_t kChunkBytes = 1 << 20;
 
 /// A lack of permission or of resources does not mean that the file is damaged.
 [[noreturn]] void fail_to_read(const fs::path& path) {
@@ -31,10 +30,10 @@ DamagedFile::DamagedFile(const fs::path& file, std::string_view finding)
     : Error(fmt::format("cannot use '{}': {}.", file.string(), quotable(finding))) {}
 
 void Fingerprint::add(std::string_view data) {
-  // To zlib, a null pointer asks for the initial value.
+  // To libdeflate, a null pointer asks for the initial value.
   if (data.empty()) return;
   bytes += std::ssize(data);
-  crc32 = crc32_z(crc32, reinterpret_cast<const Bytef*>(data.data()), data.size());
+  crc32 = libdeflate_crc32(crc32, data.data(), data.size());
 }
 
 // Without O_NONBLOCK, opening a named pipe would wait for ever.
@@ -44,6 +43,9 @@ ExistingFile::ExistingFile(fs::path path)
   if (descriptor_.get() < 0 || fstat(descriptor_.get(), &status) != 0) fail_to_read(path_);
   if (!S_ISREG(status.st_mode)) throw DamagedFile(path_, "it is not a regular file");
   size_ = status.st_size;
+  identity_ = hash_combine(status.st_dev, status.st_ino);
+  for (const std::int64_t part : {status.st_size, status.st_ctim.tv_sec, status.st_ctim.tv_nsec})
+    identity_ = hash_combine(identity_, part);
 }
 
 void ExistingFile::read(std::int64_t offset, std::int64_t count, void* target) const {
@@ -71,8 +73,12 @@ void ExistingFile::verify(const Fingerprint& expected) const {
     throw DamagedFile(path_, fmt::format("expected {} bytes, got {}", expected.bytes, size_));
   }
   Fingerprint found;
-  while (found.bytes < size_)
-    found.add(read(found.bytes, std::min(kChunkBytes, size_ - found.bytes)));
+  std::string chunk;
+  while (found.bytes < size_) {
+    chunk.resize(std::min(Fingerprint::kChunkBytes, size_ - found.bytes));
+    read(found.bytes, std::ssize(chunk), chunk.data());
+    found.add(chunk);
+  }
   if (found != expected) {
     throw DamagedFile(path_, fmt::format("expected the checksum {:08x}, got {:08x}", expected.crc32,
                                          found.crc32));

@@ -18,6 +18,9 @@ class DamagedFile : public Error {
 
 /// What tells a file from a damaged copy.
 struct Fingerprint {
+  /// A chunk of this size is still in the cache when it is added, after its read or write.
+  static constexpr std::int64_t kChunkBytes = 256 << 10;
+
   std::int64_t bytes = 0;
   std::uint32_t crc32 = 0;
 
@@ -31,6 +34,8 @@ class ExistingFile {
   explicit ExistingFile(fs::path path);
 
   [[nodiscard]] std::int64_t size() const { return size_; }
+  /// A hash of the inode and of the time of its last change, which no program can set.
+  [[nodiscard]] std::uint64_t identity() const { return identity_; }
   void read(std::int64_t offset, std::int64_t count, void* target) const;
   [[nodiscard]] std::string read(std::int64_t offset, std::int64_t count) const;
   /// Reads it through.
@@ -40,6 +45,7 @@ class ExistingFile {
   fs::path path_;
   Descriptor descriptor_;
   std::int64_t size_ = 0;
+  std::uint64_t identity_ = 0;
 };
 
 }  // namespace lockstep::detail

@@ -91,8 +91,8 @@ void read_overlap(const at::Tensor& values, Range range, Range part, const Tenso
                   const TensorFile::Entry& entry, std::int64_t offset) {
   const Range saved = range.within(part);
   if (saved.size() <= 0) return;
-  values.narrow(0, part.within(range).begin, saved.size())
-      .copy_(file.read(entry, offset + saved.begin, saved.size()));
+  file.open(entry).read_into(values.narrow(0, part.within(range).begin, saved.size()),
+                             offset + saved.begin);
 }
 
 /// Memory for the member's range of a quantity; undefined if the member has no use for it.

@@ -96,9 +96,11 @@ Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::si
     }
     if (adapter.shard != nullptr) continue;
     // A LibTorch optimizer's state has the strides of its parameter.
-    for (auto& [quantity, values] : tensors)
-      values =
-          at::empty_like(member.parameter.detach()).copy_(values.view(member.parameter.sizes()));
+    for (auto& [quantity, values] : tensors) {
+      values = values.view(member.parameter.sizes());
+      if (values.strides() != member.parameter.strides())
+        values = at::empty_like(member.parameter.detach()).copy_(values);
+    }
   }
 
   return [adapter, saved, added, staged, &optimizer] {

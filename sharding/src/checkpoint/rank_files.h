@@ -8,7 +8,7 @@
 
 namespace lockstep::detail {
 
-/// Makes a change that has been prepared so that it cannot fail.
+/// Makes a change that has been prepared so that only a failing disk can stop it.
 using Commit = std::function<void()>;
 
 /// What one rank is about to write to its file.

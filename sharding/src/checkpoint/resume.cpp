@@ -167,7 +167,10 @@ std::optional<Progress> Run::resume(Which which, CollectiveCall call) {
     }
 
     load_objects(options_.objects, staged.objects, group, call);
-    for (const Commit& commit : staged.commits) commit();
+    call.attempt([&] {
+      for (const Commit& commit : staged.commits) commit();
+    });
+    group.check(call);
     directory_.continue_run(saved.retention.run, newest);
     has_had_score_ = true;
     for (std::size_t i = 0; i < damages.size(); ++i) directory_.note_damaged(items[i]);

@@ -4,9 +4,12 @@
 #include <array>
 #include <bit>
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
+#include "comm/internal/tensors.h"
 #include "sharding/src/checkpoint/untrusted_json.h"
 #include "sharding/src/offload/frozen_storage.h"
 
@@ -18,6 +21,7 @@ static_assert(std::endian::native == std::endian::little, "as safetensors files 
 constexpr std::int64_t kLengthBytes = 8;
 /// The limit of the reference implementation.
 constexpr std::int64_t kMostHeaderBytes = 100'000'000;
+constexpr std::int64_t kPieceBytes = 2 << 20;
 constexpr std::size_t kMostDimensions = 64;
 constexpr std::string_view kMetadata = "__metadata__";
 
@@ -140,8 +144,11 @@ Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& 
   const std::uint64_t length = header.size();
   Fingerprint written;
   const auto append = [&](std::string_view data) {
-    file.append(data);
-    written.add(data);
+    for (std::size_t done = 0; done < data.size(); done += Fingerprint::kChunkBytes) {
+      const std::string_view chunk = data.substr(done, Fingerprint::kChunkBytes);
+      file.append(chunk);
+      written.add(chunk);
+    }
   };
   append({reinterpret_cast<const char*>(&length), kLengthBytes});
   append(header);
@@ -157,6 +164,7 @@ Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& 
 
 TensorFile::TensorFile(fs::path path) : path_(std::move(path)) {
   const ExistingFile file(path_);
+  identity_ = file.identity();
   std::int64_t length = 0;
   file.read(0, kLengthBytes, &length);
   if (length < 0 || length > std::min(kMostHeaderBytes, file.size() - kLengthBytes)) {
@@ -186,22 +194,44 @@ const TensorFile::Entry* TensorFile::find(const std::string& name) const {
   return found == entries_.end() ? nullptr : &found->second;
 }
 
-at::Tensor TensorFile::read(const Entry& entry) const {
-  return read(entry, 0, entry.numel).view(entry.shape);
+StoredTensor TensorFile::open(const Entry& entry) const {
+  std::shared_ptr<const ExistingFile> file = opened_.lock();
+  if (!file) {
+    file = std::make_shared<const ExistingFile>(path_);
+    if (file->identity() != identity_)
+      throw DamagedFile(path_, "it changed while it was being read");
+    opened_ = file;
+  }
+  return {std::move(file), data_start_ + entry.offset, entry.dtype, entry.shape};
 }
 
-at::Tensor TensorFile::read(const Entry& entry, std::int64_t first, std::int64_t count) const {
-  return read(entry, first, count, at::empty({count * width_of(entry.dtype)}, at::kByte));
+at::Tensor StoredTensor::read() const {
+  at::Tensor values = at::empty(shape, dtype);
+  read_into(values);
+  return values;
 }
 
-at::Tensor TensorFile::read(const Entry& entry, std::int64_t first, std::int64_t count,
-                            const at::Tensor& bytes) const {
-  const std::int64_t width = width_of(entry.dtype);
-  const at::Tensor values = bytes.narrow(0, 0, count * width);
-  ExistingFile(path_).read(data_start_ + entry.offset + first * width, count * width,
-                           values.data_ptr());
-  // A bool that is neither 0 nor 1 is undefined behaviour, so bools are converted.
-  return entry.dtype == at::kBool ? values.to(at::kBool) : values.view(entry.dtype);
+void StoredTensor::read_into(const at::Tensor& target, std::int64_t first) const {
+  const std::int64_t width = width_of(dtype);
+  // A bool that is neither 0 nor 1 is undefined behaviour, so bools are converted from bytes.
+  const at::ScalarType raw = dtype == at::kBool ? at::kByte : dtype;
+  const bool is_flat = is_plain(target) && !at::isTensorSubclassLike(target);
+  if (is_flat && target.is_cpu() && target.scalar_type() == raw) {
+    file->read(start + first * width, target.numel() * width, target.data_ptr());
+    return write_back(target, target);
+  }
+  // Small pieces pass through one buffer, so that a rank never holds a second copy of a weight.
+  const std::int64_t step =
+      is_flat ? std::min(kPieceBytes / width, target.numel()) : target.numel();
+  // glibc would keep many freed tensors of this size, since it reuses aligned blocks poorly.
+  std::vector<std::byte> memory(step * width);
+  const at::Tensor buffer = at::from_blob(memory.data(), {step}, raw);
+  for (std::int64_t done = 0; done < target.numel(); done += step) {
+    const at::Tensor piece = is_flat ? target.view(-1).slice(0, done, done + step) : target;
+    const at::Tensor values = buffer.narrow(0, 0, piece.numel());
+    file->read(start + (first + done) * width, piece.numel() * width, values.data_ptr());
+    piece.copy_(values.view(piece.sizes()).to(dtype));
+  }
 }
 
 }  // namespace lockstep::detail

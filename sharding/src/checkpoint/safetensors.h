@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -31,8 +32,22 @@ inline std::string_view memory_of(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
+/// A tensor in a file, which stays open, and so readable even if it is removed or replaced.
+struct StoredTensor {
+  /// A new host tensor.
+  [[nodiscard]] at::Tensor read() const;
+  /// Fills `target`, of any dtype and device, with the elements from `first` on.
+  void read_into(const at::Tensor& target, std::int64_t first = 0) const;
+
+  std::shared_ptr<const ExistingFile> file;
+  std::int64_t start;
+  at::ScalarType dtype;
+  std::vector<std::int64_t> shape;
+};
+
 /// A safetensors file whose header has been checked against its size, so that reading from it can
-/// take no more memory than the file is long. It is open only while it is being read.
+/// take no more memory than the file is long. It is open only while a `StoredTensor` of it
+/// lives.
 class TensorFile {
  public:
   struct Entry {
@@ -50,16 +65,14 @@ class TensorFile {
   /// Null if there is none of that name.
   [[nodiscard]] const Entry* find(const std::string& name) const;
 
-  /// A new host tensor.
-  [[nodiscard]] at::Tensor read(const Entry& entry) const;
-  /// Some of its elements, as a vector.
-  [[nodiscard]] at::Tensor read(const Entry& entry, std::int64_t first, std::int64_t count) const;
-  /// The same, into contiguous host memory. Returns a view of the start of `bytes`.
-  [[nodiscard]] at::Tensor read(const Entry& entry, std::int64_t first, std::int64_t count,
-                                const at::Tensor& bytes) const;
+  /// Throws if the file has changed since its header was read.
+  [[nodiscard]] StoredTensor open(const Entry& entry) const;
+  [[nodiscard]] at::Tensor read(const Entry& entry) const { return open(entry).read(); }
 
  private:
   fs::path path_;
+  std::uint64_t identity_ = 0;
+  mutable std::weak_ptr<const ExistingFile> opened_;
   std::int64_t data_start_ = 0;
   std::map<std::string, Entry> entries_;
 };

@@ -1,9 +1,12 @@
 #include "sharding/src/checkpoint/staged_weights.h"
 
+#include <ATen/core/functional.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
+#include "comm/internal/hash.h"
 #include "sharding/src/offload/frozen_storage.h"
+#include "sharding/src/tensors/checksum.h"
 
 namespace lockstep::detail {
 
@@ -18,28 +21,46 @@ std::string misfit_of(const NamedTensor& target, const TensorFile::Entry& entry,
 
 std::string StagedWeights::add(const NamedTensor& target, const TensorFile& file,
                                const TensorFile::Entry& entry, bool replace) {
-  const at::Tensor values = file.read(entry).to(target.tensor.scalar_type());
+  const Pair pair{target, file.open(entry)};
   if (is_offloaded(target.tensor)) {
-    if (has_values(target.tensor, values)) return {};
+    if (has_values(target.tensor, pair.read())) return {};
     throw Error(
         fmt::format("expected the values that '{}' was offloaded with, since those are read-only, "
                     "got others in '{}'. Pass that file to offload as its `weights`.",
                     target.name, file.path().string()));
   }
-  const auto [place, is_new] = places_.emplace(target.tensor.unsafeGetTensorImpl(), values_.size());
-  if (is_new) {
-    values_.push_back({target.name, values});
-    targets_.push_back(target.tensor);
+  const auto [place, is_new] = places_.emplace(target.tensor.unsafeGetTensorImpl(), pairs_.size());
+  if (is_new) pairs_.push_back(pair);
+  Pair& known = pairs_[place->second];
+  if (replace) known.source = pair.source;
+  if (is_new || replace || memory_of(known.read()) == memory_of(pair.read())) return {};
+  return fmt::format("'{}' and '{}' are tied in the model, but differ", known.target.name,
+                     target.name);
+}
+
+std::uint64_t StagedWeights::identity() const {
+  std::uint64_t hash = 0;
+  for (const auto& [target, source] : pairs_) {
+    hash =
+        hash_combine(hash, std::hash<std::string>{}(target.name + describe_tensor(target.tensor)));
+    hash = hash_combine(hash_combine(hash, source.file->identity()), source.start);
   }
-  NamedTensor& known = values_[place->second];
-  if (replace) known.tensor = values;
-  if (is_new || replace || memory_of(known.tensor) == memory_of(values)) return {};
-  return fmt::format("'{}' and '{}' are tied in the model, but differ", known.name, target.name);
+  return hash;
+}
+
+std::vector<std::uint64_t> StagedWeights::checksums() const {
+  return c10::fmap(pairs_, [](const Pair& pair) { return Checksum::of(pair.read()).value(); });
 }
 
 void StagedWeights::commit() const {
   const c10::NoGradGuard no_grad;
-  for (std::size_t i = 0; i < targets_.size(); ++i) targets_[i].copy_(values_[i].tensor);
+  try {
+    for (const auto& [target, source] : pairs_) source.read_into(target.tensor);
+  } catch (const DamagedFile& error) {
+    throw Error(
+        fmt::format("{} The model has only some of its values now. Check the disk, and load again.",
+                    error.what()));
+  }
 }
 
 }  // namespace lockstep::detail

@@ -1,9 +1,11 @@
+#include <ATen/core/functional.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "comm/internal/consensus.h"
 #include "sharding/src/checkpoint/staged_weights.h"
 #include "sharding/src/reducer/drift.h"
+#include "sharding/src/tensors/checksum.h"
 #include "sharding/src/weights/differences.h"
 #include "sharding/src/weights/weights.h"
 
@@ -35,6 +37,18 @@ std::string stage_files(const fs::path& path, const ModelView& model,
   return {};
 }
 
+/// Collective. The tensors for which this rank's files have other values than rank 0's.
+std::vector<NamedTensor> read_otherwise(const StagedWeights& weights, CheckedGroup& group,
+                                        CollectiveCall call) {
+  // Ranks that have opened the very same files need not read them twice.
+  const std::vector identities = gather_records(group, call, weights.identity());
+  if (std::ranges::count(identities, identities.front()) == group.size()) return {};
+  std::vector<std::uint64_t> checksums;
+  call.attempt([&] { checksums = weights.checksums(); });
+  return c10::fmap(differing_from_first(group, call, checksums),
+                   [&](std::size_t index) { return weights.target(index); });
+}
+
 }  // namespace
 
 void detail::load_weights(const fs::path& path, const ModelView& model, const Group& ranks,
@@ -46,7 +60,7 @@ void detail::load_weights(const fs::path& path, const ModelView& model, const Gr
   require_fitting_files(group, call,
                         [&] { return stage_files(path, model, options, weights, note); });
   const std::string difference =
-      describe_drift(group, "tensor", find_drifted(group, call, weights.values()));
+      describe_drift(group, "tensor", read_otherwise(weights, group, call));
   if (!have_same_hash(group, call, std::hash<std::string>{}(path.string()))) {
     // The ranks may be an ensemble.
     if (const auto first = first_text(group, call, difference); first && group.rank() == 0) {
@@ -62,7 +76,8 @@ void detail::load_weights(const fs::path& path, const ModelView& model, const Gr
         difference, path.string()));
   }
   group.check(call);
-  weights.commit();
+  call.attempt([&] { weights.commit(); });
+  group.check(call);
   if (!note.empty() && group.rank() == 0) notify(note);
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
@@ -23,9 +24,8 @@ std::int64_t pages_for(const StoredWeight& weight) {
 
 constexpr std::int64_t kPieceElements = 1 << 18;
 
-/// Reads the pieces of a weight for which `is_own_turn` holds. Pieces are small, so that a rank
-/// never has much of a weight in memory of its own. They pass through one `scratch`, since the heap
-/// would keep many freed ones.
+/// Reads the pieces of a weight for which `is_own_turn` holds. Those of a tied copy pass through
+/// one `scratch`, since the heap would keep many freed ones.
 void read_pieces(const StoredWeight& weight, const at::Tensor& target, const at::Tensor& scratch,
                  const std::function<bool()>& is_own_turn) {
   const bool is_flat = target.is_contiguous();
@@ -34,14 +34,13 @@ void read_pieces(const StoredWeight& weight, const at::Tensor& target, const at:
     if (!is_own_turn()) continue;
     const std::int64_t count = std::min(step, target.numel() - first);
     const at::Tensor piece = is_flat ? target.view(-1).narrow(0, first, count) : target;
-    const auto read = [&](const WeightFiles::Source& source) {
-      const auto [file, entry] = source;
-      return (is_flat ? file->read(*entry, first, count, scratch) : file->read(*entry))
-          .view(piece.sizes());
-    };
-    piece.copy_(read(weight.sources.front()));
-    for (const WeightFiles::Source& source : std::span(weight.sources).subspan(1)) {
-      if (piece.equal(read(source).to(piece.scalar_type()))) continue;
+    const auto [file, entry] = weight.sources.front();
+    file->open(*entry).read_into(piece, first);
+    for (const auto [tied_file, tied] : std::span(weight.sources).subspan(1)) {
+      const at::Tensor copy =
+          is_flat ? scratch.view(piece.scalar_type()).narrow(0, 0, count) : at::empty_like(piece);
+      tied_file->open(*tied).read_into(copy, first);
+      if (piece.equal(copy)) continue;
       throw Error(fmt::format(
           "expected one tensor in the files for '{}', which is tied in the model, got two that "
           "differ. Build the model without the tie.",

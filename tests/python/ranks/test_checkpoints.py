@@ -244,6 +244,22 @@ def test_the_remedy_for_other_names_is_python(world, folder):
     assert other.encoder.weight.equal(saved.bert.weight)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_weights_are_read_into_place_in_pieces(world, folder, dtype):
+    def model():
+        return nn.Sequential(nn.Linear(1013, 301), nn.Conv2d(3, 5, 2))
+
+    saved, other = model(), model().to(world.device, dtype, memory_format=torch.channels_last)
+    lockstep.save_weights(folder / "w.safetensors", saved, world)
+    places = [(each.data_ptr(), each.stride()) for each in other.parameters()]
+    stale = other[0](torch.ones(1013, dtype=dtype, device=world.device, requires_grad=True)).sum()
+    lockstep.load_weights(folder / "w.safetensors", other, world)
+    assert_same(other, saved.to(dtype), 0)
+    assert [(each.data_ptr(), each.stride()) for each in other.parameters()] == places
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
 def test_a_transient_buffer_is_saved_once_it_has_changed(world, folder):
     def start(mask):
         model = nn.Linear(2, 2).to(world.device)
