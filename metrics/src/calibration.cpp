@@ -4,6 +4,7 @@
 
 #include <lockstep/classification.h>
 
+#include "metrics/src/backlog.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/mistakes.h"
 #include "metrics/src/probabilities.h"
@@ -34,6 +35,26 @@ at::Tensor confidence_of(MetricState& state, const at::Tensor& scores, const Lab
   return most.to(at::kDouble);
 }
 
+void fill_bins(MetricState& state, const CalibrationOptions& options, const at::Tensor& scores,
+               const at::Tensor& labels) {
+  const std::int64_t classes = scores.size(-1);
+  const at::Device device = scores.device();
+  const at::Tensor inner_edges =
+      at::arange(1, options.num_bins, at::device(device).dtype(at::kDouble))
+          .mul_(ratio(1, options.num_bins));
+  const Labels truth = take_labels(state, labels, device, classes, options.ignore_index);
+  for_each_tile(scores, truth, [&](const at::Tensor& rows, const Labels& tile) {
+    const at::Tensor is_correct = take_predictions(state, rows, tile, classes).eq(tile.classes);
+    const at::Tensor confidence = confidence_of(state, rows, tile, options.probabilities)
+                                      .masked_fill(tile.counts.logical_not(), 0);
+    const at::Tensor bins = at::bucketize(confidence, inner_edges);
+    const at::Tensor counts = tile.counts.to(at::kLong);
+    state.accumulator("samples", device).scatter_add_(0, bins, counts);
+    state.accumulator("correct", device).scatter_add_(0, bins, counts.mul(is_correct));
+    state.accumulator("confidence", device).scatter_add_(0, bins, confidence);
+  });
+}
+
 }  // namespace
 
 Calibration::Calibration(const CalibrationOptions& options)
@@ -49,23 +70,9 @@ Calibration::Calibration(const CalibrationOptions& options)
 }
 
 void Calibration::update(const at::Tensor& scores, const at::Tensor& labels) {
-  const std::int64_t classes = require_scores(state(), scores, labels);
+  require_scores(state(), scores, labels);
   if (!options_.probabilities) look_for_probabilities(state(), scores);
-  const at::Device device = scores.device();
-  const at::Tensor inner_edges =
-      at::arange(1, options_.num_bins, at::device(device).dtype(at::kDouble))
-          .mul_(ratio(1, options_.num_bins));
-  const Labels truth = take_labels(state(), labels, device, classes, options_.ignore_index);
-  for_each_tile(scores, truth, [&](const at::Tensor& rows, const Labels& tile) {
-    const at::Tensor is_correct = take_predictions(state(), rows, tile, classes).eq(tile.classes);
-    const at::Tensor confidence = confidence_of(state(), rows, tile, options_.probabilities)
-                                      .masked_fill(tile.counts.logical_not(), 0);
-    const at::Tensor bins = at::bucketize(confidence, inner_edges);
-    const at::Tensor counts = tile.counts.to(at::kLong);
-    state().accumulator("samples", device).scatter_add_(0, bins, counts);
-    state().accumulator("correct", device).scatter_add_(0, bins, counts.mul(is_correct));
-    state().accumulator("confidence", device).scatter_add_(0, bins, confidence);
-  });
+  score_soon(state(), scores, labels, /*least_dims=*/1, with_options(fill_bins, options_));
 }
 
 CalibrationResult Calibration::finish(const Totals& totals) const {

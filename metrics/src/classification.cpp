@@ -1,17 +1,46 @@
-
 #include <fmt/format.h>
 
 #include <lockstep/classification.h>
 
 #include "comm/internal/collective_call.h"
+#include "metrics/src/backlog.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/mistakes.h"
 #include "metrics/src/row_scores.h"
 #include "metrics/src/scoring.h"
 
 namespace lockstep {
+namespace {
 
 using namespace detail;
+
+void count_predictions(MetricState& state, const ClassificationOptions& options,
+                       const at::Tensor& predictions, const at::Tensor& labels) {
+  const std::int64_t classes = options.num_classes;
+  const Labels truth =
+      take_labels(state, labels, predictions.device(), classes, options.ignore_index);
+  if (!options.top_k) {
+    return count_classes(state, take_predictions(state, predictions, truth, classes), truth);
+  }
+  const RowScores rows = score_rows(predictions, truth, {.rivals = true});
+  flag_nan_scores(state, rows.best, truth.counts);
+  count_classes(state, rows.best_class, truth);
+  state.add("in_top_k", rows.rivals.lt(*options.top_k).logical_and_(truth.counts).sum());
+}
+
+void count_confusions(MetricState& state, const ConfusionMatrixOptions& options,
+                      const at::Tensor& predictions, const at::Tensor& labels) {
+  const std::int64_t classes = options.num_classes;
+  const Labels truth =
+      take_labels(state, labels, predictions.device(), classes, options.ignore_index);
+  const at::Tensor cells =
+      take_predictions(state, predictions, truth, classes).add(truth.classes, classes);
+  state.accumulator("counts", cells.device())
+      .view(-1)
+      .scatter_add_(0, cells.reshape(-1), truth.counts.reshape(-1).to(at::kLong));
+}
+
+}  // namespace
 
 Classification::Classification(const ClassificationOptions& options)
     : Metric("Classification",
@@ -35,15 +64,8 @@ void Classification::update(const at::Tensor& predictions, const at::Tensor& lab
   }
   if (labels.numel() == 0) return;
   look_for_one_hot_rows(state(), predictions, labels, classes);
-  const Labels truth =
-      take_labels(state(), labels, predictions.device(), classes, options_.ignore_index);
-  if (!options_.top_k) {
-    return count_classes(state(), take_predictions(state(), predictions, truth, classes), truth);
-  }
-  const RowScores rows = score_rows(predictions, truth, {.rivals = true});
-  flag_nan_scores(state(), rows.best, truth.counts);
-  count_classes(state(), rows.best_class, truth);
-  state().add("in_top_k", rows.rivals.lt(*options_.top_k).logical_and_(truth.counts).sum());
+  score_soon(state(), predictions, labels, /*least_dims=*/1,
+             with_options(count_predictions, options_));
 }
 
 ClassificationResult Classification::finish(const Totals& totals) const {
@@ -84,14 +106,8 @@ void ConfusionMatrix::update(const at::Tensor& predictions, const at::Tensor& la
   require_predictions(state(), predictions, labels, classes);
   if (labels.numel() == 0) return;
   look_for_one_hot_rows(state(), predictions, labels, classes);
-  const Labels truth =
-      take_labels(state(), labels, predictions.device(), classes, options_.ignore_index);
-  const at::Tensor cells =
-      take_predictions(state(), predictions, truth, classes).add(truth.classes, classes);
-  state()
-      .accumulator("counts", cells.device())
-      .view(-1)
-      .scatter_add_(0, cells.reshape(-1), truth.counts.reshape(-1).to(at::kLong));
+  score_soon(state(), predictions, labels, /*least_dims=*/1,
+             with_options(count_confusions, options_));
 }
 
 ConfusionMatrixResult ConfusionMatrix::finish(const Totals& totals) const {

@@ -1,5 +1,7 @@
 #include "metrics/src/inputs.h"
 
+#include <cmath>
+
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones_like.h>
 #include <fmt/format.h>
@@ -148,7 +150,13 @@ at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, c
   return classes;
 }
 
+bool may_be_bad(const at::Tensor& values) {
+  return !values.is_cpu() || values.element_size() == 1 ||
+         !std::isfinite(values.detach().sum().item<double>());
+}
+
 void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& counts) {
+  if (!may_be_bad(scores)) return;
   state.flag(scores.isnan().logical_and_(counts), scores, "scores that are numbers",
              "Look for a model that has diverged, or an overflow in half precision.");
 }

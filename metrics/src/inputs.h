@@ -64,6 +64,10 @@ Labels take_flags(MetricState& state, const at::Tensor& labels, at::Device devic
 at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, const Labels& labels,
                             std::int64_t num_classes, int class_dim = -1);
 
+/// False only if the host can see by their sum that all `values` are finite. A sum is several times
+/// as fast as a search.
+bool may_be_bad(const at::Tensor& values);
+
 void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& counts);
 
 /// What an update may allocate on a GPU, beside a few copies of its labels.

@@ -7,6 +7,8 @@
 #include <lockstep/filler.h>
 #include <lockstep/metric.h>
 
+#include "metrics/src/backlog.h"
+
 namespace lockstep::detail {
 
 /// One declared piece of state.
@@ -41,6 +43,7 @@ struct MetricStateImpl {
   std::string settings;
   std::vector<Slot> slots{};
   std::vector<Fault> faults{};
+  Backlog backlog{};
   /// The first problem that the host found in an update.
   std::string error{};
 

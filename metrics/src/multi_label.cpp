@@ -6,6 +6,7 @@
 #include <lockstep/multi_label.h>
 
 #include "comm/internal/errors.h"
+#include "metrics/src/backlog.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/probabilities.h"
 #include "metrics/src/scoring.h"
@@ -62,6 +63,14 @@ void count_label_rows(MetricState& state, const at::Tensor& predicted, const Lab
                                 both.gt(0).sum(), known.sum(), wrong.sum()}));
 }
 
+void count_labels(MetricState& state, const MultiLabelOptions& options,
+                  const at::Tensor& predictions, const at::Tensor& labels) {
+  for_each_row_tile(predictions, labels, [&](const at::Tensor& tile, const at::Tensor& own) {
+    const Labels truth = take_flags(state, own, tile.device(), options.ignore_index);
+    count_label_rows(state, predicted_classes(state, options, tile, truth.counts), truth);
+  });
+}
+
 }  // namespace
 
 MultiLabel::MultiLabel(const MultiLabelOptions& options)
@@ -84,10 +93,7 @@ MultiLabel::MultiLabel(const MultiLabelOptions& options)
 
 void MultiLabel::update(const at::Tensor& predictions, const at::Tensor& labels) {
   require_one_for_each_class(state(), predictions, labels, options_.num_classes);
-  for_each_row_tile(predictions, labels, [&](const at::Tensor& tile, const at::Tensor& own) {
-    const Labels truth = take_flags(state(), own, tile.device(), options_.ignore_index);
-    count_label_rows(state(), predicted_classes(state(), options_, tile, truth.counts), truth);
-  });
+  score_soon(state(), predictions, labels, /*least_dims=*/2, with_options(count_labels, options_));
 }
 
 MultiLabelResult MultiLabel::finish(const Totals& totals) const {

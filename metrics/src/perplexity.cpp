@@ -1,12 +1,28 @@
 #include <lockstep/perplexity.h>
 
+#include "metrics/src/backlog.h"
 #include "metrics/src/mistakes.h"
 #include "metrics/src/row_scores.h"
 #include "metrics/src/scoring.h"
 
 namespace lockstep {
+namespace {
 
 using namespace detail;
+
+void add_token_losses(MetricState& state, const PerplexityOptions& options,
+                      const at::Tensor& logits, const at::Tensor& labels) {
+  const Labels truth =
+      take_labels(state, labels, logits.device(), logits.size(-1), options.ignore_index);
+  const at::Tensor likelihood = score_rows(logits, truth, {.likelihood = true}).log_likelihood;
+  state.flag(likelihood.isnan().logical_and_(truth.counts), likelihood,
+             "logits whose softmax is a number",
+             "Look for NaN or infinite logits, from a model that has diverged or overflowed.");
+  state.add("tokens", truth.counts.sum());
+  state.add("loss", likelihood.masked_fill(truth.counts.logical_not(), 0).sum(at::kDouble).neg_());
+}
+
+}  // namespace
 
 Perplexity::Perplexity(const PerplexityOptions& options)
     : Metric("Perplexity", "ignore_index " + describe_option(options.ignore_index)),
@@ -17,17 +33,9 @@ Perplexity::Perplexity(const PerplexityOptions& options)
 }
 
 void Perplexity::update(const at::Tensor& logits, const at::Tensor& labels) {
-  const std::int64_t words = require_scores(state(), logits, labels);
-  const Labels truth = take_labels(state(), labels, logits.device(), words, options_.ignore_index);
-  if (labels.numel() == 0) return;
+  require_scores(state(), logits, labels);
   look_for_probabilities(state(), logits);
-  const at::Tensor likelihood = score_rows(logits, truth, {.likelihood = true}).log_likelihood;
-  state().flag(likelihood.isnan().logical_and_(truth.counts), likelihood,
-               "logits whose softmax is a number",
-               "Look for NaN or infinite logits, from a model that has diverged or overflowed.");
-  state().add("tokens", truth.counts.sum());
-  state().add("loss",
-              likelihood.masked_fill(truth.counts.logical_not(), 0).sum(at::kDouble).neg_());
+  score_soon(state(), logits, labels, /*least_dims=*/1, with_options(add_token_losses, options_));
 }
 
 PerplexityResult Perplexity::finish(const Totals& totals) const {

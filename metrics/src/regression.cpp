@@ -9,6 +9,7 @@
 #include <lockstep/regression.h>
 
 #include "comm/internal/collective_call.h"
+#include "metrics/src/backlog.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/metric_state_impl.h"
 #include "metrics/src/scoring.h"
@@ -24,10 +25,12 @@ constexpr std::int64_t kMostOutputs = std::int64_t{1} << 31;
 /// which plain sums of squares would lose to cancellation.
 enum Moment : std::uint8_t { kCount, kMean, kSpread, kMoments };
 
-/// The moments of parts `[parts, outputs]` together, as one row. Distances are from the first part,
-/// so that equal targets have no spread at all.
-at::Tensor pool_moments(const at::Tensor& counts, const at::Tensor& means,
-                        const at::Tensor& spreads) {
+/// The moments of several `rows` together, as one row. Distances are from the first, here and in
+/// `add_moments`, so that equal targets have no spread at all.
+at::Tensor pool_moments(const at::Tensor& rows) {
+  const at::Tensor counts = rows.select(1, kCount);
+  const at::Tensor means = rows.select(1, kMean);
+  const at::Tensor spreads = rows.select(1, kSpread);
   const at::Tensor count = counts.sum(0);
   const at::Tensor offsets = means.sub(means[0]);
   const at::Tensor offset = offsets.mul(counts).sum(0).div_(count);
@@ -35,14 +38,14 @@ at::Tensor pool_moments(const at::Tensor& counts, const at::Tensor& means,
   return at::stack({count, offset.add(means[0]), spread}).unsqueeze(0);
 }
 
-at::Tensor pool_moments(const at::Tensor& rows) {
-  return pool_moments(rows.select(1, kCount), rows.select(1, kMean), rows.select(1, kSpread));
-}
-
 /// Keeps one row for each device.
 void add_moments(MetricState& state, const at::Tensor& targets) {
-  if (is_filler()) return;
-  at::Tensor row = pool_moments(at::full_like(targets, 1), targets, at::full_like(targets, 0));
+  const at::Tensor offsets = targets.sub(targets[0]);
+  const at::Tensor offset = offsets.mean(0);
+  const at::Tensor spread = offsets.sub_(offset).mul_(offsets).sum(0);
+  at::Tensor row =
+      at::stack({at::full_like(offset, targets.size(0)), offset.add(targets[0]), spread})
+          .unsqueeze(0);
   std::vector<at::Tensor>& parts = parts_of(state, "moments");
   const auto known = std::ranges::find(parts, row.device(), &at::Tensor::device);
   if (known != parts.end()) {
@@ -50,6 +53,31 @@ void add_moments(MetricState& state, const at::Tensor& targets) {
   } else {
     parts.push_back(std::move(row));
   }
+}
+
+void add_errors(MetricState& state, const RegressionOptions& options, const at::Tensor& predictions,
+                const at::Tensor& targets) {
+  const std::int64_t outputs = options.num_outputs;
+  const at::Device device = predictions.is_cpu() ? targets.device() : predictions.device();
+  const auto flag_not_finite = [&](const at::Tensor& values, std::string_view expected) {
+    state.flag(values.isfinite().logical_not_(), values, expected,
+               "Look for a model that has diverged, and leave out missing targets.");
+  };
+  for_each_row_tile(predictions.reshape({-1, outputs}), targets.reshape({-1, outputs}),
+                    [&](const at::Tensor& predicted, const at::Tensor& given) {
+                      const at::Tensor truth = send_to(device, at::kDouble, given);
+                      const at::Tensor guess = send_to(device, at::kDouble, predicted);
+                      const at::Tensor errors = guess.sub(truth).abs_();
+                      const at::Tensor total = errors.sum(0);
+                      if (may_be_bad(total)) {
+                        flag_not_finite(truth, "finite targets");
+                        flag_not_finite(guess, "finite predictions");
+                      }
+                      state.add("absolute_errors", total);
+                      state.add("max_error", errors.amax(0));
+                      state.add("squared_errors", errors.mul_(errors).sum(0));
+                      add_moments(state, truth);
+                    });
 }
 
 }  // namespace
@@ -76,23 +104,8 @@ void Regression::update(const at::Tensor& predictions, const at::Tensor& targets
         "num_outputs, or flatten them; nothing is broadcast.",
         outputs, describe_tensor(predictions), describe_tensor(targets)));
   }
-  const at::Device device = predictions.is_cpu() ? targets.device() : predictions.device();
-  const auto finite = [&](const at::Tensor& tile, std::string_view expected) {
-    at::Tensor values = send_to(device, at::kDouble, tile);
-    state().flag(values.isfinite().logical_not_(), values, expected,
-                 "Look for a model that has diverged, and leave out missing targets.");
-    return values;
-  };
-  for_each_row_tile(predictions.reshape({-1, outputs}), targets.reshape({-1, outputs}),
-                    [&](const at::Tensor& predicted, const at::Tensor& given) {
-                      const at::Tensor truth = finite(given, "finite targets");
-                      const at::Tensor errors =
-                          finite(predicted, "finite predictions").sub(truth).abs_();
-                      state().add("absolute_errors", errors.sum(0));
-                      state().add("squared_errors", errors.square().sum(0));
-                      state().add("max_error", errors.amax(0));
-                      add_moments(state(), truth);
-                    });
+  score_soon(state(), predictions, targets, /*least_dims=*/outputs > 1 ? 2 : 1,
+             with_options(add_errors, options_));
 }
 
 RegressionResult Regression::finish(const Totals& totals) const {

@@ -21,13 +21,13 @@ std::optional<Element> kernel_element(const at::Tensor& scores) {
 }
 
 /// Rows need not be evenly spaced, as when a causal model's last position is cut off.
-const void* row_at(const at::Tensor& scores, std::int64_t index) {
+std::int64_t offset_of_row(at::IntArrayRef sizes, at::IntArrayRef strides, std::int64_t index) {
   std::int64_t offset = 0;
-  for (std::int64_t d = scores.dim() - 2; d >= 0; --d) {
-    offset += index % scores.size(d) * scores.stride(d);
-    index /= scores.size(d);
+  for (std::int64_t d = std::ssize(sizes) - 2; d > 0; --d) {
+    offset += index % sizes[d] * strides[d];
+    index /= sizes[d];
   }
-  return static_cast<const char*>(scores.const_data_ptr()) + offset * scores.element_size();
+  return offset + index * strides[0];
 }
 
 /// Counts the classes that rank before the label, which needs no sort and is exact at ties.
@@ -48,6 +48,10 @@ RowScores score_rows(const at::Tensor& scores, const Labels& labels, RowQuestion
   const at::Tensor classes = labels.classes.contiguous();
   const at::Tensor counts = labels.counts.contiguous();
   const std::int64_t length = scores.size(-1);
+  const auto* const data = static_cast<const char*>(scores.const_data_ptr());
+  const std::int64_t width = scores.element_size();
+  const at::IntArrayRef sizes = scores.sizes();
+  const at::IntArrayRef strides = scores.strides();
   constexpr std::int64_t kScoresWorthAThread = 1 << 16;
   in_parallel(classes.numel(), kScoresWorthAThread / length + 1,
               [&](std::int64_t first, std::int64_t last) {
@@ -58,8 +62,9 @@ RowScores score_rows(const at::Tensor& scores, const Labels& labels, RowQuestion
                 auto* const rivals = result.rivals.data_ptr<std::int64_t>();
                 auto* const log_likelihood = result.log_likelihood.data_ptr<float>();
                 for (std::int64_t i = first; i < last; ++i) {
+                  const char* const start = data + offset_of_row(sizes, strides, i) * width;
                   const RowAnswers row =
-                      wanted[i] ? scan_row(row_at(scores, i), *element, length, label[i], questions)
+                      wanted[i] ? scan_row(start, *element, length, label[i], questions)
                                 : RowAnswers{};
                   best_class[i] = row.best_class;
                   best[i] = row.best;

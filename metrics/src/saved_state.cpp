@@ -28,6 +28,7 @@ void require_saved_settings(std::string_view metric, const StateDict& saved,
 }
 
 StateDict save_state(const MetricState& state, const Group& group) {
+  score_backlog(state);
   const MetricStateImpl& impl = MetricAccess::impl(state);
   // Bad values must fail the resumed run's `compute`, and not this save.
   MetricState without_faults(impl.name, impl.settings);

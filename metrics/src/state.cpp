@@ -136,6 +136,8 @@ void declare_evidence(MetricState& state, std::string name, at::IntArrayRef shap
 }
 
 void merge_state(MetricState& into, const MetricState& from) {
+  score_backlog(into);
+  score_backlog(from);
   MetricStateImpl& impl = MetricAccess::impl(into);
   // A copy, since a metric may be merged into itself.
   const MetricStateImpl other = MetricAccess::impl(from);
@@ -165,6 +167,7 @@ void reset_state(MetricState& state) {
   MetricStateImpl& impl = MetricAccess::impl(state);
   for (Slot& slot : impl.slots) slot.parts.clear();
   impl.faults.clear();
+  impl.backlog = {};
   impl.error.clear();
 }
 

@@ -4,12 +4,33 @@
 #include <lockstep/summary.h>
 
 #include "comm/internal/collective_call.h"
+#include "metrics/src/backlog.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/scoring.h"
 
 namespace lockstep {
+namespace {
 
 using namespace detail;
+
+void add_weighted(MetricState& state, const at::Tensor& values, const at::Tensor& weights) {
+  constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+  const at::Device device = values.is_cpu() ? weights.device() : values.device();
+  const at::Tensor value = send_to(device, at::kDouble, values);
+  const at::Tensor weight = send_to(device, at::kDouble, weights);
+  const at::Tensor is_left_out = weight.eq(0);
+  const at::Tensor kept = value.masked_fill(is_left_out, 0);
+  state.flag(weight.ge(0).logical_and_(weight.lt(kUnbounded)).logical_not_(), weight,
+             "finite weights of 0 or more", "Correct the weights.");
+  state.flag(kept.isnan(), kept, "values that are numbers",
+             "Look for a model that has diverged, or give the mean of nothing the weight 0.");
+  state.add("sum", kept.mul(weight).sum());
+  state.add("weight", weight.sum());
+  state.add("min", value.masked_fill(is_left_out, kUnbounded).min());
+  state.add("max", value.masked_fill(is_left_out, -kUnbounded).max());
+}
+
+}  // namespace
 
 Summary::Summary() : Metric("Summary") {
   state().declare("sum", Merge::sum, at::kDouble);
@@ -28,7 +49,6 @@ void Summary::update(const at::Tensor& values, double weight) {
 }
 
 void Summary::update(const at::Tensor& values, const at::Tensor& weights) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
   require_real(state(), values, "values");
   require_real(state(), weights, "weights");
   if (weights.dim() > 0 && weights.sizes() != values.sizes()) {
@@ -36,20 +56,8 @@ void Summary::update(const at::Tensor& values, const at::Tensor& weights) {
         "expected one weight, or one for each of the values {}, got {}. Expand the weights.",
         describe_tensor(values), describe_tensor(weights)));
   }
-  if (values.numel() == 0) return;
-  const at::Device device = values.is_cpu() ? weights.device() : values.device();
-  const at::Tensor value = send_to(device, at::kDouble, values);
-  const at::Tensor weight = send_to(device, at::kDouble, weights).expand(values.sizes());
-  const at::Tensor is_left_out = weight.eq(0);
-  const at::Tensor kept = value.masked_fill(is_left_out, 0);
-  state().flag(weight.ge(0).logical_and_(weight.lt(kInfinity)).logical_not_(), weight,
-               "finite weights of 0 or more", "Correct the weights.");
-  state().flag(kept.isnan(), kept, "values that are numbers",
-               "Look for a model that has diverged, or give the mean of nothing the weight 0.");
-  state().add("sum", kept.mul(weight).sum());
-  state().add("weight", weight.sum());
-  state().add("min", value.masked_fill(is_left_out, kInfinity).min());
-  state().add("max", value.masked_fill(is_left_out, -kInfinity).max());
+  score_soon(state(), values.reshape(-1), weights.expand(values.sizes()).reshape(-1),
+             /*least_dims=*/1, add_weighted);
 }
 
 SummaryResult Summary::finish(const Totals& totals) const {

@@ -79,6 +79,7 @@ Totals totals_of(const MetricStateImpl& impl) {
 }  // namespace
 
 Totals local_totals(const MetricState& state) {
+  score_backlog(state);
   const MetricStateImpl& impl = MetricAccess::impl(state);
   if (const std::string problem = impl.update_error(); !problem.empty()) {
     throw_locally("compute", problem);
@@ -96,6 +97,7 @@ std::vector<Totals> group_totals(const Group& group, std::span<const MetricState
   // This waits for the device, so the next check sees a failure there.
   call.attempt([&] {
     for (std::size_t i = 0; i < states.size(); ++i) {
+      score_backlog(*states[i]);
       const MetricStateImpl& impl = MetricAccess::impl(*states[i]);
       call.set_error(impl.update_error());
       totals[i] = totals_of(impl);

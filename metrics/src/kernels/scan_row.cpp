@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -212,6 +213,21 @@ HWY_EXPORT(scan);
 
 RowAnswers scan_row(const void* row, Element element, std::int64_t length, std::int64_t label,
                     RowQuestions questions) {
+  // A few classes are compared sooner than they are padded to whole vectors.
+  constexpr std::int64_t kFewClasses = 32;
+  if (length < kFewClasses && element == Element::float32 && !questions.rivals &&
+      !questions.likelihood) {
+    const auto* const scores = static_cast<const float*>(row);
+    float best = scores[0];
+    bool has_nan = false;
+    for (std::int64_t i = 0; i < length; ++i) {
+      best = std::max(best, scores[i]);
+      has_nan |= std::isnan(scores[i]);
+    }
+    std::uint32_t ties = 0;
+    for (std::int64_t i = 0; i < length; ++i) ties |= (scores[i] == best ? 1U : 0U) << i;
+    if (!has_nan) return {.best_class = std::countr_zero(ties), .best = best};
+  }
   return HWY_DYNAMIC_DISPATCH(scan)(row, element, length, label, questions);
 }
 

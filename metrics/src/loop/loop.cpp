@@ -41,7 +41,7 @@ bool is_out_of_memory(const std::exception& error) {
 }
 
 /// The samples that a rank has yet to do, and its samples a second so far.
-struct Backlog {
+struct RankBacklog {
   std::int64_t next;
   std::int64_t end;
   double speed;
@@ -52,10 +52,10 @@ struct Backlog {
 };
 
 /// Gives each rank that has finished the end of the longest backlog, so that both finish together.
-void share_out(std::span<Backlog> ranks) {
-  for (Backlog& taker : ranks) {
+void share_out(std::span<RankBacklog> ranks) {
+  for (RankBacklog& taker : ranks) {
     if (taker.next < taker.end) continue;
-    Backlog& giver = *std::ranges::max_element(ranks, {}, &Backlog::seconds);
+    RankBacklog& giver = *std::ranges::max_element(ranks, {}, &RankBacklog::seconds);
     // Ranks of equal speed keep their shares, and so round alike in every run.
     if (giver.seconds() < Seconds(kCheckInterval).count()) return;
     const double part = taker.speed / (taker.speed + giver.speed);
@@ -125,7 +125,7 @@ class Share {
   /// Collective. `busy` is the time that this rank has worked so far.
   void rebalance(CheckedGroup& group, const CollectiveCall& call, Seconds busy) {
     const double speed = done_ > 0 ? static_cast<double>(done_) / busy.count() : 0;
-    std::vector ranks = gather_records(group, call, Backlog{next_, end_, speed});
+    std::vector ranks = gather_records(group, call, RankBacklog{next_, end_, speed});
     share_out(ranks);
     next_ = ranks[group.rank()].next;
     end_ = ranks[group.rank()].end;

@@ -34,9 +34,16 @@ std::string describe_options(const TopSamplesOptions& options) {
 /// NaN sorts first, so it is never dropped unseen.
 Candidates best_of(const std::vector<at::Tensor>& ids, const std::vector<at::Tensor>& keys,
                    std::int64_t k) {
-  const auto [ascending_ids, by_id] = at::cat(ids).sort();
+  Candidates all{at::cat(ids), at::cat(keys)};
+  // Only the host can leave out the hopeless ones first, since their number is not known ahead.
+  if (all.keys.is_cpu() && all.keys.numel() > k) {
+    const at::Tensor least = std::get<0>(all.keys.topk(k))[k - 1];
+    const at::Tensor hopeful = all.keys.lt(least).logical_not_().nonzero().view(-1);
+    all = {all.ids.index_select(0, hopeful), all.keys.index_select(0, hopeful)};
+  }
+  const auto [ascending_ids, by_id] = all.ids.sort();
   const auto [sorted, by_key] =
-      at::cat(keys).index_select(0, by_id).sort(/*stable=*/true, 0, /*descending=*/true);
+      all.keys.index_select(0, by_id).sort(/*stable=*/true, 0, /*descending=*/true);
   return {ascending_ids.index_select(0, by_key.slice(0, 0, k)), sorted.slice(0, 0, k).clone()};
 }
 

@@ -4,6 +4,7 @@
 #include <lockstep/binary_ranking.h>
 
 #include "comm/internal/collective_call.h"
+#include "metrics/src/backlog.h"
 #include "metrics/src/inputs.h"
 #include "metrics/src/ranking/ranking_curve.h"
 
@@ -25,6 +26,25 @@ RankingScores rank_samples(const Totals& totals) {
   return std::move(samples).rank();
 }
 
+void keep_samples(MetricState& state, const BinaryRankingOptions& options, const at::Tensor& scores,
+                  const at::Tensor& labels) {
+  const Labels truth = take_labels(state, labels, scores.device(), 2, options.ignore_index);
+  const at::Tensor kept =
+      truth.classes.masked_fill(truth.counts.logical_not(), kIgnoredLabel).reshape(-1);
+  if (scores.is_floating_point() || scores.element_size() < 8) {
+    flag_nan_scores(state, scores, truth.counts);
+    state.add("scores", scores.reshape(-1));
+    state.add("labels", kept);
+    return;
+  }
+  const at::Tensor integers = scores.to(at::kLong);
+  if (scores.scalar_type() == at::kUInt64) {
+    state.flag(integers.lt(0).logical_and_(truth.counts), scores, "scores below 2^63",
+               "Subtract 2^63, and pass them as int64.");
+  }
+  state.add("integer_samples", at::stack({integers.reshape(-1), kept}, 1));
+}
+
 }  // namespace
 
 BinaryRanking::BinaryRanking(const BinaryRankingOptions& options)
@@ -44,21 +64,7 @@ void BinaryRanking::update(const at::Tensor& scores, const at::Tensor& labels) {
         "class 1 alone, and convert the labels to int64.",
         describe_tensor(scores), describe_tensor(labels)));
   }
-  const Labels truth = take_labels(state(), labels, scores.device(), 2, options_.ignore_index);
-  const at::Tensor kept =
-      truth.classes.masked_fill(truth.counts.logical_not(), kIgnoredLabel).reshape(-1);
-  if (scores.is_floating_point() || scores.element_size() < 8) {
-    flag_nan_scores(state(), scores, truth.counts);
-    state().add("scores", scores.reshape(-1));
-    state().add("labels", kept);
-    return;
-  }
-  const at::Tensor integers = scores.to(at::kLong);
-  if (scores.scalar_type() == at::kUInt64) {
-    state().flag(integers.lt(0).logical_and_(truth.counts), scores, "scores below 2^63",
-                 "Subtract 2^63, and pass them as int64.");
-  }
-  state().add("integer_samples", at::stack({integers.reshape(-1), kept}, 1));
+  score_soon(state(), scores, labels, /*least_dims=*/1, with_options(keep_samples, options_));
 }
 
 BinaryRankingResult BinaryRanking::finish(const Totals& totals) const {

@@ -4,6 +4,7 @@
 #include <lockstep/class_ranking.h>
 
 #include "comm/internal/collective_call.h"
+#include "metrics/src/backlog.h"
 #include "metrics/src/class_counts.h"
 #include "metrics/src/mistakes.h"
 #include "metrics/src/probabilities.h"
@@ -93,6 +94,24 @@ double weighted_by_positives(const std::vector<RankingScores>& classes,
   return ratio(sum, weight);
 }
 
+void keep_scores(MetricState& state, const ClassRankingOptions& options, const at::Tensor& scores,
+                 const at::Tensor& labels) {
+  const std::int64_t classes = options.num_classes;
+  const at::Device device = scores.device();
+  if (options.multi_label) {
+    return for_each_row_tile(scores, labels, [&](const at::Tensor& tile, const at::Tensor& own) {
+      keep_ranked_rows(state, options, tile, take_flags(state, own, device, options.ignore_index));
+    });
+  }
+  for_each_tile(scores, take_labels(state, labels, device, classes, options.ignore_index),
+                [&](const at::Tensor& tile, const Labels& own) {
+                  const at::Tensor all = at::arange(classes, own.classes.options());
+                  keep_ranked_rows(state, options, tile,
+                                   {own.classes.unsqueeze(1).eq(all).to(at::kLong),
+                                    own.counts.unsqueeze(1).expand(tile.sizes())});
+                });
+}
+
 }  // namespace
 
 ClassRanking::ClassRanking(const ClassRankingOptions& options)
@@ -139,22 +158,9 @@ void ClassRanking::update(const at::Tensor& scores, const at::Tensor& labels) {
           options_.max_bytes, 9 * rows * classes, rows, classes));
     }
   }
-
-  const at::Device device = scores.device();
-  if (options_.multi_label) {
-    return for_each_row_tile(scores, labels, [&](const at::Tensor& tile, const at::Tensor& own) {
-      keep_ranked_rows(state(), options_, tile,
-                       take_flags(state(), own, device, options_.ignore_index));
-    });
-  }
-  if (!options_.probabilities) look_for_probabilities(state(), scores);
-  for_each_tile(scores, take_labels(state(), labels, device, classes, options_.ignore_index),
-                [&](const at::Tensor& tile, const Labels& own) {
-                  const at::Tensor all = at::arange(classes, own.classes.options());
-                  keep_ranked_rows(state(), options_, tile,
-                                   {own.classes.unsqueeze(1).eq(all).to(at::kLong),
-                                    own.counts.unsqueeze(1).expand(tile.sizes())});
-                });
+  if (!options_.multi_label && !options_.probabilities) look_for_probabilities(state(), scores);
+  score_soon(state(), scores, labels, /*least_dims=*/options_.multi_label ? 2 : 1,
+             with_options(keep_scores, options_));
 }
 
 ClassRankingResult ClassRanking::finish(const Totals& totals) const {

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from lockstep import _core
 from lockstep._metrics.metric import Metric, MetricState
 from lockstep._support.arguments import Array
@@ -32,8 +34,10 @@ class CoreMetric(Metric[Result]):
         return result
 
     def _update(self, **arrays: Array) -> None:
-        state = self.state
-        self._core.update(*(state.tensor(array, name) for name, array in arrays.items()))
+        for name, array in arrays.items():
+            if not isinstance(array, Tensor):
+                arrays[name] = self.state.tensor(array, name)
+        self._core.update(*arrays.values())
 
 
 class Classification(CoreMetric[_core.ClassificationResult]):

@@ -230,3 +230,49 @@ def test_a_table_has_no_escape_codes():
     metric = lockstep.Tagging(tags=["O", "B-\x1b[2J\x9bé"])
     metric.update(["B-\x1b[2J\x9bé"], ["O"])
     assert "?[2J?é" in str(metric.compute(None))
+
+
+SMALL_BATCHES = {
+    "Classification": ({"num_classes": 5, "top_k": 2}, "classes"),
+    "ConfusionMatrix": ({"num_classes": 5}, "classes"),
+    "Calibration": ({}, "classes"),
+    "Perplexity": ({}, "classes"),
+    "ClassRanking": ({"num_classes": 5}, "classes"),
+    "MultiLabel": ({"num_classes": 5}, "flags"),
+    "BinaryRanking": ({}, "flags"),
+    "Regression": ({"num_outputs": 5}, "numbers"),
+    "Summary": ({}, "numbers"),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_BATCHES)
+def test_many_small_batches_score_as_one_large_one(world, name):
+    options, kind = SMALL_BATCHES[name]
+    scores = torch.randn(2503, 5).float().double().to(world.device)
+    labels = {
+        "classes": torch.randint(5, (2503,)),
+        "flags": torch.randint(2, (2503, 5)),
+        "numbers": torch.rand(2503, 5),
+    }[kind].to(world.device)
+    whole, small = (getattr(lockstep, name)(**options) for _ in range(2))
+    whole.update(scores, labels)
+    small.update(scores[:9], labels[:9])
+    small.reset()
+    for number, rows in enumerate(torch.arange(2503, device=world.device).split(97)):
+        batch = scores[rows], labels[rows]
+        with torch.inference_mode(number % 2 == 0):
+            small.update(*batch)
+        # A loop may reuse its buffers.
+        batch[0].fill_(math.nan)
+        if number == 1:
+            small = copy.deepcopy(small)
+    assert small.compute(world).to_dict() == pytest.approx(whole.compute(world).to_dict(), 1e-12)
+
+
+def test_rows_that_wait_to_be_scored_count_during_a_filler(world, several):
+    metric = lockstep.Summary()
+    sampler = lockstep.Sampler(world.size + 1, world, global_batch_size=world.size, fillers=True)
+    for step, rows in enumerate(sampler.epoch(0)):
+        metric.update(rows.double())
+        total = metric.compute(world).sum if step == 1 else None
+    assert total == sum(range(world.size + 1))
