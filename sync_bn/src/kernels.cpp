@@ -11,9 +11,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/native_batch_norm.h>
-#include <ATen/ops/native_batch_norm_backward.h>
-#include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 
 #include "comm/internal/tensors.h"
@@ -25,66 +22,6 @@ namespace {
 at::Tensor widened(const at::Tensor& values, const at::Tensor& input) {
   return values.defined() ? values.to(accumulation_type(input.scalar_type())) : values;
 }
-
-/// For any device. The passes over the input are LibTorch's plain batch-norm kernels, so they are
-/// as fast as those and keep their memory formats. The channels' values are worked out in double.
-class PortableKernels final : public NormKernels {
- public:
-  /// Variances are merged as deviations from the common mean, and not as raw squares, which would
-  /// cancel under a large mean.
-  [[nodiscard]] Statistics merge(const at::Tensor& rows, std::int64_t count,
-                                 const NormSettings& settings,
-                                 const RunningStatistics& running) const override {
-    const auto [means, variances, counts] = RowParts(rows.to(at::kDouble));
-    const at::Tensor shares = counts.div(counts.sum());
-    const at::Tensor mean = means.mul(shares).sum(0);
-    const at::Tensor variance = means.sub(mean).square_().add_(variances).mul_(shares).sum(0);
-    return finish_statistics(mean, variance, count, settings, running);
-  }
-
-  [[nodiscard]] at::Tensor normalize(const at::Tensor& input, const at::Tensor& weight,
-                                     const at::Tensor& bias,
-                                     const Statistics& statistics) const override {
-    return affine(input, statistics.mean, gain_of(weight, statistics), bias);
-  }
-
-  [[nodiscard]] GradientSums sum_gradient(const at::Tensor& dy, const at::Tensor& input,
-                                          const at::Tensor& weight,
-                                          const Statistics& statistics) const override {
-    const at::Tensor mean = widened(statistics.mean, input);
-    const at::Tensor ones = at::ones_like(mean);
-    const auto [unused, centred, plain] = at::native_batch_norm_backward(
-        dy, input, ones, {}, {}, mean, ones, /*train=*/true, /*eps=*/0, {false, true, true});
-    return {plain, centred, weight.defined() ? centred.mul(statistics.invstd) : at::Tensor()};
-  }
-
-  /// gain · (dy - mean(dy) - x̂ · mean(dy · x̂)), with the means over the whole group.
-  [[nodiscard]] at::Tensor input_gradient(const at::Tensor& dy, const at::Tensor& input,
-                                          const at::Tensor& weight, const Statistics& statistics,
-                                          const at::Tensor& sums,
-                                          std::int64_t count) const override {
-    const at::Tensor gain = gain_of(weight, statistics);
-    const at::Tensor terms = sums.mul(gain).div_(-count);
-    at::DimVector per_channel(input.dim(), 1);
-    per_channel[1] = -1;
-    return affine(input, statistics.mean, terms[1].mul(statistics.invstd.square()), terms[0])
-        .addcmul_(dy, widened(gain, input).view(per_channel));
-  }
-
- private:
-  static at::Tensor gain_of(const at::Tensor& weight, const Statistics& statistics) {
-    return weight.defined() ? statistics.invstd.mul(weight) : statistics.invstd;
-  }
-
-  /// scale · (input - mean) + shift, in one pass.
-  static at::Tensor affine(const at::Tensor& input, const at::Tensor& mean, const at::Tensor& scale,
-                           const at::Tensor& shift) {
-    const at::Tensor centre = widened(mean, input);
-    return std::get<0>(at::native_batch_norm(input, widened(scale, input), widened(shift, input),
-                                             centre, at::ones_like(centre), /*training=*/false,
-                                             /*momentum=*/0, /*eps=*/0));
-  }
-};
 
 /// ATen's kernels for synchronised batch norm, which only CUDA has. Each is about one launch.
 class CudaKernels final : public NormKernels {
@@ -175,11 +112,10 @@ Statistics finish_statistics(const at::Tensor& mean, const at::Tensor& variance,
 }
 
 const NormKernels& NormKernels::of(at::Device device, std::int64_t count) {
-  static const PortableKernels portable;
   static const CudaKernels cuda;
   // CUDA's kernels count in 32 bits.
   if (device.is_cuda() && count <= std::numeric_limits<std::int32_t>::max()) return cuda;
-  return portable;
+  return portable_kernels();
 }
 
 }  // namespace lockstep::detail

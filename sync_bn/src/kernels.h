@@ -81,4 +81,9 @@ class NormKernels {
                                                   std::int64_t count) const = 0;
 };
 
+/// For any device. The passes over the input are LibTorch's plain batch-norm kernels, so they are
+/// as fast as those and keep their memory formats. The host works out the channels' values, in
+/// double: as operators, those few sums would take twice as long as the passes of a small layer.
+const NormKernels& portable_kernels();
+
 }  // namespace lockstep::detail
