@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <span>
+
+#include <c10/util/SmallVector.h>
 
 #include "comm/internal/hash.h"
 
@@ -19,11 +22,21 @@ class Permutation {
         key_(key),
         half_bits_(std::max(kLeastHalfBits, static_cast<int>(std::bit_width(size - 1) + 1) / 2)) {}
 
-  [[nodiscard]] std::uint64_t operator()(std::uint64_t position) const {
-    do {
-      position = encipher(position);
-    } while (position >= size_);
-    return position;
+  /// Gives the values at the positions from `start` on. It goes through them in passes, so that the
+  /// processor overlaps their rounds.
+  void fill(std::uint64_t start, std::span<std::int64_t> values) const {
+    c10::SmallVector<std::int64_t*, 64> pending;
+    for (std::int64_t& value : values)
+      pending.push_back(&(value = static_cast<std::int64_t>(start++)));
+    while (!pending.empty()) {
+      std::size_t left = 0;
+      for (std::int64_t* const value : pending) {
+        *value = static_cast<std::int64_t>(encipher(*value));
+        pending[left] = value;
+        left += static_cast<std::uint64_t>(*value) >= size_ ? 1 : 0;
+      }
+      pending.resize(left);
+    }
   }
 
  private:

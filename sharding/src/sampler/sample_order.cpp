@@ -64,18 +64,14 @@ std::uint64_t SampleOrder::lengths_hash() const {
 }
 
 void SampleOrder::draw(std::uint64_t key, std::int64_t start, std::span<std::int64_t> rows) const {
-  const Permutation order(num_samples_, key);
+  if (running_weights_.empty() && shuffle_) return Permutation(num_samples_, key).fill(start, rows);
+  if (running_weights_.empty()) return std::iota(rows.begin(), rows.end(), start);
   std::uint64_t position = start;
   for (std::int64_t& row : rows) {
-    if (running_weights_.empty()) {
-      row = static_cast<std::int64_t>(shuffle_ ? order(position) : position);
-    } else {
-      // In (0, 1], so that no sample of weight 0 is the first to reach it.
-      const double fraction = std::ldexp((scramble(key + kGoldenStep * position) >> 11) + 1, -53);
-      row = std::ranges::lower_bound(running_weights_, fraction * running_weights_.back()) -
-            running_weights_.begin();
-    }
-    ++position;
+    // In (0, 1], so that no sample of weight 0 is the first to reach it.
+    const double fraction = std::ldexp((scramble(key + kGoldenStep * position++) >> 11) + 1, -53);
+    row = std::ranges::lower_bound(running_weights_, fraction * running_weights_.back()) -
+          running_weights_.begin();
   }
 }
 
@@ -86,10 +82,11 @@ SampleOrder::Window SampleOrder::group_by_length(std::uint64_t key, std::int64_t
   std::ranges::stable_sort(sorted, std::greater(),
                            [this](std::int64_t row) { return lengths_[row]; });
   Window window{key, start};
-  const Permutation order(batches, hash_combine(key, start));
-  for (std::int64_t batch = 0; batch < batches; ++batch) {
-    const auto first =
-        sorted.begin() + (shuffle_ ? static_cast<std::int64_t>(order(batch)) : batch) * batch_size_;
+  std::vector<std::int64_t> order(batches);
+  std::iota(order.begin(), order.end(), 0);
+  if (shuffle_) Permutation(batches, hash_combine(key, start)).fill(0, order);
+  for (const std::int64_t batch : order) {
+    const auto first = sorted.begin() + batch * batch_size_;
     window.rows.insert(window.rows.end(), first, first + batch_size_);
   }
   return window;

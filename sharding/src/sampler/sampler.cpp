@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
@@ -100,7 +101,8 @@ Sampler::Epoch::Share Sampler::Epoch::share(std::int64_t index) const {
 
   const std::int64_t count = part.is_filler && !options.fillers ? 0 : part.count;
   detail::SamplerNotes::of_process().note_share(count == 0);
-  at::Tensor rows = at::empty({count}, at::kLong);
+  // The dispatcher would take longer than the shuffle of a small batch.
+  at::Tensor rows = at::detail::empty_cpu({count}, at::kLong);
   plan_->order->fill(number_, start + part.first, std::span(rows.data_ptr<std::int64_t>(), count));
   return {rows, part.is_filler && options.fillers, part.is_even};
 }

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Sized
+import functools
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NoReturn
 
 import torch
 import torch.utils.data
 
+from lockstep import _core
 from lockstep._support import generators
 from lockstep._support.errors import (
     ArgumentError,
@@ -16,6 +18,7 @@ from lockstep._support.errors import (
 from lockstep._support.generators import seed_of
 from lockstep._support.signatures import collective
 from lockstep._training.loading import same_data
+from lockstep._training.loading.fetching import fetcher_of
 from lockstep._training.loading.sampler import Sampler, SamplerLoop
 
 Samples = torch.utils.data.Dataset[Any] | Sequence[Any]
@@ -58,18 +61,28 @@ class LoadedEpoch:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
-        loader = self._loader
-        requests = loader._requests.requests = self._requests()
-        loaded = iter(loader._loader)
+        load = self._start_loading()
         with SamplerLoop() as loop:
             for rows, is_filler, is_even in self._batches._shares():
-                if loader._loader.persistent_workers and loader._requests.requests is not requests:
-                    cause = "persistent workers serve one loop at a time, and another has begun."
-                    raise_locally("DataLoader", f"{cause} Give that one a loader of its own.")
-                batch = next(loaded) if len(rows) else None
-                loop.hand_out(batch, is_filler)
-                loop.note_shares(is_even)
+                batch = load(indices) if (indices := rows.tolist()) else None
+                loop.note_share(is_filler, is_even)
                 yield batch
+
+    def _start_loading(self) -> Callable[[list[int]], Any]:
+        """Returns the function that gives each batch that has rows, in turn."""
+        pytorchs, order = self._loader._loader, self._loader._requests
+        if pytorchs.num_workers == 0 and not pytorchs.pin_memory:
+            return functools.partial(_core.while_loading, fetcher_of(pytorchs))
+        requests = order.requests = self._requests()
+        loaded = iter(pytorchs)
+
+        def take_next(_: list[int]) -> Any:
+            if pytorchs.persistent_workers and order.requests is not requests:
+                cause = "persistent workers serve one loop at a time, and another has begun."
+                raise_locally("DataLoader", f"{cause} Give that one a loader of its own.")
+            return next(loaded)
+
+        return take_next
 
     def _requests(self) -> Iterator[Request]:
         for batch, (rows, *_) in enumerate(self._batches._shares(), self._first_batch):

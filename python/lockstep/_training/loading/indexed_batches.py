@@ -8,20 +8,19 @@ import contextlib
 import functools
 import itertools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader
 
 from lockstep import _core
 from lockstep._comm.gather import gather_by_rank
 from lockstep._support import generators
 from lockstep._support.generators import seed_of
 from lockstep._training.loading.data_loader import Request
+from lockstep._training.loading.fetching import fetcher_of
 from lockstep._training.loading.global_batches import (
     Batches,
     GlobalBatches,
@@ -146,24 +145,6 @@ class _SharedOrder:
         return [flat[first:end] for first, end in itertools.pairwise([0, *ends.tolist()])]
 
 
-def fetcher_of(loader: DataLoader[Any]) -> Callable[[list[Any]], Any]:
-    """The function from indices to the batch that the loader would make of them."""
-    dataset: Any = loader.dataset
-    collate = loader.collate_fn
-    if loader.batch_sampler is None:
-        return lambda rows: collate(dataset[rows])
-    if type(dataset) is TensorDataset and collate is default_collate:
-        return functools.partial(_rows_of, dataset)
-    if fetch := getattr(dataset, "__getitems__", None):
-        return lambda rows: collate(fetch(rows))
-    return lambda rows: collate(list(map(dataset.__getitem__, rows)))
-
-
-def _rows_of(dataset: TensorDataset, rows: list[int]) -> list[Tensor]:
-    index = torch.from_numpy(np.array(rows))
-    return [tensor[index].contiguous() for tensor in dataset.tensors]
-
-
 class IndexedBatches(GlobalBatches):
     """Each rank loads only its own part of a batch."""
 
@@ -185,7 +166,6 @@ class IndexedBatches(GlobalBatches):
         with self._order.replaying(position, "at_start"):
             loaded: Iterator[Any] = iter(self._copy)
         if self.loader.num_workers == 0:
-            # The bookkeeping of PyTorch's iterator takes as long as a small batch does.
             load = functools.partial(_core.while_loading, fetcher_of(self.loader))
             loaded = map(load, self._order.requests)
         return self._deliver(loaded, position, requested)

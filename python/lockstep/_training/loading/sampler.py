@@ -18,12 +18,19 @@ from lockstep._training import fillers, ownership
 class SamplerLoop(fillers.Loop):
     """Also lets the check of optimizers know whether the ranks' shares are equal."""
 
-    def note_shares(self, are_even: bool) -> None:
-        (ownership.uneven_loops.discard if are_even else ownership.uneven_loops.add)(self)
+    is_even = True
+
+    def note_share(self, is_filler: bool, is_even: bool) -> None:
+        if is_filler or self.is_filler or is_even != self.is_even:
+            self.hand_out(None, is_filler)
+            self.is_even = is_even
+            (ownership.uneven_loops.discard if is_even else ownership.uneven_loops.add)(self)
+        else:
+            self._mark.set(False)
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
-        self.note_shares(True)
+        ownership.uneven_loops.discard(self)
 
 
 class Epoch(Sequence[Tensor]):
@@ -51,8 +58,7 @@ class Epoch(Sequence[Tensor]):
     def __iter__(self) -> Iterator[Tensor]:
         with SamplerLoop() as loop:
             for rows, is_filler, is_even in self._shares():
-                loop.hand_out(rows, is_filler)
-                loop.note_shares(is_even)
+                loop.note_share(is_filler, is_even)
                 yield as_rows(rows)
 
     def _shares(self) -> Iterator[tuple[Tensor, bool, bool]]:
