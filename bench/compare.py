@@ -23,8 +23,9 @@ def summarize(timings: list[Timing], unit: str) -> tuple[float, str]:
         scale, unit = (
             (1, "s") if median > 0.999 else (1e3, "ms") if median > 999e-6 else (1e6, "µs")
         )
-    spread = (max(seconds) - min(seconds)) / 2 / median
-    return median, f"{median * scale:.{3 if median < 1000 else 4}g} {unit} ±{spread:3.0%}"
+    spread = (max(seconds) - min(seconds)) / 2 / (median or 1)
+    figure = f"{median * scale:.3g}" if median < 1000 else f"{median:,.0f}"
+    return median, f"{figure} {unit} ±{spread:3.0%}"
 
 
 def hold(contest: Contest, turns: int) -> list[tuple[Row, float]]:
@@ -35,19 +36,23 @@ def hold(contest: Contest, turns: int) -> list[tuple[Row, float]]:
             for name, timing in contender().items():
                 timings[name].append(timing)
 
-    ratios = []
+    results = []
     for row in contest.rows:
+        if row.work.startswith("C++") and row.ours not in timings:
+            continue
         answers = timings[row.ours][0].answer, timings[row.theirs][0].answer
         if row.is_same_work and not math.isclose(*answers, rel_tol=1e-3):
             raise SystemExit(f"{row.work}: Lockstep says {answers[0]}, and {row.peer} {answers[1]}")
         ours, our_text = summarize(timings[row.ours], row.unit)
         theirs, their_text = summarize(timings[row.theirs], row.unit)
-        ratio = theirs / ours
+        ratio = theirs / ours if ours else math.inf if theirs else 1
         goal = f"{row.goal:6.2f}{'' if ratio >= row.goal else '  missed'}" if row.goal else ""
-        print(f"{row.work:<30}{our_text:>15}  {row.peer:<24}{their_text:>15}{ratio:9.2f}{goal}")
-        ratios.append((row, ratio))
-    sys.stdout.flush()
-    return ratios
+        line = f"{row.work:<50}{our_text:>22}  {row.peer:<24}{their_text:>22}{ratio:9.2f}{goal}"
+        results.append((row, ratio, line))
+    if contest.is_worst_first:
+        results.sort(key=lambda result: (result[0].unit != "s", result[0].unit, result[1]))
+    print(*(line for *_, line in results), sep="\n", flush=True)
+    return [(row, ratio) for row, ratio, _ in results]
 
 
 def beside_strongest_peers(ratios: list[tuple[Row, float]]) -> list[tuple[str, str, float]]:
@@ -69,14 +74,9 @@ def main() -> None:
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
         output_of(sys.executable, HERE / "inputs.py", folder)
-        print(f"{'work':<30}{'Lockstep':>15}  {'peer':<24}{'its time':>15}{'ratio':>9}{'goal':>6}")
+        print(f"{'work':<50}{'Lockstep':>22}  {'peer':<24}{'its time':>22}{'ratio':>9}{'goal':>6}")
         for name, contest in contests(folder).items():
-            # The peers' PyTorch can load the package of the cpu flavour only.
-            is_default = (
-                name not in ("python", "prepare", "trainer", "offload", "backend")
-                or os.environ.get("LOCKSTEP_FLAVOR") == "cpu"
-            )
-            if name in options.contests or (is_default and not options.contests):
+            if name in options.contests or not options.contests:
                 for script in contest.inputs:
                     output_of(sys.executable, HERE / script, folder)
                 ratios += hold(contest, options.turns)

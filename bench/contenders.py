@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MIB = 1 << 20
 # For all sides alike. Otherwise the layout of a process's heap decides whether it faults its
@@ -40,6 +40,25 @@ def program(*command: object, threads: int = 1) -> Contender:
     def run() -> Timings:
         lines = re.findall(r"^(\w+) (\S+) (\S+)$", output_of(*command, threads=threads), re.M)
         return {name: Timing(float(s), float(answer)) for name, s, answer in lines}
+
+    return run
+
+
+def features(*command: object, describe: Callable[[dict[str, Any], str, str], None]) -> Contender:
+    """A contender that prints what features/__main__.py describes.
+
+    It calls `describe` with each line, a unit and the name of our timing. The peer's ends in _peer.
+    """
+
+    def run() -> Timings:
+        timings = {}
+        for line in map(json.loads, re.findall(r"^{.*}$", output_of(*command), re.M)):
+            for unit, (ours, theirs) in line["figures"].items():
+                work = line["work"] if unit == "s" else f"{line['work']} {unit}"
+                name = re.sub(r"\W+", "_", re.sub(r"(?<=\d),(?=\d)", "", work))
+                timings |= {name: Timing(ours), f"{name}_peer": Timing(theirs)}
+                describe(line, unit, name)
+        return timings
 
     return run
 

@@ -14,6 +14,8 @@ struct Entry {
   std::string name;
   /// Does the work once, and returns its answer.
   std::function<double()> work;
+  /// The time is reported for each of the calls that `work` makes.
+  int calls = 1;
 };
 
 class Contest {
@@ -53,5 +55,6 @@ void gather_records(const Contest& contest);
 void score_detections(const Contest& contest);
 void score_masks_and_poses(const Contest& contest);
 void score_logits(const Contest& contest);
+void time_features(const Contest& contest);
 
 }  // namespace lockstep::bench

@@ -4,13 +4,15 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from contenders import MIB, Contender, intel_mpi, lockstep_bench, program, whole_command
+from contenders import MIB, Contender, features, intel_mpi, lockstep_bench, program, whole_command
 from peer_coco import LIBRARIES
 
 HERE = Path(__file__).parent
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+# The Python of the build, so that both sides have the same PyTorch. This one has the other peers.
+PYTHON = os.environ["LOCKSTEP_PYTHON"]
+TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 SIZES = [2**power for power in range(3, 27)]
 
 
@@ -32,6 +34,7 @@ class Contest(NamedTuple):
     rows: list[Row]
     inputs: tuple[str, ...] = ()
     """Scripts that write what it needs beside the common inputs."""
+    is_worst_first: bool = False
 
 
 def size_name(size: int) -> str:
@@ -71,15 +74,15 @@ def contests(folder: str) -> dict[str, Contest]:
     def ours(work: str, ranks: int = 2) -> Contender:
         return program("lockstep", "run", "-n", ranks, "contender", work, folder)
 
-    def on_ranks(work: str) -> Contender:
-        return program(*TORCHRUN, HERE / "peer_ranks.py", work, folder)
+    def on_ranks(work: str, python: str = PYTHON) -> Contender:
+        return program(python, *TORCHRUN[1:], HERE / "peer_ranks.py", work, folder)
 
-    def alone(work: str, threads: int) -> Contender:
-        return program(sys.executable, HERE / "peer_metrics.py", work, folder, threads=threads)
+    def alone(work: str, threads: int, python: str = sys.executable) -> Contender:
+        return program(python, HERE / "peer_metrics.py", work, folder, threads=threads)
 
     def in_python(work: str, ranks: int = 2) -> Contender:
         script = HERE / "in_python.py"
-        return program("lockstep", "run", "-n", ranks, sys.executable, script, work, folder)
+        return program("lockstep", "run", "-n", ranks, PYTHON, script, work, folder)
 
     def beside_cpp(work: str, name: str, goal: float = 0.8) -> Row:
         return Row(f"Python: {work}", f"{name}_python", "C++", name, goal, True, False)
@@ -88,9 +91,9 @@ def contests(folder: str) -> dict[str, Contest]:
     score_files = "lockstep", "score", "coco", "--json", *files
     peer_coco = sys.executable, HERE / "peer_coco.py"
     unused = "DDP, finding unused"
-    return {
+    named = {
         "collectives": Contest(
-            [lockstep_bench(), intel_mpi, on_ranks("deepspeed"), on_ranks("gloo")],
+            [lockstep_bench(), intel_mpi, on_ranks("deepspeed", sys.executable), on_ranks("gloo")],
             collective_rows(),
         ),
         "buckets": Contest(
@@ -175,7 +178,7 @@ def contests(folder: str) -> dict[str, Contest]:
             inputs=("coco_inputs.py",),
         ),
         "logits": Contest(
-            [ours("logits", ranks=1), alone("logits", 1)],
+            [ours("logits", ranks=1), alone("logits", 1, PYTHON)],
             [
                 Row("mean IoU", "iou", "torchmetrics, NCHW", "iou_peer", 25),
                 Row("mean IoU", "iou", "torchmetrics, NHWC", "iou_channels_last_peer", 25),
@@ -224,6 +227,26 @@ def contests(folder: str) -> dict[str, Contest]:
         ),
         "scaling": scaling(),
     }
+    if mock := os.environ.get("LOCKSTEP_MOCK"):
+        named["features"] = every_feature(ours("features"), mock, named["trainer"])
+    return named
+
+
+def every_feature(in_cpp: Contender, mock: str, trainers: Contest) -> Contest:
+    """Its rows are known once it has run. It needs the mock, and the torchvision of that flavour."""
+    rows = list(trainers.rows)
+
+    def add_rows(line: dict[str, Any], unit: str, name: str) -> None:
+        goal = line["goal"] if unit == "s" else 0
+        row = Row(line["work"], name, line["peer"], f"{name}_peer", goal, False, False, unit)
+        if row not in rows:
+            rows.extend([row, row._replace(work=f"C++: {row.work}", ours=f"cpp_{name}")])
+
+    job = "lockstep", "run", "-n", 2, PYTHON, "-m", "features"
+    path = f"PYTHONPATH={HERE}:{os.environ['PYTHONPATH']}"
+    on_mock = "env", "-u", "CUDA_VISIBLE_DEVICES", path, mock
+    sides = [features(*start, *job, describe=add_rows) for start in (("env", path), on_mock)]
+    return Contest([*sides, in_cpp, *trainers.contenders], rows, is_worst_first=True)
 
 
 def prepare() -> Contest:
@@ -237,15 +260,14 @@ def prepare() -> Contest:
         for rows, workers in ((8, 0), (256, 0), (8, 1))
     ] + [(f"{rows} rows of tensors", f"TensorDataset_{rows}_0") for rows in (8, 256)]
     return Contest(
-        [program("lockstep", "run", "-n", 2, sys.executable, HERE / "prepared.py")],
+        [program("lockstep", "run", "-n", 2, PYTHON, HERE / "prepared.py")],
         [Row(work, ours, "explicit loop", by, 1 / 1.03, False, False) for work, ours, by in steps]
         + [Row(work, n, "DistributedSampler", f"{n}_peer", 1, False, False) for work, n in loaders],
     )
 
 
 def trainer() -> Contest:
-    """It runs with the tests' libraries, among which is transformers."""
-    job = "lockstep", "run", "-n", 2, os.environ["LOCKSTEP_PYTHON"], HERE / "trainers.py"
+    job = "lockstep", "run", "-n", 2, PYTHON, HERE / "trainers.py"
     # glibc then returns large blocks at once. Otherwise the peak varies from run to run.
     frugal = "env", "-u", "MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_=1048576"
     return Contest(
@@ -282,7 +304,7 @@ def trainer() -> Contest:
 
 def offload(folder: str) -> Contest:
     """The rows of the link need the mock's flavour."""
-    script = os.environ["LOCKSTEP_PYTHON"], HERE / "offloaded.py"
+    script = PYTHON, HERE / "offloaded.py"
     frugal = "env", "-u", "MALLOC_MMAP_MAX_", "-u", "MALLOC_TRIM_THRESHOLD_"
     # The first run of `memory` only writes the weights.
     contenders = [program("lockstep", "run", "-n", 2, *script, "steps")] + [

@@ -40,7 +40,7 @@ void Contest::race(const std::vector<Entry>& entries, int rounds, Clock clock) c
       world.barrier();
       const double start = now();
       answers[i] = entries[i].work();
-      const double elapsed = now() - start;
+      const double elapsed = (now() - start) / entries[i].calls;
       if (round >= 0) seconds[i].push_back(world.all_reduce(elapsed, Reduce::max));
     }
   }
@@ -67,6 +67,7 @@ int main(int argc, char** argv) {
                                                               {"keep", keep_checkpoints},
                                                               {"unequal", train_unequally},
                                                               {"profile", time_profile},
+                                                              {"features", time_features},
                                                               {"shapes", score_masks_and_poses}};
   const lockstep::World world;
   works.at(argv[1])({world, argv[2]});
