@@ -150,13 +150,24 @@ OperationPtr Scheduler::start(Request request) {
   return operation;
 }
 
-void Scheduler::transfer(Operation::Kind kind, const CallSite& site,
-                         const std::function<void(Messages&)>& post) {
+OperationPtr Scheduler::transfer(Operation::Kind kind, const CallSite& site, const Tensors& tensors,
+                                 std::optional<int> peer, int tag) {
+  if (tensors.size() != 1) {
+    detail::throw_locally(
+        detail::CollectiveCall{"a send or a receive", site}.describe(),
+        "expected one tensor, got a list of another length. Make a call for each.");
+  }
   count_calling_thread();
   const std::shared_lock lifetime(lifetime_);
   require_open("a send or a receive", site);
   note_call(kind, site);
-  post(*messages_);
+  auto operation = c10::make_intrusive<Operation>(group_->rank(), kind, site, tensors, tensors);
+  if (kind.type == c10d::OpType::SEND) {
+    messages_->send(operation, tensors.front(), peer.value(), tag, site);
+  } else {
+    messages_->recv(operation, tensors.front(), peer, tag, site);
+  }
+  return operation;
 }
 
 void Scheduler::close(bool finishes) {

@@ -42,9 +42,9 @@ class Scheduler {
 
   /// A blocking call throws its error.
   OperationPtr start(Request request);
-  /// Has `post` call `Messages::send` or `recv`.
-  void transfer(Operation::Kind kind, const CallSite& site,
-                const std::function<void(Messages&)>& post);
+  /// Posts a send or a receive. A receive without a `peer` takes any rank's message.
+  OperationPtr transfer(Operation::Kind kind, const CallSite& site, const Tensors& tensors,
+                        std::optional<int> peer, int tag);
 
   /// Lets the calls that are under way finish, or else cancels them. Later calls are refused.
   void close(bool finishes);
