@@ -6,15 +6,11 @@ namespace lockstep::python {
 namespace {
 
 using detail::FoundLayer;
-using detail::NormLayer;
 using detail::NormTensors;
+using LayerPtr = std::shared_ptr<detail::NormLayer>;
 
 /// A layer's name, its channels, and a function that gives its tensors, or None once it is gone.
 using LayerDescription = std::tuple<std::string, std::int64_t, py::object>;
-
-struct LayerHandle {
-  std::shared_ptr<NormLayer> layer;
-};
 
 std::vector<FoundLayer> found_layers(const std::vector<LayerDescription>& descriptions) {
   using Tensors = std::optional<std::array<TensorArgument, 4>>;
@@ -29,12 +25,12 @@ std::vector<FoundLayer> found_layers(const std::vector<LayerDescription>& descri
   return layers;
 }
 
-std::vector<LayerHandle> synchronize(const std::vector<LayerDescription>& descriptions,
-                                     const Group& group, CallSite site) {
+std::vector<LayerPtr> synchronize(const std::vector<LayerDescription>& descriptions,
+                                  const Group& group, CallSite site) {
   std::vector<FoundLayer> layers = found_layers(descriptions);
-  std::vector<LayerHandle> handles;
+  std::vector<LayerPtr> handles;
   for (FoundLayer& found : layers)
-    found.rebind = [&](std::shared_ptr<NormLayer> layer) { handles.push_back({std::move(layer)}); };
+    found.rebind = [&](LayerPtr layer) { handles.push_back(std::move(layer)); };
   const py::gil_scoped_release no_gil;
   detail::synchronize_layers(layers, group, std::move(site));
   return handles;
@@ -46,16 +42,16 @@ void average(const std::vector<LayerDescription>& descriptions, const Group& gro
   detail::average_layers(layers, group, std::move(site));
 }
 
-at::Tensor normalize(const LayerHandle& handle, const at::Tensor& input,
-                     const TensorArgument& weight, const TensorArgument& bias, double momentum,
-                     double eps) {
-  return detail::normalize(handle.layer, input, weight, bias, {momentum, eps});
+at::Tensor normalize(const LayerPtr& layer, const at::Tensor& input, const TensorArgument& weight,
+                     const TensorArgument& bias, double momentum, double eps) {
+  return detail::normalize(layer, input, weight, bias, {momentum, eps});
 }
 
 }  // namespace
 
 void bind_batch_norm(py::module_& module) {
-  bind_class<LayerHandle>(module, "NormLayer").def("normalize", normalize, WithoutGil());
+  bind_class<detail::NormLayer, LayerPtr>(module, "NormLayer")
+      .def("normalize", normalize, WithoutGil());
   module.def("synchronize_batch_norm", synchronize);
   module.def("average_running_statistics", average);
 }

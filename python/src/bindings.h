@@ -12,14 +12,6 @@ py::class_<Class, Bases...> bind_class(py::module_& module, const char* name) {
   return {module, name, py::release_gil_before_calling_cpp_dtor()};
 }
 
-/// Something that Python ends at a moment of its choice, as at the end of a `with` block.
-template <class Object>
-struct Closable {
-  std::unique_ptr<Object> object;
-
-  void close() { object.reset(); }
-};
-
 void bind_runtime(py::module_& module);
 void bind_collectives(py::module_& module);
 void bind_world(py::module_& module);

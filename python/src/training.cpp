@@ -12,6 +12,14 @@ namespace {
 
 using detail::DataParallelAccess;
 
+/// A `FillerMark` that lives from a `set` to the next `close`.
+struct OptionalMark {
+  std::unique_ptr<FillerMark> mark;
+
+  void set(bool is_filler) { mark = std::make_unique<FillerMark>(is_filler); }
+  void close() { mark.reset(); }
+};
+
 DataParallel wrap_model(py::handle model, const Group& group, const DataParallelOptions& options,
                         CallSite site) {
   detail::ModelView view = view_model(model, Transient::included);
@@ -123,11 +131,10 @@ void bind_training(py::module_& module) {
     return load(rows);
   });
   module.def("is_filler", &is_filler);
-  py::class_<Closable<FillerMark>>(module, "FillerMark")
-      .def(py::init([] { return Closable<FillerMark>{}; }))
-      .def("set", [](Closable<FillerMark>& mark,
-                     bool is_filler) { mark.object = std::make_unique<FillerMark>(is_filler); })
-      .def("close", &Closable<FillerMark>::close);
+  py::class_<OptionalMark>(module, "FillerMark")
+      .def(py::init())
+      .def("set", &OptionalMark::set)
+      .def("close", &OptionalMark::close);
 
   bind_class<detail::Shares>(module, "Shares")
       .def(py::init(&make_shares))

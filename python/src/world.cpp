@@ -58,23 +58,13 @@ void bind_world(py::module_& module) {
       .def("share", [](const OpenWorld& world) { return OpenWorld(world.get()); })
       .def("close", &OpenWorld::close, WithoutGil());
 
-  bind_class<Closable<LongWait>>(module, "LongWait")
-      .def(py::init([](const Group& group, Seconds limit) {
-        return Closable<LongWait>{std::make_unique<LongWait>(group, in_milliseconds(limit))};
-      }))
-      .def("close", &Closable<LongWait>::close, WithoutGil());
-
-  bind_class<Closable<StopSignal>>(module, "StopSignal")
-      .def(py::init([](const Group& group) {
-        return Closable<StopSignal>{std::make_unique<StopSignal>(group)};
-      }))
-      .def(
-          "requested",
-          [](const Closable<StopSignal>& stop, CallSite site) {
-            return stop.object->requested(std::move(site));
-          },
-          WithoutGil())
-      .def("close", &Closable<StopSignal>::close, WithoutGil());
+  // A `with` block ends each of these by dropping the only reference to it.
+  bind_class<LongWait>(module, "LongWait").def(py::init([](const Group& group, Seconds limit) {
+    return std::make_unique<LongWait>(group, in_milliseconds(limit));
+  }));
+  bind_class<StopSignal>(module, "StopSignal")
+      .def(py::init<const Group&>())
+      .def("requested", &StopSignal::requested, WithoutGil());
 }
 
 }  // namespace lockstep::python

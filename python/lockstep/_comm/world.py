@@ -239,11 +239,11 @@ class LongWait:
         self._limit = _seconds(limit)
 
     def __enter__(self) -> Self:
-        self._core = _core.LongWait(self._group._core, self._limit)
+        self._core: _core.LongWait | None = _core.LongWait(self._group._core, self._limit)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._core.close()
+        self._core = None
 
 
 class StopSignal:
@@ -270,6 +270,4 @@ class StopSignal:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._core is not None:
-            self._core.close()
         self._core = None
