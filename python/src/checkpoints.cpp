@@ -1,12 +1,12 @@
 #include <deque>
+#include <ranges>
 
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include "python/src/bindings.h"
 #include "python/src/module_tree.h"
-#include "python/src/optimizers.h"
 #include "sharding/src/checkpoint/run.h"
-#include "sharding/src/checkpoint/schedulers.h"
+#include "sharding/src/optimizer/algorithm.h"
 
 namespace lockstep::python {
 namespace {
@@ -17,6 +17,7 @@ using detail::Run;
 class StepCount final : public torch::optim::LRScheduler {
  public:
   explicit StepCount(torch::optim::Optimizer& unused) : LRScheduler(unused) {}
+  using LRScheduler::step_count_;
 
  private:
   std::vector<double> get_lrs() override { return {}; }
@@ -29,10 +30,8 @@ class PythonRun {
 
   /// Python keeps alive what the pointers refer to.
   PythonRun(std::filesystem::path folder, py::handle model, const Group& group,
-            const std::vector<OptimizerHandle*>& optimizers, std::size_t schedulers,
-            const Objects& objects, CheckpointOptions options, CallSite site) {
-    for (const OptimizerHandle* handle : optimizers)
-      options.optimizers.push_back(handle->optimizer.get());
+            std::size_t schedulers, const Objects& objects, CheckpointOptions options,
+            CallSite site) {
     while (counts_.size() < schedulers)
       options.schedulers.push_back(&counts_.emplace_back(unused_));
     for (const auto& [name, functions] : objects) {
@@ -48,8 +47,7 @@ class PythonRun {
   std::optional<std::filesystem::path> save(const Progress& progress,
                                             const std::vector<unsigned>& steps, bool in_background,
                                             CallSite site) {
-    for (std::size_t i = 0; i < counts_.size(); ++i)
-      detail::step_count_of(counts_[i]) = steps.at(i);
+    for (std::size_t i = 0; i < counts_.size(); ++i) counts_[i].step_count_ = steps.at(i);
     if (!in_background) return run_.value().save(progress, {"Checkpoints::save", std::move(site)});
     run_.value().save_async(progress, {"Checkpoints::save_async", std::move(site)});
     return std::nullopt;
@@ -60,10 +58,8 @@ class PythonRun {
         best ? Run::Which::best : Run::Which::newest,
         {best ? "Checkpoints::resume_best" : "Checkpoints::resume", std::move(site)});
     if (!progress) return std::nullopt;
-    std::vector<unsigned> steps;
-    steps.reserve(counts_.size());
-    for (StepCount& count : counts_) steps.push_back(detail::step_count_of(count));
-    return std::pair(std::move(*progress), steps);
+    const auto steps = std::views::transform(counts_, &StepCount::step_count_);
+    return std::pair(std::move(*progress), std::vector(steps.begin(), steps.end()));
   }
 
   std::optional<std::filesystem::path> wait() { return run_.value().wait(); }
@@ -85,9 +81,8 @@ class PythonRun {
 
 void bind_checkpoints(py::module_& module) {
   bind_class<PythonRun>(module, "Checkpoints")
-      .def(py::init<std::filesystem::path, py::handle, const Group&,
-                    const std::vector<OptimizerHandle*>&, std::size_t, const PythonRun::Objects&,
-                    CheckpointOptions, CallSite>())
+      .def(py::init<std::filesystem::path, py::handle, const Group&, std::size_t,
+                    const PythonRun::Objects&, CheckpointOptions, CallSite>())
       .def("save", &PythonRun::save, WithoutGil())
       .def("resume", &PythonRun::resume, WithoutGil())
       .def("wait", &PythonRun::wait, WithoutGil())

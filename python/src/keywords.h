@@ -85,7 +85,8 @@ LOCKSTEP_BY_KEYWORD(UnusedParameter, name, ranks);
 
 LOCKSTEP_BY_KEYWORD(KeepBest, value, lowest);
 LOCKSTEP_BY_KEYWORD(Progress, step, epoch, batch, values);
-LOCKSTEP_BY_KEYWORD(CheckpointOptions, loss_scales, sampler, keep, keep_best, trainable_only);
+LOCKSTEP_BY_KEYWORD(CheckpointOptions, optimizers, loss_scales, sampler, keep, keep_best,
+                    trainable_only);
 LOCKSTEP_BY_KEYWORD(LoadWeightsOptions, ignore, rename, adapter);
 LOCKSTEP_BY_KEYWORD(SaveWeightsOptions, prefix, config, adapter_only, lora_alpha, adapter);
 

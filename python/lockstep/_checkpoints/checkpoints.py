@@ -154,12 +154,12 @@ class Checkpoints:
         if self._optimizers and group.rank == 0 and set(scaling) - set(loss_scales):
             runtime.advise("the loss scale is not saved. List the DataParallel in `loss_scales`.")
         options = locals() | {
+            "optimizers": [optimizer.core for optimizer in self._optimizers],
             "loss_scales": [parallel._core for parallel in loss_scales],
             "sampler": sampler._core if sampler else None,
         }
-        cores = [optimizer.core for optimizer in self._optimizers]
         self._core = _core.Checkpoints(
-            folder, self._model, group._core, cores, len(self._schedulers), functions, options, ""
+            folder, self._model, group._core, len(self._schedulers), functions, options, ""
         )
         self._referred_to = (loss_scales, sampler)
         # Also at exit, so that a save in the background ends.
