@@ -22,9 +22,8 @@ namespace lockstep::python {
 /// A tensor, or for None an undefined one.
 struct TensorArgument : at::Tensor {};
 
-inline std::vector<at::Tensor> tensors_of(const std::vector<TensorArgument>& arguments) {
-  return {arguments.begin(), arguments.end()};
-}
+/// A list of those.
+struct TensorArguments : std::vector<at::Tensor> {};
 
 /// PyTorch's caster cannot read an `at::Scalar`.
 using Number = std::variant<std::int64_t, double, std::complex<double>>;
@@ -105,6 +104,10 @@ struct type_caster<lockstep::python::TensorArgument> {
     return true;
   }
 };
+
+template <>
+struct type_caster<lockstep::python::TensorArguments>
+    : list_caster<lockstep::python::TensorArguments, lockstep::python::TensorArgument> {};
 
 template <>
 struct type_caster<lockstep::StateValue> {

@@ -6,28 +6,18 @@
 namespace lockstep::python {
 namespace {
 
-/// How Python passes a parameter of a collective, and how that becomes the parameter.
+/// A collective's parameter as Python passes it: any tensor may be None.
 template <class Parameter>
-struct Passed {
-  using Type = Parameter;
-  static Parameter convert(Type value) { return value; }
-};
-template <>
-struct Passed<const at::Tensor&> {
-  using Type = const TensorArgument&;
-  static const at::Tensor& convert(Type value) { return value; }
-};
-template <>
-struct Passed<const std::vector<at::Tensor>&> {
-  using Type = const std::vector<TensorArgument>&;
-  static std::vector<at::Tensor> convert(Type values) { return tensors_of(values); }
-};
+using Passed =
+    std::conditional_t<std::is_same_v<Parameter, const at::Tensor&>, const TensorArgument&,
+                       std::conditional_t<std::is_same_v<Parameter, const std::vector<at::Tensor>&>,
+                                          const TensorArguments&, Parameter>>;
 
 template <class Result, class... Parameters>
 auto collective(Result (Group::*method)(Parameters...) const) {
-  return [method](const Group& group, typename Passed<Parameters>::Type... arguments) {
+  return [method](const Group& group, Passed<Parameters>... arguments) {
     const py::gil_scoped_release no_gil;
-    return (group.*method)(Passed<Parameters>::convert(std::move(arguments))...);
+    return (group.*method)(std::move(arguments)...);
   };
 }
 
@@ -35,9 +25,9 @@ auto collective(Result (Group::*method)(Parameters...) const) {
 template <class Result, class... Parameters>
 auto collective(Result (*function)(const at::Tensor&, const Group&, Parameters...)) {
   return [function](const Group& group, const TensorArgument& tensor,
-                    typename Passed<Parameters>::Type... arguments) {
+                    Passed<Parameters>... arguments) {
     const py::gil_scoped_release no_gil;
-    return function(tensor, group, Passed<Parameters>::convert(std::move(arguments))...);
+    return function(tensor, group, std::move(arguments)...);
   };
 }
 

@@ -103,8 +103,7 @@ ModuleView::Ptr view_module(py::handle module, Transient transient) {
 }
 
 detail::ModelView view_model(py::handle model, Transient transient) {
-  if (py::isinstance<py::list>(model))
-    return detail::ModelView::of(tensors_of(model.cast<std::vector<TensorArgument>>()));
+  if (py::isinstance<py::list>(model)) return detail::ModelView::of(model.cast<TensorArguments>());
   return detail::ModelView::of(view_module(model, transient));
 }
 
