@@ -1,7 +1,7 @@
 #include "comm/src/collectives/route.h"
 
 #include "comm/internal/graph_capture.h"
-#include "comm/src/backends/c10d/wire_format.h"
+#include "comm/src/backends/c10d/c10d_backend.h"
 
 namespace lockstep::detail {
 
@@ -10,7 +10,7 @@ void Route::propose(GroupImpl& group, CollectiveCall& call, at::Device device) {
   group.worker().drain();
   if (group.size() > 1) call.set_error(problem_with_capture(device));
   if (!call.header.has(CheckHeader::via_host) && group.may_use_gpu_link(device) &&
-      (!call.op || !call.dtype || WireFormat::exists(*call.dtype, *call.op))) {
+      (!call.op || !call.dtype || C10dBackend::offers(*call.dtype, *call.op))) {
     group.queue().prepare(call.header);
   } else {
     call.header.set(CheckHeader::via_host);

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <vector>
 
-#include "comm/src/backends/c10d/wire_format.h"
 #include "comm/src/backends/device_backend.h"
 #include "comm/src/backends/platform.h"
 
@@ -16,6 +15,9 @@ namespace lockstep::detail {
 /// Collectives through a c10d back end, which on CUDA is NCCL.
 class C10dBackend : public DeviceBackend {
  public:
+  /// The few reductions that no `WireFormat` fits take the host's route instead.
+  static bool offers(at::ScalarType dtype, Reduce op);
+
   C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Bootstrap ranks);
   ~C10dBackend() override;
 
@@ -46,10 +48,6 @@ class C10dBackend : public DeviceBackend {
   virtual void complete(const c10::intrusive_ptr<c10d::Work>& work);
 
  private:
-  [[nodiscard]] WireFormat format_of(const at::Tensor& data, Reduce op) const {
-    return {data.scalar_type(), op, ranks().size(), keeps_half_};
-  }
-
   c10::intrusive_ptr<c10d::Backend> backend_;
   bool keeps_half_ = false;
   std::atomic<bool> is_closed_ = false;

@@ -7,29 +7,45 @@
 #include "comm/internal/errors.h"
 #include "comm/src/backends/c10d/c10d_backend.h"
 #include "comm/src/backends/c10d/relayed_store.h"
-#include "comm/src/backends/c10d/wire_format.h"
 #include "comm/src/backends/reduction.h"
 #include "comm/src/backends/run_detached.h"
 
 namespace lockstep::detail {
 namespace {
 
-/// A Gloo back end with at most one call under way, whose failure breaks the group.
-class GlooLink {
+/// A Gloo back end with at most one call under way, whose failure breaks the group. A check is one
+/// such call, which gathers the headers.
+class GlooLink final : public ControlChannel {
  public:
   GlooLink(c10::intrusive_ptr<c10d::Backend> backend, Waiter& waiter)
       : backend_(std::move(backend)), waiter_(waiter) {}
-  GlooLink(const GlooLink&) = delete;
-  GlooLink& operator=(const GlooLink&) = delete;
-  ~GlooLink() {
+  ~GlooLink() override {
     // Gloo cannot cancel a call, and its destructor would wait for it.
     if (work_ && !work_->isCompleted()) std::ignore = backend_.release();
   }
 
   [[nodiscard]] const c10::intrusive_ptr<c10d::Backend>& backend() const { return backend_; }
 
-  void begin(c10::intrusive_ptr<c10d::Work> work) { work_ = std::move(work); }
+  void post(const CheckHeader& header, std::span<const std::byte> /*payload*/) override {
+    *static_cast<CheckHeader*>(own_.data_ptr()) = header;
+    work_ = backend_->_allgather_base(all_, own_);
+  }
 
+  std::optional<CheckHeader> poll() override {
+    if (!has_ended()) return std::nullopt;
+    CheckHeader merged;
+    for (const CheckHeader& header :
+         std::span(static_cast<const CheckHeader*>(all_.const_data_ptr()), backend_->getSize()))
+      merged.merge(header);
+    return merged;
+  }
+
+  void complete(c10::intrusive_ptr<c10d::Work> work) {
+    work_ = std::move(work);
+    waiter_.wait(Waiter::For::data, [this] { return has_ended(); });
+  }
+
+ private:
   bool has_ended() {
     if (!work_->isCompleted()) return false;
     try {
@@ -43,40 +59,11 @@ class GlooLink {
     return true;
   }
 
-  void wait() {
-    waiter_.wait(Waiter::For::data, [this] { return has_ended(); });
-  }
-
- private:
   c10::intrusive_ptr<c10d::Backend> backend_;
   c10::intrusive_ptr<c10d::Work> work_;
   Waiter& waiter_;
-};
-
-class GlooControlChannel final : public ControlChannel {
- public:
-  explicit GlooControlChannel(std::shared_ptr<GlooLink> link)
-      : link_(std::move(link)),
-        all_(at::empty({link_->backend()->getSize() * own_.numel()}, at::kByte)) {}
-
-  void post(const CheckHeader& header, std::span<const std::byte> /*payload*/) override {
-    *static_cast<CheckHeader*>(own_.data_ptr()) = header;
-    link_->begin(link_->backend()->_allgather_base(all_, own_));
-  }
-
-  std::optional<CheckHeader> poll() override {
-    if (!link_->has_ended()) return std::nullopt;
-    CheckHeader merged;
-    for (const CheckHeader& header : std::span(
-             static_cast<const CheckHeader*>(all_.const_data_ptr()), link_->backend()->getSize()))
-      merged.merge(header);
-    return merged;
-  }
-
- private:
-  std::shared_ptr<GlooLink> link_;
   at::Tensor own_ = at::empty({sizeof(CheckHeader)}, at::kByte);
-  at::Tensor all_;
+  at::Tensor all_ = at::empty({backend_->getSize() * own_.numel()}, at::kByte);
 };
 
 class GlooBackend final : public C10dBackend {
@@ -87,7 +74,7 @@ class GlooBackend final : public C10dBackend {
   [[nodiscard]] std::string_view name() const override { return "Gloo"; }
 
   void all_reduce(const at::Tensor& data, Reduce op) override {
-    if (WireFormat::exists(data.scalar_type(), op)) return C10dBackend::all_reduce(data, op);
+    if (offers(data.scalar_type(), op)) return C10dBackend::all_reduce(data, op);
     const at::Tensor parts = data.new_empty({ranks().size(), data.numel()});
     all_gather(parts, data);
     Sources sources;
@@ -108,10 +95,7 @@ class GlooBackend final : public C10dBackend {
   }
 
  private:
-  void complete(const c10::intrusive_ptr<c10d::Work>& work) override {
-    link_->begin(work);
-    link_->wait();
-  }
+  void complete(const c10::intrusive_ptr<c10d::Work>& work) override { link_->complete(work); }
 
   std::shared_ptr<GlooLink> link_;
 };
@@ -141,7 +125,7 @@ HostBackends connect_by_gloo(const Bootstrap& ranks, const Bootstrap& /*node*/,
                      "to the network interface through which they reach each other.",
                      summary_of(error))});
   }
-  return {std::make_shared<GlooControlChannel>(link), std::make_unique<GlooBackend>(link, ranks)};
+  return {link, std::make_unique<GlooBackend>(link, ranks)};
 }
 
 }  // namespace lockstep::detail
