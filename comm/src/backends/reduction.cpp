@@ -71,16 +71,12 @@ void reduce_as(const Targets& targets, const Sources& sources, std::size_t bytes
   }
 }
 
-void reduce_bools(const Targets& targets, const Sources& sources, std::size_t bytes, Reduce op) {
-  reduce_as<std::uint8_t>(targets, sources, bytes, logical_form(op));
-}
-
 using Kernel = void (*)(const Targets&, const Sources&, std::size_t, Reduce);
 
 Kernel kernel_for(c10::ScalarType dtype) {
   // clang-format off
   switch (dtype) {
-    case c10::kBool: return reduce_bools;
+    case c10::kBool:
     case c10::kByte: return reduce_as<std::uint8_t>;
     case c10::kChar: return reduce_as<std::int8_t>;
     case c10::kShort: return reduce_as<std::int16_t>;
@@ -110,7 +106,7 @@ bool can_reduce(c10::ScalarType dtype, Reduce op) {
 
 void reduce_buffers(const Targets& targets, const Sources& sources, std::size_t bytes,
                     c10::ScalarType dtype, Reduce op) {
-  kernel_for(dtype)(targets, sources, bytes, op);
+  kernel_for(dtype)(targets, sources, bytes, dtype == c10::kBool ? logical_form(op) : op);
 }
 
 }  // namespace lockstep::detail

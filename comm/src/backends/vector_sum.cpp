@@ -50,12 +50,8 @@ void sum_any(Outputs targets, Inputs sources, std::size_t count) {
   }
 }
 
-void sum_floats(Outputs targets, Inputs sources, std::size_t count) {
-  sum_any<float>(targets, sources, count);
-}
-
-void sum_doubles(Outputs targets, Inputs sources, std::size_t count) {
-  sum_any<double>(targets, sources, count);
+void sum_reals(Outputs targets, Inputs sources, std::size_t count, bool of_doubles) {
+  (of_doubles ? sum_any<double> : sum_any<float>)(targets, sources, count);
 }
 
 }  // namespace lockstep::detail::HWY_NAMESPACE
@@ -64,13 +60,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::detail {
 
-HWY_EXPORT(sum_floats);
-HWY_EXPORT(sum_doubles);
+HWY_EXPORT(sum_reals);
 
 void vector_sum(std::span<std::byte* const> targets, std::span<const std::byte* const> sources,
                 std::size_t count, bool of_doubles) {
-  if (of_doubles) return HWY_DYNAMIC_DISPATCH(sum_doubles)(targets, sources, count);
-  HWY_DYNAMIC_DISPATCH(sum_floats)(targets, sources, count);
+  HWY_DYNAMIC_DISPATCH(sum_reals)(targets, sources, count, of_doubles);
 }
 
 }  // namespace lockstep::detail
