@@ -59,7 +59,7 @@ void merge_the_rest(CheckedGroup& group, const CollectiveCall& call, std::vector
         to_value(slot->rule == Merge::concatenate ? *total : total->unsqueeze(0)));
   }
   const std::optional<Value> all =
-      gather_nested(group, call, {.arrangement = Arrangement::concatenated, .value = own},
+      gather_nested(group, call, Arrangement::concatenated, typeid(Totals), own, /*ids=*/{},
                     {.to_host = true, .max_bytes = std::numeric_limits<std::int64_t>::max()});
   for (std::size_t i = 0; i < entries.size(); ++i) {
     const at::Tensor& rows = all->children[i].tensor;

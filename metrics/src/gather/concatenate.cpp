@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include <ATen/ops/empty.h>
@@ -61,10 +62,52 @@ bool are_alike(const Value& one, const Value& other) {
                             [](const Value& a, const Value& b) { return are_alike(a, b); });
 }
 
+/// Which of the concatenated rows a result keeps.
+struct RowOrder {
+  /// The rows to take, counted over all ranks.
+  std::vector<std::int64_t> rows;
+  /// How many ids each world rank gave.
+  std::map<int, std::int64_t> counts;
+
+  /// A row that is left out, and the one that is kept for its id.
+  struct Repeat {
+    std::int64_t id;
+    std::int64_t row;
+    std::int64_t kept_row;
+  };
+  std::vector<Repeat> repeats;
+};
+
+/// The first row of each id, in ascending order of id.
+RowOrder order_by_id(const std::vector<Part>& ids) {
+  RowOrder order;
+  std::vector<std::int64_t> all;
+  for (const auto [value, rank] : ids) {
+    std::vector<std::int64_t> own;
+    from_value(*value, own);
+    order.counts[rank] = std::ssize(own);
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  const auto id_of = [&](std::int64_t row) { return all[row]; };
+  std::vector<std::int64_t> rows(all.size());
+  std::iota(rows.begin(), rows.end(), 0);
+  std::ranges::stable_sort(rows, {}, id_of);
+  for (const std::int64_t row : rows) {
+    if (order.rows.empty() || id_of(order.rows.back()) != id_of(row)) {
+      order.rows.push_back(row);
+    } else {
+      order.repeats.push_back({id_of(row), row, order.rows.back()});
+    }
+  }
+  return order;
+}
+
 class Concatenator {
  public:
-  Concatenator(RowOrder* order, const GatherOptions& options, std::int64_t bytes)
-      : order_(order), options_(options), bytes_(bytes) {}
+  Concatenator(const std::vector<Part>& ids, const GatherOptions& options, std::int64_t bytes)
+      : options_(options), bytes_(bytes) {
+    if (!ids.empty()) order_ = order_by_id(ids);
+  }
 
   Value join(std::vector<Part> parts, const Path& path) {
     keep_one_type(parts, path);
@@ -116,9 +159,14 @@ class Concatenator {
   /// `row_at` gives a tensor or a `Value`.
   template <class RowAt>
   void compare_repeats(const Path& path, RowAt row_at) const {
+    if (!order_ || options_.keep_first) return;
     for (const auto& [id, row, kept_row] : order_->repeats) {
-      if (order_->conflict.empty() && !are_alike(row_at(row), row_at(kept_row)))
-        order_->conflict = fmt::format("the id {} twice, with a different {}", id, path.text());
+      if (are_alike(row_at(row), row_at(kept_row))) continue;
+      throw Error(fmt::format(
+          "expected a repeated id to be a sampler's padding, got the id {} twice, with a different "
+          "{}. {} of {} rows would be left out. Use ids that are unique over all ranks, or "
+          "gather_concatenated. If one sample may give different rows, set `keep_first`.",
+          id, path.text(), order_->repeats.size(), order_->rows.size() + order_->repeats.size()));
     }
   }
 
@@ -165,7 +213,7 @@ class Concatenator {
         items.push_back(&list->children[i]);
       }
     }
-    if (order_) compare_repeats(path, [&](std::int64_t row) -> Value& { return *items[row]; });
+    compare_repeats(path, [&](std::int64_t row) -> Value& { return *items[row]; });
     Value joined{.kind = Kind::list};
     joined.children.resize(order_ ? order_->rows.size() : items.size());
     for (std::int64_t i = 0; i < std::ssize(joined.children); ++i) {
@@ -263,39 +311,16 @@ class Concatenator {
     return at::empty(shape, first.options().device(device)).fill_(*options_.pad_value);
   }
 
-  RowOrder* order_;
+  std::optional<RowOrder> order_;
   const GatherOptions& options_;
   std::int64_t bytes_;
 };
 
 }  // namespace
 
-RowOrder order_by_id(const std::vector<Part>& ids) {
-  RowOrder order;
-  std::vector<std::int64_t> all;
-  for (const auto [value, rank] : ids) {
-    std::vector<std::int64_t> own;
-    from_value(*value, own);
-    order.counts[rank] = std::ssize(own);
-    all.insert(all.end(), own.begin(), own.end());
-  }
-  const auto id_of = [&](std::int64_t row) { return all[row]; };
-  std::vector<std::int64_t> rows(all.size());
-  std::iota(rows.begin(), rows.end(), 0);
-  std::ranges::stable_sort(rows, {}, id_of);
-  for (const std::int64_t row : rows) {
-    if (order.rows.empty() || id_of(order.rows.back()) != id_of(row)) {
-      order.rows.push_back(row);
-    } else {
-      order.repeats.push_back({id_of(row), row, order.rows.back()});
-    }
-  }
-  return order;
-}
-
-Value concatenate(const std::vector<Part>& parts, RowOrder* order, const GatherOptions& options,
-                  std::int64_t bytes) {
-  return Concatenator(order, options, bytes).join(parts, {});
+Value concatenate(const std::vector<Part>& parts, const std::vector<Part>& ids,
+                  const GatherOptions& options, std::int64_t bytes) {
+  return Concatenator(ids, options, bytes).join(parts, {});
 }
 
 std::string describe_padding(const GatherOptions& options) {

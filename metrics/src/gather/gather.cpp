@@ -41,20 +41,6 @@ void require_same_request(const std::vector<Part>& types, const std::vector<Part
   }
 }
 
-Value arrange_by_id(const std::vector<Part>& parts, RowOrder order, const GatherOptions& options,
-                    std::int64_t bytes) {
-  if (options.keep_first) order.repeats.clear();
-  Value all = concatenate(parts, &order, options, bytes);
-  if (!order.conflict.empty()) {
-    throw Error(fmt::format(
-        "expected a repeated id to be a sampler's padding, got {}. "
-        "{} of {} rows would be left out. Use ids that are unique over all ranks, or "
-        "gather_concatenated. If one sample may give different rows, set `keep_first`.",
-        order.conflict, order.repeats.size(), order.rows.size() + order.repeats.size()));
-  }
-  return all;
-}
-
 Value arrange(const CheckedGroup& group, std::vector<std::vector<Value>> received,
               Arrangement arrangement, const GatherOptions& options, std::int64_t bytes) {
   const auto parts_of = [&](Item item) {
@@ -66,10 +52,8 @@ Value arrange(const CheckedGroup& group, std::vector<std::vector<Value>> receive
   };
   require_same_request(parts_of(kType), parts_of(kPadding));
   const std::vector<Part> parts = parts_of(kValue);
-  if (arrangement == Arrangement::concatenated) return concatenate(parts, nullptr, options, bytes);
-  if (arrangement == Arrangement::by_id) {
-    return arrange_by_id(parts, order_by_id(parts_of(kIds)), options, bytes);
-  }
+  if (arrangement == Arrangement::concatenated) return concatenate(parts, {}, options, bytes);
+  if (arrangement == Arrangement::by_id) return concatenate(parts, parts_of(kIds), options, bytes);
   SchemaChecker schema;
   for (const Part& part : parts) schema.require(part, {});
   Value all{.kind = Value::Kind::list};
@@ -79,17 +63,18 @@ Value arrange(const CheckedGroup& group, std::vector<std::vector<Value>> receive
 
 }  // namespace
 
-std::optional<Value> gather_nested(CheckedGroup& group, CollectiveCall call, GatherRequest request,
-                                   const GatherOptions& options) {
+std::optional<Value> gather_nested(CheckedGroup& group, CollectiveCall call,
+                                   Arrangement arrangement, const std::type_info& type,
+                                   const Value& value, Value ids, const GatherOptions& options) {
   call.root = options.root;
   check_root(call, group.size());
   Packer packer;
   call.attempt([&] {
-    if (request.ids.kind == Value::Kind::tensor) request.ids = ids_as_numbers(request.ids.tensor);
-    packer.add(to_value(request.type));
+    if (ids.kind == Value::Kind::tensor) ids = ids_as_numbers(ids.tensor);
+    packer.add(to_value(std::string(type.name())));
     packer.add(to_value(describe_padding(options)));
-    packer.add(request.ids);
-    packer.add(request.value);
+    packer.add(ids);
+    packer.add(value);
   });
 
   CollectiveCall opening = call;
@@ -118,7 +103,7 @@ std::optional<Value> gather_nested(CheckedGroup& group, CollectiveCall call, Gat
     for (int rank = 0; rank < group.size(); ++rank) {
       received[rank] = unpack({std::move(hosts[rank]), std::move(devices[rank])});
     }
-    result = arrange(group, std::move(received), request.arrangement, options, sizes.count);
+    result = arrange(group, std::move(received), arrangement, options, sizes.count);
   });
   group.check(call);
   return result;
@@ -131,7 +116,7 @@ std::optional<Value> gather_value(const Group& group, Arrangement arrangement,
                                      : arrangement == Arrangement::by_id ? "gather_by_id"
                                                                          : "gather_concatenated";
   return gather_nested(CheckedGroup::of(group), {.operation = operation, .site = std::move(site)},
-                       {arrangement, type.name(), value, std::move(ids)}, options);
+                       arrangement, type, value, std::move(ids), options);
 }
 
 }  // namespace lockstep::detail

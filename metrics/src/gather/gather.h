@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
 #include <lockstep/gather.h>
 
@@ -9,16 +8,9 @@
 
 namespace lockstep::detail {
 
-struct GatherRequest {
-  Arrangement arrangement;
-  /// The name of the type that `value` came from.
-  std::string type{};
-  const Value& value;
-  Value ids{};
-};
-
 /// `gather_value`, for callers that describe the call themselves.
-std::optional<Value> gather_nested(CheckedGroup& group, CollectiveCall call, GatherRequest request,
-                                   const GatherOptions& options);
+std::optional<Value> gather_nested(CheckedGroup& group, CollectiveCall call,
+                                   Arrangement arrangement, const std::type_info& type,
+                                   const Value& value, Value ids, const GatherOptions& options);
 
 }  // namespace lockstep::detail
