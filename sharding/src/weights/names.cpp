@@ -4,21 +4,12 @@
 #include <array>
 #include <vector>
 
+#include <c10/util/StringUtil.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 namespace lockstep::detail {
 namespace {
-
-std::vector<std::string_view> parts_of(std::string_view name) {
-  std::vector<std::string_view> parts;
-  for (std::size_t start = 0; start <= name.size();) {
-    const std::size_t end = std::min(name.find('.', start), name.size());
-    parts.push_back(name.substr(start, end - start));
-    start = end + 1;
-  }
-  return parts;
-}
 
 bool ends_with_parts(std::string_view name, std::string_view ending) {
   return name == ending || (name.ends_with(ending) && name[name.size() - ending.size() - 1] == '.');
@@ -27,18 +18,19 @@ bool ends_with_parts(std::string_view name, std::string_view ending) {
 }  // namespace
 
 bool has_part(std::string_view name, std::string_view part) {
-  return std::ranges::count(parts_of(name), part) > 0;
+  return std::ranges::count(c10::split(name, '.'), part) > 0;
 }
 
 std::optional<std::string_view> adapted_module(std::string_view name) {
-  for (const std::string_view part : parts_of(name)) {
+  for (const std::string_view part : c10::split(name, '.')) {
     if (part.starts_with("lora_")) return name.substr(0, part.data() - name.data());
   }
   return std::nullopt;
 }
 
 bool is_of_another_adapter(std::string_view name, std::string_view adapter) {
-  const std::vector<std::string_view> rest = parts_of(name.substr(adapted_module(name)->size()));
+  const std::vector<std::string_view> rest =
+      c10::split(name.substr(adapted_module(name)->size()), '.');
   return rest.size() > 1 && rest[1] != adapter && rest[1] != "weight" && rest[1] != "bias";
 }
 
@@ -52,7 +44,7 @@ std::string plain_name(std::string_view name, std::string_view adapter) {
                                                       "modules_to_save"};
   std::vector<std::string_view> kept;
   std::string_view previous;
-  for (const std::string_view part : parts_of(name)) {
+  for (const std::string_view part : c10::split(name, '.')) {
     const bool is_adapters = previous.starts_with("lora_") || previous == "modules_to_save";
     if (previous == "LayerNorm" && (part == "gamma" || part == "beta")) {
       kept.emplace_back(part == "gamma" ? "weight" : "bias");
