@@ -6,7 +6,7 @@
 
 #include "comm/internal/consensus.h"
 #include "comm/internal/errors.h"
-#include "sharding/src/checkpoint/optimizer_state.h"
+#include "sharding/src/checkpoint/optimizer_adapter.h"
 #include "sharding/src/checkpoint/run.h"
 #include "sharding/src/checkpoint/schedulers.h"
 #include "sharding/src/model/torchscript.h"
@@ -71,8 +71,8 @@ Manifest Run::describe(CollectiveCall call) {
       config_lines.push_back(fmt::format("'{}' of {}", name, describe_tensor(tensor)));
     }
     for (torch::optim::Optimizer* optimizer : options_.optimizers) {
-      const auto& described =
-          manifest.optimizers.emplace_back(describe_optimizer(*optimizer, model, *group_));
+      const auto& described = manifest.optimizers.emplace_back(
+          OptimizerAdapter(*optimizer, model, *group_).description);
       config_lines.push_back(
           fmt::format("{} with {} parameter groups", described.algorithm, described.groups.size()));
     }

@@ -46,10 +46,8 @@ Manifest::Optimizer optimizer_in(const Json& json) {
   Manifest::Optimizer optimizer{.algorithm = json.at("algorithm").get<std::string>()};
   for (const Json& item : array_in(json.at("groups"))) {
     Manifest::ParameterGroup& group = optimizer.groups.emplace_back();
-    for (const auto& [name, value] : object_in(item.at("options")))
-      group.options[name] = value.get<double>();
-    for (const Json& name : array_in(item.at("parameters")))
-      group.parameters.push_back(name.get<std::string>());
+    item.at("options").get_to(group.options);
+    item.at("parameters").get_to(group.parameters);
   }
   return optimizer;
 }

@@ -1,5 +1,6 @@
 #include "sharding/src/checkpoint/optimizer_adapter.h"
 
+#include <cmath>
 #include <set>
 
 #include <c10/util/Type.h>
@@ -42,6 +43,11 @@ OptimizerAdapter::OptimizerAdapter(optim::Optimizer& optimizer, const ModelView&
   for (const optim::OptimizerParamGroup& given : groups) {
     Manifest::ParameterGroup& described = description.groups.emplace_back();
     described.options = algorithm->settings_of(given.options());
+    for (const auto& [name, value] : described.options) {
+      if (std::isfinite(value)) continue;
+      throw Error(fmt::format("expected finite options, got {} for the optimizer's {}. Correct it.",
+                              value, name));
+    }
     for (const at::Tensor& parameter : given.params()) {
       const auto name = names.find(parameter.unsafeGetTensorImpl());
       if (name == names.end()) {

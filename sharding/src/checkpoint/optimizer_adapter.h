@@ -17,8 +17,8 @@ struct OptimizerAdapter {
     at::Tensor* master = nullptr;
   };
 
-  /// Throws unless the optimizer is of a known kind, and is for `model` and `group`. `added` are
-  /// parameter groups that it is about to get.
+  /// Throws unless the optimizer is of a known kind, has finite options, and is for `model` and
+  /// `group`. `added` are parameter groups that it is about to get.
   OptimizerAdapter(optim::Optimizer& optimizer, const ModelView& model, const CheckedGroup& group,
                    const ShardedOptimizerImpl::Groups& added = {});
 

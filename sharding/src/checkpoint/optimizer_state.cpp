@@ -1,6 +1,5 @@
 #include "sharding/src/checkpoint/optimizer_state.h"
 
-#include <cmath>
 #include <set>
 
 #include <ATen/ops/empty_like.h>
@@ -60,19 +59,6 @@ ShardedOptimizerImpl::Groups added_groups(optim::Optimizer& optimizer,
 }
 
 }  // namespace
-
-Manifest::Optimizer describe_optimizer(optim::Optimizer& optimizer, const ModelView& model,
-                                       const CheckedGroup& group) {
-  Manifest::Optimizer description = OptimizerAdapter(optimizer, model, group).description;
-  for (const Manifest::ParameterGroup& described : description.groups) {
-    for (const auto& [name, value] : described.options) {
-      if (std::isfinite(value)) continue;
-      throw Error(fmt::format("expected finite options, got {} for the optimizer's {}. Correct it.",
-                              value, name));
-    }
-  }
-  return description;
-}
 
 Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::size_t number,
                              optim::Optimizer& optimizer, const ModelView& model,

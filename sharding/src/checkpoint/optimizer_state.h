@@ -8,10 +8,6 @@
 
 namespace lockstep::detail {
 
-/// Throws unless the optimizer is of a known kind, and is for `model` and `group`.
-Manifest::Optimizer describe_optimizer(torch::optim::Optimizer& optimizer, const ModelView& model,
-                                       const CheckedGroup& group);
-
 /// Reads what this rank needs. Throws if another optimizer was saved. One that lacks only the last
 /// of the saved parameter groups gets them.
 Commit stage_optimizer_state(RankFiles& files, const Manifest& manifest, std::size_t number,
