@@ -55,13 +55,6 @@ class PythonView final : public ModuleView {
   std::string type_name() const override { return type_name_; }
   std::vector<NamedTensor> parameters() const override { return parameters_; }
   std::vector<NamedTensor> buffers() const override { return buffers_; }
-  std::optional<at::Tensor> find(const std::string& name) const override {
-    for (const auto* list : {&parameters_, &buffers_}) {
-      const auto found = std::ranges::find(*list, name, &NamedTensor::name);
-      if (found != list->end()) return found->tensor;
-    }
-    return std::nullopt;
-  }
   std::vector<std::pair<std::string, Ptr>> children() const override { return children_; }
   bool is_training() const override { return is_training_; }
   void set_training(bool on) const override {

@@ -1,5 +1,7 @@
 #include "sharding/src/model/module_view.h"
 
+#include <algorithm>
+
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
 
@@ -17,12 +19,6 @@ class NativeView final : public ModuleView {
     return list(module_.named_parameters(false));
   }
   std::vector<NamedTensor> buffers() const override { return list(module_.named_buffers(false)); }
-  std::optional<at::Tensor> find(const std::string& name) const override {
-    for (const auto& tensors : {module_.named_parameters(false), module_.named_buffers(false)}) {
-      if (tensors.contains(name)) return tensors[name];
-    }
-    return std::nullopt;
-  }
   std::vector<std::pair<std::string, Ptr>> children() const override {
     std::vector<std::pair<std::string, Ptr>> found;
     for (const auto& child : module_.named_children())
@@ -93,6 +89,14 @@ class ScriptView final : public ModuleView {
 };
 
 }  // namespace
+
+std::optional<at::Tensor> ModuleView::find(const std::string& name) const {
+  for (const std::vector<NamedTensor>& list : {parameters(), buffers()}) {
+    const auto found = std::ranges::find(list, name, &NamedTensor::name);
+    if (found != list.end()) return found->tensor;
+  }
+  return std::nullopt;
+}
 
 ModuleView::Ptr ModuleView::of(const torch::nn::Module& module) {
   return std::make_shared<NativeView>(module);

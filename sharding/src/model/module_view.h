@@ -40,7 +40,7 @@ class ModuleView {
   [[nodiscard]] virtual std::vector<NamedTensor> parameters() const = 0;
   [[nodiscard]] virtual std::vector<NamedTensor> buffers() const = 0;
   /// Unset if it has nothing of that name, and undefined if that is no tensor.
-  [[nodiscard]] virtual std::optional<at::Tensor> find(const std::string& name) const = 0;
+  [[nodiscard]] virtual std::optional<at::Tensor> find(const std::string& name) const;
   [[nodiscard]] virtual std::vector<std::pair<std::string, Ptr>> children() const = 0;
   [[nodiscard]] virtual bool is_training() const = 0;
   /// It may set the children's mode too.
