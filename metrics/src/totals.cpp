@@ -4,6 +4,7 @@
 
 #include <ATen/core/functional.h>
 #include <ATen/ops/cat.h>
+#include <fmt/format.h>
 
 #include "comm/internal/consensus.h"
 #include "comm/internal/errors.h"
