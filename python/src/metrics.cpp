@@ -112,8 +112,7 @@ Rle rle_of(const Mask& mask) {
   return {std::move(counts), mask.height(), mask.width()};
 }
 
-Mask mask_of(const Rle& rle) {
-  const auto& [counts, height, width] = rle;
+Mask mask_of(const std::vector<std::int64_t>& counts, std::int64_t height, std::int64_t width) {
   return Mask::from_rle(counts, height, width);
 }
 
@@ -121,16 +120,11 @@ void bind_mask(py::module_& module) {
   using py::literals::operator""_a;
   py::class_<Mask>(module, "Mask",
                    "The pixels of one object, run-length encoded as in pycocotools.")
-      .def(py::pickle(&rle_of, &mask_of))
+      .def(py::pickle(&rle_of, [](const Rle& rle) { return std::apply(mask_of, rle); }))
       .def_static("from_rle",
                   py::overload_cast<std::string_view, std::int64_t, std::int64_t>(&Mask::from_rle),
                   "counts"_a, "height"_a, "width"_a, "From the 'counts' of COCO's RLE.")
-      .def_static(
-          "from_rle",
-          [](const std::vector<std::int64_t>& counts, std::int64_t height, std::int64_t width) {
-            return Mask::from_rle(counts, height, width);
-          },
-          "counts"_a, "height"_a, "width"_a)
+      .def_static("from_rle", mask_of, "counts"_a, "height"_a, "width"_a)
       .def_static("from_polygons", &Mask::from_polygons, "polygons"_a, "height"_a, "width"_a,
                   "The union of polygons, each given as x, y, x, y, ... in pixels.")
       .def_property_readonly("height", &Mask::height)
