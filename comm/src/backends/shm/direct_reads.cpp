@@ -85,7 +85,11 @@ void DirectReads::move(const Parts& received, const Parts& sent, std::size_t lon
   const bool is_direct = offer_in(channel_.inbox(0), rank_).is_direct;
   const auto start = std::chrono::steady_clock::now();
   is_refused_ = is_direct && !read_parts(received, sent);
-  if (!is_direct || is_refused_) use_outboxes();
+  if (!is_direct || is_refused_) {
+    use_outboxes();
+    // Rank 0 would otherwise stop its clock while the others are still copying.
+    channel_.exchange();
+  }
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
   trials.record(is_direct, time.count() / static_cast<double>(longest));
 }
