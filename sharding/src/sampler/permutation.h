@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <numeric>
 #include <span>
-
-#include <c10/util/SmallVector.h>
+#include <vector>
 
 #include "comm/internal/hash.h"
 
@@ -22,20 +22,19 @@ class Permutation {
         key_(key),
         half_bits_(std::max(kLeastHalfBits, static_cast<int>(std::bit_width(size - 1) + 1) / 2)) {}
 
-  /// Gives the values at the positions from `start` on. It goes through them in passes, so that the
-  /// processor overlaps their rounds.
-  void fill(std::uint64_t start, std::span<std::int64_t> values) const {
-    c10::SmallVector<std::int64_t*, 64> pending;
-    for (std::int64_t& value : values)
-      pending.push_back(&(value = static_cast<std::int64_t>(start++)));
+  /// Gives the values at the positions from `start` on.
+  void fill(std::int64_t start, std::span<std::int64_t> values) const {
+    std::iota(values.begin(), values.end(), start);
+    std::vector<std::int64_t*> pending(values.size());
+    std::iota(pending.begin(), pending.end(), values.data());
     while (!pending.empty()) {
-      std::size_t left = 0;
-      for (std::int64_t* const value : pending) {
-        *value = static_cast<std::int64_t>(encipher(*value));
-        pending[left] = value;
-        left += static_cast<std::uint64_t>(*value) >= size_ ? 1 : 0;
+      // All values take each round together, so that the processor overlaps their multiplications.
+      for (std::uint64_t round = 0; round < kRounds; ++round) {
+        for (std::int64_t* const value : pending) *value = after_round(round, *value);
       }
-      pending.resize(left);
+      std::erase_if(pending, [&](const std::int64_t* value) {
+        return static_cast<std::uint64_t>(*value) < size_;
+      });
     }
   }
 
@@ -44,15 +43,11 @@ class Permutation {
   /// A narrower network favours some orders of a tiny data set.
   static constexpr int kLeastHalfBits = 4;
 
-  [[nodiscard]] std::uint64_t encipher(std::uint64_t value) const {
+  [[nodiscard]] std::int64_t after_round(std::uint64_t round, std::uint64_t value) const {
     const std::uint64_t mask = (std::uint64_t{1} << half_bits_) - 1;
-    std::uint64_t left = value >> half_bits_;
-    std::uint64_t right = value & mask;
-    for (std::uint64_t round = 0; round < kRounds; ++round) {
-      left ^= scramble(key_ + kGoldenStep * (right * kRounds + round)) & mask;
-      std::swap(left, right);
-    }
-    return left << half_bits_ | right;
+    const std::uint64_t right = value & mask;
+    const std::uint64_t noise = scramble(key_ + kGoldenStep * (right * kRounds + round)) & mask;
+    return static_cast<std::int64_t>(right << half_bits_ | (value >> half_bits_ ^ noise));
   }
 
   std::uint64_t size_;
