@@ -28,12 +28,16 @@ std::string find_damage(CheckedGroup& group, CollectiveCall call,
   return first ? first->text : "";
 }
 
-/// The ranks share the reading of their files. Each checks the weights, since it reads them all.
-void verify_files(const fs::path& checkpoint, const Manifest& manifest, const CheckedGroup& group) {
+/// The ranks share the reading of their files. Each reads all weights, and so checks them, unless
+/// it is known that they `share_weights`.
+void verify_files(const fs::path& checkpoint, const Manifest& manifest, const CheckedGroup& group,
+                  bool share_weights) {
   for (std::int64_t rank = group.rank(); rank < std::ssize(manifest.rank_files);
        rank += group.size()) {
     ExistingFile(checkpoint / Manifest::rank_file(rank)).verify(manifest.rank_files[rank]);
   }
+  // Rank 0's file is the largest, if an optimizer is not sharded.
+  if (share_weights && group.rank() != group.size() - 1) return;
   ExistingFile(checkpoint / Manifest::kModelFile).verify(manifest.model_file);
 }
 
@@ -146,10 +150,16 @@ std::optional<Progress> Run::resume(Which which, CollectiveCall call) {
     Manifest saved;
     Staged staged;
     // Checksums come first, since damage could pass for a different model.
+    std::uint64_t weights = 0;
     std::string damage = find_damage(group, call, [&] {
       saved = Manifest::read(checkpoint);
-      verify_files(checkpoint, saved, group);
+      weights = ExistingFile(checkpoint / Manifest::kModelFile).identity();
     });
+    if (damage.empty()) {
+      const bool share_weights = have_same_hash(group, call, weights);
+      damage =
+          find_damage(group, call, [&] { verify_files(checkpoint, saved, group, share_weights); });
+    }
     if (damage.empty()) {
       require_same(group, call,
                    {fmt::format("{} with the checksum {:08x}", item.name(), saved.crc32)},
