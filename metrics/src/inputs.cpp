@@ -117,6 +117,15 @@ at::Tensor not_ignored(const at::Tensor& labels, std::optional<std::int64_t> ign
 Labels take_labels(MetricState& state, const at::Tensor& labels, at::Device device,
                    std::int64_t num_classes, std::optional<std::int64_t> ignore_index) {
   const at::Tensor given = send_to(device, at::kLong, labels);
+  if (given.is_cpu() && given.numel() > 0) {
+    // The host can see in one pass that all labels count, as they usually do.
+    const auto [least, most] = given.aminmax();
+    const auto first = least.item<std::int64_t>();
+    const auto last = most.item<std::int64_t>();
+    const bool may_ignore = ignore_index && first <= *ignore_index && *ignore_index <= last;
+    if (first >= 0 && last < num_classes && !may_ignore)
+      return {given.contiguous(), at::empty(given.sizes(), at::kBool).fill_(true)};
+  }
   const at::Tensor wanted = not_ignored(given, ignore_index);
   const at::Tensor counts = given.ge(0).logical_and_(given.lt(num_classes)).logical_and_(wanted);
   state.flag(wanted.logical_xor(counts), given,
