@@ -31,6 +31,11 @@ def classes(rows: int) -> tuple[Tensor, ...]:
     return floats(rows, CLASSES), integers(CLASSES, rows)
 
 
+def together(*names: str) -> Any:
+    """One of our metrics gives the scores of several of theirs."""
+    return torchmetrics.MetricCollection([getattr(torchmetrics, name)() for name in names])
+
+
 METRICS: dict[str, tuple[Callable[[], Any], Callable[[], Any], Inputs]] = {
     "Classification": (
         partial(lockstep.Classification, num_classes=CLASSES),
@@ -74,10 +79,14 @@ METRICS: dict[str, tuple[Callable[[], Any], Callable[[], Any], Inputs]] = {
     ),
     "Regression": (
         lockstep.Regression,
-        torchmetrics.MeanSquaredError,
+        partial(together, "MeanAbsoluteError", "MeanSquaredError", "R2Score"),
         lambda rows: (floats(rows), floats(rows)),
     ),
-    "Summary": (lockstep.Summary, torchmetrics.MeanMetric, lambda rows: (floats(rows),)),
+    "Summary": (
+        lockstep.Summary,
+        partial(together, "MeanMetric", "MinMetric", "MaxMetric"),
+        lambda rows: (floats(rows),),
+    ),
 }
 KEEPS_ROWS = "Calibration", "BinaryRanking", "ClassRanking"
 """On one side at least, so that its memory would grow with the number of calls."""
@@ -105,11 +114,18 @@ def updates(name: str, rows: int) -> Sides:
 def computes(name: str, rows: int) -> Sides:
     make_ours, make_theirs, make_inputs = METRICS[name]
     ours, theirs = make_ours(), make_theirs().to(device)
-    theirs.compute_with_cache = False
+    for module in theirs.modules():
+        module.compute_with_cache = False
     inputs = make_inputs(rows)
     for metric in ours, theirs:
         metric.update(*inputs)
     return quietly(ours.compute, world), theirs.compute
+
+
+@feature("Regression.update for one score, {} rows", "MeanSquaredError", 32, 3_001, 2)
+def _(rows: int) -> Sides:
+    inputs, theirs = (floats(rows), floats(rows)), torchmetrics.MeanSquaredError().to(device)
+    return partial(lockstep.Regression().update, *inputs), partial(theirs.update, *inputs)
 
 
 for each in METRICS:
