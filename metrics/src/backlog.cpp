@@ -51,39 +51,44 @@ void copy_rows(const at::Tensor& room, std::int64_t filled, const at::Tensor& ba
 
 }  // namespace
 
-void score_soon(MetricState& state, const at::Tensor& first, const at::Tensor& second,
+void score_soon(MetricState& state, const at::Tensor& predictions, const at::Tensor& labels,
                 int least_dims, const Scorer& score) {
-  if (is_filler() || second.numel() == 0) return;
+  if (is_filler() || labels.numel() == 0) return;
   // The replays of a CUDA graph repeat its kernels, but would not advance the backlog.
-  if (is_capturing(first.device()) || is_capturing(second.device()))
-    return score(state, first, second);
-  const bool may_wait =
-      second.dim() >= least_dims && !at::areAnyTensorSubclassLike({first, second});
-  const std::int64_t room = may_wait ? std::min(rows_to_keep(first), rows_to_keep(second)) : 0;
-  if (!may_wait || second.size(0) * kLeastBatchesInBacklog > room) {
+  if (is_capturing(predictions.device()) || is_capturing(labels.device()))
+    return score(state, predictions, labels);
+  // A GPU's first batch makes the accumulators, which a graph must not make anew in each replay.
+  const bool is_first_on_gpu = !(predictions.is_cpu() && labels.is_cpu()) &&
+                               !std::exchange(MetricAccess::impl(state).has_used_gpu, true);
+  const bool may_wait = !is_first_on_gpu && labels.dim() >= least_dims &&
+                        !at::areAnyTensorSubclassLike({predictions, labels});
+  const std::int64_t room =
+      may_wait ? std::min(rows_to_keep(predictions), rows_to_keep(labels)) : 0;
+  if (!may_wait || labels.size(0) * kLeastBatchesInBacklog > room) {
     score_backlog(state);
-    return score(state, first, second);
+    return score(state, predictions, labels);
   }
   Backlog& backlog = MetricAccess::impl(state).backlog;
-  if (!has_room(backlog.first, backlog.rows, first) ||
-      !has_room(backlog.second, backlog.rows, second)) {
+  if (!has_room(backlog.predictions, backlog.rows, predictions) ||
+      !has_room(backlog.labels, backlog.rows, labels)) {
     score_backlog(state);
-    backlog = {score, make_room(room, first), make_room(room, second)};
+    backlog = {score, make_room(room, predictions), make_room(room, labels)};
   }
-  copy_rows(backlog.first, backlog.rows, first);
-  copy_rows(backlog.second, backlog.rows, second);
-  backlog.rows += second.size(0);
+  copy_rows(backlog.predictions, backlog.rows, predictions);
+  copy_rows(backlog.labels, backlog.rows, labels);
+  backlog.rows += labels.size(0);
 }
 
 void score_backlog(const MetricState& state) {
-  const auto [score, first, second, rows] = std::exchange(MetricAccess::impl(state).backlog, {});
+  const auto [score, predictions, labels, rows] =
+      std::exchange(MetricAccess::impl(state).backlog, {});
   if (rows == 0) return;
   std::optional<FillerMark> real_rows;
   if (is_filler()) real_rows.emplace(false);
   // What the metric has seen stays the same, so the state counts as unchanged.
   auto& unchanged = const_cast<MetricState&>(state);
   try {
-    score(unchanged, first.narrow(0, 0, rows), second.narrow(0, 0, rows));
+    score(unchanged, predictions.narrow(0, 0, rows), labels.narrow(0, 0, rows));
   } catch (const std::exception& error) {
     set_error(unchanged, "earlier batches could not be scored: " + summary_of(error));
     throw;

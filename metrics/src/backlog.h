@@ -7,8 +7,9 @@
 // Note [Backlog]
 // Scoring a batch takes dozens of operators, whose launches cost far more than their work on a few
 // rows. So a metric checks a small batch's shapes at once, copies it into its *backlog*, and scores
-// many batches together when the backlog is full or the state is read. No result depends on where
-// one batch ends and the next begins, and bad values are only reported by `compute` in any case.
+// many batches together when the backlog is full or the state is read. No result depends, but for
+// rounding, on where one batch ends and the next begins, and bad values are only reported by
+// `compute` in any case.
 
 namespace lockstep::detail {
 
@@ -18,14 +19,14 @@ using Scorer = std::function<void(MetricState&, const at::Tensor&, const at::Ten
 struct Backlog {
   Scorer score{};
   /// Room for the two inputs of some batches, of which the first `rows` are filled.
-  at::Tensor first{};
-  at::Tensor second{};
+  at::Tensor predictions{};
+  at::Tensor labels{};
   std::int64_t rows = 0;
 };
 
-/// Copies a batch into the backlog, if it is small and `second` has at least `least_dims`
+/// Copies a batch into the backlog, if it is small and `labels` has at least `least_dims`
 /// dimensions, of which the first counts samples. Otherwise it scores the backlog and the batch.
-void score_soon(MetricState& state, const at::Tensor& first, const at::Tensor& second,
+void score_soon(MetricState& state, const at::Tensor& predictions, const at::Tensor& labels,
                 int least_dims, const Scorer& score);
 
 /// Makes a `Scorer` of a function that also takes a metric's options.
@@ -33,9 +34,8 @@ template <class Options>
 Scorer with_options(void (*score)(MetricState&, const Options&, const at::Tensor&,
                                   const at::Tensor&),
                     const Options& options) {
-  return [score, options](MetricState& state, const at::Tensor& first, const at::Tensor& second) {
-    score(state, options, first, second);
-  };
+  return [score, options](MetricState& state, const at::Tensor& predictions,
+                          const at::Tensor& labels) { score(state, options, predictions, labels); };
 }
 
 /// Call it before reading the state.

@@ -159,13 +159,14 @@ at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, c
   return classes;
 }
 
-bool may_be_bad(const at::Tensor& values) {
+bool may_be_non_finite(const at::Tensor& values) {
+  // ATen cannot add up floats of one byte.
   return !values.is_cpu() || values.element_size() == 1 ||
          !std::isfinite(values.detach().sum().item<double>());
 }
 
 void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& counts) {
-  if (!may_be_bad(scores)) return;
+  if (!may_be_non_finite(scores)) return;
   state.flag(scores.isnan().logical_and_(counts), scores, "scores that are numbers",
              "Look for a model that has diverged, or an overflow in half precision.");
 }

@@ -66,7 +66,7 @@ at::Tensor take_predictions(MetricState& state, const at::Tensor& predictions, c
 
 /// False only if the host can see by their sum that all `values` are finite. A sum is several times
 /// as fast as a search.
-bool may_be_bad(const at::Tensor& values);
+bool may_be_non_finite(const at::Tensor& values);
 
 void flag_nan_scores(MetricState& state, const at::Tensor& scores, const at::Tensor& counts);
 

@@ -44,6 +44,7 @@ struct MetricStateImpl {
   std::vector<Slot> slots{};
   std::vector<Fault> faults{};
   Backlog backlog{};
+  bool has_used_gpu = false;
   /// The first problem that the host found in an update.
   std::string error{};
 

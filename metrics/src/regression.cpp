@@ -69,7 +69,7 @@ void add_errors(MetricState& state, const RegressionOptions& options, const at::
                       const at::Tensor guess = send_to(device, at::kDouble, predicted);
                       const at::Tensor errors = guess.sub(truth).abs_();
                       const at::Tensor total = errors.sum(0);
-                      if (may_be_bad(total)) {
+                      if (may_be_non_finite(total)) {
                         flag_not_finite(truth, "finite targets");
                         flag_not_finite(guess, "finite predictions");
                       }

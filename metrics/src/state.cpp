@@ -168,6 +168,7 @@ void reset_state(MetricState& state) {
   for (Slot& slot : impl.slots) slot.parts.clear();
   impl.faults.clear();
   impl.backlog = {};
+  impl.has_used_gpu = false;
   impl.error.clear();
 }
 

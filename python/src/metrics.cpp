@@ -3,6 +3,7 @@
 #include <lockstep/metrics.h>
 
 #include "comm/internal/collective_call.h"
+#include "metrics/src/backlog.h"
 #include "metrics/src/coco/masks.h"
 #include "python/src/bindings.h"
 
@@ -64,7 +65,11 @@ void bind_state(py::module_& module) {
             state.add(name, scalar_of(number));
           },
           WithoutGil())
-      .def("accumulator", &MetricState::accumulator)
+      .def("accumulator",
+           [](MetricState& state, std::string_view name, at::Device device) {
+             detail::score_backlog(state);
+             return state.accumulator(name, device);
+           })
       .def("flag", &MetricState::flag, WithoutGil())
       .def("refuse",
            [](MetricState& state, const std::string& problem) -> py::typing::NoReturn {
