@@ -127,7 +127,7 @@ void bind_training(py::module_& module) {
   module.def("share_replica", share_replica);
   module.def("while_loading", [](const py::object& load, const py::object& rows) {
     // Under the name by which profilers know the wait for PyTorch's loader.
-    RECORD_USER_SCOPE("enumerate(DataLoader)#lockstep::PreparedLoader");
+    RECORD_USER_SCOPE("enumerate(DataLoader)#lockstep");
     return load(rows);
   });
   module.def("is_filler", &is_filler);

@@ -118,3 +118,14 @@ def test_shares_and_limits_split_the_same_batches(world):
     [rows] = sampler.epoch(0)
     assert len(rows) == sampler.rows_per_rank[world.rank]
     assert torch.cat(world.all_gather_ragged(rows)).tolist() == list(range(60))
+
+
+def test_a_data_set_that_raises_stop_iteration_loses_no_sample_unseen(world):
+    class Faulty(list):
+        def __getitem__(self, index):
+            return next(iter([])) if index % 2 else index
+
+    sampler = lockstep.Sampler(2 * world.size, world, global_batch_size=2 * world.size)
+    loader = lockstep.DataLoader(Faulty(range(2 * world.size)), sampler, check_data=False)
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(loader.epoch(0))

@@ -25,8 +25,9 @@ from lockstep._support.generators import seed_of
 from lockstep._support.nested import to_device
 from lockstep._support.replacing import replaced
 from lockstep._training.loading import same_data
+from lockstep._training.loading.fetching import fetcher_of
 from lockstep._training.loading.global_batches import GlobalBatches, Position, Split
-from lockstep._training.loading.indexed_batches import IndexedBatches, fetcher_of
+from lockstep._training.loading.indexed_batches import IndexedBatches
 from lockstep._training.loading.streamed_batches import StreamedBatches
 
 # For each device batch: its seed, whether it is a filler, and its samples or their indices.

@@ -70,14 +70,14 @@ class LoadedEpoch:
 
     def _start_loading(self) -> Callable[[list[int]], Any]:
         """Returns the function that gives each batch that has rows, in turn."""
-        pytorchs, order = self._loader._loader, self._loader._requests
-        if pytorchs.num_workers == 0 and not pytorchs.pin_memory:
-            return functools.partial(_core.while_loading, fetcher_of(pytorchs))
-        requests = order.requests = self._requests()
-        loaded = iter(pytorchs)
+        loader, sampler = self._loader._loader, self._loader._requests
+        if loader.num_workers == 0 and not loader.pin_memory:
+            return functools.partial(_core.while_loading, fetcher_of(loader))
+        requests = sampler.requests = self._requests()
+        loaded = iter(loader)
 
         def take_next(_: list[int]) -> Any:
-            if pytorchs.persistent_workers and order.requests is not requests:
+            if loader.persistent_workers and sampler.requests is not requests:
                 cause = "persistent workers serve one loop at a time, and another has begun."
                 raise_locally("DataLoader", f"{cause} Give that one a loader of its own.")
             return next(loaded)

@@ -18,6 +18,19 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 def fetcher_of(loader: DataLoader[Any]) -> Callable[[list[Any]], Any]:
     """The function from indices to the batch that the loader would make of them."""
+    fetch = _plain_fetcher_of(loader)
+
+    def fetch_or_raise(rows: list[Any]) -> Any:
+        try:
+            return fetch(rows)
+        except StopIteration as error:
+            # A loop would take it for the end of the epoch.
+            raise RuntimeError("the data set or its collator raised StopIteration") from error
+
+    return fetch_or_raise
+
+
+def _plain_fetcher_of(loader: DataLoader[Any]) -> Callable[[list[Any]], Any]:
     dataset: Any = loader.dataset
     collate = loader.collate_fn
     if loader.batch_sampler is None:
@@ -26,7 +39,7 @@ def fetcher_of(loader: DataLoader[Any]) -> Callable[[list[Any]], Any]:
         return functools.partial(_rows_of, dataset)
     if fetch := getattr(dataset, "__getitems__", None):
         return lambda rows: collate(fetch(rows))
-    return lambda rows: collate(list(map(dataset.__getitem__, rows)))
+    return lambda rows: collate([dataset[row] for row in rows])
 
 
 def _rows_of(dataset: TensorDataset, rows: list[int]) -> list[Tensor]:
