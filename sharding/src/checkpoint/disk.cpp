@@ -43,9 +43,10 @@ ExistingFile::ExistingFile(fs::path path)
   if (descriptor_.get() < 0 || fstat(descriptor_.get(), &status) != 0) fail_to_read(path_);
   if (!S_ISREG(status.st_mode)) throw DamagedFile(path_, "it is not a regular file");
   size_ = status.st_size;
-  identity_ = hash_combine(status.st_dev, status.st_ino);
-  for (const std::int64_t part : {status.st_size, status.st_ctim.tv_sec, status.st_ctim.tv_nsec})
-    identity_ = hash_combine(identity_, part);
+  version_ = hash_combine(status.st_dev, status.st_ino);
+  for (const std::int64_t part : {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec})
+    version_ = hash_combine(version_, part);
+  identity_ = hash_combine(hash_combine(version_, status.st_ctim.tv_sec), status.st_ctim.tv_nsec);
 }
 
 void ExistingFile::read(std::int64_t offset, std::int64_t count, void* target) const {

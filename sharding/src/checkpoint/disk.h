@@ -34,7 +34,9 @@ class ExistingFile {
   explicit ExistingFile(fs::path path);
 
   [[nodiscard]] std::int64_t size() const { return size_; }
-  /// A hash of the inode and of the time of its last change, which no program can set.
+  /// A hash that changes when the file is written or replaced, and not with its owner or its links.
+  [[nodiscard]] std::uint64_t version() const { return version_; }
+  /// Also covers a time that no program can set, so that it can be compared between machines.
   [[nodiscard]] std::uint64_t identity() const { return identity_; }
   void read(std::int64_t offset, std::int64_t count, void* target) const;
   [[nodiscard]] std::string read(std::int64_t offset, std::int64_t count) const;
@@ -45,6 +47,7 @@ class ExistingFile {
   fs::path path_;
   Descriptor descriptor_;
   std::int64_t size_ = 0;
+  std::uint64_t version_ = 0;
   std::uint64_t identity_ = 0;
 };
 

@@ -36,7 +36,7 @@ void verify_files(const fs::path& checkpoint, const Manifest& manifest, const Ch
        rank += group.size()) {
     ExistingFile(checkpoint / Manifest::rank_file(rank)).verify(manifest.rank_files[rank]);
   }
-  // Rank 0's file is the largest, if an optimizer is not sharded.
+  // The last rank checks them, since rank 0's own file has all of an unsharded optimizer.
   if (share_weights && group.rank() != group.size() - 1) return;
   ExistingFile(checkpoint / Manifest::kModelFile).verify(manifest.model_file);
 }
@@ -150,13 +150,13 @@ std::optional<Progress> Run::resume(Which which, CollectiveCall call) {
     Manifest saved;
     Staged staged;
     // Checksums come first, since damage could pass for a different model.
-    std::uint64_t weights = 0;
+    std::uint64_t identity = 0;
     std::string damage = find_damage(group, call, [&] {
       saved = Manifest::read(checkpoint);
-      weights = ExistingFile(checkpoint / Manifest::kModelFile).identity();
+      identity = ExistingFile(checkpoint / Manifest::kModelFile).identity();
     });
     if (damage.empty()) {
-      const bool share_weights = have_same_hash(group, call, weights);
+      const bool share_weights = have_same_hash(group, call, identity);
       damage =
           find_damage(group, call, [&] { verify_files(checkpoint, saved, group, share_weights); });
     }

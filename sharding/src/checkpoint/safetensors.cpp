@@ -164,7 +164,7 @@ Fingerprint write_tensors(const fs::path& path, const std::vector<NamedTensor>& 
 
 TensorFile::TensorFile(fs::path path) : path_(std::move(path)) {
   const ExistingFile file(path_);
-  identity_ = file.identity();
+  version_ = file.version();
   std::int64_t length = 0;
   file.read(0, kLengthBytes, &length);
   if (length < 0 || length > std::min(kMostHeaderBytes, file.size() - kLengthBytes)) {
@@ -198,8 +198,12 @@ StoredTensor TensorFile::open(const Entry& entry) const {
   std::shared_ptr<const ExistingFile> file = opened_.lock();
   if (!file) {
     file = std::make_shared<const ExistingFile>(path_);
-    if (file->identity() != identity_)
-      throw DamagedFile(path_, "it changed while it was being read");
+    if (file->version() != version_) {
+      throw Error(
+          fmt::format("expected '{}' to stay as it is while it is read, got a change. Try again "
+                      "once it is written.",
+                      path_.string()));
+    }
     opened_ = file;
   }
   return {std::move(file), data_start_ + entry.offset, entry.dtype, entry.shape};
@@ -218,6 +222,7 @@ void StoredTensor::read_into(const at::Tensor& target, std::int64_t first) const
   const bool is_flat = is_plain(target) && !at::isTensorSubclassLike(target);
   if (is_flat && target.is_cpu() && target.scalar_type() == raw) {
     file->read(start + first * width, target.numel() * width, target.data_ptr());
+    // Autograd has to learn that the tensor changed.
     return write_back(target, target);
   }
   // Small pieces pass through one buffer, so that a rank never holds a second copy of a weight.

@@ -71,7 +71,7 @@ class TensorFile {
 
  private:
   fs::path path_;
-  std::uint64_t identity_ = 0;
+  std::uint64_t version_ = 0;
   mutable std::weak_ptr<const ExistingFile> opened_;
   std::int64_t data_start_ = 0;
   std::map<std::string, Entry> entries_;
