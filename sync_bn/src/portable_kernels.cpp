@@ -40,7 +40,7 @@ void blend_running(const at::Tensor& statistic, const Channels& values, double f
   if (!statistic.defined()) return;
   Channels blended = read_channels(statistic);
   for (std::size_t c = 0; c < values.size(); ++c)
-    blended[c] = std::lerp(blended[c], values[c] * factor, momentum);
+    blended[c] = (1 - momentum) * blended[c] + momentum * factor * values[c];
   statistic.copy_(channels_for(statistic, blended));
 }
 
