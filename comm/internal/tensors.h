@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -19,9 +21,21 @@ inline c10::ScalarType accumulation_type(c10::ScalarType dtype) {
   return dtype == c10::kHalf || dtype == c10::kBFloat16 ? c10::kFloat : dtype;
 }
 
-/// Whether a tensor's memory is exactly its values, in order.
+/// A tensor with this key has memory only within an operator, and may refuse to be written.
+inline constexpr c10::DispatchKey kGuardedKey = c10::DispatchKey::DeferredInit;
+
+/// Whether a tensor's memory is exactly its values, in order, and may be used by its address.
 inline bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor.key_set().has(kGuardedKey);
+}
+
+/// Whether two plain tensors share a byte. Two storages may, as two views of a NumPy array do.
+inline bool overlap(const at::Tensor& one, const at::Tensor& other) {
+  const auto* const first = static_cast<const char*>(one.const_data_ptr());
+  const auto* const second = static_cast<const char*>(other.const_data_ptr());
+  return one.device() == other.device() && std::less{}(first, second + other.nbytes()) &&
+         std::less{}(second, first + one.nbytes());
 }
 
 /// As `tensor.to(device)`, but a copy from the host never waits for the GPU.

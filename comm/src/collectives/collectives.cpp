@@ -103,10 +103,11 @@ at::Tensor all_to_all(GroupImpl& group, CollectiveCall call, const at::Tensor& p
   if (take_parts(call, parts, group.size())) Route::propose(group, call, parts.device());
   const CheckHeader outcome = group.check(call);
   const Route route = Route::point_to_point(group, outcome, parts.device(), std::nullopt);
-  const at::Tensor received = room.defined() && !room.is_alias_of(parts)
-                                  ? route.output(room)
-                                  : route.output(parts.sizes(), parts.scalar_type());
-  if (received.numel() > 0) route.run(&Backend::all_to_all, received, route.input(parts));
+  const at::Tensor sent = route.input(parts);
+  const bool has_room = room.defined() && is_plain(room) && !overlap(room, sent);
+  const at::Tensor received =
+      has_room ? route.output(room) : route.output(parts.sizes(), parts.scalar_type());
+  if (received.numel() > 0) route.run(&Backend::all_to_all, received, sent);
   return route.deliver(received);
 }
 
@@ -145,11 +146,10 @@ void all_gather_into(GroupImpl& group, CollectiveCall call, const at::Tensor& pa
   const Route route = check_and_route(group, call, tensor);
   if (tensor.numel() == 0) return;
   const at::Tensor result = route.output(parts);
-  const bool is_in_place =
-      route.gathers_in_place() &&
-      tensor.const_data_ptr() == bytes_of(result) + group.rank() * tensor.nbytes();
-  const bool overlaps = tensor.is_alias_of(result) && !is_in_place;
-  route.run(&Backend::all_gather, result, route.input(overlaps ? tensor.clone() : tensor));
+  const at::Tensor own = route.input(tensor);
+  const bool is_in_place = route.gathers_in_place() &&
+                           own.const_data_ptr() == bytes_of(result) + group.rank() * own.nbytes();
+  route.run(&Backend::all_gather, result, overlap(own, result) && !is_in_place ? own.clone() : own);
   write_back(parts, result);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/core/functional.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
@@ -36,11 +35,11 @@ std::int64_t elements_a_round(const GroupImpl& group, const at::Tensor& tensor) 
   return std::max<std::int64_t>(kRoundBytes / group.size() / tensor.element_size(), 1);
 }
 
+/// A tensor that is not plain does not count, since a back end gets a copy of it.
 bool overlaps_any(const at::Tensor& tensor, at::TensorList others) {
-  return std::ranges::any_of(others, [&](const at::Tensor& other) {
-    return tensor.is_alias_of(other) &&
-           at::get_overlap_status(tensor, other) != at::MemOverlapStatus::No;
-  });
+  return is_plain(tensor) && std::ranges::any_of(others, [&](const at::Tensor& other) {
+           return is_plain(other) && overlap(tensor, other);
+         });
 }
 
 /// Sends a tensor to each rank, or one to all ranks or to `root`. All tensors are plain and on the

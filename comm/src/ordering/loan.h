@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "comm/internal/streams.h"
+#include "comm/internal/tensors.h"
 
 namespace lockstep::detail {
 
@@ -15,7 +16,8 @@ class Loan {
   Loan(const std::vector<at::Tensor>& tensors, c10::Stream borrower)
       : lender_(current_stream(borrower.device())), borrower_(borrower) {
     for (const at::Tensor& tensor : tensors) {
-      if (tensor.defined() && tensor.has_storage() && tensor.device() == borrower.device())
+      if (tensor.defined() && tensor.has_storage() && tensor.device() == borrower.device() &&
+          !tensor.key_set().has(kGuardedKey))
         storages_.push_back(tensor.storage());
     }
   }

@@ -8,6 +8,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "comm/internal/tensors.h"
+
 namespace lockstep::detail {
 
 /// Note [Offloaded weights]
@@ -21,7 +23,7 @@ namespace lockstep::detail {
 /// first comes to interception.cpp, in forward or backward, within a module or outside. There the
 /// storage is *held* for the length of the operator. A streamed storage has an address only while
 /// it is held, and at other times a request for its address throws a message that names the weight.
-inline constexpr c10::DispatchKey kFrozenKey = c10::DispatchKey::DeferredInit;
+inline constexpr c10::DispatchKey kFrozenKey = kGuardedKey;
 
 /// The storage of an offloaded weight. This base class has its memory for good.
 class FrozenStorage : public c10::StorageImpl {

@@ -416,3 +416,13 @@ def test_calls_within_an_open_step_of_data_parallel(data, device, rank, size):
         totals = [sum(data(r, count) for r in range(size)) for count in (5, 2)]
         assert_close(tensors, [totals[0] * size, totals[1]])
         assert_close(model.weight.grad, torch.full_like(model.weight, (size + 1) / 4))
+
+
+def test_all_to_all_between_two_views_of_one_array(data):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    # The first calls of each kind try both ways of copying.
+    for _ in range(4):
+        array = data(rank, size, 20_011).cpu().numpy()
+        dist.all_to_all_single(torch.from_numpy(array), torch.from_numpy(array))
+        expected = torch.stack([data(other, size, 20_011)[rank] for other in range(size)])
+        assert_close(torch.from_numpy(array), expected.cpu())

@@ -222,3 +222,13 @@ def test_what_cannot_fit_is_refused_on_every_rank(world):
         lockstep.offload(vast, world)
     with pytest.raises(lockstep.Error, match=r"trains all of them.*fully_shard"):
         lockstep.prepare(nn.Linear(2, 2), world=world, offload=True)
+
+
+def test_a_collective_call_reads_an_offloaded_weight_and_cannot_write_it(world, several):
+    model, resident = pair(world)
+    weight, expected = model.layers[0].weight.data, resident.layers[0].weight.detach()
+    assert_equal(world.all_gather(weight)[-1], expected)
+    assert_equal(world.all_gather_async(weight).wait()[-1], expected)
+    with pytest.raises(lockstep.Error, match="to stay as it is"):
+        world.all_reduce(weight)
+    assert_equal(weight.clone(), expected)

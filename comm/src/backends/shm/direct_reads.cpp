@@ -18,7 +18,7 @@ constexpr std::size_t kLeastDirectBytes = 64 << 10;
 /// What a rank publishes for the rank that is to read one of its parts.
 struct Offer {
   pid_t process;
-  /// Rank 0's counts.
+  /// Only rank 0's choice is used.
   bool is_direct;
   /// In another process namespace the same number is another process, which has no such token.
   std::uint64_t token;

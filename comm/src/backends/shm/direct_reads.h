@@ -19,7 +19,8 @@ class DirectReads {
   DirectReads(ShmChannel& channel, int rank) : channel_(channel), rank_(rank) {}
 
   /// Collective. As `ChunkedBackend::move`. Calls `use_outboxes` where that is faster, and from
-  /// the first time that the kernel refuses any rank a read, as it does under Yama or seccomp.
+  /// the first time that the kernel refuses any rank a read, as it does under Yama or Docker's
+  /// filter.
   void move(const Parts& received, const Parts& sent, std::size_t longest,
             c10::function_ref<void()> use_outboxes);
 
@@ -41,7 +42,7 @@ class DirectReads {
   ShmChannel& channel_;
   int rank_;
   bool is_refused_ = false;
-  /// By whether rank 0 both sends and receives, and by the power of two of the size.
+  /// By whether this rank and the last one send each other a part, and by the size's power of two.
   std::map<std::pair<bool, int>, Trials> trials_;
 };
 
