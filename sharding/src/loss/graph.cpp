@@ -1,6 +1,7 @@
 #include "sharding/src/loss/graph.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <unordered_set>
 
@@ -18,7 +19,10 @@ const Names kSameMagnitudes{"Alias",   "Clone",  "Expand",    "Neg",        "Res
 const Names kLayers{"Addmm",         "Addmv",          "Baddbmm",  "Bmm",
                     "Cdist",         "Convolution",    "CudnnRnn", "Embedding",
                     "EuclideanDist", "MkldnnRnnLayer", "Mm",       "Mv"};
-const Names kPairwise{"Cdist", "EuclideanDist", "Mm"};
+const Names kRowsFirst{"Addmm", "Convolution", "Mm"};
+const Names kRearrangements{"Permute", "ReshapeAlias", "Select",   "Stack",
+                            "T",       "Transpose",    "Unsqueeze"};
+const Names kPairwise{"Addmm", "Cdist", "EuclideanDist", "Mm"};
 const Names kArithmetic{"Add", "Div", "Mul", "Sub"};
 const Names kReductions{"Amax",      "Amin", "LinalgVectorNorm",
                         "Logsumexp", "Max",  "Mean",
@@ -50,36 +54,126 @@ bool has_scalar_operand(const Edge& edge) {
          product->other_.unpack().dim() == 0;
 }
 
-template <class Reduction>
-bool reduces_first_dimension(const Node& node) {
-  const auto* reduction = dynamic_cast<const Reduction*>(&node);
-  if (reduction == nullptr || !reduction->dim.list) return false;
-  const auto rank = std::ssize(shape_of(node.next_edge(0)));
-  return std::ranges::any_of(*reduction->dim.list, [&](auto d) { return d == 0 || d == -rank; });
+bool is_first_dimension(const Node& node, std::int64_t dim) {
+  return dim == 0 || dim == -std::ssize(shape_of(node.next_edge(0)));
 }
 
-template <class Selection>
-bool selects_in_first_dimension(const Node& node) {
-  const auto* selection = dynamic_cast<const Selection*>(&node);
-  return selection != nullptr &&
-         (selection->dim == 0 || selection->dim == -std::ssize(shape_of(node.next_edge(0))));
+std::vector<std::int64_t> as_dimensions(std::int64_t dim) {
+  return {dim};
+}
+std::vector<std::int64_t> as_dimensions(std::vector<std::int64_t> dims) {
+  return dims;
+}
+std::vector<std::int64_t> as_dimensions(const c10::OptionalArray<std::int64_t>& dims) {
+  return dims.list.value_or(std::vector<std::int64_t>());
+}
+
+/// Whether `node` is one of these operators, and works along its operand's first dimension.
+template <class... Operators>
+bool works_along_rows(const Node& node) {
+  const auto names_first = [&](const auto* found) {
+    return found != nullptr && std::ranges::any_of(as_dimensions(found->dim), [&](auto dim) {
+             return is_first_dimension(node, dim);
+           });
+  };
+  return (names_first(dynamic_cast<const Operators*>(&node)) || ...);
 }
 
 bool drops_rows(const Edge& edge, std::string_view name) {
+  using namespace nodes;
   const Node& node = *edge.function;
   const bool reduces = kReductions.contains(name) || name.find("Loss") != std::string::npos ||
                        name.starts_with("BinaryCrossEntropy");
   return (reduces && shape_of(edge).empty()) ||
-         reduces_first_dimension<nodes::SumBackward1>(node) ||
-         reduces_first_dimension<nodes::MeanBackward1>(node) ||
-         reduces_first_dimension<nodes::VarBackward0>(node) ||
-         reduces_first_dimension<nodes::StdBackward0>(node) ||
-         selects_in_first_dimension<nodes::SelectBackward0>(node) ||
-         selects_in_first_dimension<nodes::TopkBackward0>(node) ||
-         selects_in_first_dimension<nodes::SortBackward0>(node) ||
-         selects_in_first_dimension<nodes::SortBackward1>(node) ||
          (name == "Slice" && shape_of(edge).front() < shape_of(node.next_edge(0)).front()) ||
-         selects_in_first_dimension<nodes::UnbindBackward0>(node);
+         works_along_rows<AmaxBackward0, AminBackward0, CumprodBackward0, CumsumBackward0,
+                          LinalgVectorNormBackward0, LogcumsumexpBackward0, LogSoftmaxBackward0,
+                          LogsumexpBackward0, MaxBackward0, MeanBackward1, MinBackward0,
+                          SelectBackward0, SoftmaxBackward0, SortBackward0, SortBackward1,
+                          StdBackward0, SumBackward1, TopkBackward0, UnbindBackward0, VarBackward0>(
+             node);
+}
+
+/// Follows first operands for as long as `goes_on` holds for their edges.
+const Edge& skip_while(const Edge& edge, const auto& goes_on) {
+  const Edge* current = &edge;
+  while (current->function->num_outputs() > 0 && current->function->next_edge(0).is_valid() &&
+         goes_on(*current, operator_of(*current->function))) {
+    current = &current->function->next_edge(0);
+  }
+  return *current;
+}
+
+/// `einsum("id,jd->ij")` is a product of one pair of matrices, each with a dimension added.
+bool is_matrix_of_einsum(const Edge& edge) {
+  const Node& node = *skip_while(edge, [](const Edge&, const std::string& name) {
+                        return name == "Permute" || (keeps_magnitudes(name) && name != "Unsqueeze");
+                      }).function;
+  if (operator_of(node) != "Unsqueeze") return false;
+  const at::DimVector shape = shape_of(node.next_edge(0));
+  return shape.size() == 2 && shape[0] > 1;
+}
+
+/// Whether broadcasting turns the rows of `operand` into the columns of a square `result`.
+bool spreads_rows(const at::DimVector& result, const Edge& operand) {
+  if (result.size() < 2 || result[0] != result[1] || result[0] < 2) return false;
+  at::DimVector shape = shape_of(operand);
+  shape.insert(shape.begin(), result.size() - shape.size(), 1);
+  // The embeddings of a text's positions look the same, if it has as many tokens as there are rows.
+  const Edge& source = skip_while(
+      operand, [](const Edge&, const std::string& name) { return keeps_magnitudes(name); });
+  return shape[0] == 1 && shape[1] == result[1] && operator_of(*source.function) != "Embedding";
+}
+
+/// Whether the operator compares each row of the batch with each other row.
+bool pairs_rows(const Edge& edge, std::string_view name, const auto& is_of_batch) {
+  const std::span operands(edge.function->next_edges());
+  // A trained bias marks a layer, whose weight may look like a batch, as under a spectral norm.
+  if (name == "Addmm" && operands.front().is_valid()) return false;
+  if (kPairwise.contains(name)) return std::ranges::all_of(operands.last(2), is_of_batch);
+  if (name == "Bmm") {
+    return shape_of(edge).front() == 1 && std::ranges::all_of(operands, is_of_batch) &&
+           std::ranges::all_of(operands, is_matrix_of_einsum);
+  }
+  return (kArithmetic.contains(name) || name == "Expand") &&
+         std::ranges::any_of(operands, [&](const Edge& operand) {
+           return operand.is_valid() && spreads_rows(shape_of(edge), operand) &&
+                  is_of_batch(operand);
+         });
+}
+
+/// Whether the operator swaps away the first dimension of a layer's output, which has the rows.
+bool moves_rows(const Node& node, std::string_view name) {
+  const auto* swap = dynamic_cast<const nodes::TransposeBackward0*>(&node);
+  const auto* order = dynamic_cast<const nodes::PermuteBackward0*>(&node);
+  const bool moves =
+      name == "T" ||
+      (order != nullptr && !order->dims.empty() && !is_first_dimension(node, order->dims[0])) ||
+      (swap != nullptr &&
+       is_first_dimension(node, swap->dim0) != is_first_dimension(node, swap->dim1));
+  if (!moves || shape_of(node.next_edge(0)).size() < 2) return false;
+  // Only these layers are certain to put the rows first. A recurrent one may put the time there.
+  const Edge& source = skip_while(node.next_edge(0), [](const Edge&, const std::string& below) {
+    return !kLayers.contains(below) && !kRearrangements.contains(below) && !below.ends_with("View");
+  });
+  return kRowsFirst.contains(operator_of(*source.function));
+}
+
+/// Calls `visit` for each operator between `edge` and the model's last layers, until it returns
+/// true. It is also told whether a sum or a mean over some dimensions lies above the operator.
+void walk_to_layers(const Edge& edge, const auto& visit) {
+  std::unordered_set<const Node*> seen;
+  for (std::vector open{std::pair(&edge, false)}; !open.empty();) {
+    const auto [current, is_reduced] = open.back();
+    open.pop_back();
+    if (!current->is_valid() || !seen.insert(current->function.get()).second) continue;
+    const Node& node = *current->function;
+    const std::string name = operator_of(node);
+    if (visit(*current, name, is_reduced)) return;
+    if (kLayers.contains(name) || is_differentiable_call(node)) continue;
+    for (const Edge& next : node.next_edges())
+      open.emplace_back(&next, is_reduced || name == "Sum" || name == "Mean");
+  }
 }
 
 }  // namespace
@@ -115,6 +209,9 @@ Source source_of(const Edge& edge, std::span<const NamedTensor> parameters) {
         !kPlainFunctions.contains(name)) {
       source = Source::unknown;
     }
+    // The number of copies may be that of the rows.
+    if (name == "Expand" && shape_of(*current) != shape_of(node.next_edge(0)))
+      source = Source::unknown;
     if (is_differentiable_call(node)) continue;
     const bool feeds_layer = has_layer_above || kLayers.contains(name);
     for (const Edge& next : node.next_edges()) {
@@ -134,21 +231,27 @@ std::string find_row_mixing(const Edge& edge, std::span<const NamedTensor> param
   const auto is_of_batch = [&](const Edge& operand) {
     return operand.is_valid() && source_of(operand, parameters) == Source::batch;
   };
-  std::unordered_set<const Node*> seen;
-  for (std::vector open{&edge}; !open.empty();) {
-    const Edge& current = *open.back();
-    open.pop_back();
-    if (!current.is_valid() || !seen.insert(current.function.get()).second) continue;
+  std::string found;
+  walk_to_layers(edge, [&](const Edge& current, const std::string& name, bool is_reduced) {
+    const bool mixes =
+        drops_rows(current, name) || (is_reduced && moves_rows(*current.function, name));
+    if (pairs_rows(current, name, is_of_batch) ||
+        (mixes && source_of(current, parameters) != Source::parameters)) {
+      found = name;
+    }
+    return !found.empty();
+  });
+  return found;
+}
+
+std::uint64_t hash_of_operators(const Edge& edge) {
+  std::unordered_set<std::size_t> names;
+  walk_to_layers(edge, [&](const Edge& current, const std::string& /*name*/, bool /*is_reduced*/) {
     const Node& node = *current.function;
-    std::string name = operator_of(node);
-    if (kPairwise.contains(name) && std::ranges::all_of(node.next_edges(), is_of_batch))
-      return name;
-    if (kLayers.contains(name) || is_differentiable_call(node)) continue;
-    if (drops_rows(current, name) && source_of(current, parameters) != Source::parameters)
-      return name;
-    for (const Edge& next : node.next_edges()) open.push_back(&next);
-  }
-  return {};
+    names.insert(typeid(node).hash_code());
+    return false;
+  });
+  return std::reduce(names.begin(), names.end());
 }
 
 }  // namespace lockstep::detail

@@ -36,4 +36,7 @@ Source source_of(const Edge& edge, std::span<const NamedTensor> parameters);
 /// or picks one out. Returns its name, or nothing if there is none.
 std::string find_row_mixing(const Edge& edge, std::span<const NamedTensor> parameters);
 
+/// Of the kinds of operator that `find_row_mixing` would look at, however often each occurs.
+std::uint64_t hash_of_operators(const Edge& edge);
+
 }  // namespace lockstep::detail

@@ -57,18 +57,16 @@ LossPart LossReader::take_whole(const at::Tensor& loss, const at::Tensor& defaul
 LossForm LossReader::form_of(const LossTerms& terms, const at::Tensor& default_count) {
   if (terms.all().empty()) return {};
   if (terms.all().size() > 64) throw UnreadableLoss("more than 64 terms");
-  const auto [entry, is_new] = verdicts_.try_emplace(terms.hash_of_form());
-  Verdict& verdict = entry->second;
+  const auto [entry, is_new] = problems_of_forms_.try_emplace(terms.hash_of_form());
+  std::string& problem = entry->second;
   try {
     // A factor that does come from the rows differs between parts, or else makes no difference.
-    if (is_new)
-      verdict.hash_of_factors =
-          verify_terms(terms, parameters_, Multipliers::trusted, default_count);
+    if (is_new) verify_terms(terms, parameters_, Multipliers::trusted, default_count);
   } catch (const UnreadableLoss& error) {
-    verdict.problem = error.found();
+    problem = error.found();
   }
-  if (!verdict.problem.empty()) throw UnreadableLoss(verdict.problem);
-  LossForm form{.hash = hash_combine(terms.hash_of_means(), verdict.hash_of_factors)};
+  if (!problem.empty()) throw UnreadableLoss(problem);
+  LossForm form{.hash = hash_combine(terms.hash_of_means(), hash_of_tensor_factors(terms))};
   for (const LossTerm& term : terms.all())
     form.sums |= (term.kind == LossTerm::Kind::sum ? std::uint64_t{1} : 0) << form.terms++;
   return form;

@@ -65,16 +65,11 @@ class LossReader {
   [[nodiscard]] const std::string& problem() const { return problem_; }
 
  private:
-  struct Verdict {
-    std::uint64_t hash_of_factors = 0;
-    std::string problem{};
-  };
-
   LossForm form_of(const LossTerms& terms, const at::Tensor& default_count);
 
   std::vector<NamedTensor> parameters_;
-  /// What `verify_terms` has said of each form.
-  std::unordered_map<std::uint64_t, Verdict> verdicts_;
+  /// What `verify_terms` has found in each form; empty if nothing.
+  std::unordered_map<std::uint64_t, std::string> problems_of_forms_;
   std::string problem_;
 };
 

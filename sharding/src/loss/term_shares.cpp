@@ -83,10 +83,10 @@ TermShares::TermShares(const at::Tensor& loss, std::span<const NamedTensor> para
           .means = static_cast<double>(terms_.count(LossTerm::Kind::mean))};
   if (own_.means > 0) own_.on_means = Agreement::on(terms_.hash_of_means());
   const std::uint64_t form = terms_.hash_of_form();
-  if (verified.contains(form)) return;
-  const std::uint64_t factors = verify_terms(terms_, parameters, Multipliers::checked);
-  if (factors != 0) own_.on_tensor_factors = Agreement::on(factors);
+  if (!verified.contains(form)) verify_terms(terms_, parameters, Multipliers::checked);
   verified.insert(form);
+  if (const std::uint64_t factors = hash_of_tensor_factors(terms_); factors != 0)
+    own_.on_tensor_factors = Agreement::on(factors);
 }
 
 TermShares TermShares::of_sum() {

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include <ATen/ops/where.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
@@ -115,6 +116,11 @@ LossTerms::LossTerms(const at::Tensor& loss, std::span<const NamedTensor> parame
 
 void LossTerms::visit(const Edge& edge, Node* parent, std::size_t slot, const Path& path) {
   if (!edge.is_valid()) return;
+  // The walk recurses, and would overflow the stack at about twice this depth.
+  constexpr int kMostDepth = 5000;
+  if (++depth_ > kMostDepth)
+    throw UnreadableLoss(fmt::format("one that adds up more than {} terms", kMostDepth));
+  const auto leave = c10::make_scope_exit([this] { --depth_; });
   Node& node = *edge.function;
   std::optional<Reduction> reduction = reduction_of(node);
   if (reduction && reduces_one_number(node, *reduction) && node.num_outputs() == 1 &&
@@ -135,8 +141,13 @@ void LossTerms::visit(const Edge& edge, Node* parent, std::size_t slot, const Pa
       return;
     }
     // One term stands for them all, since the model may use a part of this subgraph too.
+    LossTerm whole{Kind::of_parameters, parent, slot, {}};
+    for (const LossTerm& part : std::span(found, terms_.end())) {
+      whole.inner_multipliers.append(part.factors.multipliers);
+      whole.inner_multipliers.append(part.inner_multipliers);
+    }
     terms_.erase(found, terms_.end());
-    return add({Kind::of_parameters, parent, slot, {}}, path.settled());
+    return add(std::move(whole), path.settled());
   }
 
   const Source source = source_of(edge, parameters_);
@@ -242,6 +253,9 @@ std::uint64_t LossTerms::hash_of_form() const {
     const Factors& factors = term.factors;
     hash = hash_combine(hash, hash_of_node(term) + static_cast<std::uint64_t>(term.kind));
     hash = hash_combine(hash, factors.multipliers.size() << 8 | factors.tensors.size());
+    if (term.node == nullptr) continue;
+    for (const Edge& operand : term.node->next_edges())
+      hash = hash_combine(hash, hash_of_operators(operand));
   }
   return hash;
 }

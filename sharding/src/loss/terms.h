@@ -39,6 +39,8 @@ struct LossTerm {
   /// Where the mean is a masked sum over a tensor: that tensor, and what the mask leaves.
   at::Tensor divisor{};
   at::Tensor unmasked{};
+  /// The numbers that a term of the parameters is multiplied by within itself.
+  c10::SmallVector<double, 2> inner_multipliers{};
 };
 
 inline constexpr std::string_view kGatherRemedy =
@@ -86,16 +88,19 @@ class LossTerms {
   std::span<const NamedTensor> parameters_;
   std::vector<double> counts_;
   std::vector<LossTerm> terms_;
+  int depth_ = 0;
 };
 
 /// Whether a mean's factor may equal its count. If it is that count, the mean is really a sum.
 enum class Multipliers { checked, trusted };
 
 /// The checks that are slow or wait for the device, and so run once for each form of loss. Throws
-/// if a term is not what it seemed. Returns a hash of the factors that the ranks must agree on, and
-/// that `LossTerms` could not read without waiting; 0 if there are none.
-[[nodiscard]] std::uint64_t verify_terms(const LossTerms& terms,
-                                         std::span<const NamedTensor> parameters,
-                                         Multipliers treatment, const at::Tensor& targets = {});
+/// if a term is not what it seemed.
+void verify_terms(const LossTerms& terms, std::span<const NamedTensor> parameters,
+                  Multipliers treatment, const at::Tensor& targets = {});
+
+/// Of the factors that the ranks must agree on, and that `LossTerms` could not read without waiting
+/// for the device; 0 if there are none. Factors that agree in one batch may differ in the next.
+[[nodiscard]] std::uint64_t hash_of_tensor_factors(const LossTerms& terms);
 
 }  // namespace lockstep::detail

@@ -42,13 +42,20 @@ void verify_divisor(const LossTerm& term, const LossTerms& terms, const at::Tens
       "For a divisor that is the same on every rank, call backward_sum(loss). ");
 }
 
+/// Whether `number` is the term's elements, its rows, or what a mask leaves of its sum.
+bool is_count_of(const LossTerm& term, double number) {
+  if (number <= 1) return false;
+  const at::DimVector& shape = term.reduction.shape;
+  const at::Tensor unmasked = term.kind == Kind::sum ? count_unmasked(*term.node) : at::Tensor();
+  return is_close(number, term.reduction.count.read()) ||
+         (!shape.empty() && is_close(number, static_cast<double>(shape[0]))) ||
+         (unmasked.defined() && is_close(number, unmasked.item<double>()));
+}
+
 /// A mean times its count is a sum, and a sum over its count is a mean.
 void verify_multiplier(const LossTerm& term, double multiplier) {
-  const at::DimVector& shape = term.reduction.shape;
   const double count = term.kind == Kind::mean ? multiplier : 1 / multiplier;
-  const bool is_count = is_close(count, term.reduction.count.read()) ||
-                        (!shape.empty() && is_close(count, static_cast<double>(shape[0])));
-  if (count <= 1 || !is_count) return;
+  if (!is_count_of(term, count)) return;
   throw UnreadableLoss(
       fmt::format("the factor {}, which may or may not come from this rank's {} rows or tokens",
                   multiplier, std::round(count)),
@@ -69,19 +76,19 @@ bool is_normalised(const at::Tensor& weights, const LossTerm& term) {
   return is_close(sum, 1) || is_close(sum / static_cast<double>(weights.numel()), 1);
 }
 
-/// A loss may divide by its count before it adds up. Returns the single numbers among the factors.
-std::vector<double> verify_inner_factors(const LossTerm& term) {
-  const std::string name = operator_of(*term.node);
-  if (name != "Sum" && name != "Mean") return {};
-  const InnerFactors inner = inner_factors_of(*term.node);
-  std::vector<double> numbers;
+InnerFactors factors_within(const LossTerm& term) {
+  const std::string name = term.node != nullptr ? operator_of(*term.node) : "";
+  return name == "Sum" || name == "Mean" ? inner_factors_of(*term.node) : InnerFactors();
+}
+
+/// A loss may divide by its count before it adds up.
+void verify_inner_factors(const LossTerm& term) {
+  const InnerFactors inner = factors_within(term);
   for (const at::Tensor& divisor : inner.divisors) {
-    if (divisor.dim() > 0) continue;
-    numbers.push_back(divisor.item<double>());
-    if (term.kind == Kind::mean) continue;
-    throw UnreadableLoss(
-        fmt::format("a sum of values over {}, which may or may not count its rows", numbers.back()),
-        kSumRemedy);
+    if (divisor.dim() > 0 || term.kind == Kind::mean) continue;
+    throw UnreadableLoss(fmt::format("a sum of values over {}, which may or may not count its rows",
+                                     divisor.item<double>()),
+                         kSumRemedy);
   }
   for (const at::Tensor& multiplier : inner.multipliers) {
     if (multiplier.dim() == 0) {
@@ -91,22 +98,30 @@ std::vector<double> verify_inner_factors(const LossTerm& term) {
                            "Write it as (x * w).sum() / w.sum(). ");
     }
   }
-  return numbers;
+}
+
+/// Beside a sum over the rows, a term of the parameters may count once for each of them.
+void verify_parameter_term(const LossTerm& term, const LossTerms& terms) {
+  for (const LossTerm& sum : terms.all()) {
+    for (const double multiplier : term.inner_multipliers) {
+      if (sum.kind != Kind::sum || !is_count_of(sum, multiplier)) continue;
+      throw UnreadableLoss(
+          fmt::format("parameters times {}, which may or may not count this rank's rows",
+                      multiplier),
+          "Add that term to each row before the sum, or write a constant factor as a division. ");
+    }
+  }
 }
 
 }  // namespace
 
-std::uint64_t verify_terms(const LossTerms& terms, std::span<const NamedTensor> parameters,
-                           Multipliers treatment, const at::Tensor& targets) {
-  std::uint64_t hash = 0;
-  const auto agree_on = [&](double number) {
-    hash = hash_combine(hash, std::bit_cast<std::uint64_t>(number));
-  };
+void verify_terms(const LossTerms& terms, std::span<const NamedTensor> parameters,
+                  Multipliers treatment, const at::Tensor& targets) {
   for (const LossTerm& term : terms.all()) {
-    c10::SmallVector<double, 2> multipliers = term.factors.multipliers;
-    for (const at::Tensor& factor : term.factors.tensors)
-      agree_on(multipliers.emplace_back(factor.item<double>()));
-    if (term.kind == Kind::of_parameters) continue;
+    if (term.kind == Kind::of_parameters) {
+      verify_parameter_term(term, terms);
+      continue;
+    }
     if (term.divisor.defined()) verify_divisor(term, terms, targets);
     for (const Edge& operand : term.node->next_edges()) {
       if (const std::string name = find_row_mixing(operand, parameters); !name.empty()) {
@@ -115,9 +130,24 @@ std::uint64_t verify_terms(const LossTerms& terms, std::span<const NamedTensor> 
       }
     }
     if (treatment == Multipliers::checked || term.kind == Kind::sum) {
-      for (const double multiplier : multipliers) verify_multiplier(term, multiplier);
+      for (const double multiplier : term.factors.multipliers) verify_multiplier(term, multiplier);
+      for (const at::Tensor& factor : term.factors.tensors)
+        verify_multiplier(term, factor.item<double>());
     }
-    std::ranges::for_each(verify_inner_factors(term), agree_on);
+    verify_inner_factors(term);
+  }
+}
+
+std::uint64_t hash_of_tensor_factors(const LossTerms& terms) {
+  std::uint64_t hash = 0;
+  const auto agree_on = [&](const at::Tensor& factor) {
+    hash = hash_combine(hash, std::bit_cast<std::uint64_t>(factor.item<double>()));
+  };
+  for (const LossTerm& term : terms.all()) {
+    std::ranges::for_each(term.factors.tensors, agree_on);
+    for (const at::Tensor& divisor : factors_within(term).divisors) {
+      if (divisor.dim() == 0) agree_on(divisor);
+    }
   }
   return hash;
 }

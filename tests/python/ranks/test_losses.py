@@ -98,6 +98,8 @@ EXACT = {
     "weight decay": lambda o, b, m: tokens(o, b) + 0.01 * decay(m) + m.scale,
     "a norm": lambda o, b, m: rows(o, b) + m.layers[0].weight.norm(),
     "mean of a loss": lambda o, b, m: 1 - tokens(o, b).mean().to(o.dtype, copy=True),
+    "a parameter added to each row": lambda o, b, m: (errors(o, b) + m.scale).sum(),
+    "a sum and weight decay": lambda o, b, m: rows(o, b, reduction="sum") + decay(m) / (1 / 6),
     "a tensor factor": lambda o, b, m: tokens(o, b) * b.weights[0],
 }
 REFUSED = {
@@ -123,6 +125,18 @@ REFUSED = {
     "a loop over rows": lambda o, b, m: sum(row.abs().mean() for row in o) / 5,
     "pairs of rows": lambda o, b, m: (o[:, 0] @ o[:, 1].T).logsumexp(1).mean(),
     "a distance to old weights": lambda o, b, m: (m.layers[3].bias - b.weights).square().sum(),
+    "pairs by einsum": lambda o, b, m: torch.einsum("id,jd->ij", o[:, 0], o[:, 1]).square().mean(),
+    "pairs by a linear map": lambda o, b, m: (
+        F.linear(o[:, 0], o[:, 1], b.x[:, 0, 0]).square().mean()
+    ),
+    "pairs by broadcasting": lambda o, b, m: (o[:, 0, :1] - o[:, 1, 0]).square().mean(),
+    "pairs by cosine": lambda o, b, m: F.cosine_similarity(o[:, :1], o[None, :, 1], dim=-1).mean(),
+    "a running sum over rows": lambda o, b, m: o.logcumsumexp(0).mean(),
+    "a softmax over rows": lambda o, b, m: (o.log_softmax(0) * b.target).mean(),
+    "a sum over transposed rows": lambda o, b, m: m.layers[0](b.x[:, 0]).T.sum(1).square().mean(),
+    "parameters times the rows": lambda o, b, m: o.sum() + len(o) * m.scale,
+    "a parameter for each row": lambda o, b, m: o.sum() + m.scale.expand(len(o)).sum(),
+    "a mask's reciprocal": lambda o, b, m: (errors(o, b) * b.mask).sum() * (1 / int(b.mask.sum())),
     "a learned factor": lambda o, b, m: tokens(o, b) * m.scale,
 }
 
@@ -168,6 +182,39 @@ def test_is_refused_on_every_rank(name, world, several):
         parallel.backward(loss_on(model, REFUSED[name], 12, world))
     assert all(parameter.grad is None for parameter in model.parameters())
     parallel.backward(loss_on(model, EXACT["tokens"], 12, world))
+
+
+def test_a_loss_that_has_passed_excuses_no_later_one(world, several):
+    _, model, parallel = pair(world)
+    parallel.backward(loss_on(model, EXACT["l1"], 12, world))
+    with pytest.raises(lockstep.Error, match="Std combines or picks"):
+        parallel.backward(loss_on(model, lambda o, b, m: o.std(0).mean(), 12, world))
+    for make in (lambda out, factor: out.mean() * factor), (lambda out, f: (out / f).mean()):
+        out = model(Batch(4, world.device).x)
+        parallel.backward(make(out, torch.tensor(0.5, device=world.device)))
+        out = model(Batch(4, world.device).x)
+        with pytest.raises(lockstep.Error, match="the same constant factors"):
+            parallel.backward(make(out, torch.tensor(0.5 / (1 + world.rank), device=world.device)))
+
+
+def test_a_sum_of_too_many_terms_is_refused(world, several):
+    _, model, parallel = pair(world)
+    mean = model(Batch(4, world.device).x).mean().cpu()
+    with pytest.raises(lockstep.Error, match="more than 5000 terms"):
+        parallel.backward(sum([mean] * 20_000).to(world.device))
+
+
+def test_positions_are_not_taken_for_rows(world):
+    model = nn.ModuleList([nn.Embedding(9, 3), nn.Embedding(4, 3)])
+    reference, tokens = copy.deepcopy(model), torch.randint(9, (4 * world.size, 4))
+    parallel = lockstep.DataParallel(model.to(world.device), world)
+
+    def loss_of(layers, ids):
+        return (layers[0](ids) + layers[1](torch.arange(4, device=ids.device))).square().mean()
+
+    loss_of(reference, tokens).backward()
+    parallel.backward(loss_of(model, share(tokens, world).to(world.device)))
+    assert_gradients(model, reference)
 
 
 @pytest.mark.parametrize("ends_each", [False, True])
