@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import weakref
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -22,7 +23,7 @@ from lockstep._support.live_objects import instances_of
 from lockstep._support.sharded_models import sharded_modules
 from lockstep._support.signatures import collective, require_types
 from lockstep._training import ownership
-from lockstep._training.fillers import Watch
+from lockstep._training.fillers import Watch, count_sampler_pass, sampler_loops
 from lockstep._training.sharded_gradients import ShardedGradients
 
 Weight = float | Tensor | None
@@ -146,6 +147,7 @@ class DataParallel:
         self._scales_loss = loss_scaling is not None
         self._checks_replicas = group.size > 1 and check_replicas
         self._watch: Watch | None = None
+        self._module = weakref.ref(model) if isinstance(model, nn.Module) else None
         ownership.register(self, model.parameters() if isinstance(model, nn.Module) else model)
         if self._checks_replicas:
             ownership.check_optimizers()
@@ -234,6 +236,8 @@ class DataParallel:
     ) -> StepResult:
         # The other ranks may be anywhere in the step, so a problem counts as a failed pass.
         problem = self._watch.count_pass() if self._watch else ""
+        if sampler_loops:
+            problem = problem or count_sampler_pass(self._module() if self._module else None)
         number = None if weight is None else 0.0
         if weight is not None and isinstance(weight, numbers.Real):
             number = float(weight)

@@ -26,7 +26,10 @@ from lockstep._support.nested import tensors_in
 _TAG = "_lockstep_is_filler"
 _REMEDY = "Give the loader drop_last=True, so that no rank needs a filler."
 
+sampler_loops: list[Loop] = []
+"""The loops over a `Sampler`'s epochs that are under way."""
 _watches: weakref.WeakKeyDictionary[nn.Module, Watch] = weakref.WeakKeyDictionary()
+_evaluated: weakref.WeakKeyDictionary[nn.Module, _core.FillerMark] = weakref.WeakKeyDictionary()
 
 
 def is_filler() -> bool:
@@ -49,20 +52,50 @@ class Loop:
         self.is_filler = False
         self._mark = _core.FillerMark()
         self._unmute: Callable[[], None] | None = None
+        self._hooks = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._mark.close()
+        self._hooks.close()
         if self._unmute:
             self._unmute()
 
     def hand_out(self, batch: Any, is_filler: bool) -> None:
         self.is_filler = is_filler
         self._mark.set(is_filler)
+        self._hooks.close()
         if is_filler and self._unmute is None:
             self._unmute = torchmetrics.mute_for_fillers()
+
+    def watch_for_evaluation(self, model: nn.Module) -> None:
+        """After a filler's backward pass, an evaluation within the loop has data of its own."""
+        self._hooks.close()
+        _evaluated[model] = self._mark
+        self._hooks.callback(_evaluated.pop, model, None)
+        self._hooks.enter_context(model.register_forward_pre_hook(_mark_unless_evaluating))
+
+
+@_disable_dynamo
+def _mark_unless_evaluating(model: nn.Module, args: Any) -> None:
+    # A copy of the model has this hook too, and no mark.
+    if mark := _evaluated.get(model):
+        mark.set(model.training or torch.is_grad_enabled())
+
+
+def count_sampler_pass(model: object) -> str:
+    """Returns why a pass on batches of samplers cannot be trusted; nothing if it can."""
+    with_filler = [loop for loop in sampler_loops if loop.is_filler]
+    if with_filler and len(with_filler) < len(sampler_loops):
+        return (
+            "this rank has a filler from one sampler and real rows from another, so its loss could "
+            "be of both. Give the samplers drop_last=True, so that no rank needs a filler."
+        )
+    if with_filler and isinstance(model, nn.Module):
+        with_filler[-1].watch_for_evaluation(model)
+    return ""
 
 
 class WatchedLoop(Loop):

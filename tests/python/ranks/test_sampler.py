@@ -129,3 +129,25 @@ def test_a_data_set_that_raises_stop_iteration_loses_no_sample_unseen(world):
     loader = lockstep.DataLoader(Faulty(range(2 * world.size)), sampler, check_data=False)
     with pytest.raises(RuntimeError, match="raised StopIteration"):
         list(loader.epoch(0))
+
+
+def test_an_evaluation_within_a_step_of_fillers_counts_every_sample(world, several):
+    model = torch.nn.Linear(1, 1).to(world.device)
+    parallel, inputs = lockstep.DataParallel(model, world), torch.ones(3, 1, device=world.device)
+    trained, evaluated = lockstep.Summary(), lockstep.Summary()
+    for rows in lockstep.Sampler(1, world, global_batch_size=4, fillers=True).epoch(0):
+        outputs = model.train()(inputs[rows])
+        parallel.backward(outputs.mean())
+        trained.update(outputs)
+        with torch.no_grad():
+            evaluated.update(model.eval()(inputs))
+    assert (trained.compute(world).weight, evaluated.compute(world).weight) == (1, 3 * world.size)
+
+
+def test_a_filler_beside_another_samplers_rows_is_refused(world, several):
+    model = torch.nn.Linear(1, 1).to(world.device)
+    parallel, inputs = lockstep.DataParallel(model, world), torch.ones(9, 1, device=world.device)
+    samplers = [lockstep.Sampler(n, world, global_batch_size=9, fillers=True) for n in (9, 1)]
+    for rows in zip(*(sampler.epoch(0) for sampler in samplers), strict=True):
+        with pytest.raises(lockstep.Error, match="a filler from one sampler"):
+            parallel.backward(model(inputs[torch.cat(rows)]).mean())

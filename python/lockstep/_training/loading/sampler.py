@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import overload
+from typing import Self, overload
 
 from torch import Tensor
 
@@ -20,6 +20,10 @@ class SamplerLoop(fillers.Loop):
 
     is_even = True
 
+    def __enter__(self) -> Self:
+        fillers.sampler_loops.append(self)
+        return self
+
     def note_share(self, is_filler: bool, is_even: bool) -> None:
         if is_filler or self.is_filler or is_even != self.is_even:
             self.hand_out(None, is_filler)
@@ -30,6 +34,7 @@ class SamplerLoop(fillers.Loop):
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
+        fillers.sampler_loops.remove(self)
         ownership.uneven_loops.discard(self)
 
 
