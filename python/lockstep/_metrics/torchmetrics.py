@@ -192,6 +192,10 @@ class _Muted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not _core.is_filler():
             return self.plain(*args, **kwargs)
+        # The other ranks have new state, so this one too must merge again in the next `compute`.
+        for module in self.metric.modules():
+            if hasattr(module, "_computed"):
+                module._computed = None
         if self.name == "forward":
             # The state may hold the model's outputs, whose graph cannot be copied.
             held = tensors_in([vars(module) for module in self.metric.modules()])

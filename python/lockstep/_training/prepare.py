@@ -154,7 +154,10 @@ def _describe(loader: object) -> str:
             "expected a loader of the whole data set, got one with a DistributedSampler. Remove "
             "that, and give the loader the batch size of all ranks together."
         )
-    size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else "any number of"
+    try:
+        size = str(len(loader.dataset))  # type: ignore[arg-type]
+    except TypeError:  # A chain of streams has a __len__ that raises.
+        size = "any number of"
     return (
         f"a loader of {size} samples with batch_size={loader.batch_size}, "
         f"drop_last={loader.drop_last} and num_workers={loader.num_workers}"

@@ -445,3 +445,48 @@ def test_a_step_does_not_wait_for_the_gpu(prepare, world):
             parallel.backward(F.cross_entropy(model(x), y))
         waits.append(count(b"host_syncs") + count(b"pageable_copies"))
     assert waits[0] == waits[1]
+
+
+def twelve_rows(count=12):
+    return DataLoader(TensorDataset(torch.arange(count).double()[:, None]), 4)
+
+
+@pytest.mark.parametrize("other_count", [8, 12, 20])
+def test_zipped_loaders_resume_with_a_whole_epoch(world, other_count):
+    def prepared():
+        return lockstep.prepare(nn.Linear(1, 1), twelve_rows(), twelve_rows(other_count))[1:]
+
+    saved, resumed = prepared(), prepared()
+    expected = [[each.tolist() for (each,) in pair] for pair in zip(*saved, strict=False)]
+    for old, new in zip(saved, resumed, strict=True):
+        new.load_state_dict(old.state_dict())
+    assert [[each.tolist() for (each,) in pair] for pair in zip(*resumed, strict=False)] == expected
+
+
+def test_a_look_at_a_batch_keeps_the_resumed_place(world):
+    _, saved, resumed = lockstep.prepare(nn.Linear(1, 1), twelve_rows(), twelve_rows())
+    batches = iter(saved)
+    next(batches)
+    resumed.load_state_dict(saved.state_dict())
+    rest = [each.tolist() for (each,) in batches]
+    next(iter(resumed))
+    assert [each.tolist() for (each,) in resumed] == rest
+
+
+def test_a_chain_of_streams(world):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.arange(6.0))
+
+    _, loader = lockstep.prepare(nn.Linear(1, 1), DataLoader(Stream() + Stream(), 4))
+    assert world.all_reduce(sum(batch.sum().item() for batch in loader)) == 30
+
+
+def test_torchmetrics_computes_in_every_step_of_a_loop_with_fillers(world):
+    torchmetrics = pytest.importorskip("torchmetrics")
+    _, loader = lockstep.prepare(nn.Linear(1, 1), twelve_rows(9))
+    total, seen = torchmetrics.SumMetric().to(world.device), []
+    for (batch,) in loader:
+        total.update(batch)
+        seen.append(total.compute().item())
+    assert seen == [6, 28, 36]

@@ -35,7 +35,7 @@ Requested = collections.deque[tuple[Any, bool]]
 
 _MOST_INDICES_AHEAD = 1 << 16
 # Ranks that make different calls are shown this.
-_LABEL = "a loop over a prepared loader, which every rank must make"
+_LABEL = "a loop over a prepared loader, which all ranks must take equally far; see keep_step"
 
 
 def _as_list(indices: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,17 @@ from lockstep._training.loading.global_batches import (
     from_rank_zero,
 )
 from lockstep._training.loading.indexed_batches import IndexedBatches, checksum_of
+
+
+# For each loader that has had a loop: the batch at which a loop beside its newest one has ended.
+_looping: weakref.WeakKeyDictionary[PreparedLoader, int | None] = weakref.WeakKeyDictionary()
+
+
+def _end_zipped_loops(batches: int) -> None:
+    """`zip` runs only one of its loops to the end, and drops the others, which have kept step."""
+    for loader in _looping:
+        if loader._open and loader._open[-1].batch - batches in (0, 1):
+            _looping[loader] = loader._open[-1].batch
 
 
 class PreparedLoader:
@@ -56,13 +68,18 @@ class PreparedLoader:
     def __iter__(self) -> Iterator[Any]:
         position = self._resumed or Position(self._loops)
         self._loops = max(self._loops, position.loop + 1)
+        resumed = self._resumed and dataclasses.replace(position)
         self._resumed = self._left = None
-        return self._hand_out(self._batches.open(position), position)
+        return self._hand_out(self._batches.open(position), position, resumed)
 
-    def _hand_out(self, batches: Batches, position: Position) -> Iterator[Any]:
+    def _hand_out(
+        self, batches: Batches, position: Position, resumed: Position | None
+    ) -> Iterator[Any]:
         group = self._batches.split.group
         moves = group.device.type != "cpu"
+        passes = self._watch.passes
         self._open.append(position)
+        _looping[self] = None
         try:
             with fillers.WatchedLoop(self._watch) if group.size > 1 else fillers.Loop() as loop:
                 for batch, is_filler in batches:
@@ -73,10 +90,14 @@ class PreparedLoader:
                     loop.hand_out(own, is_filler)
                     yield own
         except BaseException:
-            self._left = position
+            self._left = None if _looping.get(self) == position.batch else position
+            if resumed and position.batch <= resumed.batch + 1 and self._watch.passes == passes:
+                # The script has only looked at a batch.
+                self._resumed = resumed
             raise
         else:
             self._left = None
+            _end_zipped_loops(position.batch)
         finally:
             self._open = [other for other in self._open if other is not position]
 
