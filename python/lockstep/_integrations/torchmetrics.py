@@ -7,7 +7,9 @@ need equally many on each rank.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from lockstep import _core
@@ -15,6 +17,19 @@ from lockstep._comm import jobs
 from lockstep._comm.group import Group
 from lockstep._metrics import torchmetrics
 from lockstep_backend.imports import when_imported
+
+
+_merges = contextvars.ContextVar("merges", default=True)
+
+
+@contextlib.contextmanager
+def unmerged() -> Iterator[None]:
+    """Within it, each rank's `compute()` scores only what that rank has seen."""
+    before = _merges.set(False)
+    try:
+        yield
+    finally:
+        _merges.reset(before)
 
 
 def _share_job() -> _core.World | None:
@@ -33,6 +48,7 @@ def _adapt(module: Any) -> None:
         should_sync: bool = True,
         distributed_available: Any = None,
     ) -> None:
+        should_sync = should_sync and _merges.get()
         is_default = (
             dist_sync_fn is process_group is distributed_available is None
             and metric.process_group is None

@@ -448,7 +448,7 @@ def test_a_step_does_not_wait_for_the_gpu(prepare, world):
 
 
 def twelve_rows(count=12):
-    return DataLoader(TensorDataset(torch.arange(count).double()[:, None]), 4)
+    return D.DataLoader(D.TensorDataset(torch.arange(count).double()[:, None]), 4)
 
 
 @pytest.mark.parametrize("other_count", [8, 12, 20])
@@ -474,11 +474,11 @@ def test_a_look_at_a_batch_keeps_the_resumed_place(world):
 
 
 def test_a_chain_of_streams(world):
-    class Stream(torch.utils.data.IterableDataset):
+    class Stream(D.IterableDataset):
         def __iter__(self):
             return iter(torch.arange(6.0))
 
-    _, loader = lockstep.prepare(nn.Linear(1, 1), DataLoader(Stream() + Stream(), 4))
+    _, loader = lockstep.prepare(nn.Linear(1, 1), D.DataLoader(Stream() + Stream(), 4))
     assert world.all_reduce(sum(batch.sum().item() for batch in loader)) == 30
 
 

@@ -269,3 +269,68 @@ def test_what_cannot_work_is_refused(make, folder, monkeypatch):
     monkeypatch.setattr(transformers.Trainer, "evaluation_loop", lambda self, loader: None)
     with pytest.raises(lockstep.Error, match=r"evaluation_loop has other parameters. Install"):
         make(case)
+
+
+class Field(torch.nn.Module):
+    """Predicts three numbers, in one of the ways that need a plain evaluation."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        self.layers = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
+
+    def forward(self, x, labels):
+        values = self.layers(x)
+        if self.kind == "gradient":
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                (values,) = torch.autograd.grad(self.layers(x).sum(), x)
+        elif self.kind == "numpy":
+            values = torch.tensor(np.sort(values.cpu().numpy()), device=x.device)
+        return {"loss": torch.nn.functional.mse_loss(values, labels), "logits": values}
+
+
+def samples_of(x):
+    return [{"x": row, "labels": row.cos()} for row in x]
+
+
+@pytest.mark.parametrize("kind", ["gradient", "numpy", "offloaded"])
+@pytest.mark.filterwarnings("ignore::lockstep.Warning")
+def test_a_model_whose_loss_cannot_be_read_predicts_as_alone(kind, arguments, monkeypatch):
+    model, x = Field(kind).requires_grad_(kind != "offloaded"), torch.randn(7, 3)
+    with torch.no_grad():
+        expected = model(x, x.cos())
+    monkeypatch.setenv("LOCKSTEP_DEBUG_OFFLOAD", "1")
+    result = Trainer(model, arguments(), offload=kind == "offloaded").predict(samples_of(x))
+    np.testing.assert_allclose(result.predictions, expected["logits"])
+    assert result.metrics["test_loss"] == pytest.approx(expected["loss"].item())
+
+
+def test_compute_metrics_and_callbacks_see_what_one_process_would(arguments):
+    torchmetrics, seen = pytest.importorskip("torchmetrics"), []
+
+    def count(prediction):
+        total = torchmetrics.SumMetric()
+        total.update(len(prediction.predictions))
+        return {"count": total.compute().item()}
+
+    class Peek(transformers.TrainerCallback):
+        def on_prediction_step(self, *_, eval_dataloader, **__):
+            seen.append(len(eval_dataloader.dataset))
+
+        def on_evaluate(self, *_, eval_dataloader, **__):
+            seen.append(next(iter(eval_dataloader))["x"].shape)
+
+    trainer = Trainer(Field("plain"), arguments(), compute_metrics=count, callbacks=[Peek()])
+    assert trainer.evaluate(samples_of(torch.randn(7, 3)))["eval_count"] == 7
+    assert (seen[0], seen[-1]) == (7, (2, 3))
+
+
+def test_one_rank_may_stop_in_the_middle_of_a_step(arguments, world):
+    class Stop(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_training_stop = world.rank == 0 and state.global_step == 1
+
+    data, given = samples_of(torch.randn(50, 3)), arguments(gradient_accumulation_steps=2)
+    trainer = Trainer(Field("plain"), given, train_dataset=data, callbacks=[Stop()])
+    assert trainer.train().global_step == 1

@@ -118,6 +118,8 @@ def pack_result(result: Any, sent: list[Any], file: IO[bytes]) -> None:
         if isinstance(item, torch.nn.Module) and "_original_forward" in vars(item):
             # A trainer's mixed precision has put a wrapper there, which refuses to be pickled.
             del item.forward, item._original_forward
+            # Otherwise the next trainer would not wrap it again, and would compute in float32.
+            vars(item).pop("_is_accelerate_prepared", None)
         return reduce(item)
 
     _save(result, file, refer)

@@ -16,12 +16,13 @@ from lockstep import _core
 from lockstep._comm.gather import gather_by_rank
 from lockstep._comm.group import Group
 from lockstep._comm.world import failing_together
+from lockstep._integrations import torchmetrics
 from lockstep._integrations.trainer.batches import Batch, DealtBatches
 from lockstep._integrations.trainer.metric_inputs import Outputs
 from lockstep._integrations.trainer.passes import Passes, light_graph
 from lockstep._integrations.trainer.predictions import InFile, InMemory, unpacked
 from lockstep._integrations.trainer.scores import Scores
-from lockstep._support.errors import raise_locally
+from lockstep._support.errors import Error, raise_locally
 from lockstep._support.replacing import replaced
 
 
@@ -41,7 +42,8 @@ def _give_a_graph(model: nn.Module, cleanup: contextlib.ExitStack) -> None:
         return
     for parameter in model.parameters():
         # Autocast keeps a copy of each trainable parameter, so the small ones have to do.
-        if parameter.dim() < 2 and parameter.is_floating_point():
+        is_small = parameter.dim() < 2 and parameter.is_floating_point()
+        if is_small and not _core.is_offloaded(parameter):
             parameter.requires_grad_(True)
             cleanup.callback(parameter.requires_grad_, False)
 
@@ -66,6 +68,7 @@ class Evaluation:
         self._pass_counts: list[Tensor] = []
         # Whether `prediction_step` returns the loss of `compute_loss`; None until that is seen.
         self._returns_computed: bool | None = None
+        self._may_record = True
 
     def run(self, model: nn.Module, batches: DealtBatches) -> Any:
         """Collective."""
@@ -98,11 +101,11 @@ class Evaluation:
         computed: list[tuple[Tensor, _core.LossPart]] = []
 
         def compute_loss(*arguments: Any, **options: Any) -> Any:
-            with light_graph(), self._passes.recording() as values:
-                result = self._compute_loss(*arguments, **options)
-                loss = result[0] if isinstance(result, tuple) else result
-                computed.append((loss.detach(), self._passes.read(loss, count, values)))
-            return nested_detach(result)
+            if self._may_record and (read := self._compute_and_read(count, arguments, options)):
+                computed.append(read[1:])
+                return read[0]
+            self._may_record = False
+            return self._compute_loss(*arguments, **options)
 
         with self._passes.running(batch, count):
             with replaced(self._trainer, compute_loss=compute_loss):
@@ -121,6 +124,26 @@ class Evaluation:
                 self._targets += count
         if logits is not None:
             self._consume(batch, loss, logits, labels)
+
+    def _compute_and_read(
+        self, count: Tensor, arguments: Any, options: Any
+    ) -> tuple[Any, Tensor, _core.LossPart] | None:
+        """None for a model that cannot run with a light graph.
+
+        One kind takes a gradient in its forward pass. Another counts on `no_grad` in evaluation, as
+        to call `numpy()`. Any other error comes again when the batch runs without a graph.
+        """
+        with light_graph() as missed, self._passes.recording() as values:
+            try:
+                result = self._compute_loss(*arguments, **options)
+            except RuntimeError as error:
+                if isinstance(error, Error):
+                    raise
+                return None
+            if missed:
+                return None
+            loss = result[0] if isinstance(result, tuple) else result
+            return nested_detach(result), loss.detach(), self._passes.read(loss, count, values)
 
     def _part_of(
         self, loss: Tensor, count: Tensor, computed: list[tuple[Tensor, _core.LossPart]]
@@ -173,8 +196,13 @@ class Evaluation:
     def _score_batches(self, own: tuple[Any, ...] | None) -> None:
         for values in filter(None, gather_by_rank(self._group, own)):
             if self._held is not None:
-                self._trainer.compute_metrics(self._held, compute_result=False)
+                self._compute_metrics(self._held, compute_result=False)
             self._held = EvalPrediction(*values)
+
+    def _compute_metrics(self, prediction: EvalPrediction, **options: bool) -> Any:
+        # Every rank is given all samples, which a merge would count once for each rank.
+        with torchmetrics.unmerged():
+            return self._trainer.compute_metrics(prediction, **options)
 
     def _remedy_for_memory(self, outputs: Outputs) -> str:
         if self._request.is_prediction:
@@ -226,9 +254,9 @@ class Evaluation:
         if self._memory is not None and samples:
             values = self._memory.finish(concatenates=trainer.args.eval_do_concat_batches) or values
         if self._held is not None:
-            scores = trainer.compute_metrics(self._held, compute_result=True) | scores
+            scores = self._compute_metrics(self._held, compute_result=True) | scores
         elif trainer.compute_metrics and values[0] is not None and values[1] is not None:
-            scores = trainer.compute_metrics(EvalPrediction(*values)) | scores
+            scores = self._compute_metrics(EvalPrediction(*values)) | scores
         start = f"{request.prefix}_"
         named = {start + key.removeprefix(start): value for key, value in scores.items()}
         return EvalLoopOutput(values[0], values[1], denumpify_detensorize(named), samples)

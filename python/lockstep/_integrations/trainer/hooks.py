@@ -116,6 +116,15 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
         )
         state.steps = Steps(self, state.world, state.epochs, parallel)
         state.cleanup.enter_context(replaced(self, training_step=state.steps.training_step))
+        on_substep_end = self.callback_handler.on_substep_end
+
+        def end_substep(*arguments: Any) -> Any:
+            # transformers may leave the loop right after this event.
+            self.control = on_substep_end(*arguments)
+            _share_decisions(self)
+            return self.control
+
+        state.cleanup.enter_context(replaced(self.callback_handler, on_substep_end=end_substep))
         separate_random_streams(state.world, self.state.global_step)
         return model, state.epochs
 
@@ -200,9 +209,25 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
             batches = DealtBatches(
                 dataloader, state.world, args, is_training=False, checks_data=state.checks_data
             )
-            self.callback_handler.eval_dataloader = batches
+            self.callback_handler.eval_dataloader = _ForCallbacks(dataloader, batches)
             evaluation = Evaluation(self, state.world, state.scores, request)
             return evaluation.run(model, batches)
+
+
+class _ForCallbacks:
+    """The trainer's loader, with the length of the loop that a progress bar is to show."""
+
+    def __init__(self, loader: Any, batches: DealtBatches) -> None:
+        self._loader, self._batches = loader, batches
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._batches)
 
 
 def _adapters_read_to_host(model: Any) -> contextlib.AbstractContextManager[None]:

@@ -28,8 +28,12 @@ _ALONE = {"num_processes": 1, "distributed_type": DistributedType.NO}
 
 
 @contextlib.contextmanager
-def light_graph() -> Iterator[None]:
-    """Records a graph that can be read but not run backward, since it keeps no activations."""
+def light_graph() -> Iterator[list[torch.Size]]:
+    """Records a graph that can be read but not run backward, since it keeps no activations.
+
+    Gives a list that gets the shape of each activation that something has asked for in vain.
+    """
+    missed: list[torch.Size] = []
     recent: collections.deque[list[Tensor]] = collections.deque()
 
     def pack(tensor: Tensor) -> tuple[list[Tensor], torch.Size]:
@@ -43,10 +47,13 @@ def light_graph() -> Iterator[None]:
 
     def unpack(packed: tuple[list[Tensor], torch.Size]) -> Tensor:
         box, shape = packed
-        return box[0] if box else torch.full((), torch.nan).expand(shape)
+        if box:
+            return box[0]
+        missed.append(shape)
+        return torch.full((), torch.nan).expand(shape)
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        yield
+        yield missed
 
 
 class Passes:
