@@ -21,7 +21,7 @@ from features.registry import FEATURES, Sides, device, world
 
 ROUND_SECONDS = 0.03
 COUNTERS = {
-    "kernels": ["kernels"],
+    "launches": ["kernels", "copies"],
     "host syncs": ["host_syncs"],
     "bytes": ["bytes_to_host", "bytes_from_host", "nccl_input_bytes"],
 }
@@ -43,18 +43,19 @@ def time_sides(sides: Sides) -> dict[str, list[float]]:
     return {"s": [statistics.median(column) for column in zip(*rounds, strict=True)]}
 
 
-def count_sides(sides: Sides) -> dict[str, list[float]]:
+def count_sides(sides: Sides, calls: int) -> dict[str, list[float]]:
     count = ctypes.CDLL(None).mock_cuda_count
     count.restype = ctypes.c_int64
 
     def read() -> list[int]:
         return [sum(count(name.encode()) for name in names) for names in COUNTERS.values()]
 
-    def cost_of(side: Callable[[], object]) -> list[int]:
+    def cost_of(side: Callable[[], object]) -> list[float]:
         torch.cuda.synchronize()
         before = read()
-        side()
-        return [end - start for start, end in zip(before, read(), strict=True)]
+        for _ in range(calls):
+            side()
+        return [(end - start) / calls for start, end in zip(before, read(), strict=True)]
 
     return {unit: costs for unit, *costs in zip(COUNTERS, *map(cost_of, sides), strict=True)}
 
@@ -79,7 +80,9 @@ def main(pattern: str = "") -> None:
             # The collector would otherwise scan all of PyTorch during one side's turn.
             gc.collect()
             gc.freeze()
-            figures = count_sides(sides) if on_mock else time_sides(sides)
+            # A metric scores many small batches at once, so one update would not show its cost.
+            calls = 128 if ".update" in work else 1
+            figures = count_sides(sides, calls) if on_mock else time_sides(sides)
             row = {"work": work, "peer": feature.peer, "goal": feature.goal, "figures": figures}
             if world.rank == 0:
                 print(json.dumps(row), flush=True)

@@ -50,8 +50,8 @@ def exchange_in_world(b: Buffers) -> None:
 
 Call = Callable[[Buffers, Any], object]
 IN_PYTORCH: dict[str, Call] = {
-    "all_reduce": lambda b, g: dist.all_reduce(b.whole, dist.ReduceOp.MAX, g),
-    "reduce": lambda b, g: dist.reduce(b.whole, 0, dist.ReduceOp.MAX, g),
+    "all_reduce": lambda b, g: dist.all_reduce(b.whole, group=g),
+    "reduce": lambda b, g: dist.reduce(b.whole, 0, group=g),
     "broadcast": lambda b, g: dist.broadcast(b.whole, 0, g),
     "all_gather": lambda b, g: dist.all_gather_into_tensor(b.whole.view(-1), b.part, g),
     "all_gather, list": lambda b, g: dist.all_gather(b.parts, b.part, g),
@@ -64,9 +64,9 @@ IN_PYTORCH: dict[str, Call] = {
     "send": exchange,
 }
 IN_WORLD: dict[str, tuple[str, Callable[[Buffers], object]]] = {
-    "all_reduce": ("all_reduce", lambda b: world.all_reduce(b.whole, "max")),
-    "all_reduce_async": ("all_reduce", lambda b: world.all_reduce_async(b.whole, "max").wait()),
-    "reduce": ("reduce", lambda b: world.reduce(b.whole, "max")),
+    "all_reduce": ("all_reduce", lambda b: world.all_reduce(b.whole)),
+    "all_reduce_async": ("all_reduce", lambda b: world.all_reduce_async(b.whole).wait()),
+    "reduce": ("reduce", lambda b: world.reduce(b.whole)),
     "broadcast": ("broadcast", lambda b: world.broadcast(b.whole)),
     "all_gather_into": ("all_gather", lambda b: world.all_gather_into(b.whole, b.part)),
     "all_gather_ragged": ("all_gather, list", lambda b: world.all_gather_ragged(b.part)),
@@ -124,9 +124,19 @@ ITEMS: dict[str, Callable[[int], object]] = {
 }
 for each, make in ITEMS.items():
     feature(f"gather of {{}} {each}", "all_gather_object", 33, 20_001, 1.2)(partial(gathers, make))
-feature("gather of {} tensors", "all_gather_object", 33, 301, 1.2)(
-    partial(gathers, lambda index: torch.full((index % 5, 4), index, device=device))
-)
+
+
+@feature("gather of {} tensors", "all_gather_object", 33, 301, 1.2)
+def _(count: int) -> Sides:
+    own = [torch.full((i % 5, 4), i, device=device) for i in range(world.rank, count, world.size)]
+
+    def pickled() -> list[Tensor]:
+        parts: list[Any] = [None] * world.size
+        # A pickled tensor would come back on its sender's GPU.
+        dist.all_gather_object(parts, [tensor.cpu() for tensor in own])
+        return [tensor.to(device) for part in parts for tensor in part]
+
+    return partial(lockstep.gather_concatenated, world, own), pickled
 
 
 @feature("gather_by_id of {} rows", "all_gather_object, sort", 33, 20_001)
