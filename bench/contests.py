@@ -233,7 +233,7 @@ def contests(folder: str) -> dict[str, Contest]:
 
 
 def every_feature(in_cpp: Contender, mock: str, trainers: Contest) -> Contest:
-    """Its rows are known once it has run. It needs the mock, and the torchvision of that flavour."""
+    """Its rows are known once it has run. It needs the mock flavour, with its torchvision."""
     rows = list(trainers.rows)
 
     def add_rows(line: dict[str, Any], unit: str, name: str) -> None:

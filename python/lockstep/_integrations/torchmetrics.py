@@ -18,7 +18,6 @@ from lockstep._comm.group import Group
 from lockstep._metrics import torchmetrics
 from lockstep_backend.imports import when_imported
 
-
 _merges = contextvars.ContextVar("merges", default=True)
 
 

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 
 from lockstep._support import generators
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 from lockstep._support.nested import to_device
 from lockstep._training import fillers
 from lockstep._training.loading.global_batches import (
@@ -22,7 +20,6 @@ from lockstep._training.loading.global_batches import (
     from_rank_zero,
 )
 from lockstep._training.loading.indexed_batches import IndexedBatches, checksum_of
-
 
 # For each loader that has had a loop: the batch at which a loop beside its newest one has ended.
 _looping: weakref.WeakKeyDictionary[PreparedLoader, int | None] = weakref.WeakKeyDictionary()
