@@ -51,7 +51,7 @@ def features(*command: object, describe: Callable[[dict[str, Any], str, str], No
     """
 
     def run() -> Timings:
-        timings = {}
+        timings: Timings = {}
         for line in map(json.loads, re.findall(r"^{.*}$", output_of(*command), re.M)):
             for unit, (ours, theirs) in line["figures"].items():
                 work = line["work"] if unit == "s" else f"{line['work']} {unit}"

@@ -20,9 +20,7 @@ from lockstep._integrations.trainer import job
 from lockstep._integrations.trainer.hooks import Hooks, State, require_hooks
 from lockstep._integrations.trainer.scores import Scores
 from lockstep._metrics.metric import Metric
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 from lockstep._support.replacing import replaced
 from lockstep._training.offloading.offload import Offload
 

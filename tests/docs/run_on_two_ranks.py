@@ -24,7 +24,7 @@ def imports_of(program: Path) -> set[str]:
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+        return int(server.getsockname()[1])
 
 
 def fork_rank(program: Path, rank: int, port: int) -> int:

@@ -26,10 +26,7 @@ from lockstep._comm.group import Group
 from lockstep._metrics import torchmetrics
 from lockstep._support import runtime
 from lockstep._support.arguments import Model, as_model, unwrapped
-from lockstep._support.errors import (
-    ArgumentError,
-    type_name,
-)
+from lockstep._support.errors import ArgumentError, type_name
 from lockstep._support.signatures import collective
 from lockstep._support.state import StateDict, flatten, unflatten
 from lockstep._training import ownership

@@ -16,10 +16,7 @@ from torch import Tensor, nn
 
 from lockstep import _core
 from lockstep._comm.group import Group
-from lockstep._support.errors import (
-    ArgumentError,
-    type_name,
-)
+from lockstep._support.errors import ArgumentError, type_name
 from lockstep._training.algorithms import algorithm_of, groups_of, options_of
 from lockstep._training.sharded_optimizer import ShardedOptimizer
 from lockstep_backend.torch_internals import transient_buffers

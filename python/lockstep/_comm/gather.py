@@ -14,9 +14,7 @@ from typing import Any, TypedDict, TypeVar, Unpack
 from lockstep import _core
 from lockstep._comm.group import Group
 from lockstep._support.arguments import Array, as_tensor
-from lockstep._support.errors import (
-    ArgumentError,
-)
+from lockstep._support.errors import ArgumentError
 from lockstep._support.signatures import collective, require_types
 
 Value = TypeVar("Value")

@@ -12,10 +12,7 @@ import torch
 from torch import Tensor
 
 from lockstep import _core
-from lockstep._support.errors import (
-    ArgumentError,
-    raise_locally,
-)
+from lockstep._support.errors import ArgumentError, raise_locally
 from lockstep._support.signatures import checked, collective
 
 Result = TypeVar("Result", covariant=True)

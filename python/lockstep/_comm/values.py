@@ -18,11 +18,7 @@ import numpy as np
 import torch
 
 from lockstep._support.arguments import as_tensor
-from lockstep._support.errors import (
-    ArgumentError,
-    raise_locally,
-    type_name,
-)
+from lockstep._support.errors import ArgumentError, raise_locally, type_name
 
 # The classes that this rank has sent. Some may be local to a function, so no module has them.
 _classes: dict[str, type] = {}

@@ -24,11 +24,7 @@ from lockstep._comm.group import Group
 from lockstep._comm.profile import Profile, RankProfile
 from lockstep._support import runtime
 from lockstep._support.arguments import as_seed
-from lockstep._support.errors import (
-    ArgumentError,
-    Error,
-    raise_locally,
-)
+from lockstep._support.errors import ArgumentError, Error, raise_locally
 from lockstep._support.signatures import checked
 from lockstep_backend import torch_internals
 

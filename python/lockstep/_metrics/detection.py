@@ -13,11 +13,7 @@ from lockstep import _core
 from lockstep._core import Mask
 from lockstep._metrics.library import CoreMetric
 from lockstep._support.arguments import Array
-from lockstep._support.errors import (
-    ArgumentError,
-    Error,
-    type_name,
-)
+from lockstep._support.errors import ArgumentError, Error, type_name
 from lockstep._support.signatures import checked
 
 

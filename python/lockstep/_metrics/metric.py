@@ -17,11 +17,7 @@ from lockstep._core import Totals
 from lockstep._metrics import torchmetrics
 from lockstep._support import runtime
 from lockstep._support.arguments import Array, as_tensor
-from lockstep._support.errors import (
-    ArgumentError,
-    raise_locally,
-    type_name,
-)
+from lockstep._support.errors import ArgumentError, raise_locally, type_name
 from lockstep._support.signatures import checked, collective
 from lockstep._support.state import StateDict
 

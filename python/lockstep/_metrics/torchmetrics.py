@@ -19,10 +19,7 @@ from torch import Tensor, nn
 from lockstep import _core
 from lockstep._comm.gather import gather_by_rank
 from lockstep._comm.group import Group
-from lockstep._support.errors import (
-    ArgumentError,
-    raise_locally,
-)
+from lockstep._support.errors import ArgumentError, raise_locally
 from lockstep._support.live_objects import instances_of
 from lockstep._support.nested import tensors_in, to_device
 from lockstep._support.replacing import replaced

@@ -12,10 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lockstep import _core
-from lockstep._support.errors import (
-    ArgumentError,
-    type_name,
-)
+from lockstep._support.errors import ArgumentError, type_name
 
 Array: TypeAlias = Tensor | NDArray[Any] | np.generic | Sequence[Any] | float
 Model: TypeAlias = nn.Module | Iterable[Tensor]

@@ -15,10 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from lockstep._support.arguments import as_tensor
-from lockstep._support.errors import (
-    ArgumentError,
-    type_name,
-)
+from lockstep._support.errors import ArgumentError, type_name
 
 StateDict = dict[str, int | float | str | Tensor]
 

@@ -22,10 +22,7 @@ from torch.overrides import TorchFunctionMode
 from lockstep import _core
 from lockstep._comm.group import Group
 from lockstep._support.arguments import as_model
-from lockstep._support.errors import (
-    ArgumentError,
-    raise_locally,
-)
+from lockstep._support.errors import ArgumentError, raise_locally
 from lockstep._support.live_objects import instances_of
 from lockstep._support.signatures import collective
 

@@ -14,11 +14,7 @@ from torch import Tensor, nn
 from lockstep import _core
 from lockstep._comm.group import Group
 from lockstep._support.arguments import Model, as_model
-from lockstep._support.errors import (
-    ArgumentError,
-    raise_locally,
-    type_name,
-)
+from lockstep._support.errors import ArgumentError, raise_locally, type_name
 from lockstep._support.live_objects import instances_of
 from lockstep._support.sharded_models import sharded_modules
 from lockstep._support.signatures import collective, require_types

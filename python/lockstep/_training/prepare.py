@@ -15,11 +15,7 @@ from lockstep._comm.gather import gather_by_rank
 from lockstep._comm.world import World, current_world
 from lockstep._support import generators
 from lockstep._support.arguments import as_model
-from lockstep._support.errors import (
-    ArgumentError,
-    raise_locally,
-    type_name,
-)
+from lockstep._support.errors import ArgumentError, raise_locally, type_name
 from lockstep._support.generators import seed_of
 from lockstep._support.sharded_models import sharded_modules
 from lockstep._support.signatures import collective

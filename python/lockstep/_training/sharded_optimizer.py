@@ -9,10 +9,7 @@ import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from lockstep import _core
-from lockstep._support.errors import (
-    ArgumentError,
-    raise_locally,
-)
+from lockstep._support.errors import ArgumentError, raise_locally
 from lockstep._support.signatures import collective
 from lockstep._training.algorithms import algorithm_of, groups_of, settings_of
 from lockstep._training.data_parallel import DataParallel

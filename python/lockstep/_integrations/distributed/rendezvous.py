@@ -18,10 +18,7 @@ from torch._C._distributed_c10d import HashStore, TCPStore
 
 from lockstep import _core
 from lockstep._support import runtime
-from lockstep._support.errors import (
-    CommunicationError,
-    raise_locally,
-)
+from lockstep._support.errors import CommunicationError, raise_locally
 from lockstep._support.replacing import replaced
 
 _SECONDS_TO_WARN = 2

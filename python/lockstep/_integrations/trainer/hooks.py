@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -23,9 +23,7 @@ from lockstep._integrations.trainer.order import Accelerator
 from lockstep._integrations.trainer.replicas import replicated, separate_random_streams
 from lockstep._integrations.trainer.scores import Scores
 from lockstep._integrations.trainer.training import Epochs, Steps
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 from lockstep._support.replacing import replaced
 from lockstep._training.batch_norm import average_running_statistics
 from lockstep._training.offloading.offload import Offload, offload_if
@@ -217,7 +215,7 @@ class Hooks(transformers.Trainer):  # type: ignore[misc]
 class _ForCallbacks:
     """The trainer's loader, with the length of the loop that a progress bar is to show."""
 
-    def __init__(self, loader: Any, batches: DealtBatches) -> None:
+    def __init__(self, loader: Iterable[Any], batches: DealtBatches) -> None:
         self._loader, self._batches = loader, batches
 
     def __getattr__(self, name: str) -> Any:

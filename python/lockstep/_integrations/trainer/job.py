@@ -19,9 +19,7 @@ from torch.distributed.tensor import DTensor
 from lockstep import _core
 from lockstep._comm.group import Group
 from lockstep._comm.world import World, current_world
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 
 # For each default process group of another back end, the same ranks on Lockstep's.
 _stand_ins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

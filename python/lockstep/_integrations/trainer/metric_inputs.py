@@ -12,9 +12,7 @@ from lockstep._integrations.trainer.heads import IGNORED, Head
 from lockstep._metrics import library
 from lockstep._metrics.metric import Metric
 from lockstep._metrics.torchmetrics import is_torchmetric
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 
 
 @dataclass

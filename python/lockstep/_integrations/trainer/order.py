@@ -20,9 +20,7 @@ from torch.utils.data import (
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from lockstep._support import generators
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 from lockstep._support.generators import seed_of
 from lockstep._support.replacing import replaced
 

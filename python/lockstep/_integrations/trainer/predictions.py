@@ -21,9 +21,7 @@ from lockstep._comm.group import Group
 from lockstep._integrations.trainer.batches import Batch
 from lockstep._integrations.trainer.heads import IGNORED
 from lockstep._metrics.predictions import Collector
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 from lockstep._support.memory import free_bytes
 from lockstep._support.nested import tensors_in
 

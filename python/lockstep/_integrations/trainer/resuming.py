@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 
 _FILE = "lockstep.json"
 

@@ -13,10 +13,7 @@ from lockstep._comm.group import Group
 from lockstep._core import Report
 from lockstep._metrics import torchmetrics
 from lockstep._metrics.metric import Metric, compute_all
-from lockstep._support.errors import (
-    raise_locally,
-    type_name,
-)
+from lockstep._support.errors import raise_locally, type_name
 
 
 class Scores:

@@ -17,9 +17,7 @@ from lockstep._comm.group import Group
 from lockstep._integrations.trainer.batches import Batch, DealtBatches
 from lockstep._integrations.trainer.passes import Passes, light_graph
 from lockstep._support import generators
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 from lockstep._support.replacing import replaced
 from lockstep._training.data_parallel import DataParallel
 

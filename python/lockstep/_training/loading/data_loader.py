@@ -11,10 +11,7 @@ import torch.utils.data
 
 from lockstep import _core
 from lockstep._support import generators
-from lockstep._support.errors import (
-    ArgumentError,
-    raise_locally,
-)
+from lockstep._support.errors import ArgumentError, raise_locally
 from lockstep._support.generators import seed_of
 from lockstep._support.signatures import collective
 from lockstep._training.loading import same_data

@@ -18,9 +18,7 @@ from lockstep import _core
 from lockstep._comm.gather import gather_by_rank
 from lockstep._comm.group import Group
 from lockstep._support import generators
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 from lockstep._support.generators import States
 from lockstep._support.state import flatten, unflatten
 from lockstep._training.loading.worker_batches import PackedBatch

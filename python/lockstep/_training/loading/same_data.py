@@ -18,9 +18,7 @@ from torch import Tensor
 from lockstep._comm.gather import gather_by_rank
 from lockstep._comm.group import Group
 from lockstep._support import generators
-from lockstep._support.errors import (
-    raise_locally,
-)
+from lockstep._support.errors import raise_locally
 from lockstep._support.nested import members_of
 
 # For each part of the samples, by its path, the checksums of that part in each.
