@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <functional>
 #include <memory>
+#include <utility>
 
 namespace lockstep::detail {
 
@@ -33,7 +34,7 @@ inline void at_own_exit(std::function<void(int status)> hook) {
     const std::unique_ptr<Hook> own(static_cast<Hook*>(argument));
     if (own->first.is_this_one()) own->second(status);
   };
-  on_exit(call, new Hook({}, std::move(hook)));
+  on_exit(call, new Hook(OwnerProcess(), std::move(hook)));
 }
 
 }  // namespace lockstep::detail

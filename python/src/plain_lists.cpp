@@ -78,8 +78,8 @@ std::string pack_list(pybind11::handle list) {
 }
 
 void replace_last_item(const pybind11::list& items, std::string_view packed) {
-  const pybind11::object more =
-      checked(PyMarshal_ReadObjectFromString(packed.data(), std::ssize(packed)));
+  const pybind11::object more = checked(
+      PyMarshal_ReadObjectFromString(packed.data(), static_cast<Py_ssize_t>(packed.size())));
   const Py_ssize_t end = PyList_GET_SIZE(items.ptr());
   if (PyList_SetSlice(items.ptr(), end - 1, end, more.ptr()) != 0)
     throw pybind11::error_already_set();
