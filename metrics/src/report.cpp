@@ -9,6 +9,7 @@
 #include <lockstep/report.h>
 
 #include "comm/internal/errors.h"
+#include "comm/internal/text.h"
 
 namespace lockstep {
 namespace {

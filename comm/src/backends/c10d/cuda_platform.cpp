@@ -12,6 +12,7 @@
 
 #include "comm/internal/graph_capture.h"
 #include "comm/src/backends/platform.h"
+#include "comm/src/bootstrap/bootstrap.h"
 
 // LibTorch 2.16 has only the successor of the back end that earlier releases have.
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
