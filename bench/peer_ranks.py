@@ -13,6 +13,7 @@ from protocol import (
     Tensor,
     answer_of_gather,
     dist,
+    end_rank,
     load_batch,
     load_mlp,
     load_records,
@@ -97,4 +98,4 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     works = {work.__name__: work for work in (gloo, deepspeed, mlp, gather)}
     works[sys.argv[1]](Path(sys.argv[2]))
-    dist.destroy_process_group()
+    end_rank()

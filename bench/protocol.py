@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 # By name, so that type checking needs none of the peers.
 torch = import_module("torch")
@@ -88,3 +88,9 @@ def race(
         seconds.append(slowest((time.perf_counter() - start) / calls))
     if os.environ.get("RANK", "0") == "0":
         print(name, statistics.median(seconds[warm_ups:]), answer, flush=True)
+
+
+def end_rank() -> NoReturn:
+    """Gloo's threads can abort a process whose interpreter shuts down while DDP holds the group."""
+    dist.destroy_process_group()
+    os._exit(0)

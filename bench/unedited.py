@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from protocol import Module, dist, load_batch, load_mlp, race, torch
+from protocol import Module, dist, end_rank, load_batch, load_mlp, race, torch
 
 
 def train(name: str, model: Module) -> None:
@@ -36,4 +36,4 @@ if __name__ == "__main__":
     ddp = torch.nn.parallel.DistributedDataParallel
     train("ddp", ddp(load_mlp(folder), gradient_as_bucket_view=True))
     train("fsdp", shard(load_mlp(folder)))
-    dist.destroy_process_group()
+    end_rank()
