@@ -46,7 +46,7 @@ def hold(contest: Contest, turns: int) -> list[tuple[Row, float]]:
         ours, our_text = summarize(timings[row.ours], row.unit)
         theirs, their_text = summarize(timings[row.theirs], row.unit)
         ratio = theirs / ours if ours else math.inf if theirs else 1
-        goal = f"{row.goal:6.2f}{'' if ratio >= row.goal else '  missed'}" if row.goal else ""
+        goal = f"{row.goal:7.2f}{'' if ratio >= row.goal else '  missed'}" if row.goal else ""
         line = f"{row.work:<50}{our_text:>22}  {row.peer:<24}{their_text:>22}{ratio:9.2f}{goal}"
         results.append((row, ratio, line))
     if contest.is_worst_first:
@@ -74,7 +74,7 @@ def main() -> None:
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
         output_of(sys.executable, HERE / "inputs.py", folder)
-        print(f"{'work':<50}{'Lockstep':>22}  {'peer':<24}{'its time':>22}{'ratio':>9}{'goal':>6}")
+        print(f"{'work':<50}{'Lockstep':>22}  {'peer':<24}{'its time':>22}{'ratio':>9}{'goal':>7}")
         for name, contest in contests(folder).items():
             if name in options.contests or not options.contests:
                 for script in contest.inputs:
