@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
-#include <optional>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -16,8 +16,9 @@ namespace {
 
 constexpr std::string_view kFromRle = "Mask::from_rle";
 
-/// `next_run` is called with 0, 1 and so on. It gives that run's length, or nothing at the end.
-Edges edges_of_runs(std::int64_t height, std::int64_t width, std::size_t most_runs, auto next_run) {
+/// `for_each_run` calls the function that it is given with the length of each run.
+Edges edges_of_runs(std::int64_t height, std::int64_t width, std::size_t most_runs,
+                    auto for_each_run) {
   require_mask_size(kFromRle, height, width);
   const auto fail = [&](const std::string& got) {
     throw_locally(kFromRle, fmt::format("expected runs that add up to {} x {} pixels, got {}. "
@@ -27,11 +28,11 @@ Edges edges_of_runs(std::int64_t height, std::int64_t width, std::size_t most_ru
   Edges edges;
   edges.reserve(most_runs + 1);
   std::int64_t place = 0;
-  for (std::size_t run = 0; const std::optional<std::int64_t> length = next_run(run); ++run) {
-    if (*length < 0) fail(fmt::format("a run of {}", *length));
-    if (*length > height * width - place) fail("more");
-    toggle(edges, place += *length);
-  }
+  for_each_run([&](std::int64_t length) {
+    if (length < 0) fail(fmt::format("a run of {}", length));
+    if (length > height * width - place) fail("more");
+    toggle(edges, place += length);
+  });
   if (place != height * width) fail(fmt::to_string(place));
   if (edges.size() % 2 != 0) toggle(edges, place);
   return edges;
@@ -115,20 +116,22 @@ Mask::Mask(std::vector<std::uint32_t> edges, std::int64_t height, std::int64_t w
 }
 
 Mask Mask::from_rle(std::span<const std::int64_t> counts, std::int64_t height, std::int64_t width) {
-  const auto next_run = [&](std::size_t run) {
-    return run < counts.size() ? std::optional(counts[run]) : std::nullopt;
-  };
-  return {detail::edges_of_runs(height, width, counts.size(), next_run), height, width};
+  const auto for_each_run = [&](auto add) { std::ranges::for_each(counts, add); };
+  return {detail::edges_of_runs(height, width, counts.size(), for_each_run), height, width};
 }
 
 Mask Mask::from_rle(std::string_view counts, std::int64_t height, std::int64_t width) {
-  std::array<std::int64_t, 2> last_two{};
-  const auto next_run = [&](std::size_t run) -> std::optional<std::int64_t> {
-    if (counts.empty()) return std::nullopt;
-    // From the fourth on, a number is the difference from the run before the last.
-    return last_two[run % 2] = detail::take_number(counts) + (run > 2 ? last_two[run % 2] : 0);
+  const auto for_each_run = [&](auto add) {
+    std::int64_t last = 0;
+    std::int64_t before_last = 0;
+    for (std::size_t run = 0; !counts.empty(); ++run) {
+      // From the fourth on, a number is the difference from the run before the last.
+      const std::int64_t length = detail::take_number(counts) + (run > 2 ? before_last : 0);
+      add(length);
+      before_last = std::exchange(last, length);
+    }
   };
-  return {detail::edges_of_runs(height, width, counts.size(), next_run), height, width};
+  return {detail::edges_of_runs(height, width, counts.size(), for_each_run), height, width};
 }
 
 std::array<double, 4> Mask::box() const {
