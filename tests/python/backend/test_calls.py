@@ -332,10 +332,11 @@ def test_the_deadline_of_a_send_runs_from_its_wait(rank, several):
 
 
 def test_a_receive_whose_sender_has_given_up_times_out_too(rank, several):
-    pair = dist.new_group([0, 1], timeout=datetime.timedelta(seconds=0.5))
+    # After half a second, the ranks would find that they wait for each other.
+    pair = dist.new_group([0, 1], timeout=datetime.timedelta(seconds=0.3))
     for turn, call in enumerate((dist.send, dist.recv)):
         if rank == turn:
-            with pytest.raises(lockstep.CommunicationError, match=r"waited 0\.5 s"):
+            with pytest.raises(lockstep.CommunicationError, match=r"waited 0\.3 s"):
                 call(torch.ones(1), 1 - rank, pair)
         dist.barrier()
 
