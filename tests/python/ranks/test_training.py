@@ -340,7 +340,7 @@ def test_complex_parameters_and_a_cleared_state(kind, options, world):
     torch.testing.assert_close(weight.cpu(), expected, rtol=0, atol=1e-9)
 
 
-def test_a_tensor_outside_the_model_that_is_unfrozen_later(world):
+def test_a_tensor_outside_the_model_that_is_unfrozen_later(world, several):
     model, scale = nn.Linear(2, 1).to(world.device), torch.ones(1, device=world.device)
     parallel = lockstep.DataParallel(model, world)
     optimizer = optim.SGD([*model.parameters(), scale], 0.1)
