@@ -26,7 +26,7 @@ from lockstep._support.nested import tensors_in
 _TAG = "_lockstep_is_filler"
 _REMEDY = "Give the loader drop_last=True, so that no rank needs a filler."
 
-sampler_loops: list[Loop] = []
+sampler_loops: list[SamplerLoop] = []
 """The loops over a `Sampler`'s epochs that are under way."""
 _watches: weakref.WeakKeyDictionary[nn.Module, Watch] = weakref.WeakKeyDictionary()
 _evaluated: weakref.WeakKeyDictionary[nn.Module, _core.FillerMark] = weakref.WeakKeyDictionary()
@@ -76,6 +76,27 @@ class Loop:
         _evaluated[model] = self._mark
         self._hooks.callback(_evaluated.pop, model, None)
         self._hooks.enter_context(model.register_forward_pre_hook(_mark_unless_evaluating))
+
+
+class SamplerLoop(Loop):
+    """Also lets the check of optimizers know whether the ranks' shares are equal."""
+
+    is_even = True
+
+    def __enter__(self) -> Self:
+        sampler_loops.append(self)
+        return self
+
+    def note_share(self, is_filler: bool, is_even: bool) -> None:
+        self.is_even = is_even
+        if is_filler or self.is_filler:
+            self.hand_out(None, is_filler)
+        else:
+            self._mark.set(False)
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        sampler_loops.remove(self)
 
 
 @_disable_dynamo

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lockstep._support.arguments import is_shard
 from lockstep._support.errors import raise_locally
 from lockstep._support.live_objects import instances_of
+from lockstep._training.fillers import sampler_loops
 
 
 class _Checked:
@@ -40,9 +41,6 @@ class _Checked:
 # Maps each `DataParallel`, an owner, to the ids of its parameters, which the core keeps alive.
 _shared: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 _checked: weakref.WeakKeyDictionary[object, _Checked] = weakref.WeakKeyDictionary()
-
-uneven_loops: set[object] = set()
-"""The loops over a `Sampler` that are at a batch of which the ranks have unequal shares."""
 
 
 def register(owner: object, parameters: Iterable[Tensor]) -> None:
@@ -91,7 +89,7 @@ def _check(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
                 f"'{name}' has its gradient from a plain backward(), which no other rank sees. "
                 "Write parallel.backward(loss) in place of loss.backward().",
             )
-    if uneven_loops and not known.owners:
+    if not known.owners and not all(loop.is_even for loop in sampler_loops):
         if known.is_of_pytorchs_wrapper is None:
             known.is_of_pytorchs_wrapper = _is_of_pytorchs_wrapper(_trained_by(optimizer))
         if known.is_of_pytorchs_wrapper:

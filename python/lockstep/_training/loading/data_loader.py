@@ -14,9 +14,10 @@ from lockstep._support import generators
 from lockstep._support.errors import ArgumentError, raise_locally
 from lockstep._support.generators import seed_of
 from lockstep._support.signatures import collective
+from lockstep._training.fillers import SamplerLoop
 from lockstep._training.loading import same_data
 from lockstep._training.loading.fetching import fetcher_of
-from lockstep._training.loading.sampler import Sampler, SamplerLoop
+from lockstep._training.loading.sampler import Sampler
 
 Samples = torch.utils.data.Dataset[Any] | Sequence[Any]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Self, overload
+from typing import overload
 
 from torch import Tensor
 
@@ -13,29 +13,6 @@ from lockstep._support.arguments import Array, as_seed, as_tensor
 from lockstep._support.rows import as_rows
 from lockstep._support.signatures import checked, collective
 from lockstep._training import fillers, ownership
-
-
-class SamplerLoop(fillers.Loop):
-    """Also lets the check of optimizers know whether the ranks' shares are equal."""
-
-    is_even = True
-
-    def __enter__(self) -> Self:
-        fillers.sampler_loops.append(self)
-        return self
-
-    def note_share(self, is_filler: bool, is_even: bool) -> None:
-        if is_filler or self.is_filler or is_even != self.is_even:
-            self.hand_out(None, is_filler)
-            self.is_even = is_even
-            (ownership.uneven_loops.discard if is_even else ownership.uneven_loops.add)(self)
-        else:
-            self._mark.set(False)
-
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__()
-        fillers.sampler_loops.remove(self)
-        ownership.uneven_loops.discard(self)
 
 
 class Epoch(Sequence[Tensor]):
@@ -61,7 +38,7 @@ class Epoch(Sequence[Tensor]):
         return as_rows(self._core.at(self._batches[index]))
 
     def __iter__(self) -> Iterator[Tensor]:
-        with SamplerLoop() as loop:
+        with fillers.SamplerLoop() as loop:
             for rows, is_filler, is_even in self._shares():
                 loop.note_share(is_filler, is_even)
                 yield as_rows(rows)
