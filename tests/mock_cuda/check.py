@@ -92,7 +92,8 @@ class Mock(unittest.TestCase):
     def test_ddp_with_sync_batch_norm_matches_one_process(self) -> None:
         for status, error in run_on_ranks(2, train_with_ddp):
             self.assertEqual(status, 0, error)
-            self.assertRegex(error, r"mock\[\d\] counts .*complaints=0 contexts=1 ")
+            copied = r"bytes_from_host=\d+ bytes_to_host=\d+"
+            self.assertRegex(error, rf"mock\[\d\] counts {copied} complaints=0 contexts=1 ")
 
     def test_refuses_what_a_gpu_refuses(self) -> None:
         [(status, error)] = run_on_ranks(1, refuse_what_a_gpu_refuses)
