@@ -23,6 +23,14 @@ def world():
 
 
 @pytest.fixture
+def prepare(world):
+    def on_world(*arguments, **options):
+        return lockstep.prepare(*arguments, world=world, **options)
+
+    return on_world
+
+
+@pytest.fixture
 def several(world):
     if world.size == 1:
         pytest.skip("needs several ranks")

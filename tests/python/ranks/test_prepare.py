@@ -13,112 +13,20 @@ from torch.nn import functional as F
 from torch.utils import data as D
 
 import lockstep
+from plain_scripts import (
+    LOADERS,
+    SIZE,
+    Stream,
+    drawing_collator,
+    net,
+    numbered_rows,
+    samples,
+    script,
+    seed,
+)
 from training import assert_same, sgd
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
-
-# With batches of 5, the last has one row.
-SIZE = 16
-
-
-def seed(number=0):
-    torch.manual_seed(number)
-    random.seed(number)
-    np.random.seed(number)
-
-
-def samples():
-    return D.TensorDataset(torch.randn(SIZE, 2, 3), torch.randint(3, (SIZE,)))
-
-
-def net():
-    layers = nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.Tanh(), nn.Flatten()
-    return nn.Sequential(*layers, nn.utils.parametrizations.spectral_norm(nn.Linear(12, 3)))
-
-
-class Stream(D.IterableDataset):
-    """Shuffles with the global generator, and divides itself among workers."""
-
-    def __init__(self):
-        self.samples = list(samples())
-
-    def __iter__(self):
-        worker = D.get_worker_info()
-        own = self.samples[worker.id :: worker.num_workers] if worker else self.samples[:]
-        while own:
-            yield own.pop(random.randrange(len(own)))
-
-
-class Buckets:
-    """A batch sampler that draws when it is asked for an iterator, with batches of any size."""
-
-    def __init__(self):
-        self.random = random.Random(3)
-
-    def __iter__(self):
-        batches = np.split(np.random.permutation(SIZE), [1, 8, 10])
-        return iter(self.random.sample(batches, len(batches)))
-
-
-def drawing_collator(batch):
-    """It draws as often as it has rows, as a collator that masks tokens does."""
-    _ = [random.random() for _ in batch]
-    return D.default_collate(batch)
-
-
-def from_hugging_face():
-    datasets = pytest.importorskip("datasets")
-    x, y = samples().tensors
-    table = datasets.Dataset.from_dict({"x": x.tolist(), "y": y.tolist()})
-    stream = table.to_iterable_dataset(num_shards=2).shuffle(seed=1, buffer_size=4)
-
-    def collate(batch):
-        return [torch.tensor([sample[name] for sample in batch]) for name in "xy"]
-
-    return D.DataLoader(stream, 5, collate_fn=collate)
-
-
-LOADERS = {
-    "in order": lambda: D.DataLoader(samples(), 5),
-    "shuffled": lambda: D.DataLoader(samples(), 5, shuffle=True),
-    "own generator": lambda: D.DataLoader(samples(), 7, True, generator=torch.Generator()),
-    "weighted": lambda: D.DataLoader(samples(), 5, sampler=D.WeightedRandomSampler([1, 2] * 8, 11)),
-    "batch sampler": lambda: D.DataLoader(samples(), batch_sampler=Buckets()),
-    "lists of indices": lambda: D.DataLoader(
-        samples(), None, sampler=D.BatchSampler(D.RandomSampler(range(SIZE)), 5, False)
-    ),
-    "text keys": lambda: D.DataLoader(
-        dict(zip("abcdef", samples(), strict=False)), 5, sampler=D.SubsetRandomSampler("abcdef")
-    ),
-    "workers": lambda: D.DataLoader(samples(), batch_sampler=Buckets(), num_workers=1),
-    "persistent": lambda: D.DataLoader(samples(), 5, True, num_workers=1, persistent_workers=True),
-    "stream": lambda: D.DataLoader(Stream(), 5),
-    "stream with workers": lambda: D.DataLoader(Stream(), 7, num_workers=2),
-    "hugging face": from_hugging_face,
-}
-
-
-def script(make_loader, prepare=None, feed=iter, epochs=2):
-    seed()
-    loader, model = make_loader(), net()
-    optimizer, backward = sgd(model.parameters()), torch.Tensor.backward
-    if prepare:
-        parallel, loader = prepare(model, loader)
-        backward = parallel.backward
-    for _ in range(epochs):
-        for x, y in feed(loader):
-            optimizer.zero_grad()
-            backward(F.cross_entropy(model(x), y))
-            optimizer.step()
-    return model
-
-
-@pytest.fixture
-def prepare(world):
-    def on_world(*arguments, **options):
-        return lockstep.prepare(*arguments, world=world, **options)
-
-    return on_world
 
 
 @pytest.mark.parametrize("name", LOADERS)
@@ -381,46 +289,6 @@ def test_a_plain_backward_names_the_line_to_write(prepare, world):
     assert parallel.world is world
 
 
-def train_with_checkpoints(name, group, folder, stop_at=None):
-    """`group` stands for the world of one run."""
-    seed()
-    loader, model = LOADERS[name](), net()
-    optimizer = sgd(model.parameters())
-    parallel, loader = lockstep.prepare(model, loader, world=group)
-    saved = {"optimizers": [optimizer], "objects": {"data": loader}}
-    checkpoints = lockstep.Checkpoints(folder, model, group, **saved)
-    progress = checkpoints.resume() or lockstep.Progress()
-    step = progress.step
-    for epoch in range(progress.epoch, 3):
-        for x, y in loader:
-            optimizer.zero_grad()
-            parallel.backward(F.cross_entropy(model(x), y))
-            optimizer.step()
-            if (step := step + 1) == stop_at:
-                return checkpoints.save(step=step, epoch=epoch)
-    return model
-
-
-@pytest.mark.parametrize("name", sorted(LOADERS.keys() - {"in order", "text keys"}))
-def test_resumes_in_mid_epoch_on_other_ranks(name, world, folder):
-    expected = script(LOADERS[name], epochs=3)
-    if world.rank == 0:
-        with lockstep.World(store=torch.distributed.HashStore(), rank=0, size=1) as alone:
-            train_with_checkpoints(name, alone, folder, stop_at=5)
-    world.barrier()
-    train_with_checkpoints(name, world, folder, stop_at=6)
-    assert_same(train_with_checkpoints(name, world, folder), expected)
-
-
-def test_a_resume_in_another_order_is_refused(prepare):
-    _, loader = prepare(net(), D.DataLoader(samples(), 5))
-    next(iter(loader))
-    _, other = prepare(net(), D.DataLoader(range(SIZE), 4))
-    other.load_state_dict(loader.state_dict())
-    with pytest.raises(lockstep.Error, match="lose some samples and repeat others"):
-        next(iter(other))
-
-
 def test_rank_zero_goes_first_without_a_timeout(world, folder):
     with lockstep.World(timeout=2) as hasty, lockstep.rank_zero_first():
         found = (folder / "cache").exists()
@@ -447,44 +315,18 @@ def test_a_step_does_not_wait_for_the_gpu(prepare, world):
     assert waits[0] == waits[1]
 
 
-def twelve_rows(count=12):
-    return D.DataLoader(D.TensorDataset(torch.arange(count).double()[:, None]), 4)
-
-
-@pytest.mark.parametrize("other_count", [8, 12, 20])
-def test_zipped_loaders_resume_with_a_whole_epoch(world, other_count):
-    def prepared():
-        return lockstep.prepare(nn.Linear(1, 1), twelve_rows(), twelve_rows(other_count))[1:]
-
-    saved, resumed = prepared(), prepared()
-    expected = [[each.tolist() for (each,) in pair] for pair in zip(*saved, strict=False)]
-    for old, new in zip(saved, resumed, strict=True):
-        new.load_state_dict(old.state_dict())
-    assert [[each.tolist() for (each,) in pair] for pair in zip(*resumed, strict=False)] == expected
-
-
-def test_a_look_at_a_batch_keeps_the_resumed_place(world):
-    _, saved, resumed = lockstep.prepare(nn.Linear(1, 1), twelve_rows(), twelve_rows())
-    batches = iter(saved)
-    next(batches)
-    resumed.load_state_dict(saved.state_dict())
-    rest = [each.tolist() for (each,) in batches]
-    next(iter(resumed))
-    assert [each.tolist() for (each,) in resumed] == rest
-
-
 def test_a_chain_of_streams(world):
-    class Stream(D.IterableDataset):
+    class Numbers(D.IterableDataset):
         def __iter__(self):
             return iter(torch.arange(6.0))
 
-    _, loader = lockstep.prepare(nn.Linear(1, 1), D.DataLoader(Stream() + Stream(), 4))
+    _, loader = lockstep.prepare(nn.Linear(1, 1), D.DataLoader(Numbers() + Numbers(), 4))
     assert world.all_reduce(sum(batch.sum().item() for batch in loader)) == 30
 
 
 def test_torchmetrics_computes_in_every_step_of_a_loop_with_fillers(world):
     torchmetrics = pytest.importorskip("torchmetrics")
-    _, loader = lockstep.prepare(nn.Linear(1, 1), twelve_rows(9))
+    _, loader = lockstep.prepare(nn.Linear(1, 1), numbered_rows(9))
     total, seen = torchmetrics.SumMetric().to(world.device), []
     for (batch,) in loader:
         total.update(batch)
