@@ -1,5 +1,6 @@
 // `lockstep score coco` and `lockstep score conll`, alone or as a rank.
 
+#include <cstdio>
 #include <cstdlib>
 #include <iostream>
 #include <limits>
@@ -175,8 +176,10 @@ int run_command_line(int argc, char** argv) {
   const auto scores =
       *coco ? score_coco(world, coco_arguments) : score_conll(world, conll_path, conll_options);
   if (!scores) return is_first ? 1 : 0;
-  if (is_first) std::cout << (as_json ? scores->json.dump() + '\n' : scores->table);
-  return 0;
+  if (!is_first) return 0;
+  if (std::cout << (as_json ? scores->json.dump() + '\n' : scores->table) << std::flush) return 0;
+  std::perror("lockstep score: cannot write the scores");
+  return 1;
 }
 
 }  // namespace

@@ -208,8 +208,8 @@ class CocoReader {
   CocoTask task_;
   int rank_;
   int ranks_;
-  IdsByName<ImageId> image_ids_;
-  IdsByName<std::int64_t> category_ids_;
+  IdsByName<ImageId> image_ids_{NameKind::path};
+  IdsByName<std::int64_t> category_ids_{NameKind::label};
   /// Without their annotations.
   std::map<ImageId, CocoImage> images_;
   std::map<ImageId, CocoImage>::iterator recent_ = images_.end();

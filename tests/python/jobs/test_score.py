@@ -66,6 +66,51 @@ def test_results_with_tables_of_their_own_are_matched_by_name(tmp_path):
     assert "whose name the ground truth has" in score_with_tables(tmp_path, str.upper)[1]
 
 
+def score_named(folder, true_names, names, category="car"):
+    """Each image has a box of its own, and the results find it in the image of the same place."""
+
+    def file_of(names, ids, category, category_id):
+        return {
+            "images": [{"id": id, "file_name": name} for id, name in zip(ids, names, strict=True)],
+            "categories": [{"id": category_id, "name": category}],
+            "annotations": [
+                {"id": id, "image_id": id, "category_id": category_id, "score": 1}
+                | {"bbox": [50 * place, 0, 40, 40]}
+                for place, id in enumerate(ids)
+            ],
+        }
+
+    truth = file_of(true_names, range(1, len(true_names) + 1), "car", 1)
+    results = file_of(names, range(len(names), 0, -1), category, 2)
+    paths = folder / "truth.json", folder / "results.json"
+    for path, contents in zip(paths, (truth, results), strict=True):
+        path.write_text(json.dumps(contents))
+    out, err = run("lockstep", "score", "coco", *paths, "--json", status=None)
+    return out and json.loads(out)["stats"][0], err
+
+
+def test_frames_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    frames = ["a/1.jpg", "b/1.jpg"]
+    assert score_named(tmp_path, frames, ["/data/a/1.jpg", r"D:\b\1.jpg"])[0] == pytest.approx(1)
+    assert score_named(tmp_path, ["x/1.jpg", "x/2.jpg"], ["1.jpg", "y/2.jpg"])[0] == pytest.approx(
+        1
+    )
+    assert "got 'b/1.jpg', where another name fits" in score_named(tmp_path, frames[:1], frames)[1]
+    unknown = ["c/1.jpg", "2.jpg", "3.jpg"]
+    assert "which fits 2 of its names" in score_named(tmp_path, frames, unknown)[1]
+
+
+def test_a_category_is_no_path(tmp_path):
+    precision, err = score_named(tmp_path, ["1.jpg"], ["1.jpg"], "toy/car")
+    assert precision == 0 and "left out" in err
+
+
+def test_scores_that_cannot_be_written_are_an_error(tmp_path):
+    (tmp_path / "tags").write_text("Ada B-PER B-PER\n")
+    command = 'lockstep score conll "$0" >/dev/full'
+    assert "cannot write the scores" in run("sh", "-c", command, tmp_path / "tags", status=1)[1]
+
+
 @pytest.mark.parametrize(
     ("kind", "line"), [("conll", "a O O\n"), ("coco", '{"image_id": 1, "score": 1},\n')]
 )
