@@ -96,7 +96,7 @@ void set_up_devices(GroupImpl& world, CollectiveCall call, const WorldOptions& o
   job.staging_from = all[node.members().front()].staging_from;
   if (!job.uses_nccl || world.size() == 1) return;
   const bool is_one_node = node.size() == world.size();
-  export_settings(without_users(settings_for(mode, has_infiniband)));
+  export_settings(without_users(settings_for(mode, has_infiniband)), /*overwrite=*/true);
   // NCCL's ranks find each other over sockets, which only other machines need to reach.
   if (is_one_node) job.nccl_start = without_users({{"NCCL_SOCKET_IFNAME", "lo"}});
 }

@@ -99,6 +99,28 @@ TEST_F(Doctor, ProvedPeerToPeerIsUsedUntilTheDriverChanges) {
   EXPECT_EQ(occurrences(upgraded.err, "is for driver 580.0-mock, not 590.1"), 1);
 }
 
+TEST_F(Doctor, ForgetsProvedPeerToPeerOnceNothingWorks) {
+  EXPECT_EQ(examine("4090-p2p,4090-p2p", "", "--try-p2p").status, 0);
+  EXPECT_EQ(examine("4090-p2p,4090-p2p", "MOCK_CUDA_ZEROED_COPIES=to-host").status, 1);
+  EXPECT_THAT(later_job("4090-p2p,4090-p2p").out, HasSubstr("NCCL_P2P_DISABLE=1"));
+}
+
+TEST_F(Doctor, TrustInTheRanksGpusDoesNotExtendToTheOthers) {
+  const Outcome outcome = examine("h100,h100,4090-p2p,4090-p2p", "MOCK_CUDA_TRACE=1", "-n 2");
+  EXPECT_THAT(checks(outcome), ElementsAre("host", "direct"));
+  EXPECT_EQ(occurrences(outcome.mock, "between-gpus"), 0);
+}
+
+TEST_F(Doctor, AmongUnlikeCardsALaterJobSaysHowToUseTheVerdict) {
+  const char* gpus = "4090-p2p,4090-p2p,t4";
+  const std::string chosen = "CUDA_VISIBLE_DEVICES=0,1 ";
+  const std::string remedy = "CUDA_DEVICE_ORDER=PCI_BUS_ID";
+  EXPECT_EQ(examine(gpus, chosen, "--try-p2p").status, 0);
+  EXPECT_THAT(later_job(gpus, chosen).err, HasSubstr(remedy));
+  EXPECT_THAT(later_job(gpus, chosen + remedy).out,
+              AllOf(HasSubstr("sum=6"), Not(HasSubstr("P2P"))));
+}
+
 TEST_F(Doctor, NvlinkedCardsUseNvlink) {
   const Outcome outcome = examine("3090-nvlink,3090-nvlink");
   EXPECT_THAT(checks(outcome), ElementsAre("host", "direct copies", "nvlink"));
@@ -169,7 +191,9 @@ TEST_F(Doctor, ASmallDevShmGetsItsOwnMessage) {
 
 TEST_F(Doctor, ItsReportForABugNamesNobody) {
   const std::string report = home.path() + "/report.txt";
-  const std::string settings = "USER=ada HF_TOKEN=secret NCCL_DEBUG_FILE=$HOME/ada.$(uname -n).log";
+  const std::string settings =
+      "CUDA_VISIBLE_DEVICES=GPU-00,GPU-01 USER=ada HF_TOKEN=secret "
+      "NCCL_DEBUG_FILE=$HOME/ada.$(uname -n).log";
   EXPECT_EQ(examine("t4,t4", settings, "--report " + report).status, 0);
   EXPECT_THAT(
       run("cat " + report).out,

@@ -23,6 +23,13 @@ TEST(Doctor, WithNoGpuChecksTheHostPath) {
                                  HasSubstr("/dev/shm")));
 }
 
+TEST(Doctor, SaysSoIfItsFindingsCannotBeWritten) {
+  const ScratchFolder home;
+  EXPECT_THAT(
+      run(with_mock_gpus("wedged", home.path()) + "lockstep doctor --deadline 1 >/dev/full").err,
+      HasSubstr("cannot write the findings"));
+}
+
 TEST(Doctor, AWedgedDriverCannotHangIt) {
   const ScratchFolder home;
   const Outcome outcome =

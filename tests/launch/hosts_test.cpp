@@ -103,9 +103,13 @@ TEST_F(TwoHosts, TheDoctorExaminesEachHostAndThePathBetweenThem) {
   for (const auto& check : report.at("checks")) names.push_back(check.at("name"));
   EXPECT_THAT(names, ::testing::IsSupersetOf({"node-a", "node-b", "host"}));
 
-  const Outcome unreachable = on_node_a("lockstep doctor --hosts node-a,192.0.2.9");
+  const ScratchFolder folder;
+  const std::string file = folder.path() + "/report.txt";
+  const Outcome unreachable =
+      on_node_a("lockstep doctor --hosts node-a,ada@192.0.2.9 --report " + file);
   EXPECT_EQ(unreachable.status, 1);
-  EXPECT_THAT(unreachable.out, ContainsRegex("FAIL +192.0.2.9.*ssh 192.0.2.9"));
+  EXPECT_THAT(unreachable.out, ContainsRegex("FAIL +ada@192.0.2.9.*ssh ada@192.0.2.9"));
+  EXPECT_THAT(run("cat " + file).out, ContainsRegex("FAIL +<user>@<host>.*ssh <user>@<host>"));
 }
 
 }  // namespace

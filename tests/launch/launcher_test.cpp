@@ -191,7 +191,16 @@ TEST(Run, ExportsTheLinkPlanToAnyProgramWithARankForEachGpu) {
   EXPECT_EQ(occurrences(environment("4090,4090,4090", ""), "\nNCCL_P2P_DISABLE=1"), 3);
   EXPECT_EQ(occurrences(environment("3090-nvlink,3090-nvlink", ""), "\nNCCL_P2P_LEVEL=NVL"), 2);
   EXPECT_THAT(environment("4090,4090", "NCCL_P2P_LEVEL=SYS"), Not(HasSubstr("NCCL_P2P_DISABLE")));
+  EXPECT_EQ(occurrences(environment("4090,4090", "NCCL_P2P_DISABLE="), "\nNCCL_P2P_DISABLE=1"), 2);
   EXPECT_THAT(environment("", ""), Not(HasSubstr("\nNCCL_")));
+}
+
+TEST(Run, StartsARankForEachChosenGpuAmongUnlikeOnes) {
+  const ScratchFolder home;
+  EXPECT_EQ(run(with_mock_gpus("4090,4090,t4", home.path()) +
+                "CUDA_VISIBLE_DEVICES=0,1 lockstep run printenv WORLD_SIZE")
+                .out,
+            "2\n2\n");
 }
 
 TEST(Run, GivesEachMigInstanceARank) {

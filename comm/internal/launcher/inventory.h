@@ -66,6 +66,9 @@ bool has_known_numbering(const Inventory& inventory);
 /// by a numbering that only CUDA knows. A MIG instance counts as a GPU that NVML does not describe.
 std::vector<std::string> visible_gpus(const Inventory& inventory);
 
+/// How many GPUs `CUDA_VISIBLE_DEVICES` leaves, which is known under any numbering.
+int count_visible_gpus(const Inventory& inventory);
+
 /// "2.29.3".
 std::string describe_nccl(int version);
 

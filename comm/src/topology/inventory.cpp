@@ -168,7 +168,11 @@ bool has_known_numbering(const Inventory& inventory) {
          });
 }
 
-std::vector<std::string> visible_gpus(const Inventory& inventory) {
+namespace {
+
+/// The numbers in `CUDA_VISIBLE_DEVICES` are read in NVML's order. Unless `trusts_numbers`, any of
+/// them makes the answer all GPUs.
+std::vector<std::string> read_choice(const Inventory& inventory, bool trusts_numbers) {
   std::vector<std::string> all;
   all.reserve(inventory.gpus.size());
   for (const Gpu& gpu : inventory.gpus) all.push_back(gpu.uuid);
@@ -190,7 +194,7 @@ std::vector<std::string> visible_gpus(const Inventory& inventory) {
     } else if (std::from_chars(entry.data(), entry.data() + entry.size(), index).ec ==
                    std::errc{} &&
                index < all.size()) {
-      if (!has_known_numbering(inventory)) return all;
+      if (!trusts_numbers) return all;
       gpu = all.begin() + static_cast<std::ptrdiff_t>(index);
     }
     // As in CUDA, an entry that names no GPU hides the ones after it.
@@ -198,6 +202,16 @@ std::vector<std::string> visible_gpus(const Inventory& inventory) {
     visible.push_back(*gpu);
   }
   return visible;
+}
+
+}  // namespace
+
+std::vector<std::string> visible_gpus(const Inventory& inventory) {
+  return read_choice(inventory, has_known_numbering(inventory));
+}
+
+int count_visible_gpus(const Inventory& inventory) {
+  return static_cast<int>(read_choice(inventory, /*trusts_numbers=*/true).size());
 }
 
 std::string describe_nccl(int version) {

@@ -49,6 +49,8 @@ Settings user_settings() {
     add_file(settings, std::string(home) + "/.nccl.conf");
   }
   add_file(settings, "/etc/nccl.conf");
+  // NCCL takes its default for an empty value, such as a script leaves that passes on an unset one.
+  std::erase_if(settings, [](const auto& setting) { return setting.second.empty(); });
   return settings;
 }
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cctype>
+#include <sstream>
 
 #include <fmt/format.h>
 
@@ -51,18 +52,28 @@ std::string bug_report(const Findings& findings, const std::string& version,
     if (home.size() > 1) hide(text, home, "~");
   }
   std::vector<std::string> names{system.nodename};
-  for (const Host& host : hosts) names.push_back(host.name);
+  std::vector users{detail::variable("USER"),
+                    std::string(account != nullptr ? account->pw_name : "")};
+  for (const Host& host : hosts) {
+    const std::size_t at = host.name.find('@');
+    names.push_back(host.name.substr(at + 1));
+    if (at != std::string::npos) users.push_back(host.name.substr(0, at));
+  }
   for (const std::string_view name : names) {
     hide(text, name, "<host>");
     if (name.find_first_not_of("0123456789.") != name.npos)
       hide(text, name.substr(0, name.find('.')), "<host>");
   }
-  for (const std::string& user :
-       {detail::variable("USER"), std::string(account != nullptr ? account->pw_name : "")}) {
+  for (const std::string& user : users) {
     if (user != "root") hide(text, user, "<user>");
   }
   for (const detail::Gpu& gpu : findings.machine.inventory.gpus) hide(text, gpu.uuid, "<id>");
   for (const std::string& uuid : findings.machine.uuids) hide(text, uuid, "<id>");
+  // CUDA also takes the start of a UUID.
+  std::istringstream chosen(detail::variable("CUDA_VISIBLE_DEVICES"));
+  for (std::string entry; std::getline(chosen >> std::ws, entry, ',');) {
+    if (entry.starts_with("GPU-")) hide(text, entry, "<id>");
+  }
   return text;
 }
 

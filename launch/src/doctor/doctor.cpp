@@ -1,8 +1,10 @@
 #include "launch/src/doctor/doctor.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
 #include <ostream>
+#include <system_error>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -34,11 +36,12 @@ std::string remedy_for(LinkMode mode) {
 class Diagnosis {
  public:
   Diagnosis(const DoctorOptions& options, const DoctorTarget& target)
-      : options_(options), probes_{target.probe, std::chrono::seconds(options.deadline_seconds)} {
-    const Placement asked = place_ranks(options.placement, /*usual_ranks=*/1);
+      : options_(options),
+        probes_{target.probe, std::chrono::seconds(options.deadline_seconds)},
+        placement_(place_ranks(options.placement, /*usual_ranks=*/1)) {
     if (!survey(probes_, target.root, findings_)) return;
-    if (!is_local(asked)) {
-      examine_hosts(asked);
+    if (!is_local(placement_)) {
+      examine_hosts();
       return;
     }
     gpus_ = findings_.machine.uuids;
@@ -128,8 +131,8 @@ class Diagnosis {
   }
 
   /// A verdict is about one machine, so this stores none.
-  void examine_hosts(const Placement& hosts) {
-    const std::optional<HostsSurvey> found = survey_hosts(probes_, hosts, findings_);
+  void examine_hosts() {
+    const std::optional<HostsSurvey> found = survey_hosts(probes_, placement_, findings_);
     if (!found) return;
     place(found->gpus_per_host);
     const auto host = try_host_link();
@@ -152,8 +155,10 @@ class Diagnosis {
   }
 
   void check_copies(LinkMode mode) {
-    // A direct copy over a path that `mode` does not trust can wedge a card.
-    if (!options_.try_p2p && mode != LinkMode::direct &&
+    // A direct copy over a path that is not trusted can wedge a card. The copies go between all
+    // GPUs, and `mode` speaks only for those that have a rank.
+    const bool is_trusted = mode == LinkMode::direct && gpus_ == findings_.machine.uuids;
+    if (!options_.try_p2p && !is_trusted &&
         paths_among(inventory(), findings_.machine.uuids).contains(PeerPath::p2p)) {
       findings_.notes.emplace_back(
           "Direct copies between the GPUs were not tested, since they use peer-to-peer. --try-p2p "
@@ -183,8 +188,12 @@ class Diagnosis {
     const StoredVerdict earlier = load_verdict(inventory(), gpus_);
     if (!earlier.note.empty())
       findings_.notes.emplace_back("An earlier verdict was stale or damaged, and was ignored.");
-    if (earlier.mode && *earlier.mode < plan.mode)
+    if (earlier.mode && *earlier.mode < plan.mode) {
       plan = {*earlier.mode, "an earlier run proved it"};
+      // If that mode wedges a card now, this run may not get to store a safer one.
+      std::error_code ignored;
+      fs::remove(verdict_path(inventory()), ignored);
+    }
     const std::set paths = paths_among(inventory(), gpus_);
     if (options_.try_p2p && (paths.contains(PeerPath::p2p) || paths.contains(PeerPath::nvlink)))
       plan = {LinkMode::direct, "peer-to-peer has been proved"};
@@ -260,6 +269,8 @@ int doctor(const DoctorOptions& options, const DoctorTarget& target, std::ostrea
                          bug_report(findings, target.version, diagnosis.hosts()));
     fmt::print(stderr, "The report is in {}.\n", options.report);
   }
+  if (!out.flush())
+    throw std::system_error(errno, std::generic_category(), "cannot write the findings");
   return findings.ok() ? 0 : findings.link ? 2 : 1;
 }
 

@@ -65,7 +65,13 @@ Settings link_variables(const Inventory& inventory, int local_size, bool is_one_
   if (std::ssize(gpus) > local_size && has_known_numbering(inventory)) gpus.resize(local_size);
   if (gpus.size() < (is_one_node ? 2 : 1)) return {};
   const LinkPlan plan = plan_links(inventory, gpus);
-  if (explains && !plan.note.empty()) fmt::print(stderr, "lockstep: {}\n", plan.note);
+  if (explains && !plan.note.empty()) {
+    fmt::print(stderr, "lockstep: {}{}\n", plan.note,
+               std::ssize(gpus) <= local_size
+                   ? ""
+                   : " The plan is for all GPUs, since CUDA numbers unlike ones in its own way. To "
+                     "plan for the job's alone, export CUDA_DEVICE_ORDER=PCI_BUS_ID.");
+  }
   Settings settings = without_users(settings_for(plan.mode, inventory.has_infiniband));
   settings["LOCKSTEP_PLAN_EXPLAINED"] = "1";
   return settings;
@@ -128,7 +134,8 @@ void prepare_rank(const LaunchSpec& spec, const RankInfo& info) {
   const Inventory inventory = inventory_for_job(0);
   if (!is_local(spec.placement)) {
     export_settings(link_variables(inventory, info.local_size, spec.placement.size() == 1,
-                                   info.local_rank == 0));
+                                   info.local_rank == 0),
+                    /*overwrite=*/true);
   }
   // CUDA shows a process only one MIG instance, so each rank needs its own as the first.
   if (const auto gpus = visible_gpus(inventory); !gpus.empty() && gpus[0].starts_with("MIG-"))

@@ -139,8 +139,8 @@ int run(const RunOptions& options) {
   forget_outer_launcher();
   const Arguments variables = export_variables(options.variables);
   const Inventory inventory = inventory_for_job(options.timeout_seconds);
-  const int gpus = static_cast<int>(visible_gpus(inventory).size());
-  const Placement placement = place_ranks(options.placement, std::max(gpus, 1));
+  const Placement placement =
+      place_ranks(options.placement, std::max(count_visible_gpus(inventory), 1));
   LaunchSpec spec{.placement = placement,
                   .master_address = master_address(placement),
                   .master_port = master_port(),
