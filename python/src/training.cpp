@@ -49,6 +49,18 @@ std::pair<std::int64_t, std::string> find_local_gradient(const DataParallel& par
   return {impl.steps_ended(), ""};
 }
 
+/// The parameters whose gradients the last step left in parts, with their names.
+std::vector<std::pair<std::string, at::Tensor>> parameters_in_parts(const DataParallel& parallel) {
+  detail::DataParallelImpl& impl = *DataParallelAccess::impl(parallel);
+  const std::vector<detail::NamedTensor>& parameters = impl.replica().parameters;
+  std::vector<std::pair<std::string, at::Tensor>> found;
+  for (std::size_t i = 0; i < parameters.size() && impl.group().size() > 1; ++i) {
+    if (impl.sharded_params().is_sharded(i) && parameters[i].tensor.requires_grad())
+      found.emplace_back(parameters[i].name, parameters[i].tensor);
+  }
+  return found;
+}
+
 /// The running pass's factor, and whether its gradients count as zeros. Unset outside a pass.
 std::optional<std::pair<double, std::variant<bool, at::Tensor>>> pass_scale(
     const DataParallel& parallel) {
@@ -109,6 +121,7 @@ void bind_training(py::module_& module) {
              return DataParallelAccess::impl(parallel)->final_factor();
            })
       .def("find_local_gradient", find_local_gradient)
+      .def("parameters_in_parts", parameters_in_parts)
       .def("resolve_drift", resolve_drift, WithoutGil())
       .def("refuse_local_backward",
            [](const DataParallel& parallel) {

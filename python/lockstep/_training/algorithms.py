@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +26,7 @@ def settings_of(options: Mapping[str, Any]) -> dict[str, float]:
     return {
         name: float(value)
         for name, value in named.items()
-        if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
+        if isinstance(value, numbers.Real) or math.prod(getattr(value, "shape", [0])) == 1
     }
 
 

@@ -28,6 +28,10 @@ class _Checked:
             _move_state(optimizer, listed)
         # Maps each owner of the parameters to its count of steps, as of the optimizer's last step.
         self.owners = weakref.WeakKeyDictionary({o: 0 for o in owners if o._checks_replicas})
+        # An optimizer that wraps another may leave the parts of a gradient to that one.
+        wraps = any(isinstance(each, torch.optim.Optimizer) for each in vars(optimizer).values())
+        takes_parts = wraps or hasattr(optimizer, "_takes_parts")
+        self.ids_needing_whole = set() if takes_parts else set(map(id, listed))
         shared = set().union(*_shared.values())
         is_checked = owners and any(owner._checks_replicas for owner in _shared)
         # The parameters that no `DataParallel` has. Any may be unfrozen later.
@@ -89,6 +93,13 @@ def _check(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
                 f"'{name}' has its gradient from a plain backward(), which no other rank sees. "
                 "Write parallel.backward(loss) in place of loss.backward().",
             )
+        for name, parameter in owner._core.parameters_in_parts() if known.ids_needing_whole else ():
+            if id(parameter) in known.ids_needing_whole:
+                _refuse_step(
+                    optimizer,
+                    f"expected the whole gradient of '{name}', got the part that backward made for "
+                    "a ShardedOptimizer. Delete that optimizer and its scheduler before backward.",
+                )
     if not known.owners and not all(loop.is_even for loop in sampler_loops):
         if known.is_of_pytorchs_wrapper is None:
             known.is_of_pytorchs_wrapper = _is_of_pytorchs_wrapper(_trained_by(optimizer))

@@ -36,6 +36,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         whole_gradients: Leaves the whole gradient on every rank, for code that reads or edits it.
     """
 
+    _takes_parts = True
+
     @collective
     def __init__(
         self,
@@ -66,15 +68,23 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _forget_cleared(self) -> None:
         """A mark in `state` stands for each parameter's state in the core, so it can be cleared."""
+        kept_by_core = {"step", *self._core.quantities()}
         for group in self.param_groups:
             for parameter in group["params"]:
-                if not self.state.get(parameter):
+                if not (state := self.state.get(parameter)):
                     self._core.forget(parameter)
                     self.state[parameter] = {"is_sharded": True}
+                elif not kept_by_core.isdisjoint(state):
+                    raise ArgumentError(
+                        f"expected no values in `state`, got {sorted(kept_by_core & set(state))}, "
+                        "which would have no effect. To reset a parameter, call state[p].clear()."
+                    )
 
     def _require_algorithm(self, groups: list[dict[str, Any]]) -> str:
         algorithm = algorithm_of(self._class, groups)
-        if algorithm is None or any(group.get("differentiable") for group in groups):
+        is_coupled = any(group.get("decoupled_weight_decay") is False for group in groups)
+        is_differentiable = any(group.get("differentiable") for group in groups)
+        if algorithm is None or is_differentiable or (algorithm == "AdamW" and is_coupled):
             raise ArgumentError(
                 "expected the class torch.optim.SGD, Adam, AdamW, RMSprop or Adagrad, without "
                 "`maximize` or `differentiable` and with one kind of weight decay, got "

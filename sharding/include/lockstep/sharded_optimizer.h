@@ -30,6 +30,7 @@ struct ShardedOptimizerOptions {
 ///
 /// While it lives, the `grad()` of its parameters holds this rank's part of the gradient, and zeros
 /// elsewhere. Clip with `DataParallel::clip_grad_norm`: after any other edit, `step` throws.
+/// Destroy it before another optimizer takes over its parameters.
 class LOCKSTEP_API ShardedOptimizer final : public torch::optim::Optimizer {
  public:
   /// Collective. The parameters are some or all of those of `parallel`, which must outlive the last
@@ -50,7 +51,8 @@ class LOCKSTEP_API ShardedOptimizer final : public torch::optim::Optimizer {
   /// Collective, so idle ranks call it too. Afterwards every rank has all the new weights.
   at::Tensor step(LossClosure closure = nullptr) override;
 
-  /// These throw, and `state()` is empty, since no rank has the whole state. Use `Checkpoints`.
+  /// These throw, since no rank has the whole state. Use `Checkpoints`. The entries of `state()`
+  /// are empty, and erasing one resets its parameter's state.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 

@@ -128,13 +128,21 @@ std::vector<std::string> ShardedOptimizerImpl::check_step(const Groups& groups,
     std::uint64_t digest = 0;
     for (const at::Tensor& parameter : groups[number].params()) {
       const std::size_t index = index_of(parameter);
-      if (!parameter.grad().defined()) continue;
+      const at::Tensor& gradient = parameter.grad();
+      if (!gradient.defined()) continue;
+      if (!gradient.options().type_equal(parameter.options()) ||
+          gradient.sizes() != parameter.sizes()) {
+        throw Error(
+            fmt::format("expected a gradient with the dtype, device and shape of '{}'. Call "
+                        "zero_grad() after converting the model.",
+                        parameters_[index].name));
+      }
       if (const std::string problem = parallel_impl->sharded_params().problem_with_gradient(index);
           !problem.empty()) {
         throw Error(problem);
       }
       if (parallel_impl->carried().has_local_gradient(index)) {
-        plain.push_back({parameters_[index].name, parameter.grad()});
+        plain.push_back({parameters_[index].name, gradient});
         config_lines.push_back(
             fmt::format("a gradient of '{}' from a plain backward()", plain.back().name));
       }
@@ -186,16 +194,11 @@ std::vector<Update> ShardedOptimizerImpl::update_own_parts(const Groups& groups,
     for (const at::Tensor& parameter : members.params()) {
       if (*own_round++ != round) continue;
       const std::size_t index = index_of(parameter);
-      const at::Tensor& gradient = parameter.grad();
-      TORCH_CHECK(gradient.options().type_equal(parameter.options()) &&
-                      gradient.sizes() == parameter.sizes(),
-                  "expected a gradient with the dtype, device and shape of '",
-                  parameters_[index].name, "'. Call zero_grad() after converting the model.");
       Piece& piece = pieces_[index];
       updates.push_back({parameter, parameter.contiguous(), piece.partition});
       if (const Range own = piece.partition.of(group_->rank()); own.size() > 0)
-        parts.push_back(
-            {updates.back().weights, gradient.contiguous().resolve_conj(), own, &piece.state});
+        parts.push_back({updates.back().weights, parameter.grad().contiguous().resolve_conj(), own,
+                         &piece.state});
     }
     update_parts(algorithm_->rule, algorithm_->settings_of(members.options()), defaults_, parts);
   }

@@ -17,10 +17,6 @@ bool has_nonzero(const at::Tensor& gradient) {
   return gradient.to_dense().any().item<bool>();
 }
 
-const void* data_of(const at::Tensor& gradient) {
-  return gradient.defined() && gradient.has_storage() ? gradient.const_data_ptr() : nullptr;
-}
-
 /// In row-major order, and in memory of its own.
 at::Tensor copy_of(const at::Tensor& gradient, const at::Tensor& parameter) {
   return gradient.detach().to_dense().to(parameter.device(), parameter.scalar_type(), false,
@@ -101,6 +97,11 @@ void CarriedGradients::copy_aside() {
           name));
     }
     if (!entry.is_external) entry.edits = gradient._version() - history.version + 1;
+    if (entry.edits > 1 && group_.size() > 1) {
+      // Zeroing is the one edit that is known to be right on a part.
+      const std::string problem = sharded_.problem_with_gradient(index);
+      if (!problem.empty() && has_nonzero(gradient)) throw Error(problem);
+    }
     entry.earlier = copy_of(gradient, parameter);
   }
 }

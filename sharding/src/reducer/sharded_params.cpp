@@ -40,6 +40,7 @@ void ShardedParams::record_gradients() {
     const at::Tensor& gradient = entry.parameter.tensor.grad();
     if (!entry.is_sharded || !gradient.defined()) continue;
     entry.recorded_gradient = gradient.unsafeGetTensorImpl();
+    entry.recorded_data = data_of(gradient);
     entry.recorded_version = gradient._version();
   }
 }
@@ -49,7 +50,7 @@ std::string ShardedParams::problem_with_gradient(std::size_t index) const {
   const at::Tensor& gradient = entry.parameter.tensor.grad();
   if (!entry.is_sharded || !gradient.defined() ||
       (gradient.unsafeGetTensorImpl() == entry.recorded_gradient &&
-       gradient._version() == entry.recorded_version)) {
+       data_of(gradient) == entry.recorded_data && gradient._version() == entry.recorded_version)) {
     return {};
   }
   return fmt::format(

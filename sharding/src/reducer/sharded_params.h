@@ -9,6 +9,11 @@
 
 namespace lockstep::detail {
 
+/// Null for a gradient that is undefined or sparse.
+inline const void* data_of(const at::Tensor& gradient) {
+  return gradient.defined() && gradient.has_storage() ? gradient.const_data_ptr() : nullptr;
+}
+
 /// Which of a model's parameters belong to a sharded optimizer, and so get only this rank's part of
 /// their gradient. They are known by their positions in the replica.
 class ShardedParams {
@@ -47,6 +52,8 @@ class ShardedParams {
     int whole = 0;
     bool is_sharded = false;
     const c10::TensorImpl* recorded_gradient = nullptr;
+    /// An assignment to Python's `grad.data` changes neither the tensor nor its version.
+    const void* recorded_data = nullptr;
     std::int64_t recorded_version = 0;
   };
 

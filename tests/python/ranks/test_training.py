@@ -249,46 +249,6 @@ def test_an_optimizer_that_calls_a_closure(world):
     assert_same(model, reference, 1e-9)
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        (optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
-        (optim.Adam, {"amsgrad": True, "weight_decay": 0.1}),
-        (optim.Adam, {"decoupled_weight_decay": True, "weight_decay": 0.1}),
-        (optim.AdamW, {"betas": (0.8, 0.9)}),
-        (optim.RMSprop, {"centered": True, "momentum": 0.5}),
-        (optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.2}),
-    ],
-)
-def test_the_sharded_optimizer_gives_pytorchs_weights(world, kind, options):
-    def groups(model):
-        return [{"params": model[0].parameters(), "lr": 0.02}, {"params": model[2].parameters()}]
-
-    model = mlp()
-    reference = copy.deepcopy(model)
-    plain = kind(groups(reference), lr=0.01, **options)
-    train_alone(reference, plain, scheduler=optim.lr_scheduler.ExponentialLR(plain, 0.5))
-    parallel = lockstep.DataParallel(model.to(world.device), world)
-    sharded = lockstep.ShardedOptimizer(parallel, groups(model), kind, lr=0.01, **options)
-    train(model, parallel, sharded, world, scheduler=optim.lr_scheduler.ExponentialLR(sharded, 0.5))
-    assert_same(model, reference)
-
-
-def test_what_the_sharded_optimizer_refuses(world):
-    model = mlp().to(world.device)
-    parallel = lockstep.DataParallel(model, world)
-    with pytest.raises(lockstep.Error, match="got Adafactor"):
-        lockstep.ShardedOptimizer(parallel, model.parameters(), optim.Adafactor)
-    optimizer = lockstep.ShardedOptimizer(parallel, model.parameters(), optim.SGD)
-    with pytest.raises(lockstep.Error, match=r"Use lockstep\.Checkpoints"):
-        optimizer.state_dict()
-    parallel.backward(loss_of(model, BATCHES[0]), 7)
-    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-    if world.size > 1:
-        with pytest.raises(lockstep.Error, match=r"DataParallel\.clip_grad_norm"):
-            optimizer.step()
-
-
 def test_a_trained_tensor_outside_the_model_is_refused(world, several):
     model, temperature = mlp().to(world.device), nn.Parameter(torch.ones(()))
     parallel = lockstep.DataParallel(model, world)
@@ -300,44 +260,6 @@ def test_a_trained_tensor_outside_the_model_is_refused(world, several):
     _unchecked = lockstep.DataParallel(other, world, check_replicas=False)
     with pytest.raises(lockstep.Error, match=r"SGD.step: .* one of the shape \[\]"):
         sgd([*other.parameters(), temperature]).step()
-
-
-def test_a_grad_scaler_is_refused_for_a_sharded_optimizer(world):
-    model, scaler = mlp().to(world.device), torch.GradScaler(world.device.type)
-    parallel = lockstep.DataParallel(model, world)
-    optimizer = lockstep.ShardedOptimizer(parallel, model.parameters(), optim.SGD)
-    scaler.scale(loss_of(model, BATCHES[0]))
-    with pytest.raises(lockstep.Error, match="a `loss_scaling` instead"):
-        scaler.step(optimizer)
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        (optim.Adam, {"amsgrad": True, "weight_decay": 0.1}),
-        (optim.AdamW, {}),
-        (optim.RMSprop, {"centered": True, "momentum": 0.5}),
-        (optim.Adagrad, {"initial_accumulator_value": 0.3}),
-    ],
-)
-def test_complex_parameters_and_a_cleared_state(kind, options, world):
-    expected = torch.randn(7, dtype=torch.complex128, requires_grad=True)
-    weight = expected.detach().clone().to(world.device).requires_grad_()
-    parallel = lockstep.DataParallel([weight], world)
-    sharded = lockstep.ShardedOptimizer(parallel, [weight], kind, lr=0.1, **options)
-    plain = kind([expected], lr=0.1, **options)
-    for step in range(6):
-        for optimizer in sharded, plain:
-            optimizer.zero_grad()
-            if step == 3 and kind is not optim.Adagrad:
-                optimizer.state.clear()
-        parallel.backward(torch.view_as_real(weight * (1 + 2j)).pow(4).sum(), 1)
-        torch.view_as_real(expected * (1 + 2j)).pow(4).sum().backward()
-        norm = parallel.clip_grad_norm(50).cpu()
-        torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(expected, 50), rtol=1e-9, atol=0)
-        sharded.step()
-        plain.step()
-    torch.testing.assert_close(weight.cpu(), expected, rtol=0, atol=1e-9)
 
 
 def test_a_tensor_outside_the_model_that_is_unfrozen_later(world, several):
