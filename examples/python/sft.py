@@ -19,9 +19,12 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--output", default="sft")
-parser.add_argument("--batch-size", type=int, default=12, help="over all ranks")
+parser.add_argument("--batch-size", type=int, default=24, help="over all ranks")
 parser.add_argument("--float32", action="store_true", help="in place of bfloat16 on a GPU")
 flags = parser.parse_args()
+rows_in_a_pass = 2 * int(os.environ.get("WORLD_SIZE", "1"))
+if flags.batch_size % rows_in_a_pass:
+    parser.error(f"expected a multiple of {rows_in_a_pass} as --batch-size, got {flags.batch_size}")
 
 lines = [line for line in flags.text.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
 data = datasets.Dataset.from_dict({"text": lines}).train_test_split(0.2, seed=1)
@@ -30,7 +33,7 @@ arguments = trl.SFTConfig(
     num_train_epochs=1,
     learning_rate=1e-3,
     per_device_train_batch_size=2,
-    gradient_accumulation_steps=flags.batch_size // (2 * int(os.environ.get("WORLD_SIZE", "1"))),
+    gradient_accumulation_steps=flags.batch_size // rows_in_a_pass,
     max_length=256,
     bf16=torch.cuda.is_available() and not flags.float32,
 )

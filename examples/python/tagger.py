@@ -57,6 +57,8 @@ def load(path: Path) -> tuple[list[dict[str, Tensor]], list[str]]:
 
 
 def make_trainer(flags: argparse.Namespace, **arguments: Any) -> Any:
+    if flags.batch_size % (ranks := dist.get_world_size()):
+        parser.error(f"expected a multiple of {ranks} as --batch-size, got {flags.batch_size}")
     transformers.set_seed(1)
     samples, tags = load(flags.file)
     return Trainer(
@@ -64,7 +66,7 @@ def make_trainer(flags: argparse.Namespace, **arguments: Any) -> Any:
         transformers.TrainingArguments(
             tempfile.mkdtemp(),
             max_steps=flags.steps,
-            per_device_train_batch_size=flags.batch_size // dist.get_world_size(),
+            per_device_train_batch_size=flags.batch_size // ranks,
             dataloader_drop_last=True,
             save_strategy="no",
             use_cpu=not torch.cuda.is_available(),

@@ -46,7 +46,7 @@ def test_launchers_and_resumes_on_other_ranks_give_one_result(tmp_path, port):
 def test_the_sft_example_tunes_alike_on_any_ranks(tmp_path):
     lines = (ROOT / "docs/architecture.md").read_text().splitlines()
     (tmp_path / "text").write_text("\n".join([line for line in lines if len(line) > 40][:34]))
-    example = sys.executable, ROOT / "examples/python/sft.py", tmp_path / "text"
+    example = sys.executable, ROOT / "examples/python/sft.py", tmp_path / "text", "--batch-size=12"
     quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     results = []
     for ranks in 1, 2, 3:
