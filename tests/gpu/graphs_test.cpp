@@ -5,7 +5,9 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include <lockstep/data_parallel.h>
+#include <lockstep/metrics.h>
 
+#include "tests/support/gpu_counts.h"
 #include "tests/support/training.h"
 
 namespace lockstep::testing {
@@ -37,6 +39,25 @@ TEST(Graphs, ACallWithinACaptureIsRefusedAndLeavesTheLinkUsable) {
             cudaSuccess);
   world().all_reduce(values);
   EXPECT_TRUE(same(values, at::full({3}, ranks(), at::kDouble)));
+}
+
+// The mock cannot replay a graph, so this counts what one would hold.
+TEST(Graphs, AnUpdateAfterAWarmUpCapturesItsScoringAndNoNewAccumulator) {
+  if (!on_mock_gpus()) GTEST_SKIP() << "needs the mock's counts";
+  const at::Tensor logits = at::ones({4, 3}, device());
+  const at::Tensor labels = at::zeros({4}, at::device(device()).dtype(at::kLong));
+  Classification scores({.num_classes = 3});
+  const auto captured = [&] {
+    GpuCost cost{};
+    EXPECT_EQ(capture([&] { cost = cost_of([&] { scores.update(logits, labels); }); }),
+              cudaSuccess);
+    return std::pair(cost.kernels, cost.copies);
+  };
+  scores.update(logits, labels);
+  c10::cuda::getCurrentCUDAStream().synchronize();
+  const auto first = captured();
+  EXPECT_GT(first.first, 0);
+  EXPECT_EQ(first, captured());
 }
 
 TEST(Graphs, TheWatchdogLeavesACaptureAlone) {

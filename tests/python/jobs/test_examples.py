@@ -107,12 +107,12 @@ def test_resnet(resnet, worlds, tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("script", "flags", "few"),
-    [
-        ("segformer", ("--steps=0", "--images"), 8),
-        ("masked_lm", (ROOT / "docs/architecture.md", "--lines"), 12),
-    ],
+    [("segformer", ("--steps=0", "--images"), 8), ("masked_lm", ("text", "--lines"), 12)],
 )
-def test_ten_times_the_samples_take_no_more_memory(script, flags, few):
+def test_ten_times_the_samples_take_no_more_memory(script, flags, few, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text").write_text("Every rank scores its own share of these lines, and no other.\n" * 120)
+
     def peak(count):
         command = sys.executable, ROOT / f"examples/python/{script}.py", *flags, count
         # Otherwise the layout of the heap moves the peak by more than is allowed.

@@ -123,6 +123,25 @@ print(type(weights["weight"]).__name__, weights["weight"].equal(model.weight), o
     assert cell.error == "" and cell.output.endswith("Tensor True 5\n")
 
 
+@pytest.mark.full
+def test_a_model_that_came_back_is_in_mixed_precision_again_in_the_next_job(kernel):
+    pytest.importorskip("accelerate")
+    cell = kernel.run("""
+class Probe(torch.nn.Module):
+    def forward(self, device):
+        return torch.is_autocast_enabled(device.type)
+def prepare(model):
+    import accelerate
+    half = "fp16" if torch.cuda.is_available() else "bf16"
+    accelerator = accelerate.Accelerator(mixed_precision=half)
+    model = accelerator.prepare(model)
+    return model, model(accelerator.device)
+model, first = lockstep.launch(prepare, Probe(), ranks=1)
+print(first, lockstep.launch(prepare, model, ranks=1)[1])
+""")
+    assert cell.error == "" and cell.output.endswith("True True\n")
+
+
 def test_an_exception_has_its_rank_and_its_traceback(kernel):
     cell = kernel.run("""
 class Mine(Exception): pass
