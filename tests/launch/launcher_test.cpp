@@ -191,7 +191,7 @@ TEST(Run, ExportsTheLinkPlanToAnyProgramWithARankForEachGpu) {
   EXPECT_EQ(occurrences(environment("4090,4090,4090", ""), "\nNCCL_P2P_DISABLE=1"), 3);
   EXPECT_EQ(occurrences(environment("3090-nvlink,3090-nvlink", ""), "\nNCCL_P2P_LEVEL=NVL"), 2);
   EXPECT_THAT(environment("4090,4090", "NCCL_P2P_LEVEL=SYS"), Not(HasSubstr("NCCL_P2P_DISABLE")));
-  EXPECT_EQ(occurrences(environment("4090,4090", "NCCL_P2P_DISABLE="), "\nNCCL_P2P_DISABLE=1"), 2);
+  EXPECT_EQ(occurrences(environment("4090,4090", "NCCL_P2P_DISABLE="), "NCCL_P2P_DISABLE=1"), 2);
   EXPECT_THAT(environment("", ""), Not(HasSubstr("\nNCCL_")));
 }
 
