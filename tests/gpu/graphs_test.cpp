@@ -51,10 +51,12 @@ TEST(Graphs, AnUpdateAfterAWarmUpCapturesItsScoringAndNoNewAccumulator) {
     GpuCost cost{};
     EXPECT_EQ(capture([&] { cost = cost_of([&] { scores.update(logits, labels); }); }),
               cudaSuccess);
+    // The mock runs what it captures.
+    c10::cuda::device_synchronize();
     return std::pair(cost.kernels, cost.copies);
   };
   scores.update(logits, labels);
-  c10::cuda::getCurrentCUDAStream().synchronize();
+  c10::cuda::device_synchronize();
   const auto first = captured();
   EXPECT_GT(first.first, 0);
   EXPECT_EQ(first, captured());

@@ -11,7 +11,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAStream.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -55,6 +55,8 @@ IValue on_host(const IValue& value, bool writes, std::vector<Access>& accesses) 
 at::Generator generator_like(const IValue& given, c10::Device device) {
   const at::Generator cuda =
       given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(device);
+  // PyTorch refuses to show the offset on a stream that is capturing.
+  const c10::cuda::CUDAStreamGuard outside(c10::cuda::getDefaultCUDAStream(device.index()));
   return at::detail::createCPUGenerator(c10::hash_combine(cuda.current_seed(), cuda.get_offset()));
 }
 
