@@ -367,6 +367,8 @@ def test_a_librarys_call_is_reported_with_the_users_line(rank, several):
 def test_split_group(data, device, rank, size):
     if device.type == "cpu" and torch.accelerator.current_accelerator() is not None:
         pytest.skip("PyTorch would bind the group to a GPU")
+    if device.type == "cpu" and torch.__version__ < "2.16":
+        pytest.skip("older releases of PyTorch split only a group that is bound to a GPU")
     if device.type == "cuda":
         dist.group.WORLD.bound_device_id = device
     try:
