@@ -166,6 +166,7 @@ def test_torchmetrics(rank, size):
 
 
 def test_mean_average_precision_of_unequal_shares(rank, size):
+    pytest.importorskip("torchvision")
     detection = pytest.importorskip("torchmetrics.detection.mean_ap")
     boxes = torch.rand(2, 7, 3, 4) + torch.tensor([0, 0, 3, 3])
     labels = torch.randint(2, (7, 3))
