@@ -42,7 +42,12 @@ lockstep_pytest(trainer.3 ${run} 3 ${trainers} VARIABLES CUDA_VISIBLE_DEVICES=)
 lockstep_pytest(jobs TESTS jobs ${quick} VARIABLES CUDA_VISIBLE_DEVICES=)
 # The longest starts first. Its few processes also compile the bytecode that many ranks then share.
 set_tests_properties(python.jobs PROPERTIES COST 200)
-lockstep_pytest(jobs.full TESTS jobs MARKS full LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+# Together, the long jobs would miss their deadline on a slow machine.
+set(long_jobs MARKS full LABELS full VARIABLES CUDA_VISIBLE_DEVICES=)
+set(examples jobs/test_examples.py jobs/test_offload_example.py jobs/test_two_lines.py)
+lockstep_pytest(examples.full TESTS ${examples} ${long_jobs})
+list(TRANSFORM examples PREPEND --ignore=)
+lockstep_pytest(jobs.full TESTS jobs ${examples} ${long_jobs})
 if(LOCKSTEP_HAS_CUDA)
   lockstep_pytest(cuda.2 ${run} 2 --share-gpus ${on_ranks} ${quick} LABELS gpu)
   set_tests_properties(python.cuda.2 PROPERTIES COST 100)
