@@ -63,6 +63,8 @@ def exits_with_0():
 
 
 def freezes():
+    # The ranks may start further apart than the short timeout allows.
+    lockstep.World().barrier()
     on_the_last_rank(lambda: time.sleep(8), timeout=2)
 
 
