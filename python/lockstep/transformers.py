@@ -69,6 +69,7 @@ class _Options:
         stock = transformers.Trainer if stock is Hooks else stock
         scores = Scores(metrics, metric_inputs, per_class)
         self._lockstep = State(stock.__name__, scores, sync_batch_norm, check_data, offload)
+        job.leave_nccl_on_shared_gpus()
         with contextlib.ExitStack() as stack, replaced(self._lockstep, construction=stack):
             super().__init__(*arguments, **options)
         job.refuse_gpus_of_one_process(self.args)

@@ -364,6 +364,13 @@ def test_a_librarys_call_is_reported_with_the_users_line(rank, several):
             dist.all_reduce(torch.ones(1))
 
 
+def test_a_barrier_may_name_the_local_rank_where_gpus_are_shared(device, rank):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    dist.barrier(device_ids=[rank])
+    assert torch.cuda.current_device() == device.index
+
+
 def test_split_group(data, device, rank, size):
     if device.type == "cpu" and torch.accelerator.current_accelerator() is not None:
         pytest.skip("PyTorch would bind the group to a GPU")

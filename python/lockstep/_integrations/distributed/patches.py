@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import os
 import weakref
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lockstep import _core
 from lockstep_backend import torch_internals
 
 # Maps each default process group to the group that its background saves use.
@@ -19,10 +22,28 @@ _saving_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary(
 def adapt() -> None:
     torch_internals.wrap_async_save(_save_apart)
     torch_internals.wrap_all_gather_backward(_differentiate_all_gather)
+    backend: Any = _core.Backend
+    if not hasattr(backend, "options"):
+        # An older `split_group` copies these in Python. Given None, it asks the back end itself.
+        backend.options = None
+    if 0 < torch.cuda.device_count() <= int(os.environ.get("LOCAL_RANK") or 0):
+        dist.barrier = _on_own_gpu(dist.barrier)
 
 
 def _is_ours(group: Any) -> bool:
     return dist.is_initialized() and "lockstep" in dist.get_backend(group)
+
+
+def _on_own_gpu(plain: Any) -> Any:
+    """accelerate names a barrier's GPU by the local rank, which is wrong if ranks share GPUs."""
+
+    @functools.wraps(plain)
+    def barrier(*arguments: Any, **options: Any) -> Any:
+        if options.get("device_ids"):
+            options["device_ids"] = [torch.cuda.current_device()]
+        return plain(*arguments, **options)
+
+    return barrier
 
 
 def _save_apart(plain: Any) -> Any:

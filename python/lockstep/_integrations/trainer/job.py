@@ -102,6 +102,14 @@ def on_our_back_end() -> Iterator[None]:
         dist.group.WORLD = theirs
 
 
+def leave_nccl_on_shared_gpus() -> None:
+    """Collective. NCCL refuses ranks on one GPU, and TRL makes calls outside our hooks too."""
+    if 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE") or 1):
+        with on_our_back_end():
+            ours = dist.group.WORLD
+        dist.group.WORLD = ours
+
+
 def gather_real_rows(group: Group, value: Any) -> Any:
     """Collective. Stands for `Accelerator.gather`, whose ranks would need equally many rows."""
 
