@@ -93,13 +93,8 @@ def _check(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
                 f"'{name}' has its gradient from a plain backward(), which no other rank sees. "
                 "Write parallel.backward(loss) in place of loss.backward().",
             )
-        for name, parameter in owner._core.parameters_in_parts() if known.ids_needing_whole else ():
-            if id(parameter) in known.ids_needing_whole:
-                _refuse_step(
-                    optimizer,
-                    f"expected the whole gradient of '{name}', got the part that backward made for "
-                    "a ShardedOptimizer. Delete that optimizer and its scheduler before backward.",
-                )
+        if known.ids_needing_whole:
+            _require_whole_gradients(optimizer, owner, known.ids_needing_whole)
     if not known.owners and not all(loop.is_even for loop in sampler_loops):
         if known.is_of_pytorchs_wrapper is None:
             known.is_of_pytorchs_wrapper = _is_of_pytorchs_wrapper(_trained_by(optimizer))
@@ -109,6 +104,16 @@ def _check(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
                 "the Sampler gave the ranks unequal shares of this batch, which DDP and FSDP2 "
                 "weigh alike. Use lockstep.DataParallel in their place, or give the Sampler "
                 "drop_last and a global_batch_size that the number of ranks divides.",
+            )
+
+
+def _require_whole_gradients(optimizer: torch.optim.Optimizer, owner: Any, ids: set[int]) -> None:
+    for name, parameter in owner._core.parameters_in_parts():
+        if id(parameter) in ids:
+            _refuse_step(
+                optimizer,
+                f"expected the whole gradient of '{name}', got the part that backward made for "
+                "a ShardedOptimizer. Delete that optimizer and its scheduler before backward.",
             )
 
 

@@ -90,12 +90,9 @@ def on_our_back_end() -> Iterator[None]:
     hang without a word, and would take the memory of a second communicator.
     """
     theirs = dist.group.WORLD
-    if theirs is None or "lockstep" in dist.get_backend():
+    if not _stand_in_for_default_group():
         yield
         return
-    if theirs not in _stand_ins:
-        _stand_ins[theirs] = dist.new_group(backend="lockstep")
-    dist.group.WORLD = _stand_ins[theirs]
     try:
         yield
     finally:
@@ -105,9 +102,18 @@ def on_our_back_end() -> Iterator[None]:
 def leave_nccl_on_shared_gpus() -> None:
     """Collective. NCCL refuses ranks on one GPU, and TRL makes calls outside our hooks too."""
     if 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE") or 1):
-        with on_our_back_end():
-            ours = dist.group.WORLD
-        dist.group.WORLD = ours
+        _stand_in_for_default_group()
+
+
+def _stand_in_for_default_group() -> bool:
+    """Collective. False if there is no default process group, or if it is Lockstep's already."""
+    theirs = dist.group.WORLD
+    if theirs is None or "lockstep" in dist.get_backend():
+        return False
+    if theirs not in _stand_ins:
+        _stand_ins[theirs] = dist.new_group(backend="lockstep")
+    dist.group.WORLD = _stand_ins[theirs]
+    return True
 
 
 def gather_real_rows(group: Group, value: Any) -> Any:
