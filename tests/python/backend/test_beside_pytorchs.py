@@ -83,28 +83,28 @@ def costs(device):
     if count is None or device.type != "cuda" or torch.cuda.device_count() < dist.get_world_size():
         pytest.skip("needs the mock's counts")
     count.restype = ctypes.c_int64
-    groups = [dist.new_group(backend=name) for name in ("lockstep", "nccl")]
-    for group in groups:
-        dist.all_reduce(torch.ones(1, device=device), group=group)
+    token = torch.ones(1, device=device)
 
-    def measure(work, group):
+    def active_bytes(which):
+        return torch.cuda.memory_stats()[f"active_bytes.all.{which}"]
+
+    def measure(work, backend):
+        # ProcessGroupNCCL keeps a call's tensors until some later call. In a group that was used
+        # before, it would free them during the work, and so seem to need less.
+        group = dist.new_group(backend=backend)
+        dist.all_reduce(token, group=group)
         torch.cuda.synchronize()
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        sent, held = (
-            count(b"nccl_input_bytes"),
-            torch.cuda.memory_stats()["active_bytes.all.current"],
-        )
+        sent, held = count(b"nccl_input_bytes"), active_bytes("current")
         work(group)
         torch.cuda.synchronize()
-        return count(b"nccl_input_bytes") - sent, torch.cuda.memory_stats()[
-            "active_bytes.all.peak"
-        ] - held
-
-    yield lambda work: zip(*(measure(work, group) for group in groups), strict=True)
-    for group in groups:
+        cost = count(b"nccl_input_bytes") - sent, active_bytes("peak") - held
         dist.destroy_process_group(group)
+        return cost
+
+    return lambda work: zip(measure(work, "lockstep"), measure(work, "nccl"), strict=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
