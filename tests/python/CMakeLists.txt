@@ -52,6 +52,7 @@ if(LOCKSTEP_HAS_CUDA)
   lockstep_pytest(cuda.2 ${run} 2 --share-gpus ${on_ranks} ${quick} LABELS gpu)
   set_tests_properties(python.cuda.2 PROPERTIES COST 100)
   lockstep_pytest(backend.cuda.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu)
+  lockstep_pytest(current_gpu TESTS jobs/test_current_gpu.py ${quick} LABELS gpu)
   lockstep_pytest(trainer.cuda.2 ${run} 2 --share-gpus ${trainers} LABELS gpu)
   lockstep_pytest(backend.staging.2 ${run} 2 --share-gpus ${on_backend} LABELS gpu full
     VARIABLES LOCKSTEP_LINK=staging)

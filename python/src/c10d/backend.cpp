@@ -93,8 +93,12 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
+    const at::Device device = scheduler_->device();
+    leave_unused_gpu(device);
     return start({BARRIER, "lockstep:barrier"}, options, {}, {},
-                 [queued = detail::mark_stream(scheduler_->device())](const Collectives& core) {
+                 [device, queued = detail::mark_stream(device)](const Collectives& core) {
+                   // The group's worker may be the thread that destroys the event.
+                   leave_unused_gpu(device);
                    core.barrier(queued);
                  });
   }
@@ -295,13 +299,15 @@ class Backend final : public c10d::Backend {
   std::optional<std::vector<OperationPtr>> coalesced_;
 };
 
-/// For a job that c10d has started. Its ranks end apart, and its program chooses the current GPU.
+/// For a job that c10d has started. Its ranks end apart, and a GPU that it uses stays current.
 void adapt_to_c10d(const OpenWorld& world, at::DeviceIndex current_gpu) {
   detail::Diagnostics& job = detail::GroupAccess::state(*world.get()).job().diagnostics;
   job.hang_detector.ranks_end_apart = true;
   job.timeouts.remedy = "the timeout of init_process_group or new_group";
-  if (const at::DeviceType type = world.get()->device().type(); type != at::kCPU)
-    c10::impl::VirtualGuardImpl(type).uncheckedSetDevice({type, current_gpu});
+  const at::Device own = world.get()->device();
+  if (own.is_cpu()) return;
+  c10::impl::VirtualGuardImpl(own.type()).uncheckedSetDevice({own.type(), current_gpu});
+  leave_unused_gpu(own);
 }
 
 BackendPtr make_backend(const OpenWorld& world, const std::string& name,

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/engine.h>
@@ -42,6 +43,13 @@ void profile_wait_after_backward(const OperationPtr& operation) {
 }
 
 }  // namespace
+
+void leave_unused_gpu(at::Device device) {
+  if (device.is_cpu()) return;
+  const at::Device current = c10::impl::VirtualGuardImpl(device.type()).getDevice();
+  if (current != device && !at::detail::getCUDAHooks().hasPrimaryContext(current.index()))
+    detail::use_on_this_thread(device);
+}
 
 Scheduler::Scheduler(std::shared_ptr<World> world, const std::string& name,
                      const std::vector<int>& world_ranks,
@@ -116,6 +124,7 @@ OperationPtr Scheduler::start(Request request) {
   Tensors tensors = request.outputs;
   tensors.insert(tensors.end(), request.inputs.begin(), request.inputs.end());
   const at::Device device = device_of(tensors);
+  leave_unused_gpu(device);
   warn_of_other_gpu(device, request.site);
   const bool is_async = request.is_async;
 
@@ -161,6 +170,7 @@ OperationPtr Scheduler::transfer(Operation::Kind kind, const CallSite& site, con
   const std::shared_lock lifetime(lifetime_);
   require_open("a send or a receive", site);
   note_call(kind, site);
+  leave_unused_gpu(device_of(tensors));
   auto operation = c10::make_intrusive<Operation>(group_->rank(), kind, site, tensors, tensors);
   if (kind.type == c10d::OpType::SEND) {
     messages_->send(operation, tensors.front(), peer.value(), tag, site);

@@ -9,6 +9,11 @@
 
 namespace lockstep::python {
 
+/// Makes `device` this thread's current GPU, if the process has never used the current one. A
+/// thread that has chosen no GPU is on the first, where the events of PyTorch before 2.16 would
+/// open a context. That takes some hundred megabytes from the rank whose GPU it is.
+void leave_unused_gpu(at::Device device);
+
 /// Note [The back end's order]
 ///
 /// The scheduler runs the calls of one c10d group, from any threads, in the order in which they are

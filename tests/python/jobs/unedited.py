@@ -4,6 +4,7 @@ import datetime
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -15,6 +16,11 @@ def sum_ranks():
     dist.all_reduce(total)
     if dist.get_rank() == 0:
         print("sum", int(total), flush=True)
+
+
+def say(line):
+    """In one write, so that the lines of two ranks do not mix."""
+    os.write(1, f"{line}\n".encode())
 
 
 def never_destroys():
@@ -30,6 +36,30 @@ def starts_twice():
     dist.init_process_group("lockstep", f"file://{sys.argv[2]}", **place)
     sum_ranks()
     dist.destroy_process_group()
+
+
+def chooses_no_gpu():
+    """It names its GPU and never sets it, as many programs do. Nor do its threads."""
+    dist.init_process_group("lockstep")
+    gpu = dist.get_rank()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 2).to(gpu), [gpu])
+    model(torch.ones(1, 3, device=gpu)).sum().backward()
+    data = model.module.bias.grad
+    for call in (
+        lambda: dist.barrier(dist.new_group(), async_op=True).wait(),
+        lambda: dist.all_reduce(data, async_op=True).wait(),
+        lambda: dist.send(data, 1) if gpu == 0 else dist.recv(data, 0),
+    ):
+        with ThreadPoolExecutor() as thread:
+            thread.submit(call).result()
+    say(f"{gpu} {list(filter(torch._C._cuda_hasPrimaryContext, range(2)))}")
+
+
+def uses_the_first_gpu():
+    before = torch.ones(1, device="cuda")
+    dist.init_process_group("lockstep")
+    dist.all_reduce(before)
+    say(int(before + torch.ones(1, device="cuda")))
 
 
 def listens():
