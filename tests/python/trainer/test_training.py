@@ -306,6 +306,7 @@ def test_no_more_waits_for_the_gpu_than_under_the_stock_trainer(head, arguments,
 
 def test_detection_divides_by_the_boxes_of_the_global_batch(arguments):
     pytest.importorskip("scipy")
+    pytest.importorskip("PIL")
     sizes = {"image_size": [8, 8], "patch_size": 4, "num_detection_tokens": 4, "num_labels": 3}
     config = transformers.YolosConfig(**BERT | STILL | sizes)
 
