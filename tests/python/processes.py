@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = (sys.executable, ROOT / "tests/python/jobs/program.py")
+UNEDITED = (sys.executable, ROOT / "tests/python/jobs/unedited.py")
 
 
 def on_ranks(ranks):

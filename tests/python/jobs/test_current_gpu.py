@@ -1,19 +1,15 @@
 """Which GPUs a program on the torch.distributed back end uses, when it sets none."""
 
-import sys
-
 import pytest
 import torch
 
-from processes import ROOT, on_ranks, run
+from processes import UNEDITED, on_ranks, run
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 def lines_of(program, **options):
-    out, _ = run(
-        *on_ranks(2), sys.executable, ROOT / "tests/python/jobs/unedited.py", program, **options
-    )
+    out, _ = run(*on_ranks(2), *UNEDITED, program, **options)
     return sorted(out.splitlines())
 
 

@@ -7,10 +7,9 @@ import sys
 
 import pytest
 
-from processes import ROOT, on_ranks, run, torchrun
+from processes import UNEDITED, on_ranks, run, torchrun
 
-SCRIPT = ROOT / "tests/python/jobs/unedited.py"
-UNEDITED = sys.executable, SCRIPT
+_, SCRIPT = UNEDITED
 
 
 def test_it_needs_no_import_and_no_destroy():
